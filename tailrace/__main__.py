@@ -1,0 +1,3 @@
+from tailrace.cmd.main import main
+
+main()

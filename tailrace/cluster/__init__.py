@@ -1,0 +1,1 @@
+"""Checking a recipe, then starting, watching and ending its roles."""

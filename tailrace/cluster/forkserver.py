@@ -1,0 +1,135 @@
+"""The parent of a local run's roles.
+
+It imports torch and transformers once and forks each role, so the roles start together and share
+that memory. When the command ends, in whatever way, it kills all that is below it.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from tailrace.core.errors import Failure
+from tailrace.core.pipes import Pipe
+from tailrace.core.processes import adopt_orphans, allow_fork, die_with_parent, kill_descendants
+
+
+class Start(Struct, frozen=True):
+    role: str
+    index: int
+    argument: bytes
+    log: str
+
+
+class Started(Struct, frozen=True, tag=True):
+    pid: int
+
+
+class Exited(Struct, frozen=True, tag=True):
+    role: str
+    index: int
+    status: int
+    output: bytes
+    """In JSON: the role's result if the status is 0, else its `Failure`; empty if it was killed."""
+
+
+class _Server:
+    def __init__(self, pipe: Pipe[Start], scratch: Path) -> None:
+        self._pipe, self._scratch = pipe, scratch
+        self._children: dict[int, Start] = {}
+
+    def serve(self) -> None:
+        # Collecting would slow the imports, and later copy every page that it visits.
+        gc.disable()
+        self._roles = importlib.import_module("tailrace.cluster.roles").ROLES
+        gc.freeze()
+        gc.enable()
+        while True:
+            if self._pipe.ready(timeout_s=0.02):
+                self._fork(self._pipe.receive())
+            self._reap()
+
+    def _fork(self, start: Start) -> None:
+        parent = os.getpid()
+        if pid := os.fork():
+            self._children[pid] = start
+            self._pipe.send(Started(pid))
+            return
+        status = 1
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            die_with_parent(parent)
+            self._pipe.close()
+            status = self._run(start)
+        finally:
+            os._exit(status)
+
+    def _run(self, start: Start) -> int:
+        output, status = None, 0
+        try:
+            log = os.open(start.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.close(log)
+            with contextlib.suppress(OSError):
+                Path("/proc/self/comm").write_text(f"tr-{start.role}")
+            allow_fork()
+            kind, function = self._roles[start.role]
+            output = function(msgspec.json.decode(start.argument, type=kind), start.index)
+        except Exception as error:  # The command reports it in one line; the log has the rest.
+            traceback.print_exc()
+            output, status = Failure.of(error), 1
+        self._output(os.getpid()).write_bytes(msgspec.json.encode(output))
+        return status
+
+    def _output(self, pid: int) -> Path:
+        return self._scratch / f"{pid}.json"
+
+    def _reap(self) -> None:
+        while self._children:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            if start := self._children.pop(pid, None):
+                output = self._output(pid).read_bytes() if self._output(pid).exists() else b""
+                code = os.waitstatus_to_exitcode(status)
+                self._pipe.send(Exited(start.role, start.index, code, output))
+
+
+def _end_everything(scratch: Path, status: int) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Again and again, since a process may start another just before it is killed.
+    while kill_descendants(os.getpid()):
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+    if status == 0:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)
+
+
+def main() -> None:
+    descriptor, parent, scratch = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    signal.signal(signal.SIGTERM, lambda *_: _end_everything(scratch, 0))
+    die_with_parent(parent, by=signal.SIGTERM)
+    adopt_orphans()
+    try:
+        _Server(Pipe(socket.socket(fileno=descriptor), Start), scratch).serve()
+    except (EOFError, ConnectionError):
+        _end_everything(scratch, 0)
+    except Exception:  # The launcher reads the log, and then removes the folder.
+        traceback.print_exc()
+        _end_everything(scratch, 1)
+
+
+if __name__ == "__main__":
+    main()

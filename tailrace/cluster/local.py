@@ -1,0 +1,125 @@
+"""The local launcher: every role is a process on this machine."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tailrace.cluster.forkserver import Exited, Start, Started
+from tailrace.core.errors import Failure, RunError, TailraceError
+from tailrace.core.metrics import RoleProcess
+from tailrace.core.pipes import Pipe
+from tailrace.core.processes import describe_exit
+
+START_TIMEOUT_S = 600.0
+_MAX_SOCKET_FOLDER = 70
+
+# The user's own settings win.
+_ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # Nothing may start threads or CUDA before the fork.
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+class LocalLauncher:
+    """A context manager: no process that it started, or that those did, is left at its end."""
+
+    def __init__(self) -> None:
+        # A socket's path has about 100 bytes at most. Only the user can enter the folder.
+        parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
+        self._scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
+        self.address = f"ipc://{self._scratch}/bus"
+        self._log = self._scratch / "log"
+        self._exits: list[Exited] = []
+        ours, theirs = socket.socketpair()
+        self._pipe: Pipe[Started | Exited] = Pipe(ours, Started | Exited)
+        arguments = [str(theirs.fileno()), str(os.getpid()), str(self._scratch)]
+        with theirs, self._log.open("ab") as log:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tailrace.cluster.forkserver", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=_ENVIRONMENT | os.environ,
+                # Out of the terminal's reach: Ctrl-C is for the command to handle.
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, role: str, index: int, argument: object, log: Path | None) -> RoleProcess:
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send(
+                Start(role, index, msgspec.json.encode(argument), str(log or self._log))
+            )
+        while self._pipe.ready(START_TIMEOUT_S):
+            if started := self._receive():
+                return RoleProcess(role, index, started.pid, socket.gethostname())
+        raise RunError(f"importing torch and transformers took over {START_TIMEOUT_S:g} s")
+
+    def exits(self, timeout_s: float = 0) -> list[Exited]:
+        """The roles that have ended since the last call, waiting this long for the first."""
+        while self._pipe.ready(0 if self._exits else timeout_s):
+            self._receive()
+        exits, self._exits = self._exits, []
+        return exits
+
+    def close(self) -> None:
+        if self._server.returncode is None:
+            self._server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._server.wait(20)
+            self._kill_group()
+        self._pipe.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _kill_group(self) -> int:
+        # For when the server was itself killed or frozen, and could not clean up.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+        return self._server.wait()
+
+    def _receive(self) -> Started | None:
+        try:
+            message = self._pipe.receive()
+        except EOFError:
+            status = self._kill_group()
+            said = self._log.read_text(errors="replace").strip() if self._log.exists() else ""
+            cause = f": {said.splitlines()[-1]}" if said and status > 0 else ""
+            raise RunError(f"the launcher {describe_exit(status)}{cause}") from None
+        if isinstance(message, Started):
+            return message
+        self._exits.append(message)
+        return None
+
+
+def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
+    """What to tell the user of a role that has ended before its time."""
+    who = f"{exited.role} {exited.index}"
+    where = f" (see {log})" if log else ""
+    if not exited.output or exited.status != 1:
+        return RunError(f"{who} {describe_exit(exited.status)}{where}")
+    failure = msgspec.json.decode(exited.output, type=Failure)
+    if failure.bad_input or exited.role == "coordinator":
+        return failure.error()
+    return RunError(f"{who}: {failure.message}{where}")

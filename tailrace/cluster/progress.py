@@ -1,0 +1,44 @@
+"""What the command remembers of a run's statuses."""
+
+import time
+from collections import deque
+
+from tailrace.core.metrics import EvalMetrics, Status, StepMetrics
+
+RATE_WINDOW_S = 20.0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.status: Status | None = None
+        self.stopping = False
+        self.first_step: StepMetrics | None = None
+        self.last_step: StepMetrics | None = None
+        self.rewards: deque[float] = deque(maxlen=40)
+        self.first_evals: dict[str, EvalMetrics] = {}
+        self.last_evals: dict[str, EvalMetrics] = {}
+        self._counts: deque[tuple[float, int, int]] = deque()
+
+    def update(self, status: Status, stopping: bool) -> None:
+        self.status, self.stopping = status, stopping
+        for line in status.news:
+            if isinstance(line, StepMetrics):
+                self.first_step, self.last_step = self.first_step or line, line
+                self.rewards.append(line.reward_mean)
+            else:
+                self.first_evals.setdefault(line.name, line)
+                self.last_evals[line.name] = line
+        if status.phase != "starting":
+            now, totals = time.monotonic(), status.totals
+            self._counts.append((now, totals.generated_tokens, totals.trained_tokens))
+            while now - self._counts[0][0] > RATE_WINDOW_S:
+                self._counts.popleft()
+
+    def rates(self) -> tuple[float, float]:
+        """Tokens generated and trained a second, lately."""
+        if len(self._counts) < 2:
+            return 0.0, 0.0
+        seconds, generated, trained = (
+            new - old for old, new in zip(self._counts[0], self._counts[-1], strict=True)
+        )
+        return generated / seconds, trained / seconds

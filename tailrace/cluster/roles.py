@@ -1,0 +1,20 @@
+"""The roles that a launcher can start. Importing this loads torch and transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tailrace.cluster.planning import make_plan
+from tailrace.core.plan import Launch, PlanRequest
+from tailrace.dataflow.service import run_coordinator
+from tailrace.dataflow.weights.sender import run_sender
+from tailrace.rollout.worker import run_worker
+from tailrace.training.trainer import run_trainer
+
+ROLES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
+    "planner": (PlanRequest, make_plan),
+    "coordinator": (Launch, run_coordinator),
+    "rollout": (Launch, run_worker),
+    "trainer": (Launch, run_trainer),
+    "sender": (Launch, run_sender),
+}
+"""Each role's argument type, and its function of that argument and the role's index."""

@@ -1,0 +1,111 @@
+"""Watching a run from its start to its end, or to its first failure."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tailrace.cluster.forkserver import Exited
+from tailrace.cluster.local import LocalLauncher, exit_error
+from tailrace.core.errors import RunError
+from tailrace.core.metrics import RoleProcess, Status
+from tailrace.core.plan import Launch
+from tailrace.core.rundir import RunDir, write_json
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Link, Peer
+
+POLL_S = 0.1
+STOP_TIMEOUT_S = 120.0
+_CONSEQUENCES_S = 0.5
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + number
+
+
+class Supervisor:
+    def __init__(self, launcher: LocalLauncher, launch: Launch) -> None:
+        self._launcher, self._launch = launcher, launch
+        self._run_dir = RunDir(launch.run_dir)
+        self._roles: list[RoleProcess] = []
+        self._listed: list[RoleProcess] = []
+        self._stop_by: float | None = None
+        self.signals: list[int] = []
+
+    def run(self, on_status: Callable[[Status, bool], None]) -> Status:
+        """Returns the last status. `on_status` is also told whether the run is being stopped.
+
+        A signal stops the run with its weights kept; a second raises Interrupted.
+        """
+        engines = self._launch.plan.recipe.engine.count
+        roles = [("coordinator", 0), ("trainer", 0), ("sender", 0)]
+        with self._catching_signals(), closing(Link(self._launch.address, Peer("command"))) as link:
+            for role, index in roles + [("rollout", index) for index in range(engines)]:
+                log = self._log(role, index)
+                self._roles.append(self._launcher.start(role, index, self._launch, log))
+            while True:
+                status = self._next_status(link)
+                self._list_processes(self._roles + status.engines)
+                on_status(status, bool(self.signals))
+                if status.phase in ("done", "stopped"):
+                    return status
+                if self.signals and status.version == 0:
+                    raise Interrupted(self.signals[0])
+                self._check(link, POLL_S)
+
+    def _next_status(self, link: Link) -> Status:
+        link.send(m.Watch())
+        limit = self._launch.plan.recipe.run.stall_timeout_s
+        # Polls are counted, not timed, so that a command that was suspended blames nobody.
+        for _ in range(int((limit + 5) / POLL_S)):
+            if link.ready(POLL_S):
+                report = link.receive()
+                assert isinstance(report, m.Report)
+                return report.status
+            self._check(link, 0)
+        raise RunError(f"no answer for {limit:g} s (run.stall_timeout_s), stalled in coordinator")
+
+    def _check(self, link: Link, wait_s: float) -> None:
+        if exits := self._launcher.exits(wait_s):
+            time.sleep(_CONSEQUENCES_S)
+            first = min(exits + self._launcher.exits(), key=_consequence)
+            raise exit_error(first, self._log(first.role, first.index))
+        if self.signals and self._stop_by is None:
+            self._stop_by = time.monotonic() + STOP_TIMEOUT_S
+            link.send(m.Stop())
+        if len(self.signals) > 1 or (self._stop_by and time.monotonic() > self._stop_by):
+            raise Interrupted(self.signals[0])
+
+    def _list_processes(self, processes: list[RoleProcess]) -> None:
+        if processes != self._listed:
+            write_json(self._run_dir.processes, processes)
+            self._listed = processes
+
+    def _log(self, role: str, index: int) -> Path:
+        return self._run_dir.logs / f"{role}-{index}.log"
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        previous = {
+            number: signal.signal(number, lambda number, _: self.signals.append(number))
+            for number in ((signal.SIGINT, signal.SIGTERM) if on_main else ())
+        }
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _consequence(exited: Exited) -> int:
+    """Low for a likely cause, high for what follows from another role's end."""
+    if not exited.output:
+        return 0
+    return 2 if exited.role == "sender" else 1

@@ -1,0 +1,114 @@
+"""A plan, a step and a finished run as plain lines of text."""
+
+from tailrace.cluster.progress import Progress
+from tailrace.core.errors import shorten
+from tailrace.core.metrics import EvalMetrics, StepMetrics, Totals
+from tailrace.core.plan import Plan
+from tailrace.core.records import Example
+from tailrace.core.rundir import RunDir
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+    )
+
+
+def plan_lines(plan: Plan) -> list[str]:
+    recipe, placement = plan.recipe, plan.placement
+    return [
+        f"model    {recipe.model.name} ({plan.model.dtype})",
+        f"data     {recipe.data.train}, {plan.rows:,} rows; reward {recipe.reward.fn}",
+        *(f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals),
+        f"train    {plan.steps:,} steps of {recipe.train.groups_per_step} prompts x "
+        f"{recipe.rollout.group_size} samples, up to {plan.max_new_tokens} new tokens, "
+        f"rate {plan.lr:g}, staleness bound {recipe.staleness.bound}",
+        f"roles    trainer on {placement.trainer}, {len(placement.engines)} x "
+        f"{recipe.engine.kind} engine on {', '.join(dict.fromkeys(placement.engines))}, "
+        f"weights by {placement.transport}",
+    ]
+
+
+def step_line(step: StepMetrics, steps: int) -> str:
+    remarks = {
+        f"{step.dropped_groups} groups dropped": step.dropped_groups,
+        f"{step.reward_failures} rewards failed": step.reward_failures,
+        "skipped: the gradient is not finite": step.nonfinite,
+    }
+    return "  ".join(
+        [
+            f"[{duration(step.elapsed_s)}] step {step.step:>{len(str(steps))}}/{steps}",
+            f"reward {step.reward_mean:.3f}",
+            f"{step.trained_tokens / max(step.step_s, 1e-3):>5,.0f} tokens/s",
+            f"token age {step.staleness_mean:.1f} (max {step.staleness_max})",
+            f"ended {step.finished_fraction:.0%}",
+            *(text for text, shown in remarks.items() if shown),
+        ]
+    )
+
+
+def _reward(value: float | None) -> str:
+    return "failed" if value is None else f"{value:.3f}"
+
+
+def eval_line(result: EvalMetrics) -> str:
+    return (
+        f"[{duration(result.elapsed_s)}] {result.name}, version {result.version}:  "
+        f"reward {_reward(result.reward_mean)}  avg@{result.k} {result.avg_at_k:.3f}  "
+        f"pass@{result.k} {result.pass_at_k:.3f}"
+    )
+
+
+def mishaps(totals: Totals) -> list[str]:
+    counts = {"groups dropped": totals.drops, "reward failures": totals.reward_failures}
+    return [
+        f"{title}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+        for title, kinds in counts.items()
+        if kinds
+    ] + ([f"steps skipped as not finite: {totals.nonfinite_steps}"] * bool(totals.nonfinite_steps))
+
+
+def summary_lines(progress: Progress, run_dir: RunDir, elapsed_s: float) -> list[str]:
+    status, first, last = progress.status, progress.first_step, progress.last_step
+    if status is None or first is None or last is None:
+        return []
+    totals = status.totals
+    lines = [
+        "",
+        f"{'Done' if status.phase == 'done' else 'Stopped'} after {last.step} steps in "
+        f"{duration(elapsed_s)}; {totals.trained_tokens:,} tokens trained, the oldest of age "
+        f"{max(totals.token_ages)}.",
+        f"  training reward: {first.reward_mean:.3f} -> {last.reward_mean:.3f}",
+    ]
+    for name, before in progress.first_evals.items():
+        after = progress.last_evals[name]
+        change = f" -> {_reward(after.reward_mean)}" if after is not before else " at the start"
+        lines.append(f"  {name} reward: {_reward(before.reward_mean)}{change}")
+    lines += [f"  {line}" for line in mishaps(totals)]
+    if status.first_reward_failure:
+        lines.append(f"  the first: {status.first_reward_failure}")
+    weights = run_dir.final if run_dir.final.exists() else run_dir.export(status.version)
+    return [*lines, *_sample_lines(progress), "", f"Weights: {weights}"]
+
+
+def _sample_lines(progress: Progress) -> list[str]:
+    lines = []
+    for name, before in progress.first_evals.items():
+        if (after := progress.last_evals[name]) is not before:
+            for old, new in zip(before.examples, after.examples, strict=True):
+                lines += ["", f"  {old.prompt}", _answer("before", old), _answer("after", new)]
+            return lines
+    assert progress.status is not None
+    for when, examples in (
+        ("before", progress.status.first_examples),
+        ("after", progress.status.examples),
+    ):
+        for example in examples[:2]:
+            lines += ["", f"  {example.prompt}", _answer(when, example)]
+    return lines
+
+
+def _answer(when: str, example: Example) -> str:
+    reward = "failed" if example.reward is None else f"{example.reward:.3g}"
+    return f"    {when:<6} [{reward}] {shorten(' '.join(example.text.split()), 160)}"

@@ -1,0 +1,53 @@
+"""The `tailrace` command."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+import tailrace
+from tailrace.core.errors import TailraceError, describe, printable
+
+app = typer.Typer(
+    help="Asynchronous streaming reinforcement learning for language models.",
+    epilog="Exit status: 0 done, 1 failed run, 2 bad input, 130 stopped by Ctrl-C.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help='A TOML or YAML file, or "demo".')
+]
+OverridesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=20."),
+]
+
+
+@app.command()
+def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
+    """Train a model, in the foreground. Ctrl-C stops and saves the weights."""
+    _run(lambda: tailrace.train(recipe, overrides or ()))
+
+
+@app.command()
+def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
+    """Validate a recipe, all its data and its reward. Loads no weights."""
+    _run(lambda: tailrace.check(recipe, overrides or ()))
+
+
+def _run(command: Callable[[], object]) -> None:
+    try:
+        command()
+    except (TailraceError, OSError) as error:
+        print(f"error: {printable(describe(error))}", file=sys.stderr)
+        raise typer.Exit(getattr(error, "exit_status", 1)) from None
+    except KeyboardInterrupt as interrupt:
+        print("interrupted", file=sys.stderr)
+        raise typer.Exit(getattr(interrupt, "exit_status", 130)) from None
+
+
+def main() -> None:
+    app(prog_name="tailrace")

@@ -1,0 +1,1 @@
+"""Records, the recipe, errors and metric definitions. Loads without torch."""

@@ -1,0 +1,192 @@
+"""The recipe as one frozen, typed tree. `docs/recipe.md` describes every key.
+
+None means that the value is worked out from the model, the data or the machine; the result
+is in `Plan`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+Natural = Annotated[int, Meta(ge=0, le=10**9)]
+Size = Annotated[int, Meta(ge=1, le=65_536)]
+Processes = Annotated[int, Meta(ge=1, le=1024)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0, le=10**6)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+Transport = Literal["collective", "file"]
+OnUpdate = Literal["keep", "recompute"]
+Precision = Literal["float32", "bfloat16"]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelConfig(Section, frozen=True):
+    name: Text
+    device: Literal["cpu", "cuda"] | None = None
+    dtype: Precision | None = None
+    overrides: dict[str, Any] = {}
+
+
+class DataConfig(Section, frozen=True):
+    train: Text
+    eval: Text | None = None
+    shuffle: bool = True
+    chat: bool = True
+
+
+class RewardConfig(Section, frozen=True):
+    fn: Text
+    timeout_s: Seconds = 10.0
+    workers: Processes | None = None
+
+
+class RolloutConfig(Section, frozen=True):
+    group_size: Size = 8
+    max_new_tokens: Count | None = None
+    temperature: NonNegative = 1.0
+    top_p: TopP = 1.0
+    top_k: Natural = 0
+    segment_tokens: Size = 64
+    retries: Natural = 2
+    timeout_s: Seconds | None = None
+    max_drops_in_a_row: Count = 64
+
+
+class TrainConfig(Section, frozen=True):
+    steps: Count | None = None
+    epochs: Count | None = None
+    groups_per_step: Size = 4
+    lr: NonNegative | None = None
+    warmup_steps: Natural = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    max_grad_norm: NonNegative = 1.0
+    micro_batch_tokens: Count | None = None
+    logit_chunk_tokens: Count = 512
+    skip_zero_advantage: bool = True
+    ranks: Literal[1] = 1
+    updates_per_step: Literal[1] = 1
+
+
+class AlgorithmConfig(Section, frozen=True):
+    loss: Literal["ppo"] = "ppo"
+    advantage: Literal["grpo"] = "grpo"
+    clip_low: Fraction = 0.2
+    clip_high: NonNegative = 0.2
+    dual_clip: NonNegative = 3.0
+    entropy_coef: float = 0.0
+    filter: Literal["none", "equal_rewards"] = "none"
+
+
+class StalenessConfig(Section, frozen=True):
+    bound: Annotated[int, Meta(ge=0, le=1024)] = 1
+    straggler: Literal["wait"] = "wait"
+
+
+class EngineConfig(Section, frozen=True):
+    kind: Literal["builtin"] = "builtin"
+    count: Processes = 1
+    on_update: OnUpdate = "keep"
+    max_sequences: Size | None = None
+    prefill_tokens: Count = 2048
+
+
+class WeightsConfig(Section, frozen=True):
+    transport: Transport | None = None
+    timeout_s: Seconds = 300.0
+
+
+class EvalSettings(Section, frozen=True, kw_only=True):
+    every: Natural | None = None
+    samples: Size | None = None
+    temperature: NonNegative | None = None
+    top_p: TopP | None = None
+    top_k: Natural | None = None
+    max_new_tokens: Count | None = None
+    limit: Count | None = None
+    pass_reward: float | None = None
+
+
+class EvalSetConfig(EvalSettings, frozen=True):
+    data: Text
+
+
+class EvalConfig(EvalSettings, frozen=True):
+    sets: dict[str, EvalSetConfig] = {}
+
+
+class ClusterConfig(Section, frozen=True):
+    launcher: Literal["local"] = "local"
+    threads: Processes | None = None
+
+
+class MetricsConfig(Section, frozen=True):
+    port: Annotated[int, Meta(ge=0, le=65_535)] = 0
+
+
+class RunConfig(Section, frozen=True):
+    dir: Text | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    record_samples: bool = False
+    export_every: Natural = 0
+    stall_timeout_s: Seconds = 900.0
+
+
+class Recipe(Section, frozen=True):
+    model: ModelConfig
+    data: DataConfig
+    reward: RewardConfig
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    staleness: StalenessConfig = field(default_factory=StalenessConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    weights: WeightsConfig = field(default_factory=WeightsConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+
+    def eval_sets(self) -> dict[str, EvalSetConfig]:
+        """Every evaluation set by name. `data.eval` is the set named "eval"."""
+        first = {"eval": EvalSetConfig(self.data.eval)} if self.data.eval else {}
+        return first | self.eval.sets
+
+
+def conflict(recipe: Recipe) -> str | None:
+    """Why keys that are each well-formed cannot work, or None."""
+    rollout, train = recipe.rollout, recipe.train
+    truncated = "the trainer would score tokens under another distribution than the engine's"
+    rules = {
+        "rollout.group_size must be at least 2: GRPO compares the samples of a group": (
+            rollout.group_size < 2
+        ),
+        "rollout.temperature must be above 0: greedy samples are all alike and teach nothing "
+        "(eval.temperature may be 0)": rollout.temperature == 0,
+        f"rollout.top_p must be 1: {truncated} (eval.top_p is free)": rollout.top_p != 1,
+        f"rollout.top_k must be 0: {truncated} (eval.top_k is free)": rollout.top_k != 0,
+        "algorithm.dual_clip must be above 1, or 0 to turn it off": (
+            0 < recipe.algorithm.dual_clip <= 1
+        ),
+        'train.min_lr_ratio has no effect: set train.schedule to "linear" or "cosine"': (
+            train.min_lr_ratio > 0 and train.schedule == "constant"
+        ),
+        "eval.sets.eval has the name that data.eval takes: rename the set": (
+            recipe.data.eval is not None and "eval" in recipe.eval.sets
+        ),
+        "the [eval] settings have nothing to evaluate: set data.eval or add a set to eval.sets": (
+            recipe.eval != EvalConfig() and not recipe.eval_sets()
+        ),
+    }
+    return next((reason for reason, broken in rules.items() if broken), None)

@@ -1,0 +1,61 @@
+"""The errors that reach users. Each is one line that names the cause."""
+
+import difflib
+from collections.abc import Iterable
+
+import msgspec
+
+
+class TailraceError(Exception):
+    """Base of the errors that Tailrace raises on purpose."""
+
+    exit_status = 1
+
+
+class InputError(TailraceError):
+    """The recipe, data, reward or model cannot be used as given."""
+
+    exit_status = 2
+
+
+class RunError(TailraceError):
+    """A run started and could not go on."""
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An error on its way from one process to another."""
+
+    message: str
+    bad_input: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(describe(error), isinstance(error, InputError))
+
+    def error(self) -> TailraceError:
+        return InputError(self.message) if self.bad_input else RunError(self.message)
+
+
+def describe(error: BaseException) -> str:
+    """One line of bounded length for any exception."""
+    text = " ".join(str(error).split())
+    if not isinstance(error, TailraceError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return shorten(text, 1000)
+
+
+def shorten(text: str, limit: int) -> str:
+    """`text` cut to `limit` characters, and safe to encode as UTF-8."""
+    text = text if len(text) <= limit else text[: limit - 3] + "..."
+    return text.encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file on one line, with nothing in it that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A clause to append to an error that offers the known word nearest to `word`, if any."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

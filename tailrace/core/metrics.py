@@ -1,0 +1,109 @@
+"""The figures that a run reports. `docs/runs.md` defines each."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tailrace.core.records import Example, Sampling
+
+
+class UpdateMetrics(Struct, frozen=True, kw_only=True):
+    """What the trainer measured in a step. A mean over no computed token is None."""
+
+    loss: float | None
+    grad_norm: float | None
+    lr: float
+    entropy: float | None
+    clip_fraction: float
+    logprob_gap: float | None
+    computed_tokens: int
+    micro_batches: int
+    nonfinite: bool
+    train_s: float
+
+
+class StepMetrics(UpdateMetrics, frozen=True, kw_only=True, tag="step", tag_field="kind"):
+    """A line of `metrics.jsonl`."""
+
+    step: int
+    elapsed_s: float
+    step_s: float
+    groups: int
+    samples: int
+    reward_mean: float
+    reward_mean_unfiltered: float
+    reward_extras: dict[str, float]
+    reward_failures: int
+    finished_fraction: float
+    zero_advantage_groups: int
+    dropped_groups: int
+    generated_tokens: int
+    trained_tokens: int
+    staleness_max: int
+    staleness_mean: float
+    continued_trajectories: int
+    weights_transport: str
+
+
+class EvalMetrics(Struct, frozen=True, kw_only=True, tag="eval", tag_field="kind"):
+    """A line of `evals.jsonl`."""
+
+    name: str
+    version: int
+    reward_mean: float | None
+    k: int
+    avg_at_k: float
+    pass_at_k: float
+    rows: int
+    reward_failures: int
+    finished_fraction: float
+    tokens_mean: float
+    sampling: Sampling
+    examples: list[Example]
+    elapsed_s: float = 0.0
+
+
+class Totals(Struct):
+    """Counts since the run began."""
+
+    generated_tokens: int = 0
+    trained_tokens: int = 0
+    eval_tokens: int = 0
+    continued_trajectories: int = 0
+    nonfinite_steps: int = 0
+    retries: int = 0
+    weight_syncs: int = 0
+    weight_sync_s: float = 0.0
+    drops: dict[str, int] = {}
+    reward_failures: dict[str, int] = {}
+    token_ages: dict[int, int] = {}
+
+
+class RoleProcess(Struct, frozen=True):
+    """An entry of `processes.json`."""
+
+    role: str
+    index: int
+    pid: int
+    host: str
+
+
+Phase = Literal["starting", "running", "finishing", "done", "stopped"]
+
+
+class Status(Struct, frozen=True):
+    """The coordinator's view of a run at one moment."""
+
+    phase: Phase
+    version: int
+    groups: dict[str, int]
+    totals: Totals
+    stages: dict[str, str]
+    """What each stage is doing or waiting for, in words."""
+    news: list[StepMetrics | EvalMetrics]
+    """The lines written since the previous status."""
+    examples: list[Example]
+    """Samples of the latest step."""
+    first_examples: list[Example]
+    first_reward_failure: str
+    engines: list[RoleProcess]

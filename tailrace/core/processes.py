@@ -1,0 +1,65 @@
+"""Keeping child processes from outliving their parents."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+from multiprocessing.context import ForkContext, SpawnContext
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+_may_fork = False
+
+
+def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
+    """Has the kernel signal this process when `parent` ends, however it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), by)
+
+
+def adopt_orphans() -> None:
+    """Keeps descendants whose parent ended below this process, where they can be found."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(pid: int) -> list[psutil.Process]:
+    """Sends SIGKILL to everything below `pid`, and returns those processes."""
+    try:
+        descendants = psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    return descendants
+
+
+def allow_fork() -> None:
+    """Declares that this process has no threads and has computed nothing yet."""
+    global _may_fork
+    _may_fork = True
+
+
+def child_context() -> ForkContext | SpawnContext:
+    """How to start a child. A fork shares the imports, but is safe only after `allow_fork`."""
+    global _may_fork
+    forking, _may_fork = _may_fork, False
+    return multiprocessing.get_context("fork") if forking else multiprocessing.get_context("spawn")
+
+
+def describe_exit(status: int) -> str:
+    """Words for a status as `subprocess` reports it."""
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL (out of memory?)"
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0))

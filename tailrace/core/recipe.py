@@ -1,0 +1,138 @@
+"""Reading a recipe: TOML or YAML, then overrides, then paths, then types."""
+
+import copy
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tailrace.core.config import Recipe, conflict
+from tailrace.core.errors import InputError, describe
+from tailrace.core.schema import decode_recipe, takes_text
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
+
+MAX_RECIPE_BYTES = 1 << 20
+TASKS = ("arithmetic", "arithmetic:train", "arithmetic:test")
+
+
+def load_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
+    """The recipe in a file or a mapping, with every path made absolute.
+
+    Paths in a file are relative to it; those in a mapping or an override, to the working
+    directory.
+    """
+    tree: dict[str, Any] = {}
+    if isinstance(source, Mapping):
+        _merge(tree, source, Path.cwd())
+    else:
+        path = _find(Path(source).expanduser())
+        _merge(tree, _read(path), path.absolute().parent)
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
+    for key, value in pairs:
+        _merge(tree, {key: value}, Path.cwd())
+    recipe = decode_recipe(tree)
+    if reason := conflict(recipe):
+        raise InputError(reason)
+    return recipe
+
+
+def _find(path: Path) -> Path:
+    """`path`, or the recipe of that name that comes with the package."""
+    package = Path(__file__).parents[1]
+    # The second folder is where a checkout keeps them.
+    shipped = [folder / "recipes" / f"{path}.toml" for folder in (package, package.parent)]
+    for candidate in [path, *(shipped if str(path).isidentifier() else [])]:
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    raise InputError(f"recipe {path}: no such file")
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
+            raise InputError(f"recipe {path}: larger than 1 MiB; is this the data?")
+        text = data.decode("utf-8-sig")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
+        tree = yaml.load(text, _YamlLoader) if is_yaml else tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise InputError(f"recipe {path}: not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"recipe {path}: {describe(error)}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"recipe {path}: expected sections such as model, data and reward")
+    return tree
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise ValueError(f"the key {key} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text, because it has no point.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override; write key=value, as in train.steps=20")
+    if text == "null":
+        return key, None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return key, text
+    return key, text if takes_text(key) and not isinstance(value, str) else value
+
+
+def _merge(tree: dict[str, Any], new: Mapping[Any, Any], base: Path, prefix: str = "") -> None:
+    """Writes `new`, whose keys may be dotted, over `tree`."""
+    if prefix.count(".") > 16:
+        raise InputError(f"{prefix[:60]}: nested too deeply")
+    for name, value in new.items():
+        head, dot, rest = str(name).partition(".")
+        if dot:
+            value = {rest: value}
+        if isinstance(value, Mapping):
+            if not isinstance(tree.get(head), dict):
+                tree[head] = {}
+            _merge(tree[head], value, base, f"{prefix}{head}.")
+        elif isinstance(value, str | os.PathLike):
+            tree[head] = _anchor(prefix + head, os.fspath(value), base)
+        else:
+            tree[head] = copy.deepcopy(value)
+
+
+def _anchor(key: str, value: str, base: Path) -> str:
+    """`value` made absolute, if `key` holds a path."""
+    if not value:
+        return value
+    if "\0" in value:
+        raise InputError(f"{key} holds a NUL character")
+    path = base / os.path.expanduser(value)  # noqa: PTH111 - Path.expanduser raises on "~nobody"
+    if key == "model.name":
+        is_path = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110
+    elif key == "reward.fn":
+        is_path = value.rsplit(":", 1)[0].endswith(".py")
+    elif key in ("data.train", "data.eval") or fnmatchcase(key, "eval.sets.*.data"):
+        is_path = value not in TASKS
+    else:
+        is_path = key == "run.dir"
+    return str(path) if is_path else value

@@ -1,0 +1,169 @@
+"""What a rollout is made of: groups, episodes, trajectories and segments."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+POLICY = "policy"
+"""The name of a run's policy."""
+
+FailureKind = Literal["error", "timeout", "crash"]
+
+
+class Payload:
+    """An array of 4-byte numbers that crosses the bus as a raw frame, unread on the way."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @classmethod
+    def of_ids(cls, ids: Sequence[int]) -> "Payload":
+        return cls(array("i", ids).tobytes())
+
+    @classmethod
+    def of_floats(cls, values: Sequence[float]) -> "Payload":
+        return cls(array("f", values).tobytes())
+
+    def ids(self) -> list[int]:
+        return array("i", self.data).tolist()
+
+    def floats(self) -> list[float]:
+        return array("f", self.data).tolist()
+
+    def __len__(self) -> int:
+        return len(self.data) // 4
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Payload) and self.data == other.data
+
+
+class Segment(Struct, frozen=True):
+    """A run of tokens from one source: one version of the policy, or the environment (None)."""
+
+    sequence: int
+    version: int | None
+    tokens: Payload
+    logprobs: Payload | None
+
+
+class Trajectory(Struct):
+    """A prompt and the segments appended to it."""
+
+    policy: str
+    prompt: Payload
+    segments: list[Segment] = []
+
+    def tokens(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.tokens.ids()]
+
+    def logprobs(self) -> list[float | None]:
+        values: list[float | None] = []
+        for segment in self.segments:
+            known = segment.logprobs
+            values += [None] * len(segment.tokens) if known is None else known.floats()
+        return values
+
+    def versions(self) -> list[int | None]:
+        return [segment.version for segment in self.segments for _ in range(len(segment.tokens))]
+
+
+class Score(Struct, frozen=True):
+    """What the reward function made of a sample. A failed call has no reward."""
+
+    reward: float | None
+    extras: dict[str, float] = {}
+    failure: FailureKind | None = None
+    detail: str = ""
+
+
+class Example(Struct, frozen=True):
+    """A readable sample, for the closing summary."""
+
+    prompt: str
+    text: str
+    reward: float | None
+
+
+class Outcome(Struct, frozen=True):
+    """How an episode ended."""
+
+    score: Score
+    finished: bool
+    example: Example | None = None
+
+
+class Episode(Struct):
+    """One attempt at a prompt. It has an outcome once it is scored."""
+
+    trajectories: list[Trajectory] = []
+    outcome: Outcome | None = None
+
+    @property
+    def reward(self) -> float | None:
+        return self.outcome.score.reward if self.outcome else None
+
+
+class Group(Struct):
+    """The episodes of one prompt. Ids count up from 0 in the order of admission."""
+
+    id: int
+    row: int
+    episodes: list[Episode]
+
+
+class Sample(Struct, frozen=True):
+    """What a reward function is given."""
+
+    text: str
+    """The answer, without special tokens."""
+    tokens: list[int]
+    """The generated ids, the end token included."""
+    finished: bool
+    """Whether the answer ended by itself, not at the token limit."""
+    row: dict[str, Any]
+    """The row of the data, with its values as stored."""
+
+
+class Sampling(Struct, frozen=True):
+    """How tokens are drawn. Temperature 0 is greedy; `top_k` 0 is no limit."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+class TensorInfo(Struct, frozen=True, array_like=True):
+    name: str
+    shape: tuple[int, ...]
+
+
+class WeightLayout(Struct, frozen=True):
+    """The order of a model's tensors in one flat buffer. Tied tensors appear once."""
+
+    dtype: str
+    tensors: tuple[TensorInfo, ...]
+
+
+class FileSource(Struct, frozen=True, tag="file"):
+    path: str
+
+
+class BroadcastSource(Struct, frozen=True, tag="collective"):
+    """Where to meet the sender, which is rank 0. Engine `i` is rank `i + 1`."""
+
+    host: str
+    port: int
+    world_size: int
+
+
+class WeightUpdate(Struct, frozen=True):
+    """All that an engine needs to fetch and verify one version."""
+
+    version: int
+    layout: WeightLayout
+    checksum: int
+    source: FileSource | BroadcastSource

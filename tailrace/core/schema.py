@@ -1,0 +1,127 @@
+"""Checking a recipe's keys and types, with errors that name the key and the remedy."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from tailrace.core.config import Recipe
+from tailrace.core.errors import InputError, shorten, suggestion
+
+_ROOT = inspect.type_info(Recipe)
+
+
+def decode_recipe(tree: dict[str, Any]) -> Recipe:
+    tree = {name: {} for name in ("model", "data", "reward")} | tree
+    _check_keys(tree, _ROOT, "")
+    _check_values(tree, _ROOT, "")
+    return msgspec.convert(tree, Recipe, strict=False)
+
+
+def recipe_keys(kind: inspect.Type = _ROOT, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of a recipe."""
+    if isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield from recipe_keys(field.type, f"{prefix}{field.name}.")
+    else:
+        yield prefix[:-1]
+
+
+def takes_text(key: str) -> bool:
+    """Whether a dotted key holds text, so that `run.dir=2024` is no number."""
+    kind: inspect.Type | None = _ROOT
+    for name in key.split("."):
+        kind = kind and _child(kind, name)
+    return kind is not None and isinstance(_required(kind), inspect.StrType)
+
+
+def _child(kind: inspect.Type, name: str) -> inspect.Type | None:
+    if isinstance(kind, inspect.StructType):
+        return next((field.type for field in kind.fields if field.name == name), None)
+    return kind.value_type if isinstance(kind, inspect.DictType) else None
+
+
+def _required(kind: inspect.Type) -> inspect.Type:
+    """`kind` without its `| None`."""
+    return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
+
+
+def _check_keys(value: Any, kind: inspect.Type, prefix: str) -> None:
+    if not isinstance(value, dict) or not isinstance(kind, inspect.StructType | inspect.DictType):
+        return
+    for name, item in value.items():
+        child = _child(kind, name)
+        if child is None:
+            key = prefix + name
+            while isinstance(item, dict) and item:
+                inner, item = next(iter(item.items()))
+                key += f".{inner}"
+            raise InputError(f"unknown key {shorten(key, 100)}{_nearest(key, kind, prefix)}")
+        _check_keys(item, child, f"{prefix}{name}.")
+
+
+def _nearest(key: str, section: inspect.Type, prefix: str) -> str:
+    # The right name in the wrong section is a likelier mistake than a typo.
+    moved = [known for known in recipe_keys() if known.split(".")[-1] == key.split(".")[-1]]
+    if moved:
+        return f"; did you mean {' or '.join(moved)}?"
+    known = {*recipe_keys(), *recipe_keys(section, prefix)}
+    return suggestion(key, sorted(known)) or "; docs/recipe.md lists the keys"
+
+
+def _check_values(value: Any, kind: inspect.Type, key: str) -> None:
+    if isinstance(kind, inspect.StructType | inspect.DictType):
+        if not isinstance(value, dict):
+            example = next(recipe_keys(kind, f"{key}."))
+            raise InputError(f"{key} must be a section of keys, such as {example}")
+        for field in kind.fields if isinstance(kind, inspect.StructType) else ():
+            if field.required and field.name not in value:
+                raise InputError(f"{key}.{field.name} is required")
+        for name, item in value.items():
+            child = _child(kind, name)
+            assert child is not None
+            _check_values(item, child, f"{key}.{name}".lstrip("."))
+    elif not (value is None and isinstance(kind, inspect.UnionType)):
+        fits, wanted = _fits(value, _required(kind))
+        if not fits:
+            raise InputError(f"{key} must be {wanted}, not {shorten(repr(value), 60)}")
+
+
+def _fits(value: Any, kind: inspect.Type) -> tuple[bool, str]:
+    """Whether `value` is of this type, and the type in words."""
+    if isinstance(kind, inspect.LiteralType):
+        fits = any(value == known and type(value) is type(known) for known in kind.values)
+        return fits, " or ".join(map(repr, kind.values))
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        return _fits_number(value, kind)
+    if isinstance(kind, inspect.TupleType):
+        size, item = len(kind.item_types), kind.item_types[0]
+        fits = isinstance(value, list | tuple) and len(value) == size
+        fits = fits and all(_fits(each, item)[0] for each in value)
+        return fits, f"a list of {size} values, each {_fits(None, item)[1]}"
+    if isinstance(kind, inspect.BoolType):
+        return isinstance(value, bool), "true or false"
+    if isinstance(kind, inspect.StrType):
+        return isinstance(value, str) and value != "", "text that is not empty"
+    return isinstance(value, bool | int | float | str | list | dict | None), "a JSON value"
+
+
+def _fits_number(value: Any, kind: inspect.IntType | inspect.FloatType) -> tuple[bool, str]:
+    whole = isinstance(kind, inspect.IntType)
+    limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+    words = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
+    wanted = f"{'a whole number' if whole else 'a number'} {words}".strip()
+    try:
+        number = msgspec.convert(value, int if whole else float, strict=False)
+        finite = math.isfinite(number)
+    except (msgspec.ValidationError, OverflowError):
+        return False, wanted
+    outside = (
+        (kind.ge is not None and number < kind.ge)
+        or (kind.gt is not None and number <= kind.gt)
+        or (kind.le is not None and number > kind.le)
+        or (kind.lt is not None and number >= kind.lt)
+    )
+    return finite and not outside, wanted

@@ -1,0 +1,1 @@
+"""The bus, the coordinator and the weight transports."""

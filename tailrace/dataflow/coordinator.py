@@ -1,0 +1,263 @@
+"""The coordinator: it turns messages into the ledger's events, and decisions into messages.
+
+It has no socket and no clock; `service` supplies both.
+"""
+
+from tailrace.core.errors import RunError
+from tailrace.core.metrics import Phase, RoleProcess, Status
+from tailrace.core.plan import Plan
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Peer
+from tailrace.dataflow.journal import Journal
+from tailrace.dataflow.stages import Activity, describe_stages, holdup
+from tailrace.staleness.filters import rejection
+from tailrace.staleness.ledger import Ledger
+from tailrace.staleness.sampler import Sampler
+from tailrace.staleness.store import Store
+from tailrace.staleness.versions import Versions
+
+TRAINER, SENDER = Peer("trainer"), Peer("sender")
+MAX_GROUPS_PER_LEASE = 256
+
+Outbox = list[tuple[Peer, m.Message]]
+
+
+class Coordinator:
+    def __init__(self, plan: Plan, journal: Journal, now: float) -> None:
+        """Times are seconds since the command started."""
+        recipe = self._recipe = plan.recipe
+        sampler = Sampler(
+            plan.rows, epochs=plan.epochs, shuffle=recipe.data.shuffle, seed=recipe.run.seed
+        )
+        self.ledger = Ledger(
+            sampler,
+            groups_per_step=recipe.train.groups_per_step,
+            bound=recipe.staleness.bound,
+            steps=plan.steps,
+        )
+        self.store = Store(recipe.rollout.group_size)
+        self.versions = Versions(recipe.engine.count, {e.name: e.every for e in plan.evals})
+        self.phase: Phase = "starting"
+        self._journal = journal
+        self._workers = [Peer("rollout", index) for index in range(recipe.engine.count)]
+        self._activity = Activity(absent={SENDER, *self._workers})
+        self._engine_processes: list[RoleProcess] = []
+        self._staged: m.Staged | None = None
+        self._stopping = False
+        self._first_drop = ""
+        self._now = self._progress_at = self._send_began = now
+        self._outbox: Outbox = []
+
+    def handle(self, peer: Peer, message: m.Message, now: float) -> Outbox:
+        """Takes in one message and returns those to send. Raises if the run has failed."""
+        self._now = now
+        if peer.role == "command":
+            self._from_command(peer, message)
+        elif isinstance(message, m.Load):
+            self._note_load(peer.number, message)
+        else:
+            self._progress_at = now
+            if isinstance(message, m.Write):
+                self._write(message)
+            elif peer == TRAINER:
+                self._from_trainer(message)
+            else:
+                self._from_weight_path(peer, message)
+        # Tokens change no decision, and are most of the traffic.
+        if not isinstance(message, m.Begin | m.Append):
+            self._advance()
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def check_progress(self, now: float) -> None:
+        limit = self._recipe.run.stall_timeout_s
+        if now - self._progress_at > limit:
+            stage = holdup(self._activity, self.ledger, self.versions)
+            raise RunError(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {stage}")
+
+    def status(self) -> Status:
+        return Status(
+            phase=self.phase,
+            version=self.ledger.version,
+            groups={state.value: count for state, count in self.ledger.counts.items()},
+            totals=self._journal.totals,
+            stages=describe_stages(self._activity, self.ledger, self.versions),
+            news=self._journal.take_news(),
+            examples=self._journal.examples,
+            first_examples=self._journal.first_examples,
+            first_reward_failure=self._journal.first_reward_failure,
+            engines=self._engine_processes,
+        )
+
+    # Events
+
+    def _from_command(self, peer: Peer, message: m.Message) -> None:
+        if isinstance(message, m.Stop):
+            self._stopping = True
+        else:
+            self._outbox.append((peer, m.Report(self.status())))
+
+    def _note_load(self, engine: int, load: m.Load) -> None:
+        loads = self._activity.loads
+        if engine not in loads or loads[engine].decode_steps != load.decode_steps:
+            self._progress_at = self._now
+        loads[engine] = load
+        self._journal.totals.eval_tokens = sum(each.eval_tokens for each in loads.values())
+
+    def _write(self, message: m.Write) -> None:
+        group = message.group
+        if not self.ledger.accepts(group, message.attempt):
+            return
+        match message:
+            case m.Begin(_, _, episode, trajectory, policy, prompt):
+                self.store.begin(group, episode, trajectory, policy, prompt)
+            case m.Append(_, _, episode, trajectory, segment):
+                new = self.store.append(group, episode, trajectory, segment)
+                if new and segment.version is not None:
+                    self._journal.totals.generated_tokens += len(segment.tokens)
+            case m.Scored(_, _, episode, outcome):
+                if self.store.score(group, episode, outcome):
+                    self._journal.scored(outcome.score)
+                if self.store.is_whole(group):
+                    self._finish(group)
+            case m.Abandon(_, attempt, reason, detail, retry):
+                if retry and attempt <= self._recipe.rollout.retries:
+                    self._journal.totals.retries += 1
+                    self.ledger.interrupt(group)
+                else:
+                    self._drop(group, reason, detail)
+
+    def _finish(self, group: int) -> None:
+        if rejected := rejection(self.store[group], self._recipe.algorithm.filter):
+            self._drop(group, rejected.reason, rejected.detail)
+        else:
+            self.ledger.finish(group)
+
+    def _drop(self, group: int, reason: str, detail: str) -> None:
+        if self.ledger.drops_in_a_row == 0:
+            self._first_drop = detail
+        self.ledger.drop(group)
+        self._journal.dropped(self.store.remove(group), reason, detail)
+        drops = self.ledger.drops_in_a_row
+        nothing_trained = self.ledger.done and self.ledger.version == 0
+        if drops >= self._recipe.rollout.max_drops_in_a_row or nothing_trained:
+            counts = ", ".join(f"{n} {why}" for why, n in self._journal.totals.drops.items())
+            raise RunError(
+                f"{drops} groups in a row were dropped (in all: {counts}); "
+                f"first cause: {self._first_drop}"
+            )
+
+    def _from_trainer(self, message: m.Message) -> None:
+        match message:
+            case m.Pull():
+                self._activity.trainer = "pulling"
+            case m.Commit(metrics):
+                groups = [self.store.remove(group) for group in self.ledger.commit()]
+                self._journal.committed(self.ledger.version, groups, metrics, self._now)
+                self._activity.trainer = "committed"
+                if not self.versions.published(
+                    self.ledger.version, last=self.ledger.done, generating=self.ledger.needs_engines
+                ):
+                    self._answer_commit(wanted=False)
+            case m.Staged():
+                self._staged = message
+                self.versions.staged()
+            case m.Exported():
+                self._activity.trainer = "exported"
+
+    def _from_weight_path(self, peer: Peer, message: m.Message) -> None:
+        match message:
+            case m.WorkerReady(slots, processes):
+                self.ledger.engine_joined(peer.number, 0, slots)
+                self._engine_processes += processes
+                self._activity.absent.discard(peer)
+            case m.SenderReady():
+                self._activity.absent.discard(peer)
+            case m.Fetch():
+                self._outbox += [(worker, message) for worker in self._workers]
+            case m.Sent():
+                self.versions.sent()
+            case m.Fetched(version):
+                self.versions.fetched(peer.number, version)
+                if not any(engine.busy == "fetching" for engine in self.versions.engines):
+                    self._journal.totals.weight_syncs += 1
+                    self._journal.totals.weight_sync_s += self._now - self._send_began
+            case m.Switched(version):
+                self.versions.switched(peer.number, version)
+                self.ledger.engine_switched(peer.number, version)
+            case m.Evaluated(metrics):
+                self.versions.evaluated(metrics.name)
+                self._journal.evaluated(metrics, self._now)
+
+    # Decisions
+
+    def _advance(self) -> None:
+        if self.phase in ("done", "stopped"):
+            return
+        if self._stopping:
+            self._wind_down()
+        elif not self._activity.absent:
+            if self.phase == "starting":
+                self.phase = "running"
+                self._journal.start(self._now)
+            if self.ledger.done:
+                self._finish_run()
+            else:
+                self._assign()
+                self._lease()
+            self._move_weights()
+
+    def _assign(self) -> None:
+        for assignment in self.ledger.assign():
+            group = self.store.open(assignment.group, assignment.row)
+            worker = self._workers[assignment.engine]
+            self._outbox.append((worker, m.Assign(group, assignment.attempt)))
+
+    def _lease(self) -> None:
+        if self._activity.trainer == "pulling":
+            groups = [self.store[group] for group in self.ledger.lease(MAX_GROUPS_PER_LEASE)]
+            last = self.ledger.step_is_whole
+            if groups or last:
+                self._activity.trainer = "training"
+                self._outbox.append((TRAINER, m.Lease(self.ledger.version, groups, last)))
+
+    def _move_weights(self) -> None:
+        for command in self.versions.advance():
+            worker = self._workers[command.engine]
+            match command.kind:
+                case "stage":
+                    self._answer_commit(wanted=True)
+                case "send":
+                    assert self._staged is not None
+                    self._send_began = self._now
+                    self._outbox.append((SENDER, self._staged))
+                case "switch":
+                    self._outbox.append((worker, m.Switch(command.version)))
+                case "evaluate":
+                    self._outbox.append((worker, m.Evaluate(command.version, command.sets)))
+
+    def _answer_commit(self, wanted: bool) -> None:
+        self._activity.trainer = "publishing"
+        self._outbox.append((TRAINER, m.Stage(wanted)))
+
+    def _export(self, final: bool) -> None:
+        if self._activity.trainer == "pulling":
+            self._activity.trainer = "exporting"
+            self._outbox.append((TRAINER, m.Export(final)))
+
+    def _finish_run(self) -> None:
+        self.phase = "finishing"
+        self.versions.schedule_evaluations(self.ledger.version, last=True)
+        self._export(final=True)
+        if self._activity.trainer == "exported" and self.versions.evaluations_done:
+            self._journal.publish_final()
+            self.phase = "done"
+
+    def _wind_down(self) -> None:
+        if self._activity.trainer == "committed":
+            self._answer_commit(wanted=False)
+        self._export(final=self.phase == "finishing")
+        if self._activity.trainer == "exported":
+            if self.phase == "finishing":
+                self._journal.publish_final()
+            self.phase = "stopped"

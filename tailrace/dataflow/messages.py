@@ -1,0 +1,168 @@
+"""Everything that is said on the bus. Each message goes to or comes from the coordinator."""
+
+from msgspec import Struct
+
+from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
+from tailrace.core.records import Group, Outcome, Payload, Segment, WeightLayout, WeightUpdate
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Rollout workers
+
+
+class WorkerReady(Message, frozen=True):
+    """The worker's engine serves version 0 and can run `slots` groups at once."""
+
+    slots: int
+    processes: list[RoleProcess]
+
+
+class Assign(Message, frozen=True):
+    """Generate what is missing of this group."""
+
+    group: Group
+    attempt: int
+
+
+class Write(Message, frozen=True):
+    """A worker's word on a group. It counts only while `attempt` is the current one."""
+
+    group: int
+    attempt: int
+
+
+class Begin(Write, frozen=True):
+    episode: int
+    trajectory: int
+    policy: str
+    prompt: Payload
+
+
+class Append(Write, frozen=True):
+    episode: int
+    trajectory: int
+    segment: Segment
+
+
+class Scored(Write, frozen=True):
+    episode: int
+    outcome: Outcome
+
+
+class Abandon(Write, frozen=True):
+    """The worker has stopped work on a group; with `retry`, another attempt may succeed."""
+
+    reason: str
+    detail: str
+    retry: bool
+
+
+class Evaluate(Message, frozen=True):
+    version: int
+    sets: tuple[str, ...]
+
+
+class Evaluated(Message, frozen=True):
+    metrics: EvalMetrics
+
+
+class Load(Message, frozen=True):
+    """A worker's periodic report."""
+
+    running: int
+    queued: int
+    scoring: int
+    decode_steps: int
+    eval_tokens: int
+
+
+# The trainer
+
+
+class Pull(Message, frozen=True):
+    """The trainer is free. It is answered by one `Lease` or by `Export`."""
+
+
+class Lease(Message, frozen=True):
+    """Groups for the step that starts from `version`; `last` closes the step."""
+
+    version: int
+    groups: list[Group]
+    last: bool
+
+
+class Commit(Message, frozen=True):
+    """The step is done. It is answered by `Stage`."""
+
+    metrics: UpdateMetrics
+
+
+class Stage(Message, frozen=True):
+    """Copy the weights to the staging buffer, which is free, if they are `wanted`."""
+
+    wanted: bool
+
+
+class Staged(Message, frozen=True):
+    """The staging buffer, which can be mapped at `path`, holds this version."""
+
+    version: int
+    path: str
+    layout: WeightLayout
+
+
+class Export(Message, frozen=True):
+    """Write the weights and stop: as the final ones, or as those of an interrupted run."""
+
+    final: bool
+
+
+class Exported(Message, frozen=True):
+    pass
+
+
+# Weights
+
+
+class SenderReady(Message, frozen=True):
+    pass
+
+
+class Fetch(Message, frozen=True):
+    """From the sender, passed on to every worker: the version can be received now."""
+
+    update: WeightUpdate
+
+
+class Sent(Message, frozen=True):
+    """The staging buffer is free again."""
+
+
+class Fetched(Message, frozen=True):
+    version: int
+
+
+class Switch(Message, frozen=True):
+    version: int
+
+
+class Switched(Message, frozen=True):
+    version: int
+
+
+# The command
+
+
+class Watch(Message, frozen=True):
+    """Asks for one `Report`."""
+
+
+class Report(Message, frozen=True):
+    status: Status
+
+
+class Stop(Message, frozen=True):
+    """End the run early, keeping the weights."""

@@ -1,0 +1,91 @@
+"""What each stage of a run is doing or waiting for, in words."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tailrace.dataflow.bus import Peer
+from tailrace.dataflow.messages import Load
+from tailrace.staleness.ledger import Ledger, State
+from tailrace.staleness.versions import Versions
+
+TrainerState = Literal[
+    "loading", "pulling", "training", "committed", "publishing", "exporting", "exported"
+]
+
+
+@dataclass(slots=True)
+class Activity:
+    """What the coordinator last heard from the roles."""
+
+    absent: set[Peer]
+    trainer: TrainerState = "loading"
+    loads: dict[int, Load] = field(default_factory=dict)
+
+    @property
+    def scoring(self) -> int:
+        return sum(load.scoring for load in self.loads.values())
+
+
+def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
+    stages = {
+        "rollout": _rollout(activity, ledger, versions),
+        "reward": f"scoring {activity.scoring} samples" if activity.scoring else "idle",
+        "trainer": _trainer(activity, ledger),
+        "weights": _weights(versions),
+    }
+    if versions.evaluating:
+        version = versions.engines[versions.evaluator].serving
+        names = ", ".join(sorted(versions.evaluating))
+        stages["evaluation"] = f"running {names} on version {version}"
+    return stages
+
+
+def holdup(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    """The stage that the others wait for, when nothing moves."""
+    decoding = [engine for engine, load in activity.loads.items() if load.running + load.queued]
+    if activity.absent:
+        stage = "rollout"
+    elif activity.trainer not in ("pulling", "committed", "exported"):
+        stage = "trainer"
+    elif activity.scoring and not decoding:
+        stage = "reward"
+    elif versions.evaluating:
+        stage = "evaluation"
+    elif versions.moving is not None and not decoding:
+        stage = "weights"
+    else:
+        stage = "rollout"
+    return f"{stage}: {describe_stages(activity, ledger, versions)[stage]}"
+
+
+def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    if activity.absent:
+        return f"waiting for {', '.join(sorted(map(str, activity.absent)))} to start"
+    if groups := ledger.counts[State.GENERATING]:
+        engines = [str(index) for index in range(len(versions.engines)) if ledger.running_on(index)]
+        where = f"engine {', '.join(engines)}" if len(engines) < 5 else f"{len(engines)} engines"
+        return f"generating {groups} groups on {where}"
+    if ledger.needs_engines:
+        return "waiting for newer weights (at the staleness bound)"
+    return "done"
+
+
+def _trainer(activity: Activity, ledger: Ledger) -> str:
+    step = ledger.version + 1
+    waiting = "a straggler" if ledger.counts[State.READY] else "rollouts"
+    return {
+        "loading": "loading the model",
+        "pulling": f"waiting for {waiting} (step {step} has {ledger.counts[State.LEASED]} groups)",
+        "training": f"training step {step}",
+        "committed": "waiting for the previous weights to be sent",
+        "publishing": f"publishing version {ledger.version}",
+        "exporting": f"exporting version {ledger.version}",
+        "exported": "done",
+    }[activity.trainer]
+
+
+def _weights(versions: Versions) -> str:
+    if versions.moving is not None:
+        return f"sending version {versions.moving}"
+    held = sorted({engine.serving for engine in versions.engines})
+    return f"engines hold version {', '.join(map(str, held))}"

@@ -1,0 +1,1 @@
+"""Moving weights: stage, send, verify, switch, acknowledge."""

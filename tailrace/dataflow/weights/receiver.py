@@ -1,0 +1,27 @@
+"""An engine's end of either transport."""
+
+from tailrace.core.errors import RunError
+from tailrace.core.records import FileSource, WeightUpdate
+from tailrace.dataflow.weights.collective import BroadcastReceiver
+from tailrace.dataflow.weights.files import read_weights
+from tailrace.dataflow.weights.flat import FlatWeights, check_same_layout
+
+
+class Receiver:
+    def __init__(self, engine: int, timeout_s: float) -> None:
+        self._engine, self._timeout_s = engine, timeout_s
+        self._broadcast: BroadcastReceiver | None = None
+
+    def fetch(self, update: WeightUpdate, into: FlatWeights) -> None:
+        """Fills `into` with exactly the trainer's bytes, or raises."""
+        check_same_layout(into.layout, update.layout)
+        source = update.source
+        if isinstance(source, FileSource):
+            read_weights(source.path, into)
+        else:
+            if self._broadcast is None or self._broadcast.source != source:
+                device = into.data.device
+                self._broadcast = BroadcastReceiver(source, self._engine, device, self._timeout_s)
+            self._broadcast.receive(into)
+        if into.checksum() != update.checksum:
+            raise RunError(f"version {update.version} arrived damaged: its checksum differs")

@@ -1,0 +1,1 @@
+"""The built-in engine: continuous batching on the model classes of `transformers`."""

@@ -1,0 +1,137 @@
+"""The built-in engine behind the engine protocol."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections.abc import AsyncGenerator
+
+from tailrace.core.errors import RunError, TailraceError
+from tailrace.core.pipes import AsyncPipe
+from tailrace.core.processes import child_context, describe_exit
+from tailrace.core.records import WeightUpdate
+from tailrace.engines.builtin import messages as m
+from tailrace.engines.builtin.process import run_engine
+from tailrace.engines.protocol import Chunk, EngineSpec, Health, Request, RequestError
+
+
+class BuiltinEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        """Starts the process at once, since a fork must come before any thread or socket."""
+        self._spec = spec
+        self._connection, theirs = socket.socketpair()
+        self._process = child_context().Process(
+            target=run_engine, args=(spec, theirs, os.getpid()), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._numbers = itertools.count()
+        self._unsent: dict[int, Request] = {}
+        self._streams: dict[int, asyncio.Queue[Chunk | TailraceError]] = {}
+        self._answers: dict[str, asyncio.Future[TailraceError | None]] = {}
+        self._health = Health()
+        self._failure: TailraceError | None = None
+
+    async def start(self) -> None:
+        self._pipe: AsyncPipe[m.Reply] = await AsyncPipe.open(self._connection, m.Reply)
+        self._reader = asyncio.create_task(self._read())
+        await self._ask("start", None)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        self._check(request)
+        number = next(self._numbers)
+        stream = self._streams[number] = asyncio.Queue()
+        if not self._unsent:
+            # A group's requests go as one message, so that they start in one step and share a row.
+            asyncio.get_running_loop().call_soon(self._submit)
+        self._unsent[number] = request
+        ended = False
+        try:
+            while not ended:
+                chunk = await stream.get()
+                if isinstance(chunk, TailraceError):
+                    raise chunk
+                ended = chunk.end is not None
+                yield chunk
+        finally:
+            del self._streams[number]
+            if not ended and self._unsent.pop(number, None) is None:
+                self._pipe.send(m.Cancel(number))
+
+    async def interrupt(self) -> None:
+        self._submit()
+        self._pipe.send(m.Interrupt())
+
+    async def fetch(self, update: WeightUpdate) -> None:
+        await self._ask("fetch", m.Fetch(update))
+
+    async def switch(self, version: int) -> None:
+        await self._ask("switch", m.Switch(version))
+
+    def health(self) -> Health:
+        return self._health
+
+    def pids(self) -> list[int]:
+        return [self._process.pid] if self._process.pid else []
+
+    async def watch(self) -> None:
+        raise await asyncio.shield(self._reader)
+
+    async def close(self) -> None:
+        self._process.kill()
+        await self._reader
+        self._process.join()
+        self._pipe.close()
+
+    def _check(self, request: Request) -> None:
+        if self._failure:
+            raise self._failure
+        length, context = len(request.ids) + request.max_new_tokens, self._spec.model.context
+        if not request.ids or request.max_new_tokens < 1 or length > context:
+            raise RequestError(
+                f"cannot add {request.max_new_tokens} tokens to {len(request.ids)} "
+                f"in a context of {context}"
+            )
+
+    def _submit(self) -> None:
+        if self._unsent:
+            self._pipe.send(m.Submit(self._unsent))
+            self._unsent = {}
+
+    async def _ask(self, action: str, command: m.Command | None) -> None:
+        if self._failure:
+            raise self._failure
+        answer = self._answers[action] = asyncio.get_running_loop().create_future()
+        if command is not None:
+            self._pipe.send(command)
+        if error := await asyncio.shield(answer):
+            raise error
+
+    async def _read(self) -> TailraceError:
+        """Hands out replies until the process ends, then its cause of death to all who wait."""
+        try:
+            while not isinstance(reply := await self._pipe.receive(), m.Died):
+                self._deliver(reply)
+            failure = reply.failure.error()
+        except EOFError:
+            self._process.join(5)
+            failure = RunError(f"its engine {describe_exit(self._process.exitcode or 0)}")
+        self._failure = failure
+        for stream in self._streams.values():
+            stream.put_nowait(failure)
+        for answer in self._answers.values():
+            answer.set_result(failure)
+        return failure
+
+    def _deliver(self, reply: m.Progress | m.Done) -> None:
+        if isinstance(reply, m.Done):
+            error = reply.failure.error() if reply.failure else None
+            self._answers.pop(reply.action).set_result(error)
+            return
+        self._health = reply.health
+        for event in reply.events:
+            if stream := self._streams.get(event.request):
+                tokens, logprobs = (
+                    ([], []) if event.token is None else ([event.token], [event.logprob])
+                )
+                stream.put_nowait(Chunk(tokens, logprobs, reply.health.version, event.end))

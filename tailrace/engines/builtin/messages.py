@@ -1,0 +1,62 @@
+"""What the built-in engine's adapter and its process say to each other."""
+
+from msgspec import Struct
+
+from tailrace.core.errors import Failure
+from tailrace.core.records import WeightUpdate
+from tailrace.engines.protocol import End, Health, Request
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Submit(_Message, frozen=True):
+    requests: dict[int, Request]
+
+
+class Cancel(_Message, frozen=True):
+    request: int
+
+
+class Interrupt(_Message, frozen=True):
+    pass
+
+
+class Fetch(_Message, frozen=True):
+    update: WeightUpdate
+
+
+class Switch(_Message, frozen=True):
+    version: int
+
+
+class Event(Struct, frozen=True, array_like=True):
+    """A request's next token, its end, or both."""
+
+    request: int
+    token: int | None
+    logprob: float = 0.0
+    end: End | None = None
+
+
+class Progress(_Message, frozen=True):
+    """The events of one decode step, which `health.version` made."""
+
+    events: list[Event]
+    health: Health
+
+
+class Done(_Message, frozen=True):
+    """The answer to the start, a fetch or a switch."""
+
+    action: str
+    failure: Failure | None = None
+
+
+class Died(_Message, frozen=True):
+    failure: Failure
+
+
+Command = Submit | Cancel | Interrupt | Fetch | Switch
+Reply = Progress | Done | Died

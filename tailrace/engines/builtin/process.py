@@ -1,0 +1,87 @@
+"""The engine's process: take commands, run one decode step, report it."""
+
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from tailrace.core.errors import Failure, RunError
+from tailrace.core.pipes import Pipe
+from tailrace.core.processes import die_with_parent
+from tailrace.engines.builtin import messages as m
+from tailrace.engines.builtin.runner import Runner
+from tailrace.engines.builtin.scheduler import Scheduler
+from tailrace.engines.protocol import EngineSpec, Health
+
+
+def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None:
+    die_with_parent(parent)
+    pipe: Pipe[m.Command] = Pipe(connection, m.Command)
+    try:
+        torch.set_num_threads(spec.threads)
+        _Loop(spec, pipe).run()
+    except EOFError:
+        return
+    except Exception as error:  # The adapter passes it on as the run's first cause.
+        traceback.print_exc()
+        pipe.send(m.Died(Failure.of(error)))
+        sys.exit(1)
+
+
+class _Loop:
+    def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
+        self._spec, self._pipe = spec, pipe
+        self._runner = Runner(spec)
+        slots = self._runner.cache.slots
+        self._scheduler = Scheduler(slots, spec.prefill_tokens, spec.model.stop_ids)
+        self._steps = 0
+
+    def run(self) -> None:
+        self._pipe.send(m.Done("start"))
+        while True:
+            while self._scheduler.idle or self._pipe.ready():
+                self._obey(self._pipe.receive())
+            step = self._scheduler.schedule()
+            events = self._scheduler.advance(step, self._runner.run(step))
+            self._steps += 1
+            self._report(events)
+
+    def _obey(self, command: m.Command) -> None:
+        match command:
+            case m.Submit(requests):
+                for number, request in requests.items():
+                    self._scheduler.submit(number, request)
+                self._report([])
+            case m.Cancel(number):
+                self._scheduler.cancel(number)
+                self._report([])
+            case m.Interrupt():
+                self._report(self._scheduler.interrupt())
+            case m.Fetch(update):
+                arguments = ("fetch", lambda: self._runner.fetch(update))
+                threading.Thread(target=self._answer, args=arguments, daemon=True).start()
+            case m.Switch(version):
+                self._answer("switch", lambda: self._switch(version))
+
+    def _switch(self, version: int) -> None:
+        self._runner.switch(version)
+        self._scheduler.weights_changed(recompute=self._spec.on_update == "recompute")
+        self._report([])
+
+    def _answer(self, action: str, work: Callable[[], None]) -> None:
+        """A fetch or switch that fails leaves the served version whole, so the engine lives."""
+        try:
+            work()
+        except (RunError, RuntimeError, OSError) as error:
+            traceback.print_exc()
+            self._pipe.send(m.Done(action, Failure.of(error)))
+        else:
+            self._pipe.send(m.Done(action))
+
+    def _report(self, events: list[m.Event]) -> None:
+        scheduler = self._scheduler
+        health = Health(self._runner.version, scheduler.running, scheduler.queued, self._steps)
+        self._pipe.send(m.Progress(events, health))

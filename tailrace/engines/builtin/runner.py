@@ -1,0 +1,92 @@
+"""The engine's tensors: the model, its two weight buffers and its cache."""
+
+from collections.abc import Sequence
+
+import psutil
+import torch
+from torch import Tensor
+
+from tailrace.core.errors import InputError, RunError
+from tailrace.core.records import Sampling, WeightUpdate
+from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.dataflow.weights.receiver import Receiver
+from tailrace.engines.builtin.cache import CachedAttention, KVCache
+from tailrace.engines.builtin.sampling import Draw, draw
+from tailrace.engines.builtin.scheduler import Scheduler, Step
+from tailrace.engines.protocol import EngineSpec, Request
+from tailrace.models.decoder import Decoder
+
+CACHE_SHARE_OF_MEMORY = 0.4
+
+
+class Runner:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.version = 0
+        self._device = torch.device(spec.device)
+        self._decoder = Decoder(spec.model, self._device, spec.model.dtype)
+        self._parameters = self._decoder.parameters()
+        layout = layout_of(self._parameters, spec.model.dtype)
+        self._serving = FlatWeights.allocate(layout, self._device)
+        self._serving.fill(self._parameters)
+        self._point_model_at(self._serving)
+        self._spare = FlatWeights.allocate(layout, self._device)
+        self._spare_version: int | None = None
+        self._receiver = Receiver(spec.index, spec.weights_timeout_s)
+        self.cache = KVCache(2, 16)
+        self._decoder.verify(self._probe)
+        self.cache = KVCache(self._slots_that_fit(spec), spec.model.longest)
+
+    def run(self, step: Step) -> list[Draw]:
+        """A token for each member of each sampled row."""
+        logits = self._forward(step)
+        uniforms = [[member.draws.random() for member in row.members] for row in step.sampled]
+        return draw(logits, [row.sampling for row in step.sampled], uniforms)
+
+    def fetch(self, update: WeightUpdate) -> None:
+        """Fills the spare buffer. Runs beside `run`, in a thread of its own."""
+        self._spare_version = None
+        self._receiver.fetch(update, self._spare)
+        self._spare_version = update.version
+
+    def switch(self, version: int) -> None:
+        if self._spare_version != version:
+            raise RunError(f"version {version} cannot be served: it has not wholly arrived")
+        self._serving, self._spare = self._spare, self._serving
+        self._point_model_at(self._serving)
+        self.version, self._spare_version = version, None
+
+    def _point_model_at(self, weights: FlatWeights) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.data = weights.tensors[name]
+
+    @torch.inference_mode()
+    def _forward(self, step: Step) -> Tensor:
+        self.cache.reserve(max(step.positions) + 1)
+        tokens, positions = torch.tensor([step.tokens, step.positions], device=self._device)
+        attention = CachedAttention(self.cache, step, self._device)
+        hidden = self._decoder.hidden(tokens, positions, attention)
+        return self._decoder.logits(hidden[step.sampled_at])
+
+    def _probe(self, sequences: Sequence[list[int]]) -> Tensor:
+        """Prefills all but each sequence's last token, then decodes that one."""
+        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=())
+        for number, ids in enumerate(sequences):
+            scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
+        step = scheduler.schedule()
+        self._forward(step)
+        scheduler.advance(step, [(ids[-1], 0.0) for ids in sequences])
+        return self._forward(scheduler.schedule())
+
+    def _slots_that_fit(self, spec: EngineSpec) -> int:
+        if self._device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self._device).total_memory
+        else:
+            memory = psutil.virtual_memory().total
+        per_slot = self.cache.bytes_per_token() * spec.model.longest
+        slots = int(memory * CACHE_SHARE_OF_MEMORY) // per_slot
+        if slots == 0:
+            raise InputError(
+                f"one sequence of {spec.model.longest} tokens needs {per_slot / 2**30:.1f} GiB of "
+                f"KV cache, too much for {spec.device}; lower rollout.max_new_tokens"
+            )
+        return min(spec.max_sequences, slots)

@@ -1,0 +1,59 @@
+"""Drawing tokens by inverting each row's cumulative distribution."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tailrace.core.errors import RunError
+from tailrace.core.records import Sampling
+
+Draw = tuple[int, float]
+
+
+def draw(
+    logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[list[float]]
+) -> list[Draw]:
+    """For each row of `[rows, vocabulary]`, a token and its log-probability per uniform number."""
+    drawn: dict[int, list[Draw]] = {}
+    for sampling in set(settings):
+        rows = [row for row, each in enumerate(settings) if each == sampling]
+        chosen = logits if len(rows) == len(settings) else logits[rows]
+        drawn.update(zip(rows, _draw(chosen, sampling, [uniforms[r] for r in rows]), strict=True))
+    return [each for row in range(len(settings)) for each in drawn[row]]
+
+
+def _draw(logits: Tensor, sampling: Sampling, uniforms: list[list[float]]) -> list[list[Draw]]:
+    width = max(map(len, uniforms))
+    if sampling.temperature == 0:
+        probabilities = logits.softmax(-1)
+        tokens = logits.argmax(-1, keepdim=True).expand(-1, width)
+    else:
+        probabilities = _distribution(logits, sampling)
+        cumulative = probabilities.cumsum(-1)
+        points = [row + [0.0] * (width - len(row)) for row in uniforms]
+        # In (0, total], so the first entry that reaches it has a probability above zero.
+        targets = torch.tensor(points, dtype=torch.float64).neg().add(1).to(cumulative)
+        tokens = torch.searchsorted(cumulative, targets * cumulative[:, -1:])
+        tokens.clamp_(max=logits.shape[-1] - 1)
+    logprobs = probabilities.gather(1, tokens).log()
+    if not logprobs.isfinite().all():
+        raise RunError("the model's output is not finite; it may have diverged: lower train.lr")
+    return [
+        list(zip(ids[: len(row)], values, strict=False))
+        for row, ids, values in zip(uniforms, tokens.tolist(), logprobs.tolist(), strict=True)
+    ]
+
+
+def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[-1]:
+        lowest = logits.topk(sampling.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < lowest, -math.inf)
+    if sampling.top_p < 1:
+        ordered, order = logits.softmax(-1).sort(descending=True)
+        beyond = ordered.cumsum(-1) - ordered >= sampling.top_p
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+    return logits.softmax(-1)

@@ -1,0 +1,1 @@
+"""What trainer, engines and workers share about a `transformers` model."""

@@ -1,0 +1,68 @@
+"""Finding a model's folder: as given, in the hub's cache, or by download. Needs no torch."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from tailrace.core.errors import InputError, describe
+
+_METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+
+
+def find_model(name: str) -> Path:
+    """The folder with the model's config and tokenizer. No weights are downloaded."""
+    if not Path(name).is_absolute():
+        return _snapshot(name, _METADATA, _has_metadata)
+    folder = Path(name)
+    if not folder.is_dir():
+        raise InputError(f"model.name: {folder} is not a folder")
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model.name: {folder} has no config.json")
+    if not _has_weights(folder):
+        raise InputError(f"model.name: {folder} has no model.safetensors, or lacks a shard of it")
+    return folder
+
+
+def find_weights(name: str) -> Path:
+    """The same folder, with the weights in it."""
+    if Path(name).is_absolute():
+        return Path(name)
+    for pattern in _WEIGHTS.values():
+        if _has_weights(folder := _snapshot(name, [*_METADATA, pattern], _has_weights)):
+            return folder
+    raise InputError(f"model.name: {name} has no weights that transformers can load")
+
+
+def _has_metadata(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("tokenizer*"))
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in _WEIGHTS:
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return True
+        if index.is_file():
+            try:
+                shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            except (ValueError, KeyError) as error:
+                raise InputError(f"model.name: {index} is damaged: {describe(error)}") from None
+            return all((folder / shard).is_file() for shard in shards)
+    return False
+
+
+def _snapshot(name: str, patterns: list[str], complete: Callable[[Path], bool]) -> Path:
+    # Imported here because it takes half a second, which a local model need not pay.
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+        if isinstance(cached, str) and complete(Path(cached).parent):
+            return Path(cached).parent
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub's client raises whatever its HTTP library does.
+        cause = describe(error)[:160]
+        raise InputError(
+            f"model.name: {name} is not a folder, and the hub did not give it ({cause})"
+        ) from None

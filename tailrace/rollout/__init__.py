@@ -1,0 +1,1 @@
+"""The rollout worker: data, episodes, rewards and evaluation."""

@@ -1,0 +1,97 @@
+"""Running the episodes of a group, and writing them to the coordinator as they grow."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from tailrace.core.errors import describe, shorten
+from tailrace.core.records import POLICY, Example, Outcome, Payload, Sample, Segment, Trajectory
+from tailrace.core.seeds import derive_seed
+from tailrace.dataflow import messages as m
+from tailrace.engines.protocol import RequestError
+from tailrace.models.tokenizer import Tokenizer
+from tailrace.rollout.datasets import Row, prompt_text
+from tailrace.rollout.generation import Completion, Generator
+from tailrace.rollout.prompts import Prompts
+from tailrace.rollout.reward_pool import RewardPool
+
+T = TypeVar("T")
+Generate = Callable[[str, list[int]], Awaitable[Completion]]
+"""`generate(policy, ids)`: all that an episode sees of engines, versions and interruptions."""
+
+
+@dataclass(frozen=True, slots=True)
+class SingleTurn:
+    """The episode: one answer, scored once it is whole."""
+
+    tokenizer: Tokenizer
+    rewards: RewardPool
+
+    async def __call__(self, generate: Generate, index: int, row: Row, ids: list[int]) -> Outcome:
+        completion = await generate(POLICY, ids)
+        text = self.tokenizer.decode(completion.tokens)
+        sample = Sample(text, completion.tokens, completion.finished, row)
+        score = await self.rewards.score(sample, index)
+        example = Example(shorten(prompt_text(row), 200), shorten(text, 400), score.reward)
+        return Outcome(score, completion.finished, example)
+
+
+@dataclass(frozen=True, slots=True)
+class GroupRunner:
+    episode: SingleTurn
+    generator: Generator
+    prompts: Prompts
+    send: Callable[[m.Message], Awaitable[None]]
+    seed: int
+    timeout_s: float | None
+
+    async def run(self, assign: m.Assign) -> None:
+        """Finishes the group's unscored episodes, or tells the coordinator why it could not."""
+        group = assign.group
+        row, ids = self.prompts[group.row]
+        unscored = [n for n, episode in enumerate(group.episodes) if episode.outcome is None]
+        try:
+            async with asyncio.timeout(self.timeout_s):
+                await run_together(self._run_episode(assign, n, row, ids) for n in unscored)
+        except RequestError as error:
+            await self.send(m.Abandon(group.id, assign.attempt, "error", describe(error), True))
+        except TimeoutError:
+            detail = f"row {group.row} took over {self.timeout_s} s (rollout.timeout_s)"
+            await self.send(m.Abandon(group.id, assign.attempt, "timeout", detail, False))
+
+    async def _run_episode(self, assign: m.Assign, number: int, row: Row, ids: list[int]) -> None:
+        group = assign.group
+        outcome = await self.episode(partial(self._generate, assign, number), group.row, row, ids)
+        if number > 0:
+            # One readable sample a group is enough.
+            outcome = Outcome(outcome.score, outcome.finished)
+        await self.send(m.Scored(group.id, assign.attempt, number, outcome))
+
+    async def _generate(
+        self, assign: m.Assign, number: int, policy: str, ids: list[int]
+    ) -> Completion:
+        group, attempt = assign.group.id, assign.attempt
+        trajectories = assign.group.episodes[number].trajectories
+        if not trajectories:
+            trajectories.append(Trajectory(policy, Payload.of_ids(ids)))
+
+        async def store(segment: Segment) -> None:
+            # Not before now: a wait would let a group's requests reach the engine apart.
+            if segment.sequence == 0:
+                await self.send(m.Begin(group, attempt, number, 0, policy, trajectories[0].prompt))
+            await self.send(m.Append(group, attempt, number, 0, segment))
+
+        seed = derive_seed(self.seed, "rollout", group, number)
+        return await self.generator.complete(trajectories[0], seed, store)
+
+
+async def run_together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results. The first to fail cancels the rest, and its own error is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return [task.result() for task in tasks]

@@ -1,0 +1,1 @@
+"""Scheduling decisions on plain data: no socket, thread, clock or tensor."""

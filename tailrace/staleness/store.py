@@ -1,0 +1,58 @@
+"""The payload of the groups in flight, keyed by group and kept apart from the ledger."""
+
+from tailrace.core.records import Episode, Group, Outcome, Payload, Segment, Trajectory
+
+
+class Store:
+    def __init__(self, group_size: int) -> None:
+        self._group_size = group_size
+        self._groups: dict[int, Group] = {}
+        self._unscored: dict[int, int] = {}
+
+    def __getitem__(self, group: int) -> Group:
+        return self._groups[group]
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def open(self, group: int, row: int) -> Group:
+        """The group with all that is stored of it, which is nothing the first time."""
+        if group not in self._groups:
+            self._groups[group] = Group(group, row, [Episode() for _ in range(self._group_size)])
+            self._unscored[group] = self._group_size
+        return self._groups[group]
+
+    def begin(self, group: int, episode: int, trajectory: int, policy: str, ids: Payload) -> None:
+        trajectories = self._groups[group].episodes[episode].trajectories
+        if _is_next(trajectory, len(trajectories), f"trajectory of group {group}"):
+            trajectories.append(Trajectory(policy, ids))
+
+    def append(self, group: int, episode: int, trajectory: int, segment: Segment) -> bool:
+        """Stores a segment. A resend changes nothing and returns False."""
+        segments = self._groups[group].episodes[episode].trajectories[trajectory].segments
+        new = _is_next(segment.sequence, len(segments), f"segment of group {group}")
+        if new:
+            segments.append(segment)
+        return new
+
+    def score(self, group: int, episode: int, outcome: Outcome) -> bool:
+        """Ends an episode. A resend changes nothing and returns False."""
+        record = self._groups[group].episodes[episode]
+        if record.outcome is not None:
+            return False
+        record.outcome = outcome
+        self._unscored[group] -= 1
+        return True
+
+    def is_whole(self, group: int) -> bool:
+        return self._unscored[group] == 0
+
+    def remove(self, group: int) -> Group:
+        del self._unscored[group]
+        return self._groups.pop(group)
+
+
+def _is_next(number: int, stored: int, what: str) -> bool:
+    if number > stored:
+        raise ValueError(f"a {what} is missing: got number {number} after {stored} were stored")
+    return number == stored

@@ -1,0 +1,1 @@
+"""The trainer: packing, losses, advantages and exports."""

@@ -1,0 +1,75 @@
+"""Attention over a pack's tree of tokens.
+
+In depth-first order, whatever a run of tokens attends to outside itself is an ancestor of its
+first token. So the pack is cut into blocks, and each block attends to one path and to itself:
+the cost grows with the length of the sequences, not with the square of the pack's.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from tailrace.training.packing import Pack
+
+MIN_BLOCK_TOKENS = 256
+
+
+class TreeAttention:
+    def __init__(self, pack: Pack, device: torch.device, block: int = MIN_BLOCK_TOKENS) -> None:
+        # Each block keeps a copy of its path for the backward pass, so long paths get few blocks.
+        self._block = max(block, int(pack.positions.max()) // 4)
+        size = len(pack.tokens)
+        seen = []
+        for start in range(0, size, self._block):
+            ancestors = np.flatnonzero(pack.subtree_ends[:start] > start)
+            seen.append(
+                np.concatenate([ancestors, np.arange(start, min(start + self._block, size))])
+            )
+        self._seen = torch.tensor(np.concatenate(seen), device=device)
+        self._sizes = [len(each) for each in seen]
+        self._positions = torch.tensor(pack.positions, device=device)
+        self._subtree_ends = torch.tensor(pack.subtree_ends, device=device)
+        self._masks: dict[int, list[Tensor]] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        # Under autocast, rotary embeddings leave queries and keys in fp32.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if len(self._sizes) > 1:
+            key, value = key.index_select(2, self._seen), value.index_select(2, self._seen)
+        if query.is_cuda:
+            # The CUDA kernel that takes a mask needs as many key heads as query heads.
+            repeats = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        if window not in self._masks:
+            self._masks[window] = self._make_masks(window, value.dtype)
+        blocks = zip(
+            query.split(self._block, 2),
+            key.split(self._sizes, 2),
+            value.split(self._sizes, 2),
+            self._masks[window],
+            strict=True,
+        )
+        grouped = query.shape[1] != key.shape[1]
+        outputs = [
+            scaled_dot_product_attention(*block, scale=scale, enable_gqa=grouped).transpose(1, 2)
+            for block in blocks
+        ]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+    def _make_masks(self, window: int, dtype: torch.dtype) -> list[Tensor]:
+        everyone = torch.arange(len(self._positions), device=self._seen.device)
+        masks = []
+        for block, keys in zip(
+            everyone.split(self._block), self._seen.split(self._sizes), strict=True
+        ):
+            queries = block[:, None]
+            visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+            if window:
+                visible &= self._positions[queries] - self._positions[keys] < window
+            masks.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf))
+        return masks

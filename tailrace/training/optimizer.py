@@ -1,0 +1,61 @@
+"""AdamW on fp32 master weights, with its schedule and gradient clipping."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tailrace.core.config import TrainConfig
+
+
+def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
+    """The share of the peak rate for `step`, from 1. No step of the run has a rate of 0."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if config.schedule == "constant":
+        return 1.0
+    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
+
+
+class Optimizer:
+    def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig) -> None:
+        self._parameters = list(parameters)
+        self._max_norm = config.max_grad_norm
+        # Decay would pull the gains of norms towards zero, so only matrices have it.
+        matrices = [each for each in self._parameters if each.ndim > 1]
+        vectors = [each for each in self._parameters if each.ndim <= 1]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices},
+            {"params": vectors, "weight_decay": 0},
+        ]
+        self._adam = torch.optim.AdamW(
+            groups,
+            betas=config.betas,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+
+    def step(self, lr: float, tokens: int) -> float | None:
+        """Applies the summed gradient divided by `tokens`, and returns its norm before clipping.
+
+        A gradient that is not finite changes nothing, and gives None.
+        """
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                # Skipped work is a gradient of zero: momentum and decay still act.
+                parameter.grad = torch.zeros_like(parameter)
+        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        squares = torch.stack([each.flatten().dot(each.flatten()) for each in gradients])
+        norm = math.sqrt(squares.sum().item()) / tokens
+        if math.isfinite(norm):
+            clip = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
+            torch._foreach_div_(gradients, tokens * clip)
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+            self._adam.step()
+        self._adam.zero_grad()
+        return norm if math.isfinite(norm) else None
