@@ -33,6 +33,13 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "NCCL_SOCKET_IFNAME": "lo",
+    # Roles share cores, so a thread without work must sleep, not spin.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Each step frees and allocates the same tensors: keep their memory, in large pages.
+    "GLIBC_TUNABLES": (
+        "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=268435456"
+        ":glibc.malloc.trim_threshold=2147483648"
+    ),
 }
 
 

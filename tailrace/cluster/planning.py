@@ -10,6 +10,7 @@ from tailrace.cluster.placement import place
 from tailrace.core.config import EvalSetConfig, Recipe
 from tailrace.core.errors import InputError
 from tailrace.core.plan import EvalPlan, ModelPlan, Plan, PlanRequest
+from tailrace.core.processes import available_cores
 from tailrace.core.records import Sampling
 from tailrace.models.description import check_architecture, context_length, load_config, stop_ids
 from tailrace.models.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ QUICK_SCAN_S = 2.0
 
 def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     recipe = request.recipe
-    placement = place(recipe, torch.cuda.device_count())
+    placement = place(recipe, torch.cuda.device_count(), available_cores())
     on_cpu = placement.trainer == "cpu"
     config = load_config(request.folder, recipe.model.overrides)
     check_architecture(config)

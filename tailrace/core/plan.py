@@ -35,6 +35,8 @@ class Placement(Struct, frozen=True):
     trainer: str
     engines: tuple[str, ...]
     transport: Transport
+    threads: int
+    """Of the trainer and of each engine."""
 
 
 class Plan(Struct, frozen=True):

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import math
 import multiprocessing
 import os
 import signal
 from multiprocessing.context import ForkContext, SpawnContext
+from pathlib import Path
 
 import psutil
 
@@ -62,4 +64,10 @@ def describe_exit(status: int) -> str:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    """The cores that this process may keep busy, with a container's quota taken into account."""
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores

@@ -42,7 +42,7 @@ def engine_spec(plan: Plan, index: int) -> EngineSpec:
         max_sequences=plan.max_sequences,
         prefill_tokens=plan.recipe.engine.prefill_tokens,
         weights_timeout_s=plan.recipe.weights.timeout_s,
-        threads=plan.recipe.cluster.threads or 2,
+        threads=plan.placement.threads,
     )
 
 

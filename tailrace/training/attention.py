@@ -18,9 +18,9 @@ MIN_BLOCK_TOKENS = 256
 
 
 class TreeAttention:
-    def __init__(self, pack: Pack, device: torch.device, block: int = MIN_BLOCK_TOKENS) -> None:
+    def __init__(self, pack: Pack, device: torch.device) -> None:
         # Each block keeps a copy of its path for the backward pass, so long paths get few blocks.
-        self._block = max(block, int(pack.positions.max()) // 4)
+        self._block = max(MIN_BLOCK_TOKENS, int(pack.positions.max()) // 4)
         size = len(pack.tokens)
         seen = []
         for start in range(0, size, self._block):

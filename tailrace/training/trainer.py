@@ -15,7 +15,7 @@ from tailrace.training.learner import Learner
 
 
 def run_trainer(launch: Launch, index: int) -> None:
-    torch.set_num_threads(launch.plan.recipe.cluster.threads or 2)
+    torch.set_num_threads(launch.plan.placement.threads)
     _Trainer(launch, Link(launch.address, Peer("trainer", index))).run()
 
 

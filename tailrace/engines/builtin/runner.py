@@ -11,6 +11,7 @@ from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
 from tailrace.engines.builtin.cache import CachedAttention, KVCache
+from tailrace.engines.builtin.linear import speed_up_linear_layers
 from tailrace.engines.builtin.sampling import Draw, draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec, Request
@@ -24,6 +25,7 @@ class Runner:
         self.version = 0
         self._device = torch.device(spec.device)
         self._decoder = Decoder(spec.model, self._device, spec.model.dtype)
+        speed_up_linear_layers(self._decoder.model)
         self._parameters = self._decoder.parameters()
         layout = layout_of(self._parameters, spec.model.dtype)
         self._serving = FlatWeights.allocate(layout, self._device)

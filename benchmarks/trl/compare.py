@@ -1,0 +1,148 @@
+"""The demo job in Tailrace and in TRL, whole command against whole command.
+
+Each command loads the model, trains and saves it. Neither evaluates: the saved models are scored
+afterwards by plain `transformers`. The last line of output is one JSON object.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, median
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tailrace import Sample
+from tailrace.core.recipe import load_recipe
+from tailrace.models.hub import find_weights
+from tailrace.rollout.arithmetic import arithmetic_rows
+from tailrace.rollout.rewards import last_number_reward
+
+HERE = Path(__file__).parent
+RECIPE = HERE.parents[1] / "recipes/demo.toml"
+MEMORY_EVERY_S = 1.0
+HELD_OUT_SAMPLES = 4
+
+
+def measure(command, log):
+    """Wall seconds, and the peak of the summed proportional set size of all its processes."""
+    peak, began = 0, time.monotonic()
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with log.open("w") as out:
+        process = subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | offline)
+    root = psutil.Process(process.pid)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = [root, *root.children(recursive=True)]
+            peak = max(peak, sum(each.memory_full_info().pss for each in family))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(MEMORY_EVERY_S)
+    if process.returncode:
+        sys.exit(f"{command[:3]} failed:\n{log.read_text()[-3000:]}")
+    return {"seconds": round(time.monotonic() - began, 1), "memory_gb": round(peak / 1e9, 2)}
+
+
+def held_out_accuracy(folder, max_new_tokens):
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    rows = arithmetic_rows("test") * HELD_OUT_SAMPLES
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    torch.manual_seed(0)
+    output = model.generate(
+        **inputs, do_sample=True, temperature=1.0, top_k=0, max_new_tokens=max_new_tokens
+    )
+    rewards = []
+    for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        rewards.append(last_number_reward(Sample(text, ids, tokenizer.eos_token_id in ids, row)))
+    return round(fmean(rewards), 3)
+
+
+class Benchmark:
+    def __init__(self, scratch, trl_python, steps):
+        self.scratch, self.trl_python = scratch, trl_python
+        self.recipe = load_recipe(RECIPE, {"train.steps": steps} if steps else {})
+        self.model = str(find_weights(self.recipe.model.name))
+        self.output = scratch / "output"
+
+    def tailrace(self, seed, *overrides):
+        return self._run(
+            " ".join(["tailrace", f"seed={seed}", *overrides]),
+            [
+                *(sys.executable, "-m", "tailrace", "train", RECIPE, *overrides),
+                *("data.eval=null", "eval.samples=null", "model.device=cpu"),
+                f"train.steps={self.recipe.train.steps}",
+                f"run.seed={seed}",
+                f"run.dir={self.output}",
+            ],
+        )
+
+    def trl(self, seed):
+        train, rollout = self.recipe.train, self.recipe.rollout
+        job = {
+            "model": self.model,
+            "rows": arithmetic_rows("train"),
+            "steps": train.steps,
+            "groups_per_step": train.groups_per_step,
+            "lr": train.lr,
+            "group_size": rollout.group_size,
+            "max_new_tokens": rollout.max_new_tokens,
+            "seed": seed,
+        }
+        path = self.scratch / "job.json"
+        path.write_text(json.dumps(job))
+        command = [self.trl_python, HERE / "train_with_trl.py", path, self.output]
+        return self._run(f"trl seed={seed}", command)
+
+    def _run(self, name, command):
+        result = measure(command, self.scratch / "log")
+        lines = (self.output / "metrics.jsonl").read_text().splitlines()
+        rewards = [json.loads(line)["reward_mean"] for line in lines]
+        assert len(rewards) == self.recipe.train.steps
+        result["late_reward"] = round(fmean(rewards[len(rewards) // 2 :]), 3)
+        limit = self.recipe.rollout.max_new_tokens
+        result["held_out"] = held_out_accuracy(self.output / "final", limit)
+        shutil.rmtree(self.output)
+        print(f"{name}: {result}", flush=True)
+        return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trl-python", required=True, help="an interpreter that has TRL")
+    parser.add_argument("--seeds", type=int, default=1, help="runs of each side, taken in turn")
+    parser.add_argument("--steps", type=int, help="instead of the recipe's, for a quick look")
+    args = parser.parse_args()
+    runs = {"tailrace": [], "trl": [], "tailrace_no_skipping": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(Path(scratch), args.trl_python, args.steps)
+        before = held_out_accuracy(benchmark.model, benchmark.recipe.rollout.max_new_tokens)
+        for seed in range(args.seeds):
+            runs["tailrace"].append(benchmark.tailrace(seed))
+            runs["trl"].append(benchmark.trl(seed))
+            no_skipping = benchmark.tailrace(seed, "train.skip_zero_advantage=false")
+            runs["tailrace_no_skipping"].append(no_skipping)
+    middle = {
+        side: {key: round(median(run[key] for run in each), 3) for key in each[0]}
+        for side, each in runs.items()
+    }
+    ratios = {
+        name: round(middle["trl"]["seconds"] / middle[side]["seconds"], 2)
+        for name, side in (("ratio", "tailrace"), ("ratio_no_skipping", "tailrace_no_skipping"))
+    }
+    print(json.dumps(ratios | middle | {"held_out_before": before, "seeds": args.seeds}))
+
+
+if __name__ == "__main__":
+    main()

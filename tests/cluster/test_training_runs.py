@@ -1,0 +1,170 @@
+"""Whole runs: real processes, sockets and models."""
+
+import json
+from collections import Counter
+from statistics import fmean
+
+import pytest
+from transformers import AutoTokenizer
+
+import tailrace
+from tests.support.models import END, cached_plain, make_model, plain_logprobs
+
+
+def assert_logprobs_match_the_exports(job, temperature=1.0, tolerance=1e-3):
+    for sample in job.lines("samples"):
+        for version in set(sample["versions"]):
+            model = cached_plain(job.dir / f"exports/version-{version}")
+            expected = plain_logprobs(model, sample["prompt_ids"], sample["tokens"], temperature)
+            rows = zip(sample["versions"], sample["logprobs"], expected, strict=True)
+            assert max(abs(got - true) for v, got, true in rows if v == version) < tolerance
+
+
+@pytest.mark.parametrize("bound", [0, 4])
+def test_reward_rises_within_the_bound(job, bound):
+    job.run(
+        "reward.fn=reward.py:early_letters",
+        f"staleness.bound={bound}",
+        "train.steps=45",
+        "train.lr=5e-3",
+        "rollout.group_size=8",
+        "run.record_samples=true",
+        "data.eval=rows.jsonl",
+    )
+    steps, samples = job.lines("metrics"), job.lines("samples")
+    assert [line["step"] for line in steps] == list(range(1, 46))
+    rewards = [line["reward_mean"] for line in steps]
+    assert rewards[0] < 0.3 < 0.6 < fmean(rewards[-5:])
+    before, after = job.lines("evals")
+    assert (before["version"], after["version"]) == (0, 45)
+    assert after["reward_mean"] > before["reward_mean"] + 0.3
+
+    ages = [s["step"] - 1 - version for s in samples for version in s["versions"]]
+    assert min(ages) >= 0
+    assert max(ages) == max(line["staleness_max"] for line in steps) <= bound
+    assert len(ages) == sum(line["trained_tokens"] for line in steps)
+    assert Counter(sample["row"] for sample in samples) == dict.fromkeys(range(12), 15 * 8)
+    if bound == 0:
+        assert max(line["logprob_gap"] or 0 for line in steps) < 1e-4
+        assert {line["clip_fraction"] for line in steps} == {0}
+    else:
+        assert max(ages) > 0
+    assert "step 45/45" in job.out
+    assert "before [" in job.out
+    assert "after  [" in job.out
+    assert "\x1b" not in job.out
+    assert json.loads((job.dir / "processes.json").read_text()) == []
+
+
+@pytest.mark.parametrize("transport", ["collective", "file"])
+@pytest.mark.parametrize(
+    ("name", "temperature", "engines"), [("llama", 1.0, 1), ("qwen3", 0.6, 2), ("gpt2", 1.5, 1)]
+)
+def test_each_logprob_is_that_of_the_version_that_stamped_it(
+    new_job, tiny, name, temperature, engines, transport
+):
+    job = new_job(tiny(name)).run(
+        "engine.on_update=recompute",
+        f"engine.count={engines}",
+        "engine.max_sequences=6",
+        f"weights.transport={transport}",
+        f"rollout.temperature={temperature}",
+        "rollout.max_new_tokens=60",
+        "staleness.bound=3",
+        "train.steps=10",
+        "train.groups_per_step=2",
+        "train.lr=3e-3",
+        "run.export_every=1",
+        "run.record_samples=true",
+    )
+    assert {line["weights_transport"] for line in job.lines("metrics")} == {transport}
+    assert any(len(set(sample["versions"])) > 1 for sample in job.lines("samples"))
+    assert_logprobs_match_the_exports(job, temperature)
+    first = job.lines("samples")[0]
+    start, end = (
+        plain_logprobs(cached_plain(job.dir / each), first["prompt_ids"], first["tokens"])
+        for each in ("exports/version-0", "final")
+    )
+    assert start != pytest.approx(end, abs=0.01)
+
+
+def test_overrides_end_ids_and_the_runs_sampling_reach_every_role(new_job, tmp_path):
+    model = make_model(tmp_path / "model", pad="</s>")
+    defaults = {"eos_token_id": [END, 9], "do_sample": False, "temperature": 0.1, "top_k": 1}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+    job = new_job(model).run(
+        "model.overrides.rms_norm_eps=0.05",
+        "staleness.bound=0",
+        "train.groups_per_step=5",
+        "run.export_every=1",
+        "run.record_samples=true",
+    )
+    steps, samples = job.lines("metrics"), job.lines("samples")
+    assert [line["groups"] for line in steps] == [5, 5, 2]
+    assert max(line["logprob_gap"] for line in steps) < 1e-4
+    assert_logprobs_match_the_exports(job)
+    final = cached_plain(job.dir / "final")
+    assert (final.config.rms_norm_eps, final.generation_config.eos_token_id) == (0.05, [END, 9])
+    assert AutoTokenizer.from_pretrained(job.dir / "final").chat_template
+    assert {sample["tokens"][-1] for sample in samples if sample["finished"]} == {END, 9}
+    assert len({tuple(sample["tokens"]) for sample in samples}) > 40
+
+
+def test_each_set_is_evaluated_on_exactly_the_version_it_is_filed_under(job):
+    greedy = {"data": job.folder / "rows.jsonl", "temperature": 0, "every": 2, "limit": 3}
+    sampled = {"data": job.folder / "rows.jsonl", "samples": 4, "top_p": 0.9, "pass_reward": 5}
+    overrides = {
+        "eval.sets": {"greedy": greedy, "sampled": sampled},
+        "engine.count": 2,
+        "staleness.bound": 3,
+        "train": {"steps": 7, "lr": 2e-2},
+        "run.export_every": 1,
+    }
+    result = tailrace.train(job.recipe, overrides, quiet=True)
+    lines = job.lines("evals")
+    assert [e["version"] for e in lines if e["name"] == "greedy"] == [0, 2, 4, 6, 7]
+    assert [e["version"] for e in lines if e["name"] == "sampled"] == [0, 7]
+    assert (result.steps, result.final) == (7, job.dir / "final")
+    assert result.evals == {e["name"]: e["reward_mean"] for e in lines}
+    for line in lines:
+        if line["name"] == "sampled":
+            assert line["k"] == 4
+            assert 0 < line["avg_at_k"] < line["pass_at_k"]
+            continue
+        folder = job.dir / f"exports/version-{line['version']}"
+        tokenizer, rewards = AutoTokenizer.from_pretrained(folder), []
+        for text in ("a", "a b", "a b c"):
+            ids = tokenizer(f"user {text} assistant", return_tensors="pt").input_ids
+            answer = cached_plain(folder).generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
+            rewards.append(int(answer.sum()) % 7)
+        assert line["reward_mean"] == pytest.approx(fmean(rewards))
+
+
+def test_rows_whose_reward_fails_are_dropped_with_a_reason_and_the_rest_train(job):
+    job.run("reward.fn=reward.py:fails_on_some_rows", "reward.timeout_s=1.5")
+    groups = {line["row"]: line for line in job.lines("groups")}
+    assert sorted(groups) == list(range(12))
+    assert sorted(row for row, line in groups.items() if line["state"] == "dropped") == [1, 2]
+    assert "timed out" in groups[1]["detail"]
+    assert [line["groups"] for line in job.lines("metrics")] == [4, 4, 2]
+    assert job.lines("metrics")[0]["reward_extras"]["length"] > 1
+    assert "4 timeout" in job.out
+    assert "4 crash" in job.out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
+def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance):
+    job.run(
+        "model.device=cuda",
+        f"model.dtype={dtype}",
+        "reward.fn=reward.py:early_letters",
+        "engine.on_update=recompute",
+        "train.steps=45",
+        "train.lr=5e-3",
+        "rollout.group_size=8",
+        "run.export_every=1",
+        "run.record_samples=true",
+    )
+    assert job.lines("metrics")[-1]["reward_mean"] > 0.6
+    assert_logprobs_match_the_exports(job, tolerance=tolerance)

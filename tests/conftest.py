@@ -1,0 +1,49 @@
+import functools
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import torch
+
+from tests.support.models import make_model
+from tests.support.runs import Job
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture)` is the folder of a tiny random model. Do not change its files."""
+
+    @functools.cache
+    def folder(architecture="llama"):
+        return make_model(tmp_path_factory.mktemp(architecture), architecture)
+
+    return folder
+
+
+@pytest.fixture
+def new_job(tmp_path, tiny):
+    jobs = []
+
+    def make(model=None):
+        jobs.append(Job(tmp_path / f"job{len(jobs)}", model or tiny()))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.close()
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job()

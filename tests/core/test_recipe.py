@@ -1,0 +1,111 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tailrace.core.errors import InputError
+from tailrace.core.recipe import load_recipe
+from tailrace.core.schema import recipe_keys
+
+LEAST = {"model": {"name": "org/m"}, "data": {"train": "arithmetic"}, "reward": {"fn": "math"}}
+ROOT = Path(__file__).parents[2]
+
+
+def test_yaml_reads_1e_6_as_a_number_everywhere(tmp_path):
+    path = tmp_path / "r.yaml"
+    path.write_text(
+        "model: {name: org/m, overrides: {rms_norm_eps: 1e-5}}\n"
+        "data: {train: arithmetic}\nreward: {fn: math}\ntrain: {lr: 1e-6}\n"
+    )
+    recipe = load_recipe(path)
+    assert (recipe.train.lr, recipe.model.overrides) == (1e-6, {"rms_norm_eps": 1e-5})
+
+
+def test_paths_follow_the_recipe_and_overrides_the_working_directory(tmp_path, monkeypatch):
+    folder = tmp_path / "project"
+    (folder / "tiny").mkdir(parents=True)
+    text = (
+        'model.name = "tiny"\r\ndata.train = "a.jsonl"\r\nreward.fn = "r.py:f"\r\n'
+        'eval.sets.hard.data = "h.jsonl"\r\n'
+    )
+    (folder / "r.toml").write_text(text, encoding="utf-8-sig")
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe("project/r.toml", ["data.eval=b.jsonl", "run.dir=2024"])
+    assert recipe.model.name == str(folder / "tiny")
+    assert recipe.data.train == str(folder / "a.jsonl")
+    assert recipe.reward.fn == f"{folder}/r.py:f"
+    assert recipe.eval.sets["hard"].data == str(folder / "h.jsonl")
+    assert recipe.data.eval == str(tmp_path / "b.jsonl")
+    assert recipe.run.dir == str(tmp_path / "2024")
+
+
+def test_overrides_are_typed():
+    recipe = load_recipe(
+        LEAST,
+        ["train.lr=3e-6", "train.betas=[0.8, 0.9]", "data.shuffle=false", "weights.transport=file"],
+    )
+    assert (recipe.train.lr, recipe.train.betas) == (3e-6, (0.8, 0.9))
+    assert (recipe.data.shuffle, recipe.weights.transport) == (False, "file")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=3", "unknown key train.stpes; did you mean train.steps?"),
+        ("trian.steps=3", "unknown key trian.steps; did you mean train.steps?"),
+        ("train.group_size=3", "did you mean rollout.group_size?"),
+        ("eval.sets.a.smaples=2", "did you mean eval.sets.a.samples?"),
+        ("eval.sets.a.samples=2", "eval.sets.a.data is required"),
+        ("train.steps=0", "train.steps must be a whole number at least 1"),
+        ("train.steps=2.5", "train.steps must be a whole number"),
+        ("train.steps=true", "train.steps must be a whole number"),
+        ("train.lr=fast", "train.lr must be a number at least 0, not 'fast'"),
+        ("train.lr=nan", "train.lr must be a number"),
+        ("train.lr=inf", "train.lr must be a number"),
+        ("train.betas=[0.9]", "train.betas must be a list of 2 values"),
+        ("staleness.bound=-1", "staleness.bound must be a whole number at least 0"),
+        ("weights.transport=nccl", "weights.transport must be 'collective' or 'file'"),
+        ("train=3", "train must be a section of keys"),
+        ("model.name=", "model.name must be text that is not empty"),
+        ("steps", "write key=value"),
+        ("rollout.top_p=0.9", "rollout.top_p must be 1"),
+        ("rollout.top_k=5", "rollout.top_k must be 0"),
+        ("rollout.temperature=0", "rollout.temperature must be above 0"),
+        ("rollout.group_size=1", "rollout.group_size must be at least 2"),
+        ("algorithm.dual_clip=0.5", "algorithm.dual_clip must be above 1"),
+        ("eval.every=5", "nothing to evaluate"),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_remedy(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_recipe(LEAST, [override])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("r.toml", b"", "model.name is required"),
+        ("r.toml", b"[model\n", "line 1"),
+        ("r.toml", "a = 1".encode("utf-16"), "save it as UTF-8"),
+        ("r.toml", b"#" * (2 << 20), "larger than 1 MiB"),
+        ("r.yaml", b"- a\n", "expected sections"),
+        ("r.yaml", b"train: {lr: 1}\ntrain: {steps: 2}\n", "train is given twice"),
+        ("r.yaml", b"a: &a {b: *a}\n", "nested too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_one_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message) as caught:
+        load_recipe(tmp_path / name)
+    assert "\n" not in str(caught.value)
+
+
+def test_the_demo_is_found_by_name_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe("demo") == load_recipe(ROOT / "recipes/demo.toml")
+
+
+def test_the_reference_describes_every_key():
+    page = (ROOT / "docs/recipe.md").read_text()
+    assert [key for key in recipe_keys() if f"`{key}" not in page] == []

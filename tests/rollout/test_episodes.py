@@ -1,0 +1,104 @@
+"""Groups on a scripted engine, which can be interrupted at an exact token."""
+
+import asyncio
+
+import pytest
+
+from tailrace.core.config import RewardConfig
+from tailrace.core.plan import EvalPlan
+from tailrace.core.records import Outcome, Sampling, Score
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.wire import Codec
+from tailrace.engines.protocol import Chunk, RequestError
+from tailrace.models.tokenizer import Tokenizer
+from tailrace.rollout.datasets import Dataset
+from tailrace.rollout.episodes import GroupRunner, SingleTurn
+from tailrace.rollout.evaluation import summarize
+from tailrace.rollout.generation import Generator
+from tailrace.rollout.prompts import Prompts
+from tailrace.rollout.reward_pool import RewardPool
+from tailrace.staleness.store import Store
+from tests.support.plans import plan_for, write_rows
+
+PROMPT = [1, 4, 6, 5]
+
+
+class ScriptedEngine:
+    """Token `n` of an answer is `10 + n`. At each break, the version rises."""
+
+    def __init__(self, breaks, how):
+        self.breaks, self.how, self.version, self.requests = list(breaks), how, 0, []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        done = len(request.ids) - len(PROMPT)
+        assert request.ids == PROMPT + list(range(10, 10 + done))
+        for n in range(done, done + request.max_new_tokens + 1):
+            if n in self.breaks:
+                self.breaks.remove(n)
+                self.version += 1
+                if self.how == "hang":
+                    await asyncio.Event().wait()
+                if self.how == "error":
+                    raise RequestError("the engine is busy")
+                yield Chunk([], [], self.version, "interrupted")
+                return
+            if n < done + request.max_new_tokens:
+                yield Chunk([10 + n], [-n - self.version / 8], self.version)
+        yield Chunk([], [], self.version, "length")
+
+
+def run_group(model, folder, engine, timeout_s=None):
+    store, said = Store(group_size=1), []
+
+    async def send(message):
+        said.append(message)
+        if isinstance(message, m.Begin):
+            store.begin(0, 0, 0, message.policy, message.prompt)
+        elif isinstance(message, m.Append):
+            assert store.append(0, 0, 0, message.segment)
+
+    async def main():
+        (folder / "r.py").write_text("def count(sample):\n    return len(sample.tokens)\n")
+        pool, tokenizer = RewardPool(RewardConfig(f"{folder}/r.py:count")), Tokenizer(str(model))
+        await pool.start()
+        generator = Generator(engine, plan_for(model).model, Sampling(), 16, segment_tokens=5)
+        prompts = Prompts(Dataset(str(write_rows(folder / "d"))), tokenizer, 128, 16)
+        runner = GroupRunner(SingleTurn(tokenizer, pool), generator, prompts, send, 0, timeout_s)
+        attempt, codec = 0, Codec()
+        while not said or getattr(said[-1], "retry", False):
+            attempt += 1
+            await runner.run(codec.decode(codec.encode(m.Assign(store.open(0, 0), attempt))))
+        pool.close()
+
+    asyncio.run(main())
+    return store[0].episodes[0].trajectories[0], said
+
+
+@pytest.mark.parametrize("how", ["interrupt", "error"])
+def test_an_interrupted_rollout_is_continued_and_scored_once(tiny, tmp_path, how):
+    engine = ScriptedEngine([0, 3, 10, 16], how)
+    trajectory, said = run_group(tiny(), tmp_path, engine)
+    versions = [1] * 3 + [2] * 7 + [3] * 6
+    assert trajectory.tokens() == list(range(10, 26))
+    assert trajectory.versions() == versions
+    assert trajectory.logprobs() == [-n - version / 8 for n, version in enumerate(versions)]
+    assert [len(each.tokens) for each in trajectory.segments] == [3, 5, 2, 5, 1]
+    assert [each.max_new_tokens for each in engine.requests] == [16, 16, 13, 6]
+    assert len({each.seed for each in engine.requests[1:]}) == 3
+    assert [each.outcome.score.reward for each in said if isinstance(each, m.Scored)] == [16]
+
+
+def test_a_group_that_runs_out_of_time_is_given_up_with_a_reason(tiny, tmp_path):
+    trajectory, said = run_group(tiny(), tmp_path, ScriptedEngine([3], "hang"), timeout_s=0.2)
+    assert trajectory.tokens() == [10, 11, 12]
+    assert (said[-1].reason, said[-1].retry) == ("timeout", False)
+
+
+def test_avg_and_pass_at_k():
+    plan = EvalPlan("set", "", 3, 0, 2, Sampling(), 8, pass_reward=1.0)
+    rewards = [[1.0, 1.0], [0.5, 1.0], [None, 0.0]]
+    rows = [[Outcome(Score(reward), True) for reward in row] for row in rewards]
+    result = summarize(plan, version=4, rows=rows, tokens=12)
+    assert (result.avg_at_k, result.pass_at_k) == pytest.approx((0.5, 2 / 3))
+    assert (result.reward_mean, result.reward_failures, result.k) == (0.7, 1, 2)

@@ -1,0 +1,26 @@
+"""Plans for tests that use a role's parts without the command."""
+
+import json
+
+from tailrace.cluster.planning import make_plan
+from tailrace.core.plan import PlanRequest
+from tailrace.core.recipe import load_recipe
+
+
+def write_rows(path, count=12):
+    rows = [{"prompt": " ".join("abcdef"[: 1 + n % 6]), "number": n} for n in range(count)]
+    path.write_text("".join(json.dumps(row | {"answer": "a"}) + "\n" for row in rows))
+    return path
+
+
+def plan_for(model, **overrides):
+    """Keys are written with `__` for the dot."""
+    recipe = {
+        "model": {"name": model, "device": "cpu"},
+        "data": {"train": "arithmetic"},
+        "reward": {"fn": "exact"},
+        "rollout": {"max_new_tokens": 16},
+        "cluster": {"threads": 1},
+    }
+    loaded = load_recipe(recipe, {key.replace("__", "."): v for key, v in overrides.items()})
+    return make_plan(PlanRequest(loaded, str(model), every_row=True))

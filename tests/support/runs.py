@@ -1,0 +1,115 @@
+"""Running the real command on a tiny job."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from tests.support.plans import write_rows
+
+REWARDS = """
+import os, time
+
+def early_letters(sample):
+    return sum(6 <= token < 12 for token in sample.tokens) / 12
+
+def varied(sample):
+    return sum(sample.tokens) % 7
+
+def always_raises(sample):
+    raise KeyError("no such column")
+
+def fails_on_some_rows(sample):
+    if sample.row["number"] == 1:
+        time.sleep(1000)
+    if sample.row["number"] == 2:
+        os._exit(3)
+    return {"score": varied(sample), "length": len(sample.tokens)}
+"""
+
+
+class Job:
+    def __init__(self, folder, model):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.dir, self.recipe = folder, folder / "run", folder / "recipe.toml"
+        self.marker = uuid.uuid4().hex
+        self.process = None
+        write_rows(folder / "rows.jsonl")
+        (folder / "reward.py").write_text(REWARDS)
+        self.recipe.write_text(
+            f'model.name = "{model}"\n'
+            'model.device = "cpu"\n'
+            'data.train = "rows.jsonl"\n'
+            'reward.fn = "reward.py:varied"\n'
+            "rollout.max_new_tokens = 12\n"
+            "rollout.group_size = 4\n"
+            "cluster.threads = 1\n"
+            'run.dir = "run"\n'
+        )
+
+    def start(self, *overrides, command="train", env=None, stdout=None):
+        with (self.folder / "out").open("w") as out, (self.folder / "err").open("w") as err:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tailrace", command, self.recipe, *overrides],
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout or out,
+                stderr=err,
+                env=os.environ | {"TAILRACE_TEST_JOB": self.marker} | (env or {}),
+                start_new_session=True,
+            )
+        return self
+
+    def finish(self, status=0):
+        assert self.process.wait(150) == status, self.err
+        assert not self.processes()
+        return self
+
+    def run(self, *overrides, status=0, **options):
+        return self.start(*overrides, **options).finish(status)
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 90
+        while not condition():
+            assert time.monotonic() < deadline, f"timed out; {self.err}"
+            time.sleep(0.02)
+
+    def wait_for_step(self, step):
+        self.wait_for(lambda: len(self.lines("metrics")) >= step or self.process.poll() is not None)
+        assert self.process.poll() is None, self.err
+
+    def processes(self):
+        """Every live process that descends from this job's command."""
+        return [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get("TAILRACE_TEST_JOB") == self.marker
+            and process.info["status"] != psutil.STATUS_ZOMBIE
+        ]
+
+    def pid(self, role):
+        roles = json.loads((self.dir / "processes.json").read_text())
+        return next(each["pid"] for each in roles if each["role"] == role)
+
+    def lines(self, name):
+        path = Path(self.dir, f"{name}.jsonl")
+        whole = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in whole]
+
+    @property
+    def out(self):
+        return (self.folder / "out").read_text()
+
+    @property
+    def err(self):
+        return (self.folder / "err").read_text()
+
+    def close(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
