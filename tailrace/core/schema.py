@@ -14,7 +14,9 @@ _ROOT = inspect.type_info(Recipe)
 
 
 def decode_recipe(tree: dict[str, Any]) -> Recipe:
-    tree = {name: {} for name in ("model", "data", "reward")} | tree
+    # In YAML, a section whose keys are all commented out is null.
+    given = {name: {} if section is None else section for name, section in tree.items()}
+    tree = {name: {} for name in ("model", "data", "reward")} | given
     _check_keys(tree, _ROOT, "")
     _check_values(tree, _ROOT, "")
     return msgspec.convert(tree, Recipe, strict=False)

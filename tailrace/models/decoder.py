@@ -41,6 +41,8 @@ def _attend(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    if attention_mask is not None:
+        raise NotImplementedError("it makes an attention mask of its own")
     for name in _UNSERVED_ARGUMENTS:
         if others.get(name) is not None:
             raise NotImplementedError(f"its attention takes {name}")
@@ -101,7 +103,9 @@ class Decoder:
         try:
             self._check_window()
             got = last_logits(sequences).log_softmax(-1)
-        except (TypeError, AttributeError, NotImplementedError, ValueError) as error:
+        except NotImplementedError as error:
+            raise refusal(self.model.config, str(error)) from error
+        except (TypeError, AttributeError, ValueError) as error:
             raise refusal(self.model.config, describe(error)) from error
         self.model.set_attn_implementation(self._plain_attention)
         output = self.model(torch.tensor(sequences, device=self.device), return_dict=True)

@@ -77,7 +77,7 @@ def _obstacle(config: Any) -> str | None:
     if kinds or getattr(model_class, "_is_stateful", False):
         return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
     if not model_class._supports_attention_backend:
-        return "it does not use the attention interface of transformers"
+        return "transformers does not declare its attention replaceable"
     if getattr(text, "attn_logit_softcapping", None):
         return "it caps its attention scores"
     rope = getattr(text, "rope_parameters", None) or {}

@@ -14,6 +14,7 @@ from tailrace.rollout.arithmetic import Split, arithmetic_rows
 
 Row = dict[str, Any]
 MAX_ROW_BYTES = 16 << 20
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Dataset:
@@ -114,6 +115,10 @@ def _problem(row: Any) -> str | None:
     if isinstance(prompt, str):
         return None if prompt.strip() else "the prompt is empty"
     if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
+        # Many templates leave out a message whose role they do not know, without a word.
+        for role in (message["role"] for message in prompt):
+            if role not in _ROLES and (meant := role.strip(" .").lower()) in _ROLES:
+                return f'the role {role!r} must be written "{meant}"'
         return None
     shown = shorten(json.dumps(prompt), 60)
     return f'the prompt must be text or a list of messages with "role" and "content", not {shown}'

@@ -15,7 +15,7 @@ def test_yaml_reads_1e_6_as_a_number_everywhere(tmp_path):
     path = tmp_path / "r.yaml"
     path.write_text(
         "model: {name: org/m, overrides: {rms_norm_eps: 1e-5}}\n"
-        "data: {train: arithmetic}\nreward: {fn: math}\ntrain: {lr: 1e-6}\n"
+        "data: {train: arithmetic}\nreward: {fn: math}\ntrain: {lr: 1e-6}\nrollout:\n"
     )
     recipe = load_recipe(path)
     assert (recipe.train.lr, recipe.model.overrides) == (1e-6, {"rms_norm_eps": 1e-5})

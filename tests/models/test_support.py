@@ -16,7 +16,7 @@ from tests.support.plans import plan_for
     ("name", "message"),
     [
         ("mamba", r"MambaForCausalLM \(mamba\) is not supported"),
-        ("bloom", r"BloomForCausalLM \(bloom\) is not supported: .*attention interface"),
+        ("bloom", r"BloomForCausalLM \(bloom\) is not supported: .*attention replaceable"),
         ("gemma2", r"Gemma2ForCausalLM \(gemma2\) is not supported: it caps"),
     ],
 )
@@ -32,9 +32,10 @@ def test_position_scaling_that_depends_on_the_batch_is_refused(tiny):
 
 
 @pytest.mark.parametrize("start", [Learner, lambda plan: Runner(engine_spec(plan, 0))])
-def test_a_model_that_only_looks_servable_is_caught_by_the_probe(tiny, start):
-    with pytest.raises(InputError, match=r"BertLMHeadModel \(bert\) is not supported"):
-        start(plan_for(tiny("bert")))
+@pytest.mark.parametrize(("name", "reason"), [("bert", "differ"), ("doge", "mask of its own")])
+def test_a_model_that_only_looks_servable_is_caught_by_the_probe(tiny, start, name, reason):
+    with pytest.raises(InputError, match=rf"\({name}\) is not supported: .*{reason}"):
+        start(plan_for(tiny(name)))
 
 
 def test_overrides_reach_nested_and_renamed_keys(tiny):

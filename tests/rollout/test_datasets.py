@@ -26,6 +26,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
         (b'{"question": "a"}', 'no "prompt" column; it has question'),
         (b'{"prompt": null}', "text or a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "text or a list of messages"),
+        (b'{"prompt": [{"role": "User", "content": "a"}]}', 'must be written "user"'),
         (b'{"prompt": " "}', "empty"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
     ],

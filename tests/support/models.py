@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "granite": _SHAPE | {"logits_scaling": 4.0, "attention_multiplier": 0.3},
     "qwen3_moe": _SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gemma2": _SHAPE | {"head_dim": 8},
+    "doge": _SHAPE,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "bert": {k: v for k, v in _SHAPE.items() if k != "num_key_value_heads"},
