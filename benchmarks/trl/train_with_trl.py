@@ -9,6 +9,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
+NUMBER = re.compile(r"-?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -21,8 +23,8 @@ def main():
     def last_number(completions, completion_ids, answer, **_):
         rewards = []
         for messages, ids, expected in zip(completions, completion_ids, answer, strict=True):
-            numbers = re.findall(r"-?\d+(?:\.\d+)?", messages[0]["content"].replace(",", ""))
-            right = bool(numbers) and float(numbers[-1]) == float(expected)
+            numbers = NUMBER.findall(messages[0]["content"])
+            right = bool(numbers) and float(numbers[-1].replace(",", "")) == float(expected)
             rewards.append(float(right and ids[-1] == tokenizer.eos_token_id))
         return rewards
 

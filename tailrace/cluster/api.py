@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.local import LocalLauncher, exit_error
-from tailrace.cluster.preflight import check_data, check_reward
+from tailrace.cluster.preflight import check_data
 from tailrace.cluster.progress import Progress
 from tailrace.cluster.prometheus import MetricsServer
 from tailrace.cluster.supervisor import Interrupted, Supervisor
@@ -79,7 +79,6 @@ def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
 def _plan(launcher: LocalLauncher, recipe: Recipe, thorough: bool) -> Plan:
     # These run while the launcher imports torch.
     check_data(recipe)
-    check_reward(recipe, call=thorough)
     folder = find_model(recipe.model.name)
     launcher.start("planner", 0, PlanRequest(recipe, str(folder), thorough), log=None)
     for exited in launcher.exits(PLAN_TIMEOUT_S):

@@ -21,7 +21,13 @@ from msgspec import Struct
 
 from tailrace.core.errors import Failure
 from tailrace.core.pipes import Pipe
-from tailrace.core.processes import adopt_orphans, allow_fork, die_with_parent, kill_descendants
+from tailrace.core.processes import (
+    adopt_orphans,
+    allow_fork,
+    die_with_parent,
+    kill_descendants,
+    name_process,
+)
 
 
 class Start(Struct, frozen=True):
@@ -81,8 +87,7 @@ class _Server:
             os.dup2(log, 1)
             os.dup2(log, 2)
             os.close(log)
-            with contextlib.suppress(OSError):
-                Path("/proc/self/comm").write_text(f"tr-{start.role}")
+            name_process(start.role)
             allow_fork()
             kind, function = self._roles[start.role]
             output = function(msgspec.json.decode(start.argument, type=kind), start.index)

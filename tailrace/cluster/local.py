@@ -127,6 +127,6 @@ def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
     if not exited.output or exited.status != 1:
         return RunError(f"{who} {describe_exit(exited.status)}{where}")
     failure = msgspec.json.decode(exited.output, type=Failure)
-    if failure.bad_input or exited.role == "coordinator":
+    if failure.bad_input:
         return failure.error()
     return RunError(f"{who}: {failure.message}{where}")

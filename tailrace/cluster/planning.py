@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tailrace.cluster.placement import place
+from tailrace.cluster.preflight import check_reward
 from tailrace.core.config import EvalSetConfig, Recipe
 from tailrace.core.errors import InputError
 from tailrace.core.plan import EvalPlan, ModelPlan, Plan, PlanRequest
@@ -23,12 +24,14 @@ QUICK_SCAN_S = 2.0
 
 def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     recipe = request.recipe
+    # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
+    check_reward(recipe, call=request.thorough)
     placement = place(recipe, torch.cuda.device_count(), available_cores())
     on_cpu = placement.trainer == "cpu"
     config = load_config(request.folder, recipe.model.overrides)
     check_architecture(config)
     tokenizer = Tokenizer(request.folder, recipe.data.chat)
-    lengths = _Lengths(tokenizer, config, request.every_row)
+    lengths = _Lengths(tokenizer, config, request.thorough)
     data = Dataset(recipe.data.train)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, each, recipe, lengths) for name, each in recipe.eval_sets().items()]

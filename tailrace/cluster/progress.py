@@ -15,19 +15,20 @@ class Progress:
         self.first_step: StepMetrics | None = None
         self.last_step: StepMetrics | None = None
         self.rewards: deque[float] = deque(maxlen=40)
+        self.steps_with_signal = 0
         self.first_evals: dict[str, EvalMetrics] = {}
         self.last_evals: dict[str, EvalMetrics] = {}
         self._counts: deque[tuple[float, int, int]] = deque()
 
     def update(self, status: Status, stopping: bool) -> None:
         self.status, self.stopping = status, stopping
-        for line in status.news:
-            if isinstance(line, StepMetrics):
-                self.first_step, self.last_step = self.first_step or line, line
-                self.rewards.append(line.reward_mean)
-            else:
-                self.first_evals.setdefault(line.name, line)
-                self.last_evals[line.name] = line
+        for step in status.new_steps:
+            self.first_step, self.last_step = self.first_step or step, step
+            self.rewards.append(step.reward_mean)
+            self.steps_with_signal += step.zero_advantage_groups < step.groups
+        for result in status.new_evals:
+            self.first_evals.setdefault(result.name, result)
+            self.last_evals[result.name] = result
         if status.phase != "starting":
             now, totals = time.monotonic(), status.totals
             self._counts.append((now, totals.generated_tokens, totals.trained_tokens))

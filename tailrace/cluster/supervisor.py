@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tailrace.cluster.forkserver import Exited
 from tailrace.cluster.local import LocalLauncher, exit_error
-from tailrace.core.errors import RunError
+from tailrace.core.errors import RunError, TailraceError
 from tailrace.core.metrics import RoleProcess, Status
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, write_json
@@ -17,7 +17,6 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
 
 POLL_S = 0.1
-STOP_TIMEOUT_S = 120.0
 _CONSEQUENCES_S = 0.5
 
 
@@ -35,13 +34,15 @@ class Supervisor:
         self._run_dir = RunDir(launch.run_dir)
         self._roles: list[RoleProcess] = []
         self._listed: list[RoleProcess] = []
-        self._stop_by: float | None = None
+        self._stop_sent = False
+        self._failure: TailraceError | None = None
         self.signals: list[int] = []
 
     def run(self, on_status: Callable[[Status, bool], None]) -> Status:
-        """Returns the last status. `on_status` is also told whether the run is being stopped.
+        """Returns the last status. `on_status` is also told whether a signal is stopping the run.
 
-        A signal stops the run with its weights kept; a second raises Interrupted.
+        After a signal or a failure, the trainer saves its weights if it can; then a failure is
+        raised. A second signal raises Interrupted at once.
         """
         engines = self._launch.plan.recipe.engine.count
         roles = [("coordinator", 0), ("trainer", 0), ("sender", 0)]
@@ -53,11 +54,20 @@ class Supervisor:
                 status = self._next_status(link)
                 self._list_processes(self._roles + status.engines)
                 on_status(status, bool(self.signals))
+                if status.failure:
+                    self._failure = self._failure or RunError(status.failure)
                 if status.phase in ("done", "stopped"):
-                    return status
-                if self.signals and status.version == 0:
-                    raise Interrupted(self.signals[0])
+                    return self._conclude(status)
                 self._check(link, POLL_S)
+
+    def _conclude(self, status: Status) -> Status:
+        if self._failure is None or status.phase == "done":
+            return status
+        saved = self._run_dir.weights_of(status.version)
+        if status.version > 0 and saved.exists():
+            # Whatever the cause, it was no longer the start that failed.
+            raise RunError(f"{self._failure}; the weights so far are in {saved}")
+        raise self._failure
 
     def _next_status(self, link: Link) -> Status:
         link.send(m.Watch())
@@ -74,12 +84,15 @@ class Supervisor:
     def _check(self, link: Link, wait_s: float) -> None:
         if exits := self._launcher.exits(wait_s):
             time.sleep(_CONSEQUENCES_S)
-            first = min(exits + self._launcher.exits(), key=_consequence)
-            raise exit_error(first, self._log(first.role, first.index))
-        if self.signals and self._stop_by is None:
-            self._stop_by = time.monotonic() + STOP_TIMEOUT_S
+            exits += self._launcher.exits()
+            first = min(exits, key=_consequence)
+            self._failure = self._failure or exit_error(first, self._log(first.role, first.index))
+            if any(each.role in ("trainer", "coordinator") for each in exits):
+                raise self._failure
+        if (self.signals or self._failure) and not self._stop_sent:
+            self._stop_sent = True
             link.send(m.Stop())
-        if len(self.signals) > 1 or (self._stop_by and time.monotonic() > self._stop_by):
+        if sum(number != signal.SIGHUP for number in self.signals) > 1:
             raise Interrupted(self.signals[0])
 
     def _list_processes(self, processes: list[RoleProcess]) -> None:
@@ -92,10 +105,13 @@ class Supervisor:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        on_main = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+            numbers.append(signal.SIGHUP)
         previous = {
             number: signal.signal(number, lambda number, _: self.signals.append(number))
-            for number in ((signal.SIGINT, signal.SIGTERM) if on_main else ())
+            for number in numbers
+            if threading.current_thread() is threading.main_thread()
         }
         try:
             yield

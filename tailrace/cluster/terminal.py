@@ -14,13 +14,15 @@ from rich.table import Table
 from rich.text import Text
 
 from tailrace.cluster.progress import Progress
-from tailrace.cluster.wording import duration, eval_line, mishaps, step_line
+from tailrace.cluster.wording import NO_SIGNAL, duration, eval_line, mishaps, step_line
 from tailrace.core.errors import printable
-from tailrace.core.metrics import Status, StepMetrics
+from tailrace.core.metrics import Status
 from tailrace.core.plan import Launch
 
 REDRAW_S = 0.5
 QUIET_S = 30.0
+# Under 80, so that the terminal's echo of Ctrl-C does not wrap a line and strand the frame.
+PANEL_WIDTH = 76
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -52,10 +54,8 @@ class View:
 
     def show(self, status: Status) -> None:
         now, steps = time.monotonic(), self._launch.plan.steps
-        lines = [
-            step_line(line, steps) if isinstance(line, StepMetrics) else eval_line(line)
-            for line in status.news
-        ] + self._new_remarks(status)
+        lines = [step_line(step, steps) for step in status.new_steps]
+        lines += [*map(eval_line, status.new_evals), *self._new_remarks(status)]
         if not lines and not self._live and now - self._said_at > QUIET_S:
             stages = "; ".join(f"{name}: {text}" for name, text in status.stages.items())
             lines = [f"[{duration(self._elapsed())}] {stages}"]
@@ -70,6 +70,7 @@ class View:
     def _new_remarks(self, status: Status) -> list[str]:
         remarks = {
             f"warning: {status.first_reward_failure}": bool(status.first_reward_failure),
+            f"warning: {NO_SIGNAL}": status.version >= 3 and not self._progress.steps_with_signal,
             "Stopping and saving the weights; Ctrl-C again ends at once.": (
                 self._progress.stopping and status.version > 0
             ),
@@ -106,7 +107,7 @@ class View:
         table.add_row("", ProgressBar(plan.steps, status.version, width=40))
         for name, text in rows.items():
             table.add_row(name, Text(printable(text)))
-        return Panel(table, title="tailrace", title_align="left")
+        return Panel(table, title="tailrace", title_align="left", width=PANEL_WIDTH)
 
 
 def _sparkline(values: list[float]) -> str:

@@ -7,6 +7,8 @@ from tailrace.core.plan import Plan
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir
 
+NO_SIGNAL = "all samples of each prompt have had the same reward, so nothing has been learned"
+
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
@@ -40,9 +42,9 @@ def step_line(step: StepMetrics, steps: int) -> str:
         [
             f"[{duration(step.elapsed_s)}] step {step.step:>{len(str(steps))}}/{steps}",
             f"reward {step.reward_mean:.3f}",
-            f"{step.trained_tokens / max(step.step_s, 1e-3):>5,.0f} tokens/s",
-            f"token age {step.staleness_mean:.1f} (max {step.staleness_max})",
-            f"ended {step.finished_fraction:.0%}",
+            f"{step.trained_tokens / max(step.step_s, 1e-3):,.0f} tok/s",
+            f"age {step.staleness_mean:.1f} (max {step.staleness_max})",
+            f"{step.finished_fraction:.0%} ended",
             *(text for text, shown in remarks.items() if shown),
         ]
     )
@@ -57,6 +59,7 @@ def eval_line(result: EvalMetrics) -> str:
         f"[{duration(result.elapsed_s)}] {result.name}, version {result.version}:  "
         f"reward {_reward(result.reward_mean)}  avg@{result.k} {result.avg_at_k:.3f}  "
         f"pass@{result.k} {result.pass_at_k:.3f}"
+        + (f"  {result.reward_failures} rewards failed" if result.reward_failures else "")
     )
 
 
@@ -83,13 +86,15 @@ def summary_lines(progress: Progress, run_dir: RunDir, elapsed_s: float) -> list
     ]
     for name, before in progress.first_evals.items():
         after = progress.last_evals[name]
-        change = f" -> {_reward(after.reward_mean)}" if after is not before else " at the start"
-        lines.append(f"  {name} reward: {_reward(before.reward_mean)}{change}")
+        change = "" if after is before else f" -> {_reward(after.reward_mean)}"
+        when = "" if after.version == last.step else f" at version {after.version}"
+        lines.append(f"  {name} reward: {_reward(before.reward_mean)}{change}{when}")
     lines += [f"  {line}" for line in mishaps(totals)]
     if status.first_reward_failure:
         lines.append(f"  the first: {status.first_reward_failure}")
-    weights = run_dir.final if run_dir.final.exists() else run_dir.export(status.version)
-    return [*lines, *_sample_lines(progress), "", f"Weights: {weights}"]
+    if not progress.steps_with_signal:
+        lines.append(f"  warning: {NO_SIGNAL}")
+    return [*lines, *_sample_lines(progress), "", f"Weights: {run_dir.weights_of(status.version)}"]
 
 
 def _sample_lines(progress: Progress) -> list[str]:

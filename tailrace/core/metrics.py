@@ -22,7 +22,7 @@ class UpdateMetrics(Struct, frozen=True, kw_only=True):
     train_s: float
 
 
-class StepMetrics(UpdateMetrics, frozen=True, kw_only=True, tag="step", tag_field="kind"):
+class StepMetrics(UpdateMetrics, frozen=True, kw_only=True):
     """A line of `metrics.jsonl`."""
 
     step: int
@@ -45,7 +45,7 @@ class StepMetrics(UpdateMetrics, frozen=True, kw_only=True, tag="step", tag_fiel
     weights_transport: str
 
 
-class EvalMetrics(Struct, frozen=True, kw_only=True, tag="eval", tag_field="kind"):
+class EvalMetrics(Struct, frozen=True, kw_only=True):
     """A line of `evals.jsonl`."""
 
     name: str
@@ -95,12 +95,15 @@ class Status(Struct, frozen=True):
     """The coordinator's view of a run at one moment."""
 
     phase: Phase
+    failure: str
+    """Why the coordinator is stopping the run, if it is."""
     version: int
     groups: dict[str, int]
     totals: Totals
     stages: dict[str, str]
     """What each stage is doing or waiting for, in words."""
-    news: list[StepMetrics | EvalMetrics]
+    new_steps: list[StepMetrics]
+    new_evals: list[EvalMetrics]
     """The lines written since the previous status."""
     examples: list[Example]
     """Samples of the latest step."""

@@ -58,8 +58,8 @@ class Plan(Struct, frozen=True):
 class PlanRequest(Struct, frozen=True):
     recipe: Recipe
     folder: str
-    every_row: bool
-    """Tokenize every prompt, however long it takes."""
+    thorough: bool
+    """Try the reward, and tokenize every prompt however long it takes."""
 
 
 class Launch(Struct, frozen=True):

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 _may_fork = False
@@ -22,6 +23,11 @@ def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0)
     if os.getppid() != parent:
         os.kill(os.getpid(), by)
+
+
+def name_process(role: str) -> None:
+    """For `ps` and `top`, where forked processes would all look alike."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, f"tr-{role}".encode(), 0, 0, 0)
 
 
 def adopt_orphans() -> None:

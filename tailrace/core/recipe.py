@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from msgspec.structs import replace
 
-from tailrace.core.config import Recipe, conflict
+from tailrace.core.config import EvalConfig, Recipe, conflict
 from tailrace.core.errors import InputError, describe
 from tailrace.core.schema import decode_recipe, takes_text
 
@@ -34,10 +35,14 @@ def load_recipe(source: RecipeSource, overrides: Overrides = ()) -> Recipe:
     else:
         path = _find(Path(source).expanduser())
         _merge(tree, _read(path), path.absolute().parent)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
     for key, value in pairs:
         _merge(tree, {key: value}, Path.cwd())
     recipe = decode_recipe(tree)
+    if not recipe.eval_sets() and "eval" in tree["data"]:
+        # data.eval=null turns evaluation off, settings and all.
+        recipe = replace(recipe, eval=EvalConfig())
     if reason := conflict(recipe):
         raise InputError(reason)
     return recipe

@@ -31,6 +31,10 @@ class RunDir:
     def export(self, version: int) -> Path:
         return self.exports / f"version-{version}"
 
+    def weights_of(self, version: int) -> Path:
+        """Where a run that ended at `version` has its weights."""
+        return self.final if self.final.exists() else self.export(version)
+
     def check_unused(self) -> None:
         """Refuses a folder with results, or with files of a name that a run would replace."""
         if self.path.exists() and not self.path.is_dir():

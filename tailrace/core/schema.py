@@ -11,11 +11,22 @@ from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError, shorten, suggestion
 
 _ROOT = inspect.type_info(Recipe)
+# What other trainers call our keys.
+_ELSEWHERE = {
+    "learning_rate": "train.lr",
+    "batch_size": "train.groups_per_step",
+    "max_steps": "train.steps",
+    "num_generations": "rollout.group_size",
+    "max_tokens": "rollout.max_new_tokens",
+    "max_completion_length": "rollout.max_new_tokens",
+}
 
 
 def decode_recipe(tree: dict[str, Any]) -> Recipe:
     # In YAML, a section whose keys are all commented out is null.
-    given = {name: {} if section is None else section for name, section in tree.items()}
+    given: dict[str, Any] = {
+        name: {} if section is None else section for name, section in tree.items()
+    }
     tree = {name: {} for name in ("model", "data", "reward")} | given
     _check_keys(tree, _ROOT, "")
     _check_values(tree, _ROOT, "")
@@ -65,12 +76,15 @@ def _check_keys(value: Any, kind: inspect.Type, prefix: str) -> None:
 
 
 def _nearest(key: str, section: inspect.Type, prefix: str) -> str:
+    if usual := _ELSEWHERE.get(key.split(".")[-1]):
+        return f"; did you mean {usual}?"
     # The right name in the wrong section is a likelier mistake than a typo.
     moved = [known for known in recipe_keys() if known.split(".")[-1] == key.split(".")[-1]]
     if moved:
         return f"; did you mean {' or '.join(moved)}?"
-    known = {*recipe_keys(), *recipe_keys(section, prefix)}
-    return suggestion(key, sorted(known)) or "; docs/recipe.md lists the keys"
+    # Within the section, whose name would otherwise make every key look alike.
+    known = sorted(each.removeprefix(prefix) for each in recipe_keys(section, prefix))
+    return suggestion(key.removeprefix(prefix), known, prefix) or "; docs/recipe.md lists the keys"
 
 
 def _check_values(value: Any, kind: inspect.Type, key: str) -> None:

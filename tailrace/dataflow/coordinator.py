@@ -3,7 +3,6 @@
 It has no socket and no clock; `service` supplies both.
 """
 
-from tailrace.core.errors import RunError
 from tailrace.core.metrics import Phase, RoleProcess, Status
 from tailrace.core.plan import Plan
 from tailrace.dataflow import messages as m
@@ -43,16 +42,19 @@ class Coordinator:
         self._activity = Activity(absent={SENDER, *self._workers})
         self._engine_processes: list[RoleProcess] = []
         self._staged: m.Staged | None = None
-        self._stopping = False
+        self._stopping = self._export_ordered = False
+        self._failure = ""
         self._first_drop = ""
         self._now = self._progress_at = self._send_began = now
         self._outbox: Outbox = []
 
     def handle(self, peer: Peer, message: m.Message, now: float) -> Outbox:
-        """Takes in one message and returns those to send. Raises if the run has failed."""
+        """Takes in one message and returns those to send."""
         self._now = now
         if peer.role == "command":
             self._from_command(peer, message)
+        elif isinstance(message, m.Working):
+            self._progress_at = now
         elif isinstance(message, m.Load):
             self._note_load(peer.number, message)
         else:
@@ -66,23 +68,39 @@ class Coordinator:
         # Tokens change no decision, and are most of the traffic.
         if not isinstance(message, m.Begin | m.Append):
             self._advance()
+        return self._take_outbox()
+
+    def tick(self, now: float) -> Outbox:
+        """Fails the run if nothing has moved for too long."""
+        limit = self._recipe.run.stall_timeout_s
+        if now - self._progress_at > limit and self.phase not in ("done", "stopped"):
+            stage = holdup(self._activity, self.ledger, self.versions)
+            self._fail(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {stage}")
+            if stage.startswith("trainer"):
+                # No weights will come from it.
+                self.phase = "stopped"
+            self._progress_at = now
+            self._advance()
+        return self._take_outbox()
+
+    def _take_outbox(self) -> Outbox:
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def check_progress(self, now: float) -> None:
-        limit = self._recipe.run.stall_timeout_s
-        if now - self._progress_at > limit:
-            stage = holdup(self._activity, self.ledger, self.versions)
-            raise RunError(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {stage}")
+    def _fail(self, cause: str) -> None:
+        self._failure, self._stopping = self._failure or cause, True
 
     def status(self) -> Status:
+        new_steps, new_evals = self._journal.take_news()
         return Status(
             phase=self.phase,
+            failure=self._failure,
             version=self.ledger.version,
             groups={state.value: count for state, count in self.ledger.counts.items()},
             totals=self._journal.totals,
             stages=describe_stages(self._activity, self.ledger, self.versions),
-            news=self._journal.take_news(),
+            new_steps=new_steps,
+            new_evals=new_evals,
             examples=self._journal.examples,
             first_examples=self._journal.first_examples,
             first_reward_failure=self._journal.first_reward_failure,
@@ -99,7 +117,7 @@ class Coordinator:
 
     def _note_load(self, engine: int, load: m.Load) -> None:
         loads = self._activity.loads
-        if engine not in loads or loads[engine].decode_steps != load.decode_steps:
+        if engine not in loads or loads[engine].work_done != load.work_done:
             self._progress_at = self._now
         loads[engine] = load
         self._journal.totals.eval_tokens = sum(each.eval_tokens for each in loads.values())
@@ -142,7 +160,7 @@ class Coordinator:
         nothing_trained = self.ledger.done and self.ledger.version == 0
         if drops >= self._recipe.rollout.max_drops_in_a_row or nothing_trained:
             counts = ", ".join(f"{n} {why}" for why, n in self._journal.totals.drops.items())
-            raise RunError(
+            self._fail(
                 f"{drops} groups in a row were dropped (in all: {counts}); "
                 f"first cause: {self._first_drop}"
             )
@@ -185,7 +203,9 @@ class Coordinator:
             case m.Switched(version):
                 self.versions.switched(peer.number, version)
                 self.ledger.engine_switched(peer.number, version)
-            case m.Evaluated(metrics):
+            case m.Evaluated(metrics, failed):
+                for score in failed:
+                    self._journal.scored(score)
                 self.versions.evaluated(metrics.name)
                 self._journal.evaluated(metrics, self._now)
 
@@ -240,24 +260,24 @@ class Coordinator:
         self._activity.trainer = "publishing"
         self._outbox.append((TRAINER, m.Stage(wanted)))
 
-    def _export(self, final: bool) -> None:
-        if self._activity.trainer == "pulling":
+    def _order_export(self, final: bool) -> None:
+        if not self._export_ordered and self._activity.trainer != "loading":
+            self._export_ordered = True
             self._activity.trainer = "exporting"
             self._outbox.append((TRAINER, m.Export(final)))
 
     def _finish_run(self) -> None:
-        self.phase = "finishing"
         self.versions.schedule_evaluations(self.ledger.version, last=True)
-        self._export(final=True)
+        if self._activity.trainer == "pulling":
+            self.phase = "finishing"
+            self._order_export(final=True)
         if self._activity.trainer == "exported" and self.versions.evaluations_done:
             self._journal.publish_final()
             self.phase = "done"
 
     def _wind_down(self) -> None:
-        if self._activity.trainer == "committed":
-            self._answer_commit(wanted=False)
-        self._export(final=self.phase == "finishing")
-        if self._activity.trainer == "exported":
+        self._order_export(final=False)
+        if self._activity.trainer in ("exported", "loading"):
             if self.phase == "finishing":
                 self._journal.publish_final()
             self.phase = "stopped"

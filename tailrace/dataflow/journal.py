@@ -20,7 +20,8 @@ class Journal:
         self.examples: list[Example] = []
         self.first_reward_failure = ""
         self._run_dir, self._transport = run_dir, transport
-        self._news: deque[StepMetrics | EvalMetrics] = deque(maxlen=1000)
+        self._new_steps: deque[StepMetrics] = deque(maxlen=1000)
+        self._new_evals: deque[EvalMetrics] = deque(maxlen=1000)
         # Since the previous step.
         self._step_began = 0.0
         self._generated_before = 0
@@ -82,7 +83,7 @@ class Journal:
         self._close_step(line, ages, [o.example for o in outcomes if o.example][:EXAMPLES])
 
     def _close_step(self, line: StepMetrics, ages: Counter[int], examples: list[Example]) -> None:
-        self._news.append(line)
+        self._new_steps.append(line)
         self.totals.trained_tokens += line.trained_tokens
         self.totals.continued_trajectories += line.continued_trajectories
         self.totals.nonfinite_steps += line.nonfinite
@@ -95,14 +96,15 @@ class Journal:
     def evaluated(self, metrics: EvalMetrics, elapsed_s: float) -> None:
         line = msgspec.structs.replace(metrics, elapsed_s=round(elapsed_s, 3))
         append_lines(self._run_dir.evals, [line])
-        self._news.append(line)
+        self._new_evals.append(line)
 
     def publish_final(self) -> None:
         unpublished(self._run_dir.final).rename(self._run_dir.final)
 
-    def take_news(self) -> list[StepMetrics | EvalMetrics]:
-        news = list(self._news)
-        self._news.clear()
+    def take_news(self) -> tuple[list[StepMetrics], list[EvalMetrics]]:
+        news = list(self._new_steps), list(self._new_evals)
+        self._new_steps.clear()
+        self._new_evals.clear()
         return news
 
 

@@ -3,7 +3,15 @@
 from msgspec import Struct
 
 from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
-from tailrace.core.records import Group, Outcome, Payload, Segment, WeightLayout, WeightUpdate
+from tailrace.core.records import (
+    Group,
+    Outcome,
+    Payload,
+    Score,
+    Segment,
+    WeightLayout,
+    WeightUpdate,
+)
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -67,6 +75,7 @@ class Evaluate(Message, frozen=True):
 
 class Evaluated(Message, frozen=True):
     metrics: EvalMetrics
+    failed: list[Score]
 
 
 class Load(Message, frozen=True):
@@ -75,7 +84,8 @@ class Load(Message, frozen=True):
     running: int
     queued: int
     scoring: int
-    decode_steps: int
+    work_done: int
+    """Rises with every decode step and every scored sample."""
     eval_tokens: int
 
 
@@ -92,6 +102,10 @@ class Lease(Message, frozen=True):
     version: int
     groups: list[Group]
     last: bool
+
+
+class Working(Message, frozen=True):
+    """A micro-batch is done, so a long step is no stall."""
 
 
 class Commit(Message, frozen=True):
@@ -115,7 +129,7 @@ class Staged(Message, frozen=True):
 
 
 class Export(Message, frozen=True):
-    """Write the weights and stop: as the final ones, or as those of an interrupted run."""
+    """Write the weights and stop. Unless they are the `final` ones, it may come in mid-step."""
 
     final: bool
 

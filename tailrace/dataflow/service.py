@@ -16,7 +16,8 @@ def run_coordinator(launch: Launch, index: int) -> None:
     coordinator = Coordinator(launch.plan, journal, time.monotonic() - origin)
     hub = Hub(launch.address)
     while True:
-        if received := hub.receive(timeout_s=0.5):
-            for peer, message in coordinator.handle(*received, time.monotonic() - origin):
-                hub.send(peer, message)
-        coordinator.check_progress(time.monotonic() - origin)
+        received = hub.receive(timeout_s=0.5)
+        now = time.monotonic() - origin
+        outbox = coordinator.handle(*received, now) if received else []
+        for peer, message in outbox + coordinator.tick(now):
+            hub.send(peer, message)

@@ -17,6 +17,8 @@ class EngineSpec(Struct, frozen=True):
     index: int
     model: ModelPlan
     device: str
+    shares_device: bool
+    """With the trainer."""
     on_update: OnUpdate
     max_sequences: int
     prefill_tokens: int

@@ -4,7 +4,7 @@ The engine attends over its KV cache and the trainer over a tree of packed token
 else is the model's own code. Tokens of many sequences go in as one row without padding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -27,6 +27,18 @@ class Attention(Protocol):
 
         A token sees itself and at most `window - 1` before it; 0 is no limit.
         """
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """One sequence of `[heads, tokens, size]`, with a mask to add, to `[tokens, heads, size]`."""
+    # The fused CUDA kernel takes a mask only with equal numbers of heads. So the key heads stand
+    # as a batch, each expanded, without a copy, over the query heads that share it.
+    grouped = query.unflatten(0, (key.shape[0], -1))
+    key, value = (each[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (key, value))
+    output = nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    return output.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _attend(
@@ -56,6 +68,8 @@ AttentionInterface.register(_NAME, _attend)
 class Decoder:
     def __init__(self, plan: ModelPlan, device: torch.device, dtype: str) -> None:
         self.device = device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         self.model: Any = _load(plan, dtype).to(device)
         self._config = self.model.config.get_text_config()
         self._longest = plan.longest
@@ -92,7 +106,7 @@ class Decoder:
         return logits
 
     @torch.no_grad()
-    def verify(self, last_logits: Callable[[Sequence[list[int]]], Tensor]) -> None:
+    def verify(self, last_logits: Callable[[list[list[int]]], Tensor]) -> None:
         """Refuses the model unless the caller's way to run it agrees with plain `transformers`.
 
         `last_logits` gives `[sequences, vocabulary]`: the logits after each sequence.

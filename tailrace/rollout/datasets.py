@@ -3,6 +3,8 @@
 import codecs
 import json
 import os
+import weakref
+import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,14 +26,15 @@ class Dataset:
         """`split` is the one meant by a built-in task's bare name."""
         self.source = source
         self._task: list[Row] | None = None
-        self._starts, self._sizes, self._lines = array("q"), array("q"), array("q")
+        self._starts, self._sizes, self._lines, self._checksums = (array("q") for _ in range(4))
         if source in TASKS:
             named = source.partition(":")[2] or split
             self._task = arithmetic_rows("test" if named == "test" else "train")
             return
-        with self._open() as file:
-            self._stamp = _stamp(file)
-            self._index(file)
+        # Held open, so that a file that is moved or replaced during the run is still read.
+        self._file = self._open()
+        weakref.finalize(self, self._file.close)
+        self._index(self._file)
         if not self._starts:
             raise InputError(f"{source}: the file has no rows")
 
@@ -39,18 +42,10 @@ class Dataset:
         return len(self._starts if self._task is None else self._task)
 
     def __getitem__(self, index: int) -> Row:
-        if self._task is not None:
-            return self._task[index]
-        with self._open() as file:
-            return self._read(file, index)
+        return self._read(index) if self._task is None else self._task[index]
 
     def __iter__(self) -> Iterator[Row]:
-        if self._task is not None:
-            yield from self._task
-            return
-        with self._open() as file:
-            for index in range(len(self)):
-                yield self._read(file, index)
+        return (self[index] for index in range(len(self)))
 
     def size(self, index: int) -> int:
         """A rough measure of a row's length that costs no reading."""
@@ -80,14 +75,15 @@ class Dataset:
                 self._starts.append(start)
                 self._sizes.append(len(line))
                 self._lines.append(number)
+                self._checksums.append(zlib.crc32(line))
             start += len(line)
 
-    def _read(self, file: BinaryIO, index: int) -> Row:
-        if _stamp(file) != self._stamp:
-            raise InputError(f"{self.source}: the file changed while it was in use")
-        file.seek(self._starts[index])
+    def _read(self, index: int) -> Row:
+        line = os.pread(self._file.fileno(), self._sizes[index], self._starts[index])
+        if zlib.crc32(line) != self._checksums[index]:
+            raise self.error(index, "the row changed while the file was in use")
         try:
-            row = json.loads(file.read(self._sizes[index]).decode())
+            row = json.loads(line.decode())
         except UnicodeDecodeError:
             raise self.error(index, "not UTF-8 text; save the data as JSONL in UTF-8") from None
         except json.JSONDecodeError as error:
@@ -99,11 +95,6 @@ class Dataset:
             raise self.error(index, problem)
         checked: Row = row
         return checked
-
-
-def _stamp(file: BinaryIO) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
 
 
 def _problem(row: Any) -> str | None:

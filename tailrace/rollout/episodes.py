@@ -1,10 +1,9 @@
 """Running the episodes of a group, and writing them to the coordinator as they grow."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
 
 from tailrace.core.errors import describe, shorten
 from tailrace.core.records import POLICY, Example, Outcome, Payload, Sample, Segment, Trajectory
@@ -16,8 +15,8 @@ from tailrace.rollout.datasets import Row, prompt_text
 from tailrace.rollout.generation import Completion, Generator
 from tailrace.rollout.prompts import Prompts
 from tailrace.rollout.reward_pool import RewardPool
+from tailrace.rollout.tasks import run_together
 
-T = TypeVar("T")
 Generate = Callable[[str, list[int]], Awaitable[Completion]]
 """`generate(policy, ids)`: all that an episode sees of engines, versions and interruptions."""
 
@@ -85,13 +84,3 @@ class GroupRunner:
 
         seed = derive_seed(self.seed, "rollout", group, number)
         return await self.generator.complete(trajectories[0], seed, store)
-
-
-async def run_together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results. The first to fail cancels the rest, and its own error is raised."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
-    return [task.result() for task in tasks]

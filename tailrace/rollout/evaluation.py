@@ -2,15 +2,19 @@
 
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import EvalMetrics
 from tailrace.core.plan import EvalPlan
 from tailrace.core.records import Outcome, Payload, Trajectory
 from tailrace.core.seeds import derive_seed
+from tailrace.dataflow.messages import Evaluated
 from tailrace.rollout.datasets import Row
-from tailrace.rollout.episodes import SingleTurn, run_together
+from tailrace.rollout.episodes import SingleTurn
 from tailrace.rollout.generation import Completion, Generator
 from tailrace.rollout.prompts import Prompts
+from tailrace.rollout.tasks import run_together
 
 EXAMPLES = 3
 
@@ -23,7 +27,7 @@ class Evaluation:
         self._plan, self._prompts, self._episode = plan, prompts, episode
         self._generator, self._seed = generator, seed
 
-    async def run(self, version: int, max_sequences: int) -> EvalMetrics:
+    async def run(self, version: int, max_sequences: int) -> Evaluated:
         plan, tokens_before = self._plan, self.generated_tokens
         indices = iter(range(plan.rows))
         outcomes: dict[int, list[Outcome]] = {}
@@ -37,7 +41,13 @@ class Evaluation:
         # Enough to fill the engine, but never a long queue in front of the training groups.
         await run_together(take_rows() for _ in range(-(-max_sequences // plan.samples)))
         rows = [outcomes[index] for index in range(plan.rows)]
-        return summarize(plan, version, rows, self.generated_tokens - tokens_before)
+        metrics = summarize(plan, version, rows, self.generated_tokens - tokens_before)
+        scores = [outcome.score for row in rows for outcome in row if outcome.score.failure]
+        # Only the first cause is shown, so the others travel without their text.
+        first = [
+            replace(each, detail=f"evaluating {plan.name}, {each.detail}") for each in scores[:1]
+        ]
+        return Evaluated(metrics, first + [replace(each, detail="") for each in scores[1:]])
 
     async def _sample(
         self, version: int, index: int, number: int, row: Row, ids: list[int]

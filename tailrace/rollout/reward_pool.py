@@ -17,14 +17,15 @@ from tailrace.core.records import Sample, Score
 from tailrace.rollout.reward_process import Call, Loaded, Returned
 
 IMPORT_TIMEOUT_S = 120.0
-MAX_TIMEOUTS_BEFORE_A_SCORE = 24
+# Rows that may time out with no score in between: before the first score, and after it.
+STUCK_ROWS_AT_START, STUCK_ROWS = 4, 8
 
 
 class _Scorer:
     """One process, started when first needed and again after it was killed."""
 
-    def __init__(self, name: str, quiet: bool) -> None:
-        self._name, self._output = name, subprocess.DEVNULL if quiet else None
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._process: subprocess.Popen[bytes] | None = None
 
     async def start(self) -> None:
@@ -38,8 +39,6 @@ class _Scorer:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tailrace.rollout.reward_process", *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
             )
@@ -80,14 +79,14 @@ class _Scorer:
 
 
 class RewardPool:
-    def __init__(self, config: RewardConfig, quiet: bool = False) -> None:
-        self.pending = 0
+    def __init__(self, config: RewardConfig) -> None:
+        self.pending = self.scored = 0
         self._config = config
         size = config.workers or max(2, min(16, available_cores() // 2))
-        self._scorers = [_Scorer(config.fn, quiet) for _ in range(size)]
+        self._scorers = [_Scorer(config.fn) for _ in range(size)]
         self._idle: asyncio.Queue[_Scorer] = asyncio.Queue()
-        self._has_scored = False
-        self._timeouts = 0
+        self._stuck_rows: set[int] = set()
+        self._stuck_limit = STUCK_ROWS_AT_START
 
     async def start(self) -> None:
         """Raises InputError if the function cannot be loaded."""
@@ -105,26 +104,24 @@ class RewardPool:
             score = await self._call(sample)
         finally:
             self.pending -= 1
+        self.scored += 1
         if score.failure is None:
-            self._has_scored = True
+            self._stuck_rows, self._stuck_limit = set(), STUCK_ROWS
             return score
         detail = f"reward {self._config.fn} failed on row {row}: {score.detail}"
-        self._timeouts += score.failure == "timeout"
-        # Waiting for the limit on drops would take this many timeouts for every group.
-        if not self._has_scored and self._timeouts >= MAX_TIMEOUTS_BEFORE_A_SCORE:
-            raise RunError(f"none of the first {self._timeouts} samples was scored: {detail}")
+        # Reaching the limit on drops by timeouts alone would take most of an hour.
+        if score.failure == "timeout":
+            self._stuck_rows.add(row)
+            if len(self._stuck_rows) >= self._stuck_limit:
+                raise RunError(f"no sample of {len(self._stuck_rows)} rows was scored: {detail}")
         return replace(score, detail=detail)
 
     async def _call(self, sample: Sample) -> Score:
         scorer = await self._idle.get()
-        try:
-            return await scorer.score(sample, self._config.timeout_s)
-        except asyncio.CancelledError:
-            # Its late answer would be taken for that of the next sample.
-            scorer.kill()
-            raise
-        finally:
-            self._idle.put_nowait(scorer)
+        # The call runs to its end even if the caller gives up, so that the process stays usable.
+        call = asyncio.create_task(scorer.score(sample, self._config.timeout_s))
+        call.add_done_callback(lambda _: self._idle.put_nowait(scorer))
+        return await asyncio.shield(call)
 
     def close(self) -> None:
         for scorer in self._scorers:

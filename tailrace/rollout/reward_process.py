@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import traceback
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -32,6 +33,14 @@ class Returned(Struct, frozen=True, tag=True):
     score: Score
 
 
+def _place(error: BaseException) -> str:
+    """The innermost line of the user's own code, if the error came from there."""
+    libraries = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+
+
 def serve(name: str, pipe: Pipe[Call]) -> None:
     try:
         function = load_reward(name)
@@ -48,7 +57,7 @@ def serve(name: str, pipe: Pipe[Call]) -> None:
                 score = call_reward(function, sample, runner)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                score = Score(None, failure="error", detail=describe(error))
+                score = Score(None, failure="error", detail=describe(error) + _place(error))
             # An alarm that the function left set would strike another sample.
             signal.alarm(0)
             pipe.send(Returned(score))

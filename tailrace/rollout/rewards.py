@@ -18,7 +18,7 @@ from tailrace.core.records import Sample, Score
 
 RewardFunction = Callable[[Sample], Any]
 
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+_NUMBER = re.compile(r"-?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 _MATH_TIMEOUT_S = 4
 _MAX_EXTRAS = 256
 
@@ -33,6 +33,10 @@ def math_score(text: str, answer: str | float) -> float:
     # math-verify's time limit is an alarm signal, which only the main thread may set.
     limit = _MATH_TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
     gold = _as_text(answer).rpartition("####")[2].strip()
+    boxed = text.rpartition("\\boxed{")[2] if "\\boxed{" in text else ""
+    if text.strip() == gold or boxed.startswith(gold + "}"):
+        # Words and bare symbols, which math-verify does not extract.
+        return 1.0
     is_bare = not re.search(r"\$|\\boxed|\n|[A-Za-z]{2,} [A-Za-z]{2,}", gold)
     expected = parse(f"${gold}$" if is_bare else gold, parsing_timeout=limit)
     return float(verify(expected, parse(text, parsing_timeout=limit), timeout_seconds=limit))
@@ -61,8 +65,8 @@ def exact_reward(sample: Sample) -> float:
 
 def last_number_reward(sample: Sample) -> float:
     """1.0 if the answer ends by itself and its last number is right."""
-    numbers = _NUMBER.findall(sample.text.replace(",", ""))
-    right = bool(numbers) and Decimal(numbers[-1]) == _as_number(sample.row["answer"])
+    numbers = _NUMBER.findall(sample.text)
+    right = bool(numbers) and _as_number(numbers[-1]) == _as_number(sample.row["answer"])
     return float(right and sample.finished)
 
 
@@ -89,7 +93,7 @@ def load_reward(name: str) -> RewardFunction:
     """The function named by `reward.fn`. Importing it runs the user's code."""
     if name in BUILT_IN:
         if name == "math":
-            math_score("1", "1")  # The first call is slow, and would count against a sample.
+            math_score("1.0", "1")  # The first call is slow, and would count against a sample.
         return BUILT_IN[name]
     place, colon, attribute = name.rpartition(":")
     if not colon or not place:

@@ -14,11 +14,12 @@ from tailrace.engines.builtin.adapter import BuiltinEngine
 from tailrace.engines.protocol import Engine, EngineSpec
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.datasets import Dataset
-from tailrace.rollout.episodes import GroupRunner, SingleTurn, run_together
+from tailrace.rollout.episodes import GroupRunner, SingleTurn
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.generation import Generator
 from tailrace.rollout.prompts import Prompts
 from tailrace.rollout.reward_pool import RewardPool
+from tailrace.rollout.tasks import run_together, task_group
 
 REPORT_EVERY_S = 0.25
 
@@ -38,6 +39,7 @@ def engine_spec(plan: Plan, index: int) -> EngineSpec:
         index=index,
         model=plan.model,
         device=plan.placement.engines[index],
+        shares_device=plan.placement.engines[index] == plan.placement.trainer,
         on_update=plan.recipe.engine.on_update,
         max_sequences=plan.max_sequences,
         prefill_tokens=plan.recipe.engine.prefill_tokens,
@@ -73,12 +75,9 @@ class Worker:
             self._rewards.close()
 
     async def _take_orders(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                while True:
-                    tasks.create_task(self._obey(await self._link.receive()))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        async with task_group() as tasks:
+            while True:
+                tasks.create_task(self._obey(await self._link.receive()))
 
     def _obey(self, message: m.Message) -> Coroutine[Any, Any, None]:
         match message:
@@ -102,9 +101,9 @@ class Worker:
 
     async def _evaluate(self, version: int, sets: tuple[str, ...]) -> None:
         for name in sets:
-            metrics = await self._evaluations[name].run(version, self._plan.max_sequences)
+            result = await self._evaluations[name].run(version, self._plan.max_sequences)
             await self._link.send(self._load())
-            await self._link.send(m.Evaluated(metrics))
+            await self._link.send(result)
 
     async def _report_load(self) -> None:
         while True:
@@ -114,7 +113,8 @@ class Worker:
     def _load(self) -> m.Load:
         health, scoring = self._engine.health(), self._rewards.pending
         tokens = sum(each.generated_tokens for each in self._evaluations.values())
-        return m.Load(health.running, health.queued, scoring, health.decode_steps, tokens)
+        done = health.decode_steps + self._rewards.scored
+        return m.Load(health.running, health.queued, scoring, done, tokens)
 
     def _greeting(self) -> m.WorkerReady:
         # Twice what the engine runs at once, so that it stays full while groups are being scored.

@@ -10,8 +10,8 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
+from tailrace.models.decoder import masked_attention
 from tailrace.training.packing import Pack
 
 MIN_BLOCK_TOKENS = 256
@@ -41,25 +41,17 @@ class TreeAttention:
         query, key = query.to(value.dtype), key.to(value.dtype)
         if len(self._sizes) > 1:
             key, value = key.index_select(2, self._seen), value.index_select(2, self._seen)
-        if query.is_cuda:
-            # The CUDA kernel that takes a mask needs as many key heads as query heads.
-            repeats = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if window not in self._masks:
             self._masks[window] = self._make_masks(window, value.dtype)
         blocks = zip(
-            query.split(self._block, 2),
-            key.split(self._sizes, 2),
-            value.split(self._sizes, 2),
+            query.squeeze(0).split(self._block, 1),
+            key.squeeze(0).split(self._sizes, 1),
+            value.squeeze(0).split(self._sizes, 1),
             self._masks[window],
             strict=True,
         )
-        grouped = query.shape[1] != key.shape[1]
-        outputs = [
-            scaled_dot_product_attention(*block, scale=scale, enable_gqa=grouped).transpose(1, 2)
-            for block in blocks
-        ]
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        outputs = [masked_attention(q, k, v, mask, scale) for q, k, v, mask in blocks]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
     def _make_masks(self, window: int, dtype: torch.dtype) -> list[Tensor]:
         everyone = torch.arange(len(self._positions), device=self._seen.device)

@@ -1,8 +1,7 @@
 """One step of learning: gradients summed over groups as they come, divided once at the end."""
 
 import time
-from collections.abc import Iterable
-from collections.abc import Sequence as ListOf
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,15 +50,32 @@ class Learner:
         self._sums = _Sums()
         self._nonfinite_in_a_row = 0
 
-    def accumulate(self, groups: Iterable[Group]) -> None:
-        began = time.monotonic()
+    def micro_batches(self, groups: Iterable[Group]) -> Iterator[Pack]:
+        """Counts the groups into the step, and returns what must go through `backward`."""
         sequences = [sequence for group in groups for sequence in self._sequences(group)]
         self._sums.tokens += sum(len(each.trained) for each in sequences)
         self._sums.sampled_logprob += sum(float(each.logprobs.sum()) for each in sequences)
         needed = (each for each in sequences if each.advantage or not self._skip)
-        for micro_batch in pack(needed, self._plan.micro_batch_tokens):
-            self._backward(micro_batch)
-        self._sums.seconds += time.monotonic() - began
+        return pack(needed, self._plan.micro_batch_tokens)
+
+    def backward(self, micro_batch: Pack) -> None:
+        began = time.monotonic()
+        device, mixed = self.decoder.device, self._plan.model.dtype == "bfloat16"
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            logprobs, entropies = self._scorer(micro_batch)
+        sampled = torch.tensor(micro_batch.logprobs, device=device)
+        advantages = torch.tensor(micro_batch.advantages, device=device)
+        losses, clipped = ppo(logprobs, sampled, advantages, self._algorithm)
+        loss = (losses - self._algorithm.entropy_coef * entropies).sum()
+        loss.backward()
+        sums = self._sums
+        sums.loss += loss.item()
+        sums.clipped += clipped.sum().item()
+        sums.gap += (logprobs.detach() - sampled).abs().sum().item()
+        sums.scored_tokens += len(sampled)
+        sums.packed_tokens += len(micro_batch.tokens)
+        sums.micro_batches += 1
+        sums.seconds += time.monotonic() - began
 
     def step(self) -> UpdateMetrics:
         """Makes the next version, which equals this one if the gradient is not finite."""
@@ -104,24 +120,7 @@ class Learner:
                     f"version {segment.version}, and the trainer is at {self.version}"
                 )
 
-    def _backward(self, micro_batch: Pack) -> None:
-        device, mixed = self.decoder.device, self._plan.model.dtype == "bfloat16"
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            logprobs, entropies = self._scorer(micro_batch)
-        sampled = torch.tensor(micro_batch.logprobs, device=device)
-        advantages = torch.tensor(micro_batch.advantages, device=device)
-        losses, clipped = ppo(logprobs, sampled, advantages, self._algorithm)
-        loss = (losses - self._algorithm.entropy_coef * entropies).sum()
-        loss.backward()
-        sums = self._sums
-        sums.loss += loss.item()
-        sums.clipped += clipped.sum().item()
-        sums.gap += (logprobs.detach() - sampled).abs().sum().item()
-        sums.scored_tokens += len(sampled)
-        sums.packed_tokens += len(micro_batch.tokens)
-        sums.micro_batches += 1
-
-    def _probe(self, prompts: ListOf[list[int]]) -> Tensor:
+    def _probe(self, prompts: list[list[int]]) -> Tensor:
         # Sequence `n` is given the target `n`, by which it is found again after sorting.
         sequences = [
             Sequence(np.array([*ids, n]), np.array([len(ids)]), np.zeros(1, np.float32), 0.0)

@@ -33,32 +33,43 @@ class _Trainer:
 
     def run(self) -> None:
         self._export_if_due()
-        groups: list[Group] = []
-        while isinstance(order := self._ask(m.Pull()), m.Lease):
-            self._learner.accumulate(order.groups)
-            groups += order.groups
-            if order.last:
-                self._commit(groups)
-                self._export_if_due()
-                groups = []
-        assert isinstance(order, m.Export)
-        if order.final:
+        if self._train().final:
             # The coordinator renames it, once everything else is in place.
             self._exporter.write(unpublished(self._run_dir.final))
         elif self._learner.version > 0:
             self._export()
-        self._ask(m.Exported())
+        self._link.send(m.Exported())
+        while True:
+            self._link.receive()
 
-    def _commit(self, groups: list[Group]) -> None:
+    def _train(self) -> m.Export:
+        """Steps until told to export, which may come at any time."""
+        groups: list[Group] = []
+        while isinstance(order := self._ask(m.Pull()), m.Lease):
+            for micro_batch in self._learner.micro_batches(order.groups):
+                if self._link.ready(0):
+                    return _expect_export(self._link.receive())
+                self._learner.backward(micro_batch)
+                self._link.send(m.Working())
+            groups += order.groups
+            if order.last:
+                if not isinstance(answer := self._commit(groups), m.Stage):
+                    return _expect_export(answer)
+                if answer.wanted:
+                    self._stage()
+                self._export_if_due()
+                groups = []
+        return _expect_export(order)
+
+    def _commit(self, groups: list[Group]) -> m.Message:
         metrics = self._learner.step()
         if self._config.record_samples:
             append_lines(self._run_dir.samples, sample_lines(self._learner.version, groups))
-        stage = self._ask(m.Commit(metrics))
-        assert isinstance(stage, m.Stage)
-        if stage.wanted:
-            self._staging.fill(self._parameters)
-            layout = self._staging.layout
-            self._link.send(m.Staged(self._learner.version, self._staging_path, layout))
+        return self._ask(m.Commit(metrics))
+
+    def _stage(self) -> None:
+        self._staging.fill(self._parameters)
+        self._link.send(m.Staged(self._learner.version, self._staging_path, self._staging.layout))
 
     def _ask(self, message: m.Message) -> m.Message:
         self._link.send(message)
@@ -77,3 +88,9 @@ class _Trainer:
             shutil.rmtree(folder, ignore_errors=True)
             unpublished(folder).rename(folder)
             self._exported = self._learner.version
+
+
+def _expect_export(message: m.Message) -> m.Export:
+    if not isinstance(message, m.Export):
+        raise ValueError(f"the trainer did not expect {type(message).__name__}")
+    return message

@@ -53,9 +53,11 @@ def test_killing_one_of_two_jobs_ends_all_its_processes_and_none_of_the_other(ne
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_during_start_up_leaves_nothing(job, number):
+def test_a_signal_during_start_up_leaves_nothing_even_of_the_users_code(job, number):
+    slow = "import subprocess, time\nsubprocess.Popen(['sleep', '600'])\ntime.sleep(600)\n"
+    (job.folder / "reward.py").write_text(slow)
     job.start(ENDLESS)
-    job.wait_for(lambda: len(job.processes()) > 2)
+    job.wait_for(lambda: any(each.info["name"] == "sleep" for each in job.processes()))
     job.process.send_signal(number)
     job.wait_for(lambda: not job.processes())
     assert job.process.wait() == (130 if number == signal.SIGINT else -9)
@@ -79,6 +81,16 @@ def test_a_role_that_dies_ends_the_job_with_that_cause(job, role, message):
     job.finish(status=1)
     assert job.err.startswith(message)
     assert job.err.count("\n") == 1
+    saved = job.dir / f"exports/version-{len(job.lines('metrics'))}"
+    assert saved.exists() == (f"weights so far are in {saved}" in job.err) == (role == "engine")
+
+
+def test_killing_the_command_while_torch_is_imported_leaves_nothing(job):
+    job.start(ENDLESS)
+    job.wait_for(lambda: len(job.processes()) > 1)
+    job.process.kill()
+    job.wait_for(lambda: not job.processes())
+    assert not job.dir.exists()
 
 
 def test_a_frozen_trainer_is_named(job):
@@ -110,8 +122,8 @@ def test_a_terminal_gets_the_live_view(job):
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
     job.wait_for(lambda: b"bound 1" in screen.partition(b"token age")[2])
-    job.process.terminate()
-    job.finish(status=143)
+    job.process.send_signal(signal.SIGHUP)
+    job.finish(status=129)
     reader.join()
     for text in ("generated,", "trainer", "engines hold version", "Stopped after"):
         assert text in screen.decode()

@@ -152,6 +152,18 @@ def test_rows_whose_reward_fails_are_dropped_with_a_reason_and_the_rest_train(jo
     assert "4 crash" in job.out
 
 
+def test_a_constant_reward_and_one_that_fails_in_evaluation_are_pointed_out(job):
+    (job.folder / "test.jsonl").write_text('{"prompt": "a"}\n')
+    overrides = "reward.fn=reward.py:constant", "data.eval=test.jsonl"
+    job.run(*overrides)
+    assert "nothing has been learned" in job.out
+    assert "warning: evaluating eval, reward" in job.out
+    assert "reward failures: 2 error" in job.out
+    job.run(*overrides, command="check", status=2)
+    assert "test.jsonl: reward" in job.err
+    assert "KeyError: 'number'" in job.err
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
 def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance):

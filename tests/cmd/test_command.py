@@ -14,7 +14,6 @@ from tailrace.core.errors import printable
         ("data.train=nowhere.jsonl", "nowhere.jsonl: no such file"),
         ("data.train=reward.py", "reward.py line 2 (row 0): not JSON"),
         ("reward.fn=maths", "did you mean math?"),
-        ("reward.fn=reward.py:nothing", "has no function nothing"),
         ("reward.fn=last_number", "needs a number as the answer"),
         ("model.name=./nowhere", "is not a folder"),
         ("model.name=nobody/nothing", "the hub did not give it"),
@@ -48,11 +47,6 @@ def test_check_reads_no_weights_and_writes_nothing(new_job, tiny, tmp_path):
     job = new_job(tmp_path).run(command="check")
     assert "12 rows" in job.out
     assert not job.dir.exists()
-
-
-def test_check_tries_the_reward(job):
-    job.run("reward.fn=reward.py:always_raises", command="check", status=2)
-    assert "KeyError: 'no such column'" in job.err
 
 
 def test_the_command_and_the_coordinator_load_without_torch():

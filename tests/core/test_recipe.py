@@ -53,6 +53,8 @@ def test_overrides_are_typed():
     [
         ("train.stpes=3", "unknown key train.stpes; did you mean train.steps?"),
         ("trian.steps=3", "unknown key trian.steps; did you mean train.steps?"),
+        ("train.learning_rate=1", "did you mean train.lr?"),
+        ("algorithm.kl_coef=1", "algorithm.kl_coef; docs/recipe.md lists the keys"),
         ("train.group_size=3", "did you mean rollout.group_size?"),
         ("eval.sets.a.smaples=2", "did you mean eval.sets.a.samples?"),
         ("eval.sets.a.samples=2", "eval.sets.a.data is required"),
@@ -104,6 +106,10 @@ def test_a_broken_file_is_one_line(tmp_path, name, content, message):
 def test_the_demo_is_found_by_name_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_recipe("demo") == load_recipe(ROOT / "recipes/demo.toml")
+
+
+def test_one_override_turns_evaluation_off():
+    assert load_recipe("demo", "data.eval=null").eval_sets() == {}
 
 
 def test_the_reference_describes_every_key():

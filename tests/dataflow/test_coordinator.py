@@ -1,13 +1,13 @@
 """The real coordinator, with the test in the place of the other roles."""
 
 import json
+import re
 
 import pytest
 
-from tailrace.core.errors import RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.records import Outcome, Payload, Score, Segment, WeightLayout
-from tailrace.core.rundir import RunDir
+from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.coordinator import SENDER, TRAINER, Coordinator
@@ -31,7 +31,7 @@ class Roles:
         self.run_dir = RunDir(folder)
         plan = plan_for(model, **settings | overrides)
         self.coordinator = Coordinator(plan, Journal(self.run_dir, "file"), now=0)
-        self.assigned, self.leases = [], []
+        self.assigned, self.leases, self.exports = [], [], []
         self.say(SENDER, m.SenderReady())
         for index in range(2):
             self.say(Peer("rollout", index), m.WorkerReady(4, []))
@@ -41,6 +41,8 @@ class Roles:
         for to, answer in self.coordinator.handle(peer, message, now=1):
             if isinstance(answer, m.Assign):
                 self.assigned.append((to, answer))
+            elif isinstance(answer, m.Export):
+                self.exports.append(answer)
             elif isinstance(answer, m.Lease):
                 self.leases.append(answer)
                 if not answer.last:
@@ -114,27 +116,63 @@ def test_a_retry_continues_from_the_stored_tokens_a_bounded_number_of_times(tiny
 @pytest.mark.parametrize(("way", "cause"), [("filtered", "every reward"), ("error", "cause 0")])
 def test_lasting_drops_fail_the_run_with_the_first_cause_and_the_counts(tiny, tmp_path, way, cause):
     roles = Roles(tiny(), tmp_path, rollout__max_drops_in_a_row=5)
-    with pytest.raises(RunError, match=f"5 groups in a row .*5 {way}.*first cause: .*{cause}"):
-        for each in roles.assigned:
-            roles.lose(*each, way)
+    for each in roles.assigned:
+        roles.lose(*each, way)
+    failure = roles.coordinator.status().failure
+    assert re.match(f"5 groups in a row .*5 {way}.*first cause: .*{cause}", failure)
+    assert roles.exports == [m.Export(final=False)]
 
 
-def test_a_stall_names_its_stage(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("reached", "stage"),
+    [
+        (0, "rollout: generating 2 groups on engine 0, 1"),
+        (1, "reward: scoring 3 samples"),
+        (2, "trainer: training step 1"),
+        (3, "weights: sending version 1"),
+    ],
+)
+def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10)
+    if reached == 1:
+        roles.say(Peer("rollout", 0), m.Load(0, 0, 3, 0, 0))
+    if reached >= 2:
+        for each in roles.assigned:
+            roles.complete(*each)
+    if reached == 3:
+        roles.say(TRAINER, m.Commit(UPDATE))
+        roles.say(TRAINER, m.Staged(1, "", WeightLayout("float32", ())))
+        roles.say(TRAINER, m.Pull())
+    roles.coordinator.tick(now=5)
+    assert roles.coordinator.status().failure == ""
+    roles.coordinator.tick(now=12)
+    assert roles.coordinator.status().failure.endswith(f"stalled in {stage}")
+    roles.coordinator.tick(now=13)
+    assert (roles.coordinator.phase == "stopped") == (reached == 2), "a live trainer gets to save"
 
-    def stalled(pattern):
-        roles.coordinator.check_progress(now=5)
-        with pytest.raises(RunError, match=f"stalled in {pattern}"):
-            roles.coordinator.check_progress(now=12)
 
-    stalled("rollout: generating 2 groups on engine 0, 1")
-    roles.say(Peer("rollout", 0), m.Load(0, 0, 3, 0, 0))
-    stalled("reward: scoring 3")
-    roles.say(Peer("rollout", 0), m.Load(0, 0, 0, 0, 0))
+def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
+    for scored in range(5):
+        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 9, scored, 0), now=8 * scored)
+        roles.coordinator.tick(now=8 * scored + 7)
     for each in roles.assigned:
         roles.complete(*each)
-    stalled("trainer: training step 1")
+    unpublished(roles.run_dir.final).mkdir()
+    for message in (m.Commit(UPDATE), m.Pull(), m.Exported()):
+        roles.say(TRAINER, message)
+    roles.coordinator.tick(now=1000)
+    status = roles.coordinator.status()
+    assert (status.phase, status.failure, roles.run_dir.final.exists()) == ("done", "", True)
+
+
+def test_a_stop_reaches_the_trainer_in_mid_step_and_a_commit_that_crosses_it_counts(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path)
+    for each in roles.assigned:
+        roles.complete(*each)
+    roles.say(Peer("command"), m.Stop())
+    assert roles.exports == [m.Export(final=False)]
     roles.say(TRAINER, m.Commit(UPDATE))
-    roles.say(TRAINER, m.Staged(1, "", WeightLayout("float32", ())))
-    roles.say(TRAINER, m.Pull())
-    stalled("weights: sending version 1")
+    roles.say(TRAINER, m.Exported())
+    status = roles.coordinator.status()
+    assert (status.phase, status.version, len(roles.exports)) == ("stopped", 1, 1)

@@ -54,6 +54,15 @@ def test_a_file_that_changes_under_a_run_is_not_misread(tmp_path):
         data[0]
 
 
+def test_a_file_that_grows_or_is_replaced_under_a_run_is_read_as_it_was(tmp_path):
+    (tmp_path / "d").write_text('{"prompt": "a"}\n')
+    data = Dataset(str(tmp_path / "d"))
+    (tmp_path / "d").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    (tmp_path / "new").write_text('{"prompt": "c"}\n')
+    (tmp_path / "new").replace(tmp_path / "d")
+    assert list(data) == [{"prompt": "a"}]
+
+
 def test_held_out_sums_are_not_trained_in_either_order():
     def pairs(rows):
         return [(int(row["prompt"].split()[2]), int(row["prompt"].split()[4][:-1])) for row in rows]

@@ -71,13 +71,38 @@ def test_stuck_and_dead_processes_are_replaced_and_counted_apart_from_wrong_answ
     assert [each.failure for each in scores] == ["timeout", "crash", "error", "error", *[None] * 3]
     assert [each.reward for each in scores] == [None] * 4 + [0.0] * 3
     assert "mine.py:reward failed on row 1: its process exited with status 3" in scores[1].detail
-    assert "KeyError: 'boom'" in scores[2].detail
+    assert "KeyError: 'boom' (mine.py, line 16)" in scores[2].detail
     for pid in map(int, (tmp_path / "note").read_text().split()):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def test_a_reward_that_stops_answering_ends_the_run(score):
+    with pytest.raises(RunError, match="no sample of 8 rows"):
+        score([("normal", 1)] + [("slow", 1)] * 9, workers=1, timeout_s=0.3)
+
+
+def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "import os, time\n"
+        "def f(sample):\n"
+        "    time.sleep(sample.row['wait'])\n"
+        "    return {'reward': sample.row['wait'], 'pid': os.getpid()}\n"
+    )
+
+    async def main():
+        pool = RewardPool(RewardConfig(f"{tmp_path}/r.py:f", workers=1))
+        await pool.start()
+        before = await pool.score(Sample("", [], True, {"wait": 0}), 0)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(pool.score(Sample("", [], True, {"wait": 0.5}), 1), 0.05)
+        assert await pool.score(Sample("", [], True, {"wait": 0}), 2) == before
+        pool.close()
+
+    asyncio.run(main())
+
+
 def test_a_reward_that_never_answers_ends_the_run(score):
-    with pytest.raises(RunError, match=r"none of the first 24 .*timed out"):
+    with pytest.raises(RunError, match=r"no sample of 4 rows .*timed out"):
         score([("slow", 1)] * 30, workers=2, timeout_s=0.01)
 
 
@@ -112,6 +137,8 @@ def test_a_function_that_cannot_be_called_is_bad_input(score, function, message)
         ("The answer is $\\sqrt{2}$", "\\sqrt{2}", 1),
         ("The answer is 0.0000001", 1e-7, 1),
         ("She has 72 clips.", "48 + 24 = 72 of 96\n#### 72", 1),
+        ("x+1", "x+1", 1),
+        ("So \\boxed{New York}.", "New York", 1),
         ("It is -5", "5", 0),
         ("", "0", 0),
     ],
@@ -133,6 +160,10 @@ def test_math_does_not_run_an_answer(tmp_path):
         ("last_number", "5 + 7 = 12.", True, 1),
         ("last_number", "5 + 7 = 12", False, 0),
         ("last_number", "12 is 5 + 7", True, 0),
+        ("last_number", "3,12", True, 1),
+        ("last_number", "1,012", True, 0),
+        ("last_number", "It is .12", True, 0),
+        ("last_number", "It is...12", True, 1),
         ("last_number", "12.5", True, 0),
         ("last_number", "twelve", True, 0),
     ],

@@ -23,4 +23,4 @@ def plan_for(model, **overrides):
         "cluster": {"threads": 1},
     }
     loaded = load_recipe(recipe, {key.replace("__", "."): v for key, v in overrides.items()})
-    return make_plan(PlanRequest(loaded, str(model), every_row=True))
+    return make_plan(PlanRequest(loaded, str(model), thorough=True))

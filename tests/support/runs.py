@@ -21,6 +21,9 @@ def early_letters(sample):
 def varied(sample):
     return sum(sample.tokens) % 7
 
+def constant(sample):
+    return sample.row["number"] * 0
+
 def always_raises(sample):
     raise KeyError("no such column")
 
@@ -87,7 +90,7 @@ class Job:
         """Every live process that descends from this job's command."""
         return [
             process
-            for process in psutil.process_iter(["environ", "status"])
+            for process in psutil.process_iter(["environ", "status", "name"])
             if (process.info["environ"] or {}).get("TAILRACE_TEST_JOB") == self.marker
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]

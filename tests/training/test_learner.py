@@ -23,6 +23,11 @@ def episode(prompt, parts, reward):
     return Episode([trajectory], Outcome(Score(reward), True))
 
 
+def accumulate(learner, groups):
+    for micro_batch in learner.micro_batches(groups):
+        learner.backward(micro_batch)
+
+
 def awkward_groups(model, temperature=1.0, noise=0.6):
     """Lengths of 1 and 99, shared and equal answers, a masked sample, and a failed reward."""
     rng = random.Random(0)
@@ -94,7 +99,7 @@ def test_the_packed_gradient_is_that_of_a_padded_batch(
     learner = Learner(
         plan_for(tiny(name), train__micro_batch_tokens=budget, train__logit_chunk_tokens=chunk)
     )
-    learner.accumulate(groups)
+    accumulate(learner, groups)
     assert_same_gradient(learner, plain, tokens)
     metrics = learner.step()
     assert metrics.loss == pytest.approx(loss.item(), abs=1e-5)
@@ -116,7 +121,7 @@ def test_every_loss_term_is_the_same_when_groups_stream_in(tiny, entropy, skip):
     )
     learner = Learner(plan)
     for group in reversed(groups):
-        learner.accumulate([group])
+        accumulate(learner, [group])
     assert_same_gradient(learner, plain, tokens)
 
 
@@ -136,7 +141,7 @@ def test_steps_equal_those_of_plain_adamw_with_clipping_decay_and_warm_up(tmp_pa
             group["lr"] = lr
         adam.step()
         adam.zero_grad()
-        learner.accumulate(batch)
+        accumulate(learner, batch)
         metrics = learner.step()
         assert metrics.grad_norm == pytest.approx(norm.item(), rel=1e-3, abs=1e-7)
         assert (metrics.computed_tokens == 0) == (len(batch) == 1)
@@ -149,7 +154,7 @@ def test_a_shared_prefix_is_computed_once(tiny):
     answers = [[30, 31, END], [30, 31, END], [30, 32, 33, END]]
     episodes = [episode(prompt, [(a, [-3.0] * len(a))], n * n) for n, a in enumerate(answers)]
     learner = Learner(plan_for(tiny()))
-    learner.accumulate([Group(0, 0, episodes)])
+    accumulate(learner, [Group(0, 0, episodes)])
     assert learner.step().computed_tokens == 20 + len([30, 31, 32, 33])
 
 
@@ -162,7 +167,7 @@ def test_small_updates_add_up_under_bfloat16_as_they_do_in_float32(tiny):
         )
         start = torch.nn.utils.parameters_to_vector(learner.decoder.model.parameters()).detach()
         for _ in range(100):
-            learner.accumulate(groups)
+            accumulate(learner, groups)
             learner.step()
         moved[dtype] = (
             torch.nn.utils.parameters_to_vector(learner.decoder.model.parameters()) - start
@@ -176,15 +181,15 @@ def test_a_huge_ratio_is_harmless_and_a_nan_gradient_changes_nothing(tiny):
         return Group(0, 0, [episode([1], [([6 + n], [logprob])], n) for n in range(2)])
 
     learner = Learner(plan_for(tiny(), staleness__bound=99))
-    learner.accumulate([group(-1e30)])
+    accumulate(learner, [group(-1e30)])
     assert learner.step().grad_norm == 0
     before = {name: each.clone() for name, each in learner.decoder.parameters().items()}
-    learner.accumulate([group(-3.0)])
+    accumulate(learner, [group(-3.0)])
     next(iter(learner.decoder.parameters().values())).grad[0, 0] = math.nan
     metrics = learner.step()
     assert (metrics.nonfinite, metrics.grad_norm, learner.version) == (True, None, 2)
     assert all(torch.equal(before[n], p) for n, p in learner.decoder.parameters().items())
-    learner.accumulate([group(-3.0)])
+    accumulate(learner, [group(-3.0)])
     assert learner.step().grad_norm > 0
     assert all(each.isfinite().all() for each in learner.decoder.parameters().values())
 
@@ -193,7 +198,7 @@ def test_the_trainer_refuses_a_token_beyond_the_bound(tiny):
     groups = awkward_groups(load_plain(tiny()))[2:3]
     learner = Learner(plan_for(tiny(), staleness__bound=1))
     for _ in range(2):
-        learner.accumulate(groups)
+        accumulate(learner, groups)
         learner.step()
     with pytest.raises(RunError, match="bound of 1 is broken"):
-        learner.accumulate(groups)
+        accumulate(learner, groups)

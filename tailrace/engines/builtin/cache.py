@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tailrace.engines.builtin.scheduler import Prefill, Step
+from tailrace.models.decoder import masked_attention
 
 
 class KVCache:
@@ -113,15 +114,8 @@ class CachedAttention:
             if prefill.donor is not None:
                 stored[slot, :, :start] = stored[prefill.donor, :, :start]
             stored[slot, :, start:stop] = computed
-        output = scaled_dot_product_attention(
-            query[None],
-            keys[slot : slot + 1, :, :stop],
-            values[slot : slot + 1, :, :stop],
-            attn_mask=self._mask(at, stop - start, stop, window, query.dtype),
-            scale=scale,
-            enable_gqa=True,
-        )
-        return output[0].transpose(0, 1)
+        mask = self._mask(at, stop - start, stop, window, query.dtype)
+        return masked_attention(query, keys[slot, :, :stop], values[slot, :, :stop], mask, scale)
 
     def _mask(self, at: int, count: int, length: int, window: int, dtype: torch.dtype) -> Tensor:
         """`[count, length]`, to be added to the scores of the step's tokens from `at` on."""

@@ -10,7 +10,7 @@ import torch
 
 from tailrace.core.errors import Failure, RunError
 from tailrace.core.pipes import Pipe
-from tailrace.core.processes import die_with_parent
+from tailrace.core.processes import die_with_parent, name_process
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.scheduler import Scheduler
@@ -19,6 +19,7 @@ from tailrace.engines.protocol import EngineSpec, Health
 
 def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None:
     die_with_parent(parent)
+    name_process("engine")
     pipe: Pipe[m.Command] = Pipe(connection, m.Command)
     try:
         torch.set_num_threads(spec.threads)

@@ -1,7 +1,5 @@
 """The engine's tensors: the model, its two weight buffers and its cache."""
 
-from collections.abc import Sequence
-
 import psutil
 import torch
 from torch import Tensor
@@ -17,7 +15,9 @@ from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec, Request
 from tailrace.models.decoder import Decoder
 
-CACHE_SHARE_OF_MEMORY = 0.4
+CACHE_SHARE_OF_MEMORY = 0.5
+"""Of what the weights, and a trainer on the same device, leave."""
+_TRAINER_BYTES_PER_PARAMETER = 16
 
 
 class Runner:
@@ -47,7 +47,14 @@ class Runner:
     def fetch(self, update: WeightUpdate) -> None:
         """Fills the spare buffer. Runs beside `run`, in a thread of its own."""
         self._spare_version = None
-        self._receiver.fetch(update, self._spare)
+        if self._device.type == "cuda":
+            # On the default stream, decoding would queue behind the transfer.
+            stream = torch.cuda.Stream(self._device)
+            stream.wait_stream(torch.cuda.default_stream(self._device))
+            with torch.cuda.stream(stream):
+                self._receiver.fetch(update, self._spare)
+        else:
+            self._receiver.fetch(update, self._spare)
         self._spare_version = update.version
 
     def switch(self, version: int) -> None:
@@ -69,7 +76,7 @@ class Runner:
         hidden = self._decoder.hidden(tokens, positions, attention)
         return self._decoder.logits(hidden[step.sampled_at])
 
-    def _probe(self, sequences: Sequence[list[int]]) -> Tensor:
+    def _probe(self, sequences: list[list[int]]) -> Tensor:
         """Prefills all but each sequence's last token, then decodes that one."""
         scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=())
         for number, ids in enumerate(sequences):
@@ -84,11 +91,17 @@ class Runner:
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
             memory = psutil.virtual_memory().total
+        memory -= 2 * self._serving.data.numel()
+        if spec.shares_device:
+            memory -= _TRAINER_BYTES_PER_PARAMETER * sum(
+                p.numel() for p in self._parameters.values()
+            )
         per_slot = self.cache.bytes_per_token() * spec.model.longest
         slots = int(memory * CACHE_SHARE_OF_MEMORY) // per_slot
-        if slots == 0:
+        if slots <= 0:
             raise InputError(
                 f"one sequence of {spec.model.longest} tokens needs {per_slot / 2**30:.1f} GiB of "
-                f"KV cache, too much for {spec.device}; lower rollout.max_new_tokens"
+                f"KV cache, and weights leave {max(memory, 0) / 2**30:.1f} GiB on {spec.device}; "
+                "lower rollout.max_new_tokens, or take a smaller model"
             )
         return min(spec.max_sequences, slots)
