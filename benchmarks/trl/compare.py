@@ -18,7 +18,7 @@ from statistics import fmean, median
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from tailrace import Sample
 from tailrace.core.recipe import load_recipe
@@ -28,6 +28,7 @@ from tailrace.rollout.rewards import last_number_reward
 
 HERE = Path(__file__).parent
 RECIPE = HERE.parents[1] / "recipes/demo.toml"
+SCHEDULE = "constant"
 MEMORY_EVERY_S = 1.0
 HELD_OUT_SAMPLES = 4
 
@@ -72,7 +73,7 @@ def held_out_accuracy(folder, max_new_tokens):
 class Benchmark:
     def __init__(self, scratch, trl_python, steps):
         self.scratch, self.trl_python = scratch, trl_python
-        self.recipe = load_recipe(RECIPE, {"train.steps": steps} if steps else {})
+        self.recipe = load_recipe(RECIPE, {"train.steps": steps, "train.schedule": SCHEDULE})
         self.model = str(find_weights(self.recipe.model.name))
         self.output = scratch / "output"
 
@@ -83,6 +84,7 @@ class Benchmark:
                 *(sys.executable, "-m", "tailrace", "train", RECIPE, *overrides),
                 *("data.eval=null", "model.device=cpu"),
                 f"train.steps={self.recipe.train.steps}",
+                f"train.schedule={self.recipe.train.schedule}",
                 f"run.seed={seed}",
                 f"run.dir={self.output}",
             ],
@@ -96,6 +98,7 @@ class Benchmark:
             "steps": train.steps,
             "groups_per_step": train.groups_per_step,
             "lr": train.lr,
+            "schedule": train.schedule,
             "group_size": rollout.group_size,
             "max_new_tokens": rollout.max_new_tokens,
             "seed": seed,
@@ -122,12 +125,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", required=True, help="an interpreter that has TRL")
     parser.add_argument("--seeds", type=int, default=1, help="runs of each side, taken in turn")
-    parser.add_argument("--steps", type=int, help="instead of the recipe's, for a quick look")
+    parser.add_argument("--steps", type=int, default=20, help="fewer give a quick look")
     args = parser.parse_args()
+    logging.disable_progress_bar()
     runs = {"tailrace": [], "trl": [], "tailrace_no_skipping": []}
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(scratch), args.trl_python, args.steps)
-        before = held_out_accuracy(benchmark.model, benchmark.recipe.rollout.max_new_tokens)
         for seed in range(args.seeds):
             runs["tailrace"].append(benchmark.tailrace(seed))
             runs["trl"].append(benchmark.trl(seed))
@@ -141,7 +144,7 @@ def main():
         name: round(middle["trl"]["seconds"] / middle[side]["seconds"], 2)
         for name, side in (("ratio", "tailrace"), ("ratio_no_skipping", "tailrace_no_skipping"))
     }
-    print(json.dumps(ratios | middle | {"held_out_before": before, "seeds": args.seeds}))
+    print(json.dumps(ratios | middle | {"seeds": args.seeds}))
 
 
 if __name__ == "__main__":

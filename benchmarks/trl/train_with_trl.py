@@ -40,7 +40,7 @@ def main():
         max_completion_length=job["max_new_tokens"],
         temperature=1.0,
         learning_rate=job["lr"],
-        lr_scheduler_type="constant",
+        lr_scheduler_type=job["schedule"],
         beta=0.0,
         seed=job["seed"],
         use_cpu=True,

@@ -18,6 +18,7 @@ from tailrace.dataflow.bus import Link, Peer
 
 POLL_S = 0.1
 _CONSEQUENCES_S = 0.5
+_ECHO_S = 0.3
 
 
 class Interrupted(KeyboardInterrupt):
@@ -36,6 +37,7 @@ class Supervisor:
         self._listed: list[RoleProcess] = []
         self._stop_sent = False
         self._failure: TailraceError | None = None
+        self._signalled_at = 0.0
         self.signals: list[int] = []
 
     def run(self, on_status: Callable[[Status, bool], None]) -> Status:
@@ -92,7 +94,7 @@ class Supervisor:
         if (self.signals or self._failure) and not self._stop_sent:
             self._stop_sent = True
             link.send(m.Stop())
-        if sum(number != signal.SIGHUP for number in self.signals) > 1:
+        if len(self.signals) > 1:
             raise Interrupted(self.signals[0])
 
     def _list_processes(self, processes: list[RoleProcess]) -> None:
@@ -103,13 +105,19 @@ class Supervisor:
     def _log(self, role: str, index: int) -> Path:
         return self._run_dir.logs / f"{role}-{index}.log"
 
+    def _note_signal(self, number: int, _: object) -> None:
+        # `timeout` and a closing shell deliver one request twice; a person takes longer.
+        if not self.signals or time.monotonic() - self._signalled_at > _ECHO_S:
+            self.signals.append(number)
+            self._signalled_at = time.monotonic()
+
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             numbers.append(signal.SIGHUP)
         previous = {
-            number: signal.signal(number, lambda number, _: self.signals.append(number))
+            number: signal.signal(number, self._note_signal)
             for number in numbers
             if threading.current_thread() is threading.main_thread()
         }

@@ -44,6 +44,7 @@ def test_killing_one_of_two_jobs_ends_all_its_processes_and_none_of_the_other(ne
     assert values["tailrace_token_age_versions_count"] == values["tailrace_trained_tokens_total"]
 
     os.killpg(other.process.pid, signal.SIGINT)
+    other.process.send_signal(signal.SIGTERM)
     other.finish(status=130)
     steps = len(other.lines("metrics"))
     assert f"Stopped after {steps} steps" in other.out
@@ -98,6 +99,19 @@ def test_a_frozen_trainer_is_named(job):
     os.kill(job.pid("trainer"), signal.SIGSTOP)
     job.finish(status=1)
     assert "stalled in trainer" in job.err
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_trainer(job):
+    job.start(ENDLESS).wait_for_step(2)
+    os.kill(job.pid("trainer"), signal.SIGSTOP)
+
+    def pressed_until_it_ends():
+        job.process.send_signal(signal.SIGINT)
+        return job.process.poll() is not None
+
+    job.wait_for(pressed_until_it_ends)
+    job.wait_for(lambda: not job.processes())
+    assert job.process.returncode in (130, -signal.SIGINT)
 
 
 def test_a_reward_that_always_raises_ends_the_job_with_its_error(job):

@@ -48,7 +48,7 @@ class ScriptedEngine:
         yield Chunk([], [], self.version, "length")
 
 
-def run_group(model, folder, engine, timeout_s=None):
+def run_group(model, folder, engine, timeout_s=None, seed=0):
     store, said = Store(group_size=1), []
 
     async def send(message):
@@ -64,7 +64,7 @@ def run_group(model, folder, engine, timeout_s=None):
         await pool.start()
         generator = Generator(engine, plan_for(model).model, Sampling(), 16, segment_tokens=5)
         prompts = Prompts(Dataset(str(write_rows(folder / "d"))), tokenizer, 128, 16)
-        runner = GroupRunner(SingleTurn(tokenizer, pool), generator, prompts, send, 0, timeout_s)
+        runner = GroupRunner(SingleTurn(tokenizer, pool), generator, prompts, send, seed, timeout_s)
         attempt, codec = 0, Codec()
         while not said or getattr(said[-1], "retry", False):
             attempt += 1
@@ -87,6 +87,14 @@ def test_an_interrupted_rollout_is_continued_and_scored_once(tiny, tmp_path, how
     assert [each.max_new_tokens for each in engine.requests] == [16, 16, 13, 6]
     assert len({each.seed for each in engine.requests[1:]}) == 3
     assert [each.outcome.score.reward for each in said if isinstance(each, m.Scored)] == [16]
+
+
+def test_runs_draw_alike_only_with_the_same_seed(tiny, tmp_path):
+    engine = ScriptedEngine([], "interrupt")
+    for seed in (0, 0, 1):
+        run_group(tiny(), tmp_path, engine, seed=seed)
+    first, again, other = (request.seed for request in engine.requests)
+    assert first == again != other
 
 
 def test_a_group_that_runs_out_of_time_is_given_up_with_a_reason(tiny, tmp_path):
