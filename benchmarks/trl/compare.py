@@ -28,7 +28,6 @@ from tailrace.rollout.rewards import last_number_reward
 
 HERE = Path(__file__).parent
 RECIPE = HERE.parents[1] / "recipes/demo.toml"
-SCHEDULE = "constant"
 MEMORY_EVERY_S = 1.0
 HELD_OUT_SAMPLES = 4
 
@@ -73,7 +72,7 @@ def held_out_accuracy(folder, max_new_tokens):
 class Benchmark:
     def __init__(self, scratch, trl_python, steps):
         self.scratch, self.trl_python = scratch, trl_python
-        self.recipe = load_recipe(RECIPE, {"train.steps": steps, "train.schedule": SCHEDULE})
+        self.recipe = load_recipe(RECIPE, {"train.steps": steps})
         self.model = str(find_weights(self.recipe.model.name))
         self.output = scratch / "output"
 
@@ -84,7 +83,6 @@ class Benchmark:
                 *(sys.executable, "-m", "tailrace", "train", RECIPE, *overrides),
                 *("data.eval=null", "model.device=cpu"),
                 f"train.steps={self.recipe.train.steps}",
-                f"train.schedule={self.recipe.train.schedule}",
                 f"run.seed={seed}",
                 f"run.dir={self.output}",
             ],

@@ -29,7 +29,7 @@ def test_killing_one_of_two_jobs_ends_all_its_processes_and_none_of_the_other(ne
     killed, other = (new_job().start(ENDLESS, env=DEAD_PROXY) for _ in range(2))
     killed.wait_for_step(2)
     other.wait_for_step(2)
-    roles = json.loads((killed.dir / "processes.json").read_text())
+    roles = killed.roles()
     assert {r["role"] for r in roles} == {"coordinator", "trainer", "sender", "rollout", "engine"}
     assert len({r["pid"] for r in roles} & {each.pid for each in killed.processes()}) == 5
     sockets = [each for process in killed.processes() for each in process.net_connections()]

@@ -95,9 +95,14 @@ class Job:
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]
 
+    def roles(self):
+        """`processes.json`, once it has the engine, which is listed last."""
+        path = self.dir / "processes.json"
+        self.wait_for(lambda: path.exists() and '"engine"' in path.read_text())
+        return json.loads(path.read_text())
+
     def pid(self, role):
-        roles = json.loads((self.dir / "processes.json").read_text())
-        return next(each["pid"] for each in roles if each["role"] == role)
+        return next(each["pid"] for each in self.roles() if each["role"] == role)
 
     def lines(self, name):
         path = Path(self.dir, f"{name}.jsonl")
