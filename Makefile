@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SGLANG_VERSION ?= 1.0.1
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format test-install bench-trl
+.PHONY: demo test lint format test-install test-servers sglang-cpu vllm-cpu bench-trl
 
 demo: .venv/installed
 	$(BIN)/tailrace train recipes/demo.toml
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -23,12 +25,33 @@ format: .venv/installed
 test-install: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install.sh
 
+sglang-cpu:
+	PYTHON=$(PYTHON) bash cpu-servers/install.sh sglang $(SGLANG_VERSION) "$(or $(ENGINE_ENV),.venv-sglang)"
+
+vllm-cpu:
+	PYTHON=$(PYTHON) bash cpu-servers/install.sh vllm 0.32.0 "$(or $(ENGINE_ENV),.venv-vllm)"
+
+test-servers: .venv/installed .venv-sglang/installed .venv-sglang-0.5/installed .venv-vllm/installed
+	$(PYTEST) -m servers $(ARGS)
+
 bench-trl: .venv/installed .venv-trl/installed
 	$(BIN)/python benchmarks/trl/compare.py --trl-python .venv-trl/bin/python $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-sglang/installed: $(wildcard cpu-servers/*.* cpu-servers/sglang/*.*)
+	$(MAKE) sglang-cpu ENGINE_ENV=$(@D)
+	touch $@
+
+.venv-sglang-0.5/installed: $(wildcard cpu-servers/*.* cpu-servers/sglang/*.*)
+	$(MAKE) sglang-cpu ENGINE_ENV=$(@D) SGLANG_VERSION=0.5.23
+	touch $@
+
+.venv-vllm/installed: $(wildcard cpu-servers/*.* cpu-servers/vllm/*.*)
+	$(MAKE) vllm-cpu ENGINE_ENV=$(@D)
 	touch $@
 
 .venv-trl/installed: benchmarks/trl/requirements.txt

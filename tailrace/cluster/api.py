@@ -17,7 +17,7 @@ from tailrace.cluster.progress import Progress
 from tailrace.cluster.prometheus import MetricsServer
 from tailrace.cluster.supervisor import Interrupted, Supervisor
 from tailrace.cluster.terminal import View, say
-from tailrace.cluster.wording import plan_lines, summary_lines
+from tailrace.cluster.wording import memory_lines, plan_lines, summary_lines
 from tailrace.core.config import Recipe
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import Status
@@ -45,7 +45,13 @@ def check(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
     with LocalLauncher() as launcher:
         plan = _plan(launcher, loaded, thorough=True)
     if not quiet:
-        say([*plan_lines(plan), "The recipe, the data and the reward are in order."])
+        say(
+            [
+                *plan_lines(plan),
+                *memory_lines(plan),
+                "The recipe, the data and the reward are in order.",
+            ]
+        )
 
 
 def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> Result:
@@ -70,7 +76,9 @@ def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
             write_json(run_dir.description, description | {"metrics_url": server.url})
             if not quiet:
                 say([*plan_lines(plan), f"output   {run_dir.path}", f"metrics  {server.url}", ""])
-            launch = Launch(plan, launcher.address, str(run_dir.path), started_at)
+            launch = Launch(
+                plan, launcher.address, str(launcher.scratch), str(run_dir.path), started_at
+            )
             status = _supervise(launcher, launch, progress, quiet)
     evals = {name: result.reward_mean for name, result in progress.last_evals.items()}
     return Result(run_dir.path, run_dir.final, status.version, evals)

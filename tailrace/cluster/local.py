@@ -20,7 +20,7 @@ from tailrace.core.pipes import Pipe
 from tailrace.core.processes import describe_exit
 
 START_TIMEOUT_S = 600.0
-_MAX_SOCKET_FOLDER = 70
+_MAX_SOCKET_FOLDER = 30
 
 # The user's own settings win.
 _ENVIRONMENT = {
@@ -33,6 +33,9 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Both ends of a broadcast must agree on it, and the servers turn it off.
+    "NCCL_CUMEM_ENABLE": "0",
     # Roles share cores, so a thread without work must sleep, not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
     # Each step frees and allocates the same tensors: keep their memory, in large pages.
@@ -49,13 +52,13 @@ class LocalLauncher:
     def __init__(self) -> None:
         # A socket's path has about 100 bytes at most. Only the user can enter the folder.
         parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
-        self._scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
-        self.address = f"ipc://{self._scratch}/bus"
-        self._log = self._scratch / "log"
+        self.scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
+        self.address = f"ipc://{self.scratch}/bus"
+        self._log = self.scratch / "log"
         self._exits: list[Exited] = []
         ours, theirs = socket.socketpair()
         self._pipe: Pipe[Started | Exited] = Pipe(ours, Started | Exited)
-        arguments = [str(theirs.fileno()), str(os.getpid()), str(self._scratch)]
+        arguments = [str(theirs.fileno()), str(os.getpid()), str(self.scratch)]
         with theirs, self._log.open("ab") as log:
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tailrace.cluster.forkserver", *arguments],
@@ -98,7 +101,7 @@ class LocalLauncher:
                 self._server.wait(20)
             self._kill_group()
         self._pipe.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _kill_group(self) -> int:
         # For when the server was itself killed or frozen, and could not clean up.
@@ -129,4 +132,4 @@ def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
     failure = msgspec.json.decode(exited.output, type=Failure)
     if failure.bad_input:
         return failure.error()
-    return RunError(f"{who}: {failure.message}{where}")
+    return RunError(f"{who}: {failure.message}{'' if '(see ' in failure.message else where}")

@@ -1,35 +1,48 @@
-"""Which device each role gets, and how weights travel between them."""
+"""Which devices each role gets."""
 
-from tailrace.core.config import Recipe, Transport
+from collections.abc import Sequence
+from itertools import islice
+
+from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError
-from tailrace.core.plan import Placement
+from tailrace.core.plan import EnginePlan
+
+Devices = tuple[str, ...]
 
 
-def place(recipe: Recipe, gpus: int, cores: int) -> Placement:
-    trainer, engines, transport = _devices(recipe, gpus)
-    # Twice a fair share: trainer and engines often wait for each other, and their threads sleep.
-    threads = min(cores, max(1, 2 * cores // (1 + len(engines))))
-    return Placement(trainer, engines, transport, recipe.cluster.threads or threads)
-
-
-def _devices(recipe: Recipe, gpus: int) -> tuple[str, tuple[str, ...], Transport]:
-    """The trainer takes the first GPU and each engine another; a single GPU is shared."""
-    count, transport = recipe.engine.count, recipe.weights.transport
-    if recipe.model.device == "cuda" and gpus == 0:
+def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
+    """How many to plan for. A check may be made on a smaller machine than the run."""
+    wanted, device = recipe.cluster.gpus, recipe.model.device
+    if device == "cpu":
+        return 0
+    if wanted and wanted > visible and not checking:
+        remedy = "lower it" if visible else 'set model.device="cpu" to run without'
+        raise InputError(f"cluster.gpus={wanted}, but torch sees {visible}; {remedy}")
+    if device == "cuda" and not (wanted or visible):
         raise InputError('model.device is "cuda", but torch sees no GPU; set it to "cpu"')
-    if recipe.model.device == "cpu" or gpus == 0:
-        return "cpu", ("cpu",) * count, transport or "collective"
-    if gpus == 1 and count == 1:
-        if transport == "collective":
-            raise InputError(
-                'weights.transport="collective" needs two GPUs, since NCCL refuses two ranks on '
-                'one; set it to "file"'
-            )
-        return "cuda:0", ("cuda:0",), "file"
-    if count + 1 > gpus:
+    return wanted or visible
+
+
+def assign_devices(
+    ranks: int, engines: Sequence[EnginePlan], gpus: int
+) -> tuple[Devices, tuple[Devices, ...]]:
+    """The trainer takes the first GPUs and the engines the next; a single GPU is shared."""
+    needs = [0 if each.url else each.tensor_parallel for each in engines]
+    if gpus == 0:
+        if max(needs) > 1:
+            raise InputError("engine.tensor_parallel must be 1 without GPUs")
+        return ("cpu",) * ranks, tuple(("cpu",) * need for need in needs)
+    if gpus == ranks == sum(needs) == 1:
+        return ("cuda:0",), tuple(("cuda:0",) * need for need in needs)
+    if ranks + sum(needs) > gpus:
         raise InputError(
-            f"engine.count={count} needs {count + 1} GPUs with the trainer's, and there are "
-            f"{gpus}; set it to {max(1, gpus - 1)}"
+            f"the run needs {ranks + sum(needs)} GPUs and has {gpus}: {ranks} for train.ranks and "
+            f"{sum(needs)} for engine.count times engine.tensor_parallel; lower one of them"
         )
-    engines = tuple(f"cuda:{index + 1}" for index in range(count))
-    return "cuda:0", engines, transport or "collective"
+    free = (f"cuda:{index}" for index in range(gpus))
+    return tuple(islice(free, ranks)), tuple(tuple(islice(free, need)) for need in needs)
+
+
+def threads_each(cores: int, roles: int) -> int:
+    """Twice a fair share: roles often wait for each other, and their threads sleep."""
+    return min(cores, max(1, 2 * cores // roles))

@@ -2,18 +2,30 @@
 
 import math
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 
-from tailrace.cluster.placement import place
+from tailrace.cluster.engine_plans import choose_transport, plan_engines
+from tailrace.cluster.memory import estimate_memory
+from tailrace.cluster.placement import assign_devices, count_gpus, threads_each
 from tailrace.cluster.preflight import check_reward
 from tailrace.core.config import EvalSetConfig, Recipe
 from tailrace.core.errors import InputError
-from tailrace.core.plan import EvalPlan, ModelPlan, Plan, PlanRequest
+from tailrace.core.plan import EnginePlan, EvalPlan, Memory, ModelPlan, Placement, Plan, PlanRequest
 from tailrace.core.processes import available_cores
 from tailrace.core.records import Sampling
-from tailrace.models.description import check_architecture, context_length, load_config, stop_ids
+from tailrace.engines.registry import engine_class
+from tailrace.models.description import (
+    architecture,
+    context_length,
+    head_size,
+    load_config,
+    skeleton,
+    stop_ids,
+)
+from tailrace.models.lora import plan_lora
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.datasets import Dataset
 from tailrace.rollout.prompts import Prompts
@@ -26,10 +38,17 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     recipe = request.recipe
     # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
     check_reward(recipe, call=request.thorough)
-    placement = place(recipe, torch.cuda.device_count(), available_cores())
-    on_cpu = placement.trainer == "cpu"
+    visible = torch.cuda.device_count()
+    gpus = count_gpus(recipe, visible, checking=request.thorough)
+    on_cpu = gpus == 0
+    engines = plan_engines(recipe, on_cpu)
+    placement, sends_adapter = _place(recipe, engines, gpus)
     config = load_config(request.folder, recipe.model.overrides)
-    check_architecture(config)
+    shape = skeleton(config)
+    if gpus <= visible:
+        for engine in dict.fromkeys(engines):
+            engine_class(engine.kind).check_installed(engine)
+    lora = plan_lora(recipe.lora, shape)
     tokenizer = Tokenizer(request.folder, recipe.data.chat)
     lengths = _Lengths(tokenizer, config, request.thorough)
     data = Dataset(recipe.data.train)
@@ -37,6 +56,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     evals = [_eval_plan(name, each, recipe, lengths) for name, each in recipe.eval_sets().items()]
     model = ModelPlan(
         folder=request.folder,
+        architecture=architecture(config),
         overrides=recipe.model.overrides,
         dtype=recipe.model.dtype or ("float32" if on_cpu else "bfloat16"),
         stop_ids=stop_ids(request.folder, config, tokenizer.end_id),
@@ -44,24 +64,65 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
         longest=lengths.overall,
     )
     epochs, steps = _duration(recipe, len(data))
+    tokens = _micro_batch_tokens(recipe, longest_trained, on_cpu)
+    memory = estimate_memory(shape, model, lora, recipe.train, tokens)
     return Plan(
         recipe=recipe,
         model=model,
+        lora=lora,
+        sends_adapter=sends_adapter,
+        engines=engines,
         placement=placement,
+        memory=memory,
+        warnings=tuple(_warnings(recipe, memory, gpus, visible)),
         evals=tuple(evals),
         rows=len(data),
         epochs=epochs,
         steps=steps,
-        lr=default_rate(config) if recipe.train.lr is None else recipe.train.lr,
+        lr=default_rate(config, lora is not None) if recipe.train.lr is None else recipe.train.lr,
         max_new_tokens=recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS,
-        micro_batch_tokens=_micro_batch_tokens(recipe, longest_trained, on_cpu),
-        max_sequences=recipe.engine.max_sequences or (64 if on_cpu else 256),
+        micro_batch_tokens=tokens,
+        attention=_attention(recipe, config, on_cpu),
     )
 
 
-def default_rate(config: Any) -> float:
+def _place(recipe: Recipe, engines: tuple[EnginePlan, ...], gpus: int) -> tuple[Placement, bool]:
+    trainers, devices = assign_devices(recipe.train.ranks, engines, gpus)
+    shares_gpu = gpus > 0 and trainers in devices
+    transport, sends_adapter = choose_transport(recipe, engines, shares_gpu)
+    threads = recipe.cluster.threads or threads_each(available_cores(), len(trainers + engines))
+    return Placement(trainers, devices, transport, threads), sends_adapter
+
+
+def _attention(recipe: Recipe, config: Any, on_cpu: bool) -> Literal["blocks", "flex"]:
+    if recipe.train.attention == "flex" and on_cpu:
+        raise InputError('train.attention="flex" needs a GPU; unset it')
+    # The smallest that the flex kernel takes.
+    return recipe.train.attention or ("blocks" if on_cpu or head_size(config) < 16 else "flex")
+
+
+def _warnings(recipe: Recipe, memory: Memory, gpus: int, visible: int) -> Iterator[str]:
+    if gpus > visible:
+        yield (
+            f"planned for cluster.gpus={gpus}, and this machine has {visible}; "
+            "whether the engines are installed was not checked"
+        )
+    elif gpus:
+        needed = memory.trainer + memory.reference * bool(recipe.algorithm.kl_coef)
+        needed += memory.weights * (gpus == 1)
+        total = torch.cuda.get_device_properties(0).total_memory
+        if needed > total:
+            yield (
+                f"the trainer's GPU may need {needed >> 30} GiB, and has {total >> 30}; "
+                "try train.activation_checkpointing, train.offload_optimizer, lora.rank or more "
+                "train.ranks"
+            )
+
+
+def default_rate(config: Any, lora: bool) -> float:
     """A power of the width through two rates that work: 2e-5 at 576, and 1e-6 at 4,096."""
-    return float(f"{2e-5 * (576 / config.get_text_config().hidden_size) ** 1.5:.2g}")
+    rate = 2e-5 * (576 / config.get_text_config().hidden_size) ** 1.5
+    return float(f"{rate * (10 if lora else 1):.2g}")
 
 
 def _duration(recipe: Recipe, rows: int) -> tuple[int | None, int]:

@@ -28,6 +28,7 @@ _COUNTERS = {
 }
 _STEP_GAUGES = {
     "reward_mean": "Mean reward of the latest step.",
+    "kl": "Estimated divergence from the reference policy in the latest step.",
     "entropy": "Mean negative log-probability of the latest step's tokens.",
     "clip_fraction": "Share of the latest step's tokens that were clipped.",
     "logprob_gap": "Mean difference between the trainer's and the engine's log-probabilities.",

@@ -8,6 +8,7 @@ from tailrace.core.plan import Launch, PlanRequest
 from tailrace.dataflow.service import run_coordinator
 from tailrace.dataflow.weights.sender import run_sender
 from tailrace.rollout.worker import run_worker
+from tailrace.training.reference import run_reference
 from tailrace.training.trainer import run_trainer
 
 ROLES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
@@ -15,6 +16,7 @@ ROLES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
     "coordinator": (Launch, run_coordinator),
     "rollout": (Launch, run_worker),
     "trainer": (Launch, run_trainer),
+    "reference": (Launch, run_reference),
     "sender": (Launch, run_sender),
 }
 """Each role's argument type, and its function of that argument and the role's index."""

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 from tailrace.cluster.forkserver import Exited
 from tailrace.cluster.local import LocalLauncher, exit_error
@@ -46,11 +45,17 @@ class Supervisor:
         After a signal or a failure, the trainer saves its weights if it can; then a failure is
         raised. A second signal raises Interrupted at once.
         """
-        engines = self._launch.plan.recipe.engine.count
-        roles = [("coordinator", 0), ("trainer", 0), ("sender", 0)]
+        plan = self._launch.plan
+        counts = {
+            "coordinator": 1,
+            "trainer": plan.recipe.train.ranks,
+            "reference": int(plan.recipe.algorithm.kl_coef > 0),
+            "sender": 1,
+            "rollout": len(plan.engines),
+        }
         with self._catching_signals(), closing(Link(self._launch.address, Peer("command"))) as link:
-            for role, index in roles + [("rollout", index) for index in range(engines)]:
-                log = self._log(role, index)
+            for role, index in ((role, n) for role, count in counts.items() for n in range(count)):
+                log = self._run_dir.log(role, index)
                 self._roles.append(self._launcher.start(role, index, self._launch, log))
             while True:
                 status = self._next_status(link)
@@ -88,7 +93,9 @@ class Supervisor:
             time.sleep(_CONSEQUENCES_S)
             exits += self._launcher.exits()
             first = min(exits, key=_consequence)
-            self._failure = self._failure or exit_error(first, self._log(first.role, first.index))
+            self._failure = self._failure or exit_error(
+                first, self._run_dir.log(first.role, first.index)
+            )
             if any(each.role in ("trainer", "coordinator") for each in exits):
                 raise self._failure
         if (self.signals or self._failure) and not self._stop_sent:
@@ -101,9 +108,6 @@ class Supervisor:
         if processes != self._listed:
             write_json(self._run_dir.processes, processes)
             self._listed = processes
-
-    def _log(self, role: str, index: int) -> Path:
-        return self._run_dir.logs / f"{role}-{index}.log"
 
     def _note_signal(self, number: int, _: object) -> None:
         # `timeout` and a closing shell deliver one request twice; a person takes longer.

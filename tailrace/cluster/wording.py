@@ -1,5 +1,9 @@
 """A plan, a step and a finished run as plain lines of text."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
+
 from tailrace.cluster.progress import Progress
 from tailrace.core.errors import shorten
 from tailrace.core.metrics import EvalMetrics, StepMetrics, Totals
@@ -19,17 +23,48 @@ def duration(seconds: float) -> str:
 
 def plan_lines(plan: Plan) -> list[str]:
     recipe, placement = plan.recipe, plan.placement
+    ranks = f"{recipe.train.ranks} trainer ranks" if recipe.train.ranks > 1 else "trainer"
+    roles = [f"{ranks} on {_listed(placement.trainers)}"]
+    if recipe.algorithm.kl_coef:
+        roles.append(f"reference on {placement.trainers[-1]}")
+    for kind, count in Counter(each.kind for each in plan.engines).items():
+        pairs = zip(plan.engines, placement.engines, strict=True)
+        places = [place for e, on in pairs if e.kind == kind for place in on or [str(e.url)]]
+        roles.append(f"{count} x {kind} engine on {_listed(places)}")
+    sent = "adapter" if plan.sends_adapter else "merged weights" if plan.lora else "weights"
+    lora = f", LoRA of rank {plan.lora.rank}" if plan.lora else ""
     return [
-        f"model    {recipe.model.name} ({plan.model.dtype})",
+        f"model    {recipe.model.name} ({plan.model.dtype}{lora})",
         f"data     {recipe.data.train}, {plan.rows:,} rows; reward {recipe.reward.fn}",
         *(f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals),
         f"train    {plan.steps:,} steps of {recipe.train.groups_per_step} prompts x "
         f"{recipe.rollout.group_size} samples, up to {plan.max_new_tokens} new tokens, "
         f"rate {plan.lr:g}, staleness bound {recipe.staleness.bound}",
-        f"roles    trainer on {placement.trainer}, {len(placement.engines)} x "
-        f"{recipe.engine.kind} engine on {', '.join(dict.fromkeys(placement.engines))}, "
-        f"weights by {placement.transport}",
+        f"roles    {'; '.join(roles)}; {sent} by {placement.transport}",
+        *(f"warning: {each}" for each in plan.warnings),
     ]
+
+
+def _listed(places: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(places))
+
+
+def memory_lines(plan: Plan) -> list[str]:
+    def size(count: float) -> str:
+        return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
+
+    memory = plan.memory
+    parts = [f"each trainer rank {size(memory.trainer)}"]
+    if plan.recipe.algorithm.kl_coef:
+        parts.append(f"the reference {size(memory.reference)}")
+    for engine in {(each.kind, each.tensor_parallel): each for each in plan.engines}.values():
+        copies = 2 if engine.kind == "builtin" and not plan.sends_adapter else 1
+        weights, sequence = copies * memory.weights, memory.sequence
+        parts.append(
+            f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)}, "
+            f"and {size(sequence / engine.tensor_parallel)} a sequence"
+        )
+    return [f"memory   estimated for GPUs: {'; '.join(parts)}"]
 
 
 def step_line(step: StepMetrics, steps: int) -> str:

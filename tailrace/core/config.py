@@ -7,6 +7,7 @@ is in `Plan`.
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import astuple
 
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Natural = Annotated[int, Meta(ge=0, le=10**9)]
@@ -34,6 +35,13 @@ class ModelConfig(Section, frozen=True):
     device: Literal["cpu", "cuda"] | None = None
     dtype: Precision | None = None
     overrides: dict[str, Any] = {}
+
+
+class LoraConfig(Section, frozen=True):
+    rank: Annotated[int, Meta(ge=0, le=512)] = 0
+    alpha: Positive | None = None
+    targets: tuple[Text, ...] = ()
+    merge_exports: bool = False
 
 
 class DataConfig(Section, frozen=True):
@@ -75,7 +83,13 @@ class TrainConfig(Section, frozen=True):
     micro_batch_tokens: Count | None = None
     logit_chunk_tokens: Count = 512
     skip_zero_advantage: bool = True
-    ranks: Literal[1] = 1
+    ranks: Processes = 1
+    shard_size: Processes | None = None
+    timeout_s: Seconds = 600.0
+    offload_optimizer: bool = False
+    offload_reference: bool = False
+    activation_checkpointing: bool = False
+    attention: Literal["blocks", "flex"] | None = None
     updates_per_step: Literal[1] = 1
 
 
@@ -86,6 +100,8 @@ class AlgorithmConfig(Section, frozen=True):
     clip_high: NonNegative = 0.2
     dual_clip: NonNegative = 3.0
     entropy_coef: float = 0.0
+    kl_coef: NonNegative = 0.0
+    kl_estimator: Literal["k2", "k3"] = "k3"
     filter: Literal["none", "equal_rewards"] = "none"
 
 
@@ -94,17 +110,27 @@ class StalenessConfig(Section, frozen=True):
     straggler: Literal["wait"] = "wait"
 
 
-class EngineConfig(Section, frozen=True):
-    kind: Literal["builtin"] = "builtin"
-    count: Processes = 1
-    on_update: OnUpdate = "keep"
+class EngineSetConfig(Section, frozen=True):
+    kind: Text = "builtin"
+    count: Processes | None = None
+    on_update: OnUpdate | None = None
     max_sequences: Size | None = None
     prefill_tokens: Count = 2048
+    python: Text | None = None
+    urls: tuple[Text, ...] = ()
+    tensor_parallel: Processes = 1
+    args: tuple[Text, ...] = ()
+    start_timeout_s: Seconds = 1800.0
+
+
+class EngineConfig(EngineSetConfig, frozen=True):
+    sets: dict[str, EngineSetConfig] = {}
 
 
 class WeightsConfig(Section, frozen=True):
     transport: Transport | None = None
     timeout_s: Seconds = 300.0
+    verify: bool = True
 
 
 class EvalSettings(Section, frozen=True, kw_only=True):
@@ -128,6 +154,7 @@ class EvalConfig(EvalSettings, frozen=True):
 
 class ClusterConfig(Section, frozen=True):
     launcher: Literal["local"] = "local"
+    gpus: Processes | None = None
     threads: Processes | None = None
 
 
@@ -147,6 +174,7 @@ class Recipe(Section, frozen=True):
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig
+    lora: LoraConfig = field(default_factory=LoraConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
@@ -162,6 +190,11 @@ class Recipe(Section, frozen=True):
         """Every evaluation set by name. `data.eval` is the set named "eval"."""
         first = {"eval": EvalSetConfig(self.data.eval)} if self.data.eval else {}
         return first | self.eval.sets
+
+    def engine_sets(self) -> dict[str, EngineSetConfig]:
+        """Every set of engines, by the prefix of its keys. The `engine` section is the first."""
+        first = EngineSetConfig(*astuple(self.engine)[:-1])
+        return {"engine": first} | {f"engine.sets.{n}": s for n, s in self.engine.sets.items()}
 
 
 def conflict(recipe: Recipe) -> str | None:
@@ -181,6 +214,15 @@ def conflict(recipe: Recipe) -> str | None:
         ),
         'train.min_lr_ratio has no effect: set train.schedule to "linear" or "cosine"': (
             train.min_lr_ratio > 0 and train.schedule == "constant"
+        ),
+        f"train.shard_size must divide train.ranks={train.ranks}": (
+            train.ranks % (train.shard_size or 1) != 0
+        ),
+        "train.offload_reference has no effect: without algorithm.kl_coef there is no reference": (
+            train.offload_reference and not recipe.algorithm.kl_coef
+        ),
+        "the [lora] settings have no effect: set lora.rank": (
+            not recipe.lora.rank and recipe.lora != LoraConfig()
         ),
         "eval.sets.eval has the name that data.eval takes: rename the set": (
             recipe.data.eval is not None and "eval" in recipe.eval.sets

@@ -14,6 +14,7 @@ class UpdateMetrics(Struct, frozen=True, kw_only=True):
     grad_norm: float | None
     lr: float
     entropy: float | None
+    kl: float | None
     clip_fraction: float
     logprob_gap: float | None
     computed_tokens: int

@@ -1,15 +1,22 @@
 """A checked recipe with every open value settled. It is all that a role is told."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from tailrace.core.config import Precision, Recipe, Transport
-from tailrace.core.records import Sampling
+from tailrace.core.config import OnUpdate, Precision, Recipe, Transport
+from tailrace.core.records import Sampling, Wire
+
+
+class LoraPlan(Struct, frozen=True):
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
 
 
 class ModelPlan(Struct, frozen=True):
     folder: str
+    architecture: str
     overrides: dict[str, Any]
     dtype: Precision
     """The precision of computation. Master weights are always fp32."""
@@ -31,18 +38,70 @@ class EvalPlan(Struct, frozen=True):
     pass_reward: float
 
 
+class Abilities(Struct, frozen=True, kw_only=True):
+    """What a kind of engine can do. The defaults ask the least of it."""
+
+    on_update: tuple[OnUpdate, ...] = ("recompute",)
+    """The modes that it does safely; the first is the default."""
+    broadcast: Wire | None = None
+    """Without one it takes only files. With a server's, `fetch` already serves the version."""
+    adapters: tuple[Transport, ...] = ()
+    """How it takes a LoRA adapter alone. Otherwise it is sent merged weights."""
+    temperatures: tuple[float, float] = (0.0, 1e6)
+    """The range that it samples at exactly. It must also take 0."""
+    starts_loaded: bool = True
+    """It serves version 0 after `start`. Otherwise that version is sent like any other."""
+    settings: tuple[str, ...] = ()
+    """Which of `python`, `urls`, `tensor_parallel` and `args` it obeys."""
+
+
+class EnginePlan(Struct, frozen=True, kw_only=True):
+    """One engine, with the settings of its set."""
+
+    kind: str
+    abilities: Abilities
+    on_update: OnUpdate
+    max_sequences: int
+    prefill_tokens: int = 2048
+    python: str | None = None
+    url: str | None = None
+    """Of a running server to attach to."""
+    tensor_parallel: int = 1
+    args: tuple[str, ...] = ()
+    start_timeout_s: float = 1800.0
+
+
 class Placement(Struct, frozen=True):
-    trainer: str
-    engines: tuple[str, ...]
+    trainers: tuple[str, ...]
+    """The device of each rank. The sender shares the first, and the reference policy the last."""
+    engines: tuple[tuple[str, ...], ...]
+    """The devices of each engine; none for a server that is already running."""
     transport: Transport
     threads: int
-    """Of the trainer and of each engine."""
+    """Of each trainer rank and of each engine."""
+
+
+class Memory(Struct, frozen=True):
+    """Estimates of the bytes needed on one device."""
+
+    trainer: int
+    reference: int
+    weights: int
+    """One copy, in the precision of computation."""
+    sequence: int
+    """The keys and values of the longest sequence."""
 
 
 class Plan(Struct, frozen=True):
     recipe: Recipe
     model: ModelPlan
+    lora: LoraPlan | None
+    sends_adapter: bool
+    """Only the LoRA adapter goes to the engines, not the weights with it merged."""
+    engines: tuple[EnginePlan, ...]
     placement: Placement
+    memory: Memory
+    warnings: tuple[str, ...]
     evals: tuple[EvalPlan, ...]
     rows: int
     epochs: int | None
@@ -52,14 +111,14 @@ class Plan(Struct, frozen=True):
     lr: float
     max_new_tokens: int
     micro_batch_tokens: int
-    max_sequences: int
+    attention: Literal["blocks", "flex"]
 
 
 class PlanRequest(Struct, frozen=True):
     recipe: Recipe
     folder: str
     thorough: bool
-    """Try the reward, and tokenize every prompt however long it takes."""
+    """Only check: try the reward, tokenize every prompt, and allow for another machine's GPUs."""
 
 
 class Launch(Struct, frozen=True):
@@ -67,5 +126,7 @@ class Launch(Struct, frozen=True):
 
     plan: Plan
     address: str
+    scratch: str
+    """A short path to a private folder, which goes with the run."""
     run_dir: str
     started_at: float

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import signal
+import time
 from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_TRACKERS_S = 2.0
 
 _may_fork = False
 
@@ -41,10 +43,25 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
         descendants = psutil.Process(pid).children(recursive=True)
     except psutil.NoSuchProcess:
         return []
-    for process in descendants:
+    kill_all(descendants)
+    return descendants
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    """Python's resource trackers go last, since they free the shared memory that the rest held."""
+    deadline = time.monotonic() + _TRACKERS_S
+    for process in sorted(processes, key=_is_resource_tracker):
+        while _is_resource_tracker(process) and time.monotonic() < deadline:
+            time.sleep(0.01)
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    return descendants
+
+
+def _is_resource_tracker(process: psutil.Process) -> bool:
+    try:
+        return "multiprocessing.resource_tracker" in "".join(process.cmdline())
+    except psutil.Error:
+        return False
 
 
 def allow_fork() -> None:

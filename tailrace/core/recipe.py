@@ -53,7 +53,7 @@ def _find(path: Path) -> Path:
     package = Path(__file__).parents[1]
     # The second folder is where a checkout keeps them.
     shipped = [folder / "recipes" / f"{path}.toml" for folder in (package, package.parent)]
-    for candidate in [path, *(shipped if str(path).isidentifier() else [])]:
+    for candidate in [path, *(shipped if path.name == str(path) else [])]:
         if candidate.exists() and not candidate.is_dir():
             return candidate
     raise InputError(f"recipe {path}: no such file")
@@ -136,6 +136,8 @@ def _anchor(key: str, value: str, base: Path) -> str:
         is_path = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110
     elif key == "reward.fn":
         is_path = value.rsplit(":", 1)[0].endswith(".py")
+    elif fnmatchcase(key, "engine*.python"):
+        is_path = "/" in value
     elif key in ("data.train", "data.eval") or fnmatchcase(key, "eval.sets.*.data"):
         is_path = value not in TASKS
     else:

@@ -10,6 +10,8 @@ POLICY = "policy"
 """The name of a run's policy."""
 
 FailureKind = Literal["error", "timeout", "crash"]
+Wire = Literal["flat", "sglang", "vllm"]
+"""A broadcast protocol: Tailrace's own, or a server's."""
 
 
 class Payload:
@@ -56,6 +58,8 @@ class Trajectory(Struct):
     policy: str
     prompt: Payload
     segments: list[Segment] = []
+    reference: Payload | None = None
+    """The reference policy's log-probabilities of the policy's tokens, once they are known."""
 
     def tokens(self) -> list[int]:
         return [token for segment in self.segments for token in segment.tokens.ids()]
@@ -113,6 +117,8 @@ class Group(Struct):
     id: int
     row: int
     episodes: list[Episode]
+    engine: int = 0
+    """The last one that it was assigned to."""
 
 
 class Sample(Struct, frozen=True):
@@ -149,15 +155,28 @@ class WeightLayout(Struct, frozen=True):
 
 
 class FileSource(Struct, frozen=True, tag="file"):
+    """A folder that `transformers` loads, or peft if only an adapter is sent."""
+
     path: str
 
 
 class BroadcastSource(Struct, frozen=True, tag="collective"):
-    """Where to meet the sender, which is rank 0. Engine `i` is rank `i + 1`."""
+    """Where to meet the sender, which is rank 0. The engine's workers start at `rank`."""
 
     host: str
     port: int
     world_size: int
+    rank: int
+    backend: Literal["gloo", "nccl"]
+    nccl_id: bytes | None = None
+    """For vLLM, whose NCCL group meets without a store."""
+
+
+class Probe(Struct, frozen=True):
+    """What a version should answer: the likeliest next tokens, with log-probabilities."""
+
+    prompts: list[list[int]]
+    expected: list[dict[int, float]]
 
 
 class WeightUpdate(Struct, frozen=True):
@@ -167,3 +186,5 @@ class WeightUpdate(Struct, frozen=True):
     layout: WeightLayout
     checksum: int
     source: FileSource | BroadcastSource
+    probe: Probe | None = None
+    """Comes with the first versions, for an engine that cannot compare the checksum."""

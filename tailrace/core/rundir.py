@@ -31,6 +31,9 @@ class RunDir:
     def export(self, version: int) -> Path:
         return self.exports / f"version-{version}"
 
+    def log(self, role: str, index: int) -> Path:
+        return self.logs / f"{role}-{index}.log"
+
     def weights_of(self, version: int) -> Path:
         """Where a run that ended at `version` has its weights."""
         return self.final if self.final.exists() else self.export(version)

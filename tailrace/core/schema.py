@@ -117,6 +117,9 @@ def _fits(value: Any, kind: inspect.Type) -> tuple[bool, str]:
         fits = isinstance(value, list | tuple) and len(value) == size
         fits = fits and all(_fits(each, item)[0] for each in value)
         return fits, f"a list of {size} values, each {_fits(None, item)[1]}"
+    if isinstance(kind, inspect.VarTupleType):
+        fits = isinstance(value, list | tuple) and all(_fits(v, kind.item_type)[0] for v in value)
+        return fits, 'a list of quoted texts, such as ["a", "b"]'
     if isinstance(kind, inspect.BoolType):
         return isinstance(value, bool), "true or false"
     if isinstance(kind, inspect.StrType):

@@ -3,7 +3,7 @@
 It has no socket and no clock; `service` supplies both.
 """
 
-from tailrace.core.metrics import Phase, RoleProcess, Status
+from tailrace.core.metrics import Phase, Status
 from tailrace.core.plan import Plan
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
@@ -15,7 +15,7 @@ from tailrace.staleness.sampler import Sampler
 from tailrace.staleness.store import Store
 from tailrace.staleness.versions import Versions
 
-TRAINER, SENDER = Peer("trainer"), Peer("sender")
+TRAINER, SENDER, REFERENCE = Peer("trainer"), Peer("sender"), Peer("reference")
 MAX_GROUPS_PER_LEASE = 256
 
 Outbox = list[tuple[Peer, m.Message]]
@@ -35,12 +35,19 @@ class Coordinator:
             steps=plan.steps,
         )
         self.store = Store(recipe.rollout.group_size)
-        self.versions = Versions(recipe.engine.count, {e.name: e.every for e in plan.evals})
+        self.versions = Versions(
+            [each.abilities for each in plan.engines],
+            plan.placement.transport,
+            {each.name: each.every for each in plan.evals},
+        )
         self.phase: Phase = "starting"
         self._journal = journal
-        self._workers = [Peer("rollout", index) for index in range(recipe.engine.count)]
+        self._workers = [Peer("rollout", index) for index in range(len(plan.engines))]
+        self._greetings: dict[int, m.WorkerReady] = {}
         self._activity = Activity(absent={SENDER, *self._workers})
-        self._engine_processes: list[RoleProcess] = []
+        self._start_timeout_s = max(
+            each.start_timeout_s * (not each.abilities.starts_loaded) for each in plan.engines
+        )
         self._staged: m.Staged | None = None
         self._stopping = self._export_ordered = False
         self._failure = ""
@@ -63,6 +70,8 @@ class Coordinator:
                 self._write(message)
             elif peer == TRAINER:
                 self._from_trainer(message)
+            elif peer == REFERENCE:
+                self._from_reference(message)
             else:
                 self._from_weight_path(peer, message)
         # Tokens change no decision, and are most of the traffic.
@@ -73,6 +82,9 @@ class Coordinator:
     def tick(self, now: float) -> Outbox:
         """Fails the run if nothing has moved for too long."""
         limit = self._recipe.run.stall_timeout_s
+        if self._activity.absent - {SENDER} and not self._stopping:
+            # A server may take longer to start than any stall, and has a deadline of its own.
+            limit += self._start_timeout_s
         if now - self._progress_at > limit and self.phase not in ("done", "stopped"):
             stage = holdup(self._activity, self.ledger, self.versions)
             self._fail(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {stage}")
@@ -104,7 +116,7 @@ class Coordinator:
             examples=self._journal.examples,
             first_examples=self._journal.first_examples,
             first_reward_failure=self._journal.first_reward_failure,
-            engines=self._engine_processes,
+            engines=[each for hello in self._greetings.values() for each in hello.processes],
         )
 
     # Events
@@ -148,6 +160,9 @@ class Coordinator:
     def _finish(self, group: int) -> None:
         if rejected := rejection(self.store[group], self._recipe.algorithm.filter):
             self._drop(group, rejected.reason, rejected.detail)
+        elif self._recipe.algorithm.kl_coef:
+            self.ledger.generated(group)
+            self._activity.reference.add(group, self.ledger.entries[group].deadline)
         else:
             self.ledger.finish(group)
 
@@ -165,8 +180,18 @@ class Coordinator:
                 f"first cause: {self._first_drop}"
             )
 
+    def _from_reference(self, message: m.Message) -> None:
+        if isinstance(message, m.Referred):
+            self.store.refer(message.group, message.logprobs)
+            self._activity.reference.done(message.group)
+            self.ledger.finish(message.group)
+        else:
+            self._activity.reference.pulled()
+
     def _from_trainer(self, message: m.Message) -> None:
         match message:
+            case m.Pull() if self.versions.unstaged == 0:
+                self._activity.trainer = "committed"
             case m.Pull():
                 self._activity.trainer = "pulling"
             case m.Commit(metrics):
@@ -185,14 +210,15 @@ class Coordinator:
 
     def _from_weight_path(self, peer: Peer, message: m.Message) -> None:
         match message:
-            case m.WorkerReady(slots, processes):
-                self.ledger.engine_joined(peer.number, 0, slots)
-                self._engine_processes += processes
+            case m.WorkerReady(slots):
+                self._greetings[peer.number] = message
                 self._activity.absent.discard(peer)
+                if self.versions.engines[peer.number].serving == 0:
+                    self.ledger.engine_joined(peer.number, 0, slots)
             case m.SenderReady():
                 self._activity.absent.discard(peer)
-            case m.Fetch():
-                self._outbox += [(worker, message) for worker in self._workers]
+            case m.Fetch(engine):
+                self._outbox.append((self._workers[engine], message))
             case m.Sent():
                 self.versions.sent()
             case m.Fetched(version):
@@ -201,6 +227,9 @@ class Coordinator:
                     self._journal.totals.weight_syncs += 1
                     self._journal.totals.weight_sync_s += self._now - self._send_began
             case m.Switched(version):
+                if self.versions.engines[peer.number].serving is None:
+                    slots = self._greetings[peer.number].slots
+                    self.ledger.engine_joined(peer.number, version, slots)
                 self.versions.switched(peer.number, version)
                 self.ledger.engine_switched(peer.number, version)
             case m.Evaluated(metrics, failed):
@@ -224,14 +253,19 @@ class Coordinator:
                 self._finish_run()
             else:
                 self._assign()
+                self._refer()
                 self._lease()
             self._move_weights()
 
     def _assign(self) -> None:
         for assignment in self.ledger.assign():
             group = self.store.open(assignment.group, assignment.row)
-            worker = self._workers[assignment.engine]
+            group.engine, worker = assignment.engine, self._workers[assignment.engine]
             self._outbox.append((worker, m.Assign(group, assignment.attempt)))
+
+    def _refer(self) -> None:
+        if groups := self._activity.reference.lease(MAX_GROUPS_PER_LEASE):
+            self._outbox.append((REFERENCE, m.Refer([self.store[group] for group in groups])))
 
     def _lease(self) -> None:
         if self._activity.trainer == "pulling":
@@ -242,15 +276,16 @@ class Coordinator:
                 self._outbox.append((TRAINER, m.Lease(self.ledger.version, groups, last)))
 
     def _move_weights(self) -> None:
-        for command in self.versions.advance():
-            worker = self._workers[command.engine]
+        for command in self.versions.advance(can_stage=self._activity.trainer == "committed"):
+            worker = self._workers[command.engines[0] if command.engines else 0]
             match command.kind:
                 case "stage":
                     self._answer_commit(wanted=True)
                 case "send":
                     assert self._staged is not None
                     self._send_began = self._now
-                    self._outbox.append((SENDER, self._staged))
+                    ranks = {engine: self._greetings[engine].ranks for engine in command.engines}
+                    self._outbox.append((SENDER, m.Send(self._staged, ranks)))
                 case "switch":
                     self._outbox.append((worker, m.Switch(command.version)))
                 case "evaluate":

@@ -133,6 +133,7 @@ def _group_line(group: Group, state: str) -> dict[str, object]:
     return {
         "group": group.id,
         "row": group.row,
+        "engine": group.engine,
         "state": state,
         "rewards": [episode.reward for episode in group.episodes],
         "tokens_by_version": dict(tokens),

@@ -7,6 +7,7 @@ from tailrace.core.records import (
     Group,
     Outcome,
     Payload,
+    Probe,
     Score,
     Segment,
     WeightLayout,
@@ -22,10 +23,11 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class WorkerReady(Message, frozen=True):
-    """The worker's engine serves version 0 and can run `slots` groups at once."""
+    """The worker's engine can run `slots` groups at once, and takes `ranks` of a broadcast."""
 
     slots: int
     processes: list[RoleProcess]
+    ranks: int = 1
 
 
 class Assign(Message, frozen=True):
@@ -89,11 +91,27 @@ class Load(Message, frozen=True):
     eval_tokens: int
 
 
+# The reference policy
+
+
+class Refer(Message, frozen=True):
+    """The answer to its `Pull`: whole groups whose reference log-probabilities are wanted."""
+
+    groups: list[Group]
+
+
+class Referred(Message, frozen=True):
+    """One array for each trajectory of the group, in order."""
+
+    group: int
+    logprobs: list[Payload]
+
+
 # The trainer
 
 
 class Pull(Message, frozen=True):
-    """The trainer is free. It is answered by one `Lease` or by `Export`."""
+    """A stage is free. The trainer is answered by one `Lease`, `Export` or, at first, `Stage`."""
 
 
 class Lease(Message, frozen=True):
@@ -126,6 +144,7 @@ class Staged(Message, frozen=True):
     version: int
     path: str
     layout: WeightLayout
+    probe: Probe | None = None
 
 
 class Export(Message, frozen=True):
@@ -145,14 +164,22 @@ class SenderReady(Message, frozen=True):
     pass
 
 
-class Fetch(Message, frozen=True):
-    """From the sender, passed on to every worker: the version can be received now."""
+class Send(Message, frozen=True):
+    """Deliver the staged version to these engines, each with its number of ranks."""
 
+    staged: Staged
+    engines: dict[int, int]
+
+
+class Fetch(Message, frozen=True):
+    """From the sender, passed on to the engine's worker: the version can be received now."""
+
+    engine: int
     update: WeightUpdate
 
 
 class Sent(Message, frozen=True):
-    """The staging buffer is free again."""
+    """One `Send` no longer needs the staging buffer."""
 
 
 class Fetched(Message, frozen=True):

@@ -6,6 +6,7 @@ from typing import Literal
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.messages import Load
 from tailrace.staleness.ledger import Ledger, State
+from tailrace.staleness.stage import StageQueue
 from tailrace.staleness.versions import Versions
 
 TrainerState = Literal[
@@ -20,6 +21,7 @@ class Activity:
     absent: set[Peer]
     trainer: TrainerState = "loading"
     loads: dict[int, Load] = field(default_factory=dict)
+    reference: StageQueue = field(default_factory=StageQueue)
 
     @property
     def scoring(self) -> int:
@@ -33,6 +35,8 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
         "trainer": _trainer(activity, ledger),
         "weights": _weights(versions),
     }
+    if activity.reference:
+        stages["reference"] = f"computing the log-probabilities of {len(activity.reference)} groups"
     if versions.evaluating:
         version = versions.engines[versions.evaluator].serving
         names = ", ".join(sorted(versions.evaluating))
@@ -49,6 +53,8 @@ def holdup(activity: Activity, ledger: Ledger, versions: Versions) -> str:
         stage = "trainer"
     elif activity.scoring and not decoding:
         stage = "reward"
+    elif activity.reference and not decoding:
+        stage = "reference"
     elif versions.evaluating:
         stage = "evaluation"
     elif versions.moving is not None and not decoding:
@@ -61,10 +67,12 @@ def holdup(activity: Activity, ledger: Ledger, versions: Versions) -> str:
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     if activity.absent:
         return f"waiting for {', '.join(sorted(map(str, activity.absent)))} to start"
-    if groups := ledger.counts[State.GENERATING]:
+    if groups := ledger.counts[State.GENERATING] - len(activity.reference):
         engines = [str(index) for index in range(len(versions.engines)) if ledger.running_on(index)]
         where = f"engine {', '.join(engines)}" if len(engines) < 5 else f"{len(engines)} engines"
         return f"generating {groups} groups on {where}"
+    if all(engine.serving is None for engine in versions.engines):
+        return "waiting for the first weights"
     if ledger.needs_engines:
         return "waiting for newer weights (at the staleness bound)"
     return "done"
@@ -87,5 +95,5 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
 def _weights(versions: Versions) -> str:
     if versions.moving is not None:
         return f"sending version {versions.moving}"
-    held = sorted({engine.serving for engine in versions.engines})
-    return f"engines hold version {', '.join(map(str, held))}"
+    held = sorted({engine.serving for engine in versions.engines if engine.serving is not None})
+    return f"engines hold version {', '.join(map(str, held))}" if held else "none sent yet"

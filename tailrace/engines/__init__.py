@@ -1,1 +1,19 @@
-"""The engine protocol and its implementations."""
+"""The engine protocol and its implementations. These names are what an adapter needs."""
+
+from tailrace.core.plan import Abilities, EnginePlan
+from tailrace.core.records import FileSource, Sampling, WeightUpdate
+from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
+
+__all__ = [
+    "Abilities",
+    "Chunk",
+    "Engine",
+    "EnginePlan",
+    "EngineSpec",
+    "FileSource",
+    "Health",
+    "Request",
+    "RequestError",
+    "Sampling",
+    "WeightUpdate",
+]

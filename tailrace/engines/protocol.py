@@ -1,29 +1,39 @@
 """What a rollout worker needs of an inference engine."""
 
+import asyncio
+from abc import abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from tailrace.core.config import OnUpdate
+from tailrace.core.config import WeightsConfig
 from tailrace.core.errors import RunError
-from tailrace.core.plan import ModelPlan
+from tailrace.core.plan import Abilities, EnginePlan, LoraPlan, ModelPlan
 from tailrace.core.records import Sampling, WeightUpdate
 
 End = Literal["stop", "length", "interrupted"]
 
 
-class EngineSpec(Struct, frozen=True):
+class EngineSpec(Struct, frozen=True, kw_only=True):
     index: int
+    engine: EnginePlan
     model: ModelPlan
-    device: str
-    shares_device: bool
-    """With the trainer."""
-    on_update: OnUpdate
-    max_sequences: int
-    prefill_tokens: int
-    weights_timeout_s: float
-    threads: int
+    lora: LoraPlan | None = None
+    """Set if updates hold only this adapter, over the weights in the model's folder."""
+    devices: tuple[str, ...]
+    """Such as "cpu" or "cuda:3"; none for a server that is already running."""
+    reserved_bytes: int = 0
+    """What other roles need of the engine's device."""
+    weights: WeightsConfig
+    """Its `transport` is the one in use."""
+    threads: int = 1
+    seed: int = 0
+    """For an engine that cannot use each request's own."""
+    scratch: str
+    """A private folder, which goes with the run."""
+    log: str
+    """A file for the output of the engine's processes."""
 
 
 class Request(Struct, frozen=True):
@@ -34,11 +44,19 @@ class Request(Struct, frozen=True):
     sampling: Sampling
     seed: int
 
+    def check(self, context: int) -> None:
+        if not self.ids or not 0 < self.max_new_tokens <= context - len(self.ids):
+            raise RequestError(
+                f"cannot add {self.max_new_tokens} tokens to {len(self.ids)} "
+                f"in a context of {context}"
+            )
+
 
 class Chunk(Struct, frozen=True):
     """Tokens of one version, each with its log-probability as sampled.
 
-    That is after temperature, top-k and top-p; at temperature 0, it is the model's own.
+    That is after temperature; at temperature 0, it is the model's own. Under top-k or top-p,
+    which only evaluation uses, it may be from before or after the cut.
     Exactly the last chunk of a request has an `end`, and may have no tokens.
     """
 
@@ -49,10 +67,11 @@ class Chunk(Struct, frozen=True):
 
 
 class Health(Struct, frozen=True):
-    version: int = 0
+    version: int | None = 0
     running: int = 0
     queued: int = 0
-    decode_steps: int = 0
+    work_done: int = 0
+    """Rises whenever tokens are made, so that a slow engine is told from a stalled one."""
 
 
 class RequestError(RunError):
@@ -60,27 +79,54 @@ class RequestError(RunError):
 
 
 class Engine(Protocol):
-    async def start(self) -> None:
-        """Returns when the engine serves version 0."""
+    """Subclass it to inherit the optional methods, which are those that are not abstract."""
 
+    abilities: ClassVar[Abilities] = Abilities()
+
+    def __init__(self, spec: EngineSpec) -> None:
+        """Called in a new process, before its event loop starts."""
+
+    @classmethod
+    def check_installed(cls, engine: EnginePlan) -> None:
+        """Raises InputError, with the remedy, if this machine cannot start the engine."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Returns when the engine serves version 0, or else can fetch it."""
+
+    @abstractmethod
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Streams the answer. Closing the stream early cancels the request."""
 
+    @abstractmethod
     async def interrupt(self) -> None:
         """Ends every running and queued request as "interrupted"."""
 
+    @abstractmethod
     async def fetch(self, update: WeightUpdate) -> None:
-        """Receives and verifies a version, while still serving the one before."""
+        """Receives and verifies a version, while still serving the one before.
 
+        Only on a server's wire may it serve the new one at once.
+        """
+
+    @abstractmethod
     async def switch(self, version: int) -> None:
         """Serves the fetched version from now on."""
 
+    @abstractmethod
     def health(self) -> Health: ...
 
     def pids(self) -> list[int]:
         """The processes that the engine runs on this host."""
+        return []
+
+    def ranks(self) -> int:
+        """How many of its workers join a broadcast."""
+        return 1
 
     async def watch(self) -> None:
         """Raises when the engine has failed for good, and never returns."""
+        await asyncio.Event().wait()
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Ends what the engine started. In a run its processes are killed instead."""

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from tailrace.core.errors import InputError, describe
-from tailrace.core.plan import ModelPlan
+from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.models.description import load_config, refusal
+from tailrace.models.lora import add_adapter, published_name
 
 _NAME = "tailrace"
 _UNSERVED_ARGUMENTS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
@@ -66,11 +67,19 @@ AttentionInterface.register(_NAME, _attend)
 
 
 class Decoder:
-    def __init__(self, plan: ModelPlan, device: torch.device, dtype: str) -> None:
+    def __init__(
+        self, plan: ModelPlan, device: torch.device, dtype: str | None, lora: LoraPlan | None = None
+    ) -> None:
+        """Loads `model` on the host, for the caller to move to `device` whole or in shards.
+
+        Without a `dtype`, the weights stay as the files have them, and share their memory.
+        """
         self.device = device
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self.model: Any = _load(plan, dtype).to(device)
+        self.model: Any = _load(plan, dtype)
+        if lora:
+            add_adapter(self.model, lora)
         self._config = self.model.config.get_text_config()
         self._longest = plan.longest
         self._body, self._head = self.model.base_model, self.model.get_output_embeddings()
@@ -82,7 +91,9 @@ class Decoder:
         self.model.set_attn_implementation(_NAME)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return dict(self.model.named_parameters())
+        """Those that learn, under the names by which they are sent."""
+        named = self.model.named_parameters()
+        return {published_name(name): each for name, each in named if each.requires_grad}
 
     def hidden(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """`[tokens]` ids and positions to `[tokens, width]`."""
@@ -128,7 +139,7 @@ class Decoder:
         if not expected.isfinite().all():
             raise InputError("model.name: the model's own output is not finite")
         gap = (got - expected).square().mean().sqrt()
-        tolerance = 3e-4 if self.model.dtype == torch.float32 else 0.2
+        tolerance = 3e-4 if output.logits.dtype == torch.float32 else 0.2
         if not gap <= tolerance * expected.std() + 1e-6:
             reason = f"packed, its log-probabilities differ from those of transformers by {gap:.2g}"
             raise refusal(self.model.config, reason)
@@ -151,13 +162,14 @@ class Decoder:
             raise NotImplementedError("it does not tell its attention about its sliding window")
 
 
-def _load(plan: ModelPlan, dtype: str) -> Any:
+def _load(plan: ModelPlan, dtype: str | None) -> Any:
     config = load_config(plan.folder, plan.overrides)
+    config.dtype = None  # "auto" then asks the files, which a config may misdescribe.
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             plan.folder,
             config=config,
-            dtype=getattr(torch, dtype),
+            dtype=getattr(torch, dtype) if dtype else "auto",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

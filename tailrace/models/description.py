@@ -50,18 +50,30 @@ def _override(
             values[key] = value
 
 
+def changed_settings(folder: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of the config that `overrides` change, whole and under the config's own names."""
+    before, after = (load_config(folder, each).to_dict() for each in ({}, overrides))
+    return {k: v for k, v in after.items() if before.get(k) != v and not k.startswith("_")}
+
+
+def architecture(config: Any) -> str:
+    return f"{(config.architectures or [type(config).__name__])[0]} ({config.model_type})"
+
+
 def refusal(config: Any, reason: str) -> InputError:
-    name = (config.architectures or [type(config).__name__])[0]
-    return InputError(f"model.name: {name} ({config.model_type}) is not supported: {reason}")
+    return InputError(f"model.name: {architecture(config)} is not supported: {reason}")
 
 
-def check_architecture(config: Any) -> None:
-    """Refuses what the config alone shows to be unservable. `Decoder.verify` catches the rest."""
+def skeleton(config: Any) -> Any:
+    """The model without weights.
+
+    Refuses what the config alone shows to be unservable. `Decoder.verify` catches the rest.
+    """
     if reason := _obstacle(config):
         raise refusal(config, reason)
     try:
         with torch.device("meta"):
-            AutoModelForCausalLM.from_config(config)
+            return AutoModelForCausalLM.from_config(config)
     except Exception as error:
         raise InputError(f"model: its config builds no model: {describe(error)}") from None
 
@@ -87,6 +99,18 @@ def _obstacle(config: Any) -> str | None:
                 f"its {parameters['rope_type']} position scaling depends on the rest of the batch"
             )
     return None
+
+
+def layers_of(model: Any) -> list[torch.nn.Module]:
+    """The repeated blocks: the units of sharding and of activation checkpointing."""
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+    return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters())))
+
+
+def head_size(config: Any) -> int:
+    text = config.get_text_config()
+    size: int = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    return size
 
 
 def context_length(config: Any) -> int:

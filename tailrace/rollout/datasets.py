@@ -91,6 +91,8 @@ class Dataset:
             raise self.error(index, f"not JSON ({cause}); write one object a line") from None
         except (ValueError, RecursionError) as error:
             raise self.error(index, describe(error)) from None
+        if isinstance(row, dict) and "prompt" not in row and "question" in row:
+            row["prompt"] = row["question"]  # As in GSM8K.
         if problem := _problem(row):
             raise self.error(index, problem)
         checked: Row = row

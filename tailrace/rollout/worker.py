@@ -3,15 +3,20 @@
 import asyncio
 import socket
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import EvalPlan, Launch, Plan
 from tailrace.core.records import Sampling, WeightUpdate
+from tailrace.core.rundir import RunDir
+from tailrace.core.seeds import derive_seed
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import AsyncLink, Peer
-from tailrace.engines.builtin.adapter import BuiltinEngine
 from tailrace.engines.protocol import Engine, EngineSpec
+from tailrace.engines.registry import engine_class
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.datasets import Dataset
 from tailrace.rollout.episodes import GroupRunner, SingleTurn
@@ -25,7 +30,7 @@ REPORT_EVERY_S = 0.25
 
 
 def run_worker(launch: Launch, index: int) -> None:
-    engine = BuiltinEngine(engine_spec(launch.plan, index))
+    engine = engine_class(launch.plan.engines[index].kind)(engine_spec(launch, index))
 
     async def serve() -> None:
         link = AsyncLink(launch.address, Peer("rollout", index))
@@ -34,17 +39,24 @@ def run_worker(launch: Launch, index: int) -> None:
     asyncio.run(serve())
 
 
-def engine_spec(plan: Plan, index: int) -> EngineSpec:
+def engine_spec(launch: Launch, index: int) -> EngineSpec:
+    plan, placement = launch.plan, launch.plan.placement
+    shared = placement.trainers[0] in placement.engines[index]
+    others = plan.memory.trainer + plan.memory.reference * bool(plan.recipe.algorithm.kl_coef)
+    scratch = Path(launch.scratch, f"e{index}")
+    scratch.mkdir(exist_ok=True)
     return EngineSpec(
         index=index,
+        engine=plan.engines[index],
         model=plan.model,
-        device=plan.placement.engines[index],
-        shares_device=plan.placement.engines[index] == plan.placement.trainer,
-        on_update=plan.recipe.engine.on_update,
-        max_sequences=plan.max_sequences,
-        prefill_tokens=plan.recipe.engine.prefill_tokens,
-        weights_timeout_s=plan.recipe.weights.timeout_s,
-        threads=plan.placement.threads,
+        lora=plan.lora if plan.sends_adapter else None,
+        devices=placement.engines[index],
+        reserved_bytes=others if shared else 0,
+        weights=replace(plan.recipe.weights, transport=placement.transport),
+        threads=placement.threads,
+        seed=derive_seed(plan.recipe.run.seed, "engine", index),
+        scratch=str(scratch),
+        log=str(RunDir(launch.run_dir).log("engine", index)),
     )
 
 
@@ -52,6 +64,7 @@ class Worker:
     def __init__(self, plan: Plan, index: int, engine: Engine, link: AsyncLink) -> None:
         recipe = plan.recipe
         self._plan, self._index, self._engine, self._link = plan, index, engine, link
+        self._max_sequences = plan.engines[index].max_sequences
         self._tokenizer = Tokenizer(plan.model.folder, recipe.data.chat)
         self._rewards = RewardPool(recipe.reward)
         self._episode = SingleTurn(self._tokenizer, self._rewards)
@@ -83,7 +96,7 @@ class Worker:
         match message:
             case m.Assign():
                 return self._groups.run(message)
-            case m.Fetch(update):
+            case m.Fetch(_, update):
                 return self._fetch(update)
             case m.Switch(version):
                 return self._switch(version)
@@ -101,7 +114,7 @@ class Worker:
 
     async def _evaluate(self, version: int, sets: tuple[str, ...]) -> None:
         for name in sets:
-            result = await self._evaluations[name].run(version, self._plan.max_sequences)
+            result = await self._evaluations[name].run(version, self._max_sequences)
             await self._link.send(self._load())
             await self._link.send(result)
 
@@ -113,15 +126,15 @@ class Worker:
     def _load(self) -> m.Load:
         health, scoring = self._engine.health(), self._rewards.pending
         tokens = sum(each.generated_tokens for each in self._evaluations.values())
-        done = health.decode_steps + self._rewards.scored
+        done = health.work_done + self._rewards.scored
         return m.Load(health.running, health.queued, scoring, done, tokens)
 
     def _greeting(self) -> m.WorkerReady:
         # Twice what the engine runs at once, so that it stays full while groups are being scored.
-        slots = -(-2 * self._plan.max_sequences // self._plan.recipe.rollout.group_size)
+        slots = -(-2 * self._max_sequences // self._plan.recipe.rollout.group_size)
         host = socket.gethostname()
         processes = [RoleProcess("engine", self._index, pid, host) for pid in self._engine.pids()]
-        return m.WorkerReady(slots, processes)
+        return m.WorkerReady(slots, processes, self._engine.ranks())
 
     def _generator(self, sampling: Sampling, max_new_tokens: int) -> Generator:
         segment_tokens = self._plan.recipe.rollout.segment_tokens

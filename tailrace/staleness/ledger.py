@@ -81,7 +81,7 @@ class Ledger:
         self._engines[engine].version = version
 
     def running_on(self, engine: int) -> int:
-        return self._engines[engine].running
+        return self._engines[engine].running if engine in self._engines else 0
 
     # Generation
 
@@ -102,13 +102,18 @@ class Ledger:
     def accepts(self, group: int, attempt: int) -> bool:
         """Whether a worker that holds this attempt may still write to the group."""
         entry = self.entries.get(group)
-        return entry is not None and entry.state is State.GENERATING and entry.attempt == attempt
+        return entry is not None and entry.engine is not None and entry.attempt == attempt
+
+    def generated(self, group: int) -> None:
+        """A group frees its engine, but is not ready until a later stage has had it."""
+        self._leave_engine(group)
+        self.drops_in_a_row = 0
 
     def finish(self, group: int) -> None:
-        """A generating group is whole and scored."""
-        self._leave_engine(group)
+        """A generating group has all that training needs."""
+        if self.entries[group].engine is not None:
+            self.generated(group)
         self._enqueue(group, State.READY)
-        self.drops_in_a_row = 0
 
     def interrupt(self, group: int) -> None:
         """A generating group lost its engine. It keeps its deadline and its place."""

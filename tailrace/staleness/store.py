@@ -44,6 +44,13 @@ class Store:
         self._unscored[group] -= 1
         return True
 
+    def refer(self, group: int, logprobs: list[Payload]) -> None:
+        """Stores the reference policy's log-probabilities, one array for each trajectory."""
+        episodes = self._groups[group].episodes
+        trajectories = [each for episode in episodes for each in episode.trajectories]
+        for trajectory, values in zip(trajectories, logprobs, strict=True):
+            trajectory.reference = values
+
     def is_whole(self, group: int) -> bool:
         return self._unscored[group] == 0
 

@@ -6,24 +6,45 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from tailrace.core.plan import ModelPlan
+from tailrace.core.plan import Plan
 from tailrace.core.records import Group
-from tailrace.models.decoder import Decoder
+from tailrace.models.lora import adapter_config, is_transposed
 from tailrace.models.tokenizer import Tokenizer
+from tailrace.training.network import Network
 
 
 class Exporter:
-    def __init__(self, decoder: Decoder, plan: ModelPlan) -> None:
-        self._model, self._plan = decoder.model, plan
-        self._tokenizer = Tokenizer(plan.folder)
+    def __init__(self, network: Network, plan: Plan) -> None:
+        self._network, self._model, self._plan = network, network.decoder.model, plan.model
+        self._base = plan.recipe.model.name
+        # An adapter names its base model, which would be loaded without the overrides.
+        self._merged = not plan.lora or plan.recipe.lora.merge_exports or bool(plan.model.overrides)
+        self._tokenizer = Tokenizer(plan.model.folder)
         # transformers loads generation configs that it refuses to save, so ours is written below.
         self._model.generation_config = GenerationConfig()
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path | None) -> None:
+        """Every rank must call it; all but one without a folder."""
+        whole = self._network.weights(self._merged, torch.float32)
+        tensors = {name: each.to("cpu", torch.float32) for name, each in whole if folder}
+        if folder is None:
+            return
         shutil.rmtree(folder, ignore_errors=True)
-        self._model.save_pretrained(folder)
+        if self._merged:
+            buffers = dict(self._model.named_buffers())
+            saved = {
+                name: buffers[name].cpu() for name in self._model.state_dict() if name in buffers
+            }
+            self._model.save_pretrained(folder, state_dict=tensors | saved)
+        else:
+            assert self._network.lora
+            config = adapter_config(self._network.lora, self._base, is_transposed(self._model))
+            config.save_pretrained(str(folder))
+            save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         self._tokenizer.inner.save_pretrained(folder)
         original = Path(self._plan.folder, "generation_config.json")
         settings = json.loads(original.read_bytes()) if original.is_file() else {}

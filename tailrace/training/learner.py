@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,78 +11,93 @@ from tailrace.core.errors import RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import Plan
 from tailrace.core.records import Group, Trajectory
-from tailrace.models.decoder import Decoder
 from tailrace.training.advantages import grpo
-from tailrace.training.logprobs import Scorer, pack_hidden
-from tailrace.training.losses import ppo
+from tailrace.training.losses import kl, ppo
+from tailrace.training.network import Network
 from tailrace.training.optimizer import Optimizer, rate_factor
-from tailrace.training.packing import Pack, Sequence, pack
+from tailrace.training.packing import Pack, Sequence, pack, share_out
+from tailrace.training.team import Team
 
 MAX_NONFINITE_IN_A_ROW = 10
 
 
 @dataclass(slots=True)
 class _Sums:
-    tokens: int = 0
-    sampled_logprob: float = 0.0
-    scored_tokens: int = 0
-    packed_tokens: int = 0
-    micro_batches: int = 0
+    """Of one rank's micro-batches."""
+
+    scored_tokens: float = 0
+    packed_tokens: float = 0
+    micro_batches: float = 0
     loss: float = 0.0
     clipped: float = 0.0
     gap: float = 0.0
+    kl: float = 0.0
     seconds: float = 0.0
 
 
 class Learner:
-    def __init__(self, plan: Plan) -> None:
+    """Every rank makes the same calls, with the same groups."""
+
+    def __init__(self, plan: Plan, team: Team | None = None) -> None:
         recipe = plan.recipe
         self.version = 0
-        self.decoder = Decoder(plan.model, torch.device(plan.placement.trainer), "float32")
-        self.decoder.verify(self._probe)
+        self._team = team or Team(torch.device(plan.placement.trainers[0]))
+        self.network = Network(plan, self._team)
         self._plan, self._algorithm = plan, recipe.algorithm
-        entropy = recipe.algorithm.entropy_coef != 0
-        self._skip = recipe.train.skip_zero_advantage and not entropy
-        chunk_tokens = recipe.train.logit_chunk_tokens
-        self._scorer = Scorer(self.decoder, recipe.rollout.temperature, chunk_tokens, entropy)
-        self._optimizer = Optimizer(self.decoder.parameters().values(), recipe.train)
+        other_terms = self._algorithm.entropy_coef or self._algorithm.kl_coef
+        self._skip = recipe.train.skip_zero_advantage and not other_terms
+        self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._team)
         self._sums = _Sums()
+        self._tokens, self._sampled_logprob = 0, 0.0
         self._nonfinite_in_a_row = 0
 
-    def micro_batches(self, groups: Iterable[Group]) -> Iterator[Pack]:
-        """Counts the groups into the step, and returns what must go through `backward`."""
+    def micro_batches(self, groups: Iterable[Group]) -> Iterator[Pack | None]:
+        """Counts the groups into the step, and returns what this rank must pass to `backward`."""
         sequences = [sequence for group in groups for sequence in self._sequences(group)]
-        self._sums.tokens += sum(len(each.trained) for each in sequences)
-        self._sums.sampled_logprob += sum(float(each.logprobs.sum()) for each in sequences)
+        self._tokens += sum(len(each.trained) for each in sequences)
+        self._sampled_logprob += sum(float(each.logprobs.sum()) for each in sequences)
         needed = (each for each in sequences if each.advantage or not self._skip)
-        return pack(needed, self._plan.micro_batch_tokens)
+        return share_out(needed, self._plan.micro_batch_tokens, self._team.rank, self._team.size)
 
-    def backward(self, micro_batch: Pack) -> None:
+    def backward(self, micro_batch: Pack | None) -> None:
         began = time.monotonic()
-        device, mixed = self.decoder.device, self._plan.model.dtype == "bfloat16"
-        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-            logprobs, entropies = self._scorer(micro_batch)
+        if micro_batch:
+            self._loss(micro_batch).backward()
+        else:
+            # The other ranks need this one's shards, so it goes through the motions.
+            (dummy,) = pack([Sequence.ending_in([0, 0])], 1)
+            (self.network.score(dummy)[0].sum() * 0).backward()
+        self._sums.seconds += time.monotonic() - began
+
+    def _loss(self, micro_batch: Pack) -> Tensor:
+        algorithm, sums, device = self._algorithm, self._sums, self._team.device
+        logprobs, entropies = self.network.score(micro_batch, algorithm.entropy_coef != 0)
         sampled = torch.tensor(micro_batch.logprobs, device=device)
         advantages = torch.tensor(micro_batch.advantages, device=device)
-        losses, clipped = ppo(logprobs, sampled, advantages, self._algorithm)
-        loss = (losses - self._algorithm.entropy_coef * entropies).sum()
-        loss.backward()
-        sums = self._sums
+        losses, clipped = ppo(logprobs, sampled, advantages, algorithm)
+        loss = (losses - algorithm.entropy_coef * entropies).sum()
+        if algorithm.kl_coef:
+            reference = torch.tensor(micro_batch.reference, device=device)
+            divergence = kl(logprobs, reference, algorithm).sum()
+            loss = loss + algorithm.kl_coef * divergence
+            sums.kl += divergence.item()
         sums.loss += loss.item()
         sums.clipped += clipped.sum().item()
         sums.gap += (logprobs.detach() - sampled).abs().sum().item()
         sums.scored_tokens += len(sampled)
         sums.packed_tokens += len(micro_batch.tokens)
         sums.micro_batches += 1
-        sums.seconds += time.monotonic() - began
+        return loss
 
     def step(self) -> UpdateMetrics:
         """Makes the next version, which equals this one if the gradient is not finite."""
         began = time.monotonic()
-        sums, self._sums = self._sums, _Sums()
+        sums = _Sums(*self._team.total(list(astuple(self._sums))))
+        tokens, sampled_logprob = self._tokens, self._sampled_logprob
+        self._sums, self._tokens, self._sampled_logprob = _Sums(), 0, 0.0
         self.version += 1
         lr = self._plan.lr * rate_factor(self._plan.recipe.train, self.version, self._plan.steps)
-        norm = self._optimizer.step(lr, sums.tokens)
+        norm = self._optimizer.step(lr, tokens)
         self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if norm is None else 0
         if self._nonfinite_in_a_row == MAX_NONFINITE_IN_A_ROW:
             raise RunError(
@@ -91,16 +105,17 @@ class Learner:
             )
         usable = norm is not None and sums.scored_tokens > 0
         return UpdateMetrics(
-            loss=None if norm is None else sums.loss / sums.tokens,
+            loss=None if norm is None else sums.loss / tokens,
             grad_norm=norm,
             lr=lr,
-            entropy=-sums.sampled_logprob / sums.tokens,
-            clip_fraction=sums.clipped / sums.tokens,
+            entropy=-sampled_logprob / tokens,
+            kl=sums.kl / tokens if usable and self._algorithm.kl_coef else None,
+            clip_fraction=sums.clipped / tokens,
             logprob_gap=sums.gap / sums.scored_tokens if usable else None,
-            computed_tokens=sums.packed_tokens,
-            micro_batches=sums.micro_batches,
+            computed_tokens=int(sums.packed_tokens),
+            micro_batches=int(sums.micro_batches),
             nonfinite=norm is None,
-            train_s=round(sums.seconds + time.monotonic() - began, 3),
+            train_s=round(sums.seconds / self._team.size + time.monotonic() - began, 3),
         )
 
     def _sequences(self, group: Group) -> Iterable[Sequence]:
@@ -119,13 +134,3 @@ class Learner:
                     f"the staleness bound of {bound} is broken: group {group.id} has tokens of "
                     f"version {segment.version}, and the trainer is at {self.version}"
                 )
-
-    def _probe(self, prompts: list[list[int]]) -> Tensor:
-        # Sequence `n` is given the target `n`, by which it is found again after sorting.
-        sequences = [
-            Sequence(np.array([*ids, n]), np.array([len(ids)]), np.zeros(1, np.float32), 0.0)
-            for n, ids in enumerate(prompts)
-        ]
-        (packed,) = pack(sequences, max_tokens=1024)
-        sources = packed.sources[np.argsort(packed.targets)].tolist()
-        return self.decoder.logits(pack_hidden(self.decoder, packed)[sources])

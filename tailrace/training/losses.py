@@ -5,6 +5,7 @@ from torch import Tensor
 from tailrace.core.config import AlgorithmConfig
 
 _MAX_LOG_RATIO = 20.0
+_MAX_KL = 10.0
 
 
 def ppo(
@@ -21,3 +22,11 @@ def ppo(
     losing = ratio.clamp(min=1 - config.clip_low, max=config.dual_clip or None)
     bounded = gaining.where(advantages > 0, losing)
     return -advantages * bounded, (bounded != ratio) & (advantages != 0)
+
+
+def kl(logprobs: Tensor, reference: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each token's estimate of the divergence from the reference policy. All are `[tokens]`."""
+    gap = (logprobs - reference).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    if config.kl_estimator == "k2":
+        return gap.square() / 2
+    return ((-gap).expm1() + gap).clamp(max=_MAX_KL)

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from tailrace.core.config import TrainConfig
+from tailrace.training.sharding import local
+from tailrace.training.team import Team
 
 
 def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
@@ -22,7 +24,8 @@ def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig, team: Team) -> None:
+        self._team = team
         self._parameters = list(parameters)
         self._max_norm = config.max_grad_norm
         # Decay would pull the gains of norms towards zero, so only matrices have it.
@@ -39,6 +42,7 @@ class Optimizer:
             fused=True,
         )
 
+    @torch.no_grad()
     def step(self, lr: float, tokens: int) -> float | None:
         """Applies the summed gradient divided by `tokens`, and returns its norm before clipping.
 
@@ -48,9 +52,11 @@ class Optimizer:
             if parameter.grad is None:
                 # Skipped work is a gradient of zero: momentum and decay still act.
                 parameter.grad = torch.zeros_like(parameter)
-        gradients = [each.grad for each in self._parameters if each.grad is not None]
+        gradients = [local(each.grad) for each in self._parameters if each.grad is not None]
+        replicas = self._team.add_replicas(gradients)
         squares = torch.stack([each.flatten().dot(each.flatten()) for each in gradients])
-        norm = math.sqrt(squares.sum().item()) / tokens
+        # Every rank gets the same norm, so all skip a step or none does.
+        norm = math.sqrt(self._team.total([squares.sum().item()])[0] / replicas) / tokens
         if math.isfinite(norm):
             clip = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
             torch._foreach_div_(gradients, tokens * clip)

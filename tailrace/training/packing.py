@@ -4,8 +4,11 @@ A micro-batch is a tree of tokens, laid out depth first. The sequences are sorte
 only what follows its common prefix with the one before.
 """
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +19,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Sequence:
     """A trajectory as the loss sees it."""
 
@@ -26,6 +29,14 @@ class Sequence:
     logprobs: Floats
     """Of those tokens, as sampled."""
     advantage: float
+    reference: Floats
+    """Their log-probabilities under the reference policy; empty without one."""
+
+    @classmethod
+    def ending_in(cls, ids: list[int]) -> "Sequence":
+        """Only its last token is scored."""
+        zero = np.zeros(1, np.float32)
+        return cls(np.array(ids), np.array([len(ids) - 1]), zero, 0.0, zero)
 
     @classmethod
     def of(cls, trajectory: Trajectory, advantage: float) -> "Sequence":
@@ -40,6 +51,7 @@ class Sequence:
             np.flatnonzero(sampled) + len(trajectory.prompt),
             np.frombuffer(logprobs, np.float32),
             advantage,
+            np.frombuffer(trajectory.reference.data if trajectory.reference else b"", np.float32),
         )
 
     @property
@@ -59,26 +71,46 @@ class Pack:
     targets: Ints
     logprobs: Floats
     advantages: Floats
+    reference: Floats
+    sequences: list[Sequence]
+    """In the order of the trained tokens."""
 
 
 def pack(sequences: Iterable[Sequence], max_tokens: int) -> Iterator[Pack]:
     """Micro-batches of at most `max_tokens`; a longer sequence is one by itself."""
+    return (each for each in share_out(sequences, max_tokens, 0, 1) if each)
+
+
+def share_out(
+    sequences: Iterable[Sequence], max_tokens: int, rank: int, ranks: int
+) -> Iterator[Pack | None]:
+    """One rank's micro-batches. All ranks have as many, with None where there is nothing to do.
+
+    Ranks wait for each other after each, so the largest is made as small as it can be.
+    """
     # Big-endian bytes sort as the ids do.
     ordered = sorted(
         (each for each in sequences if len(each.trained)),
         key=lambda each: each.inputs.astype(">u4").tobytes(),
     )
-    members: list[tuple[Sequence, int]] = []
-    size = 0
-    for sequence in ordered:
-        shared = _common_prefix(members[-1][0].inputs, sequence.inputs) if members else 0
-        if members and size + len(sequence.inputs) - shared > max_tokens:
-            yield _build(members, size)
-            members, size, shared = [], 0, 0
-        members.append((sequence, shared))
-        size += len(sequence.inputs) - shared
-    if members:
-        yield _build(members, size)
+    lengths = [len(each.inputs) for each in ordered]
+    shared = [0, *(_common_prefix(a.inputs, b.inputs) for a, b in pairwise(ordered))]
+
+    def cut(limit: int) -> list[range]:
+        starts: list[int] = []
+        size = 0
+        for index, length in enumerate(lengths):
+            size += length - shared[index]
+            if not starts or size > limit:
+                starts.append(index)
+                size = length
+        return [range(*each) for each in pairwise([*starts, len(lengths)])]
+
+    count = math.ceil(len(cut(max_tokens)) / ranks) * ranks
+    runs = cut(bisect_left(range(max_tokens), True, key=lambda limit: len(cut(limit)) <= count))
+    for number in range(rank, count, ranks):
+        run = runs[number] if number < len(runs) else None
+        yield _build([(ordered[n], shared[n] * (n > run[0])) for n in run]) if run else None
 
 
 def _common_prefix(first: Ints, second: Ints) -> int:
@@ -87,7 +119,9 @@ def _common_prefix(first: Ints, second: Ints) -> int:
     return int(different[0]) if len(different) else length
 
 
-def _build(members: list[tuple[Sequence, int]], size: int) -> Pack:
+def _build(members: list[tuple[Sequence, int]]) -> Pack:
+    """Each member comes with the length of the prefix that it shares with the one before."""
+    size = sum(len(sequence.inputs) - shared for sequence, shared in members)
     tokens, positions, subtree_ends = np.zeros((3, size), np.int64)
     sources = []
     path, end = np.zeros(0, np.int64), 0
@@ -108,4 +142,6 @@ def _build(members: list[tuple[Sequence, int]], size: int) -> Pack:
         np.concatenate([each.ids[each.trained] for each in sequences]),
         np.concatenate([each.logprobs for each in sequences]),
         np.repeat(advantages, [len(each.trained) for each in sequences]),
+        np.concatenate([each.reference for each in sequences]),
+        sequences,
     )

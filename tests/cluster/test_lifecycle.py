@@ -11,7 +11,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.models import load_plain
+from tailrace.engines.conformance.models import load_plain
 
 ENDLESS = "train.steps=100000"
 DEAD_PROXY = dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], "http://127.0.0.1:1")

@@ -2,9 +2,7 @@ import json
 
 import pytest
 
-from tailrace.cluster.placement import place
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
 from tailrace.core.records import Sampling
 from tests.support.plans import plan_for, write_rows
 
@@ -43,29 +41,3 @@ def test_a_set_takes_its_own_settings_then_the_shared_ones_then_the_rollouts(tin
         ("eval", 59, 3, 2, Sampling(0.8)),
         ("greedy", 5, 3, 8, Sampling(0)),
     ]
-
-
-@pytest.mark.parametrize(
-    ("gpus", "overrides", "expected"),
-    [
-        (0, ["engine.count=2"], ("cpu", ("cpu", "cpu"), "collective")),
-        (1, [], ("cuda:0", ("cuda:0",), "file")),
-        (4, ["engine.count=2"], ("cuda:0", ("cuda:1", "cuda:2"), "collective")),
-        (0, ["model.device=cuda"], "sees no GPU"),
-        (1, ["weights.transport=collective"], "needs two GPUs"),
-        (2, ["engine.count=2"], "engine.count=2 needs 3 GPUs"),
-    ],
-)
-def test_roles_are_placed_on_the_gpus_that_there_are(gpus, overrides, expected):
-    recipe = load_recipe("demo", overrides)
-    if isinstance(expected, str):
-        with pytest.raises(InputError, match=expected):
-            place(recipe, gpus, cores=2)
-    else:
-        placement = place(recipe, gpus, cores=2)
-        assert (placement.trainer, placement.engines, placement.transport) == expected
-
-
-@pytest.mark.parametrize(("cores", "engines", "threads"), [(2, 1, 2), (16, 3, 8), (2, 7, 1)])
-def test_threads_are_shared_among_the_roles(cores, engines, threads):
-    assert place(load_recipe("demo", {"engine.count": engines}), 0, cores).threads == threads

@@ -8,16 +8,9 @@ import pytest
 from transformers import AutoTokenizer
 
 import tailrace
-from tests.support.models import END, cached_plain, make_model, plain_logprobs
-
-
-def assert_logprobs_match_the_exports(job, temperature=1.0, tolerance=1e-3):
-    for sample in job.lines("samples"):
-        for version in set(sample["versions"]):
-            model = cached_plain(job.dir / f"exports/version-{version}")
-            expected = plain_logprobs(model, sample["prompt_ids"], sample["tokens"], temperature)
-            rows = zip(sample["versions"], sample["logprobs"], expected, strict=True)
-            assert max(abs(got - true) for v, got, true in rows if v == version) < tolerance
+from tailrace.engines.conformance.models import END
+from tests.support.models import cached_plain, make_model
+from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved
 
 
 @pytest.mark.parametrize("bound", [0, 4])
@@ -80,12 +73,7 @@ def test_each_logprob_is_that_of_the_version_that_stamped_it(
     assert {line["weights_transport"] for line in job.lines("metrics")} == {transport}
     assert any(len(set(sample["versions"])) > 1 for sample in job.lines("samples"))
     assert_logprobs_match_the_exports(job, temperature)
-    first = job.lines("samples")[0]
-    start, end = (
-        plain_logprobs(cached_plain(job.dir / each), first["prompt_ids"], first["tokens"])
-        for each in ("exports/version-0", "final")
-    )
-    assert start != pytest.approx(end, abs=0.01)
+    assert_the_weights_moved(job)
 
 
 def test_overrides_end_ids_and_the_runs_sampling_reach_every_role(new_job, tmp_path):
@@ -162,6 +150,39 @@ def test_a_constant_reward_and_one_that_fails_in_evaluation_are_pointed_out(job)
     job.run(*overrides, command="check", status=2)
     assert "test.jsonl: reward" in job.err
     assert "KeyError: 'number'" in job.err
+
+
+def test_sharded_ranks_with_a_reference_learn_and_send_their_true_weights(job):
+    job.run(
+        "reward.fn=reward.py:early_letters",
+        "train={ranks=2, steps=30, lr=5e-3, activation_checkpointing=true}",
+        "train.offload_reference=true",
+        "algorithm.kl_coef=0.01",
+        "engine.on_update=recompute",
+        "rollout.group_size=8",
+        "staleness.bound=0",
+        "run={export_every=1, record_samples=true}",
+    )
+    steps = job.lines("metrics")
+    assert steps[0]["reward_mean"] < 0.3 < 0.5 < fmean(line["reward_mean"] for line in steps[-5:])
+    assert steps[0]["kl"] < 1e-6 < 0.1 < steps[-1]["kl"]
+    assert max(line["logprob_gap"] for line in steps) < 1e-4
+    assert_logprobs_match_the_exports(job)
+
+
+@pytest.mark.parametrize("others", ["train.ranks=2", "weights.transport=file"])
+def test_only_the_adapter_is_sent_and_exported(job, others):
+    job.run(
+        "lora.rank=4",
+        others,
+        "train={steps=6, lr=1e-2}",
+        "engine.on_update=recompute",
+        "run={export_every=1, record_samples=true}",
+    )
+    assert "adapter by" in job.out
+    assert not (job.dir / "final/model.safetensors").exists()
+    assert_logprobs_match_the_exports(job)
+    assert_the_weights_moved(job)
 
 
 @pytest.mark.gpu

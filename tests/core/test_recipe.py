@@ -54,7 +54,7 @@ def test_overrides_are_typed():
         ("train.stpes=3", "unknown key train.stpes; did you mean train.steps?"),
         ("trian.steps=3", "unknown key trian.steps; did you mean train.steps?"),
         ("train.learning_rate=1", "did you mean train.lr?"),
-        ("algorithm.kl_coef=1", "algorithm.kl_coef; docs/recipe.md lists the keys"),
+        ("algorithm.momentum=1", "algorithm.momentum; docs/recipe.md lists the keys"),
         ("train.group_size=3", "did you mean rollout.group_size?"),
         ("eval.sets.a.smaples=2", "did you mean eval.sets.a.samples?"),
         ("eval.sets.a.samples=2", "eval.sets.a.data is required"),

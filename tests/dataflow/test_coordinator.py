@@ -10,7 +10,7 @@ from tailrace.core.records import Outcome, Payload, Score, Segment, WeightLayout
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.coordinator import SENDER, TRAINER, Coordinator
+from tailrace.dataflow.coordinator import REFERENCE, SENDER, TRAINER, Coordinator
 from tailrace.dataflow.journal import Journal
 from tests.support.plans import plan_for
 
@@ -176,3 +176,19 @@ def test_a_stop_reaches_the_trainer_in_mid_step_and_a_commit_that_crosses_it_cou
     roles.say(TRAINER, m.Exported())
     status = roles.coordinator.status()
     assert (status.phase, status.version, len(roles.exports)) == ("stopped", 1, 1)
+
+
+def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path, algorithm__kl_coef=0.1)
+    for each in roles.assigned:
+        roles.complete(*each)
+    assert roles.leases == []
+    stages = roles.coordinator.status().stages
+    assert stages["reference"] == "computing the log-probabilities of 2 groups"
+    ((peer, order),) = roles.coordinator.handle(REFERENCE, m.Pull(), now=1)
+    assert (peer, [group.id for group in order.groups]) == (REFERENCE, [0, 1])
+    roles.say(REFERENCE, m.Referred(1, [Payload.of_floats([-n, -n]) for n in (2, 3)]))
+    ((group,),) = [lease.groups for lease in roles.leases]
+    assert group.episodes[1].trajectories[0].reference.floats() == [-3, -3]
+    roles.coordinator.tick(now=1000)
+    assert "stalled in reference" in roles.coordinator.status().failure

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import FileSource, WeightUpdate
@@ -11,6 +12,8 @@ from tailrace.dataflow.weights.collective import Broadcaster
 from tailrace.dataflow.weights.files import write_weights
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
+from tailrace.engines.conformance.bench import file_update
+from tailrace.engines.conformance.models import load_plain
 
 CPU = torch.device("cpu")
 
@@ -26,21 +29,22 @@ def weights(dtype="float32", fill=True, **shapes):
 
 
 def as_file(sent, path):
-    write_weights(sent, path, sent.checksum())
+    write_weights(sent, path)
     return WeightUpdate(1, sent.layout, sent.checksum(), FileSource(str(path)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_broadcast_reaches_every_engine_in_buckets_over_loopback(dtype, monkeypatch):
     monkeypatch.setattr(flat, "BUCKET_BYTES", 8192)
-    sender = Broadcaster(2, CPU, timeout_s=30)
-    receivers = [Receiver(index, 30) for index in (1, 0)]
+    sender = Broadcaster("flat", {0: 1, 1: 1}, CPU, timeout_s=30)
+    receivers = {index: Receiver(30) for index in (1, 0)}
     for version in (1, 2):
         sent, targets = weights(dtype), [weights(dtype, fill=False) for _ in receivers]
-        update = WeightUpdate(version, sent.layout, sent.checksum(), sender.source)
+        head = version, sent.layout, sent.checksum()
         with ThreadPoolExecutor() as pool:
             fetches = [
-                pool.submit(r.fetch, update, t) for r, t in zip(receivers, targets, strict=True)
+                pool.submit(each.fetch, WeightUpdate(*head, sender.sources[n]), targets[n])
+                for n, each in receivers.items()
             ]
             sender.send(sent)
         assert [each.result() for each in fetches] == [None, None]
@@ -53,22 +57,22 @@ def test_a_broadcast_reaches_every_engine_in_buckets_over_loopback(dtype, monkey
 
 def test_an_engine_that_never_joins_is_named():
     with pytest.raises(RunError, match="engine 0 did not join"):
-        Broadcaster(1, CPU, timeout_s=0.3).send(weights())
+        Broadcaster("flat", {0: 1}, CPU, timeout_s=0.3).send(weights())
 
 
 def test_a_file_with_one_wrong_bit_is_refused(tmp_path):
     sent, target = weights(), weights(fill=False)
     update = as_file(sent, tmp_path / "w")
-    Receiver(0, 1).fetch(update, target)
+    Receiver(1).fetch(update, target)
     assert torch.equal(target.data, sent.data)
-    damaged = bytearray((tmp_path / "w").read_bytes())
+    damaged = bytearray((tmp_path / "w/model.safetensors").read_bytes())
     damaged[-1000] ^= 1
-    (tmp_path / "w").write_bytes(damaged)
+    (tmp_path / "w/model.safetensors").write_bytes(damaged)
     with pytest.raises(RunError, match="checksum"):
-        Receiver(0, 1).fetch(update, target)
-    (tmp_path / "w").write_bytes(damaged[:-50])
+        Receiver(1).fetch(update, target)
+    (tmp_path / "w/model.safetensors").write_bytes(damaged[:-50])
     with pytest.raises(RunError, match="cannot read"):
-        Receiver(0, 1).fetch(update, target)
+        Receiver(1).fetch(update, target)
 
 
 @pytest.mark.parametrize(
@@ -81,4 +85,25 @@ def test_a_file_with_one_wrong_bit_is_refused(tmp_path):
 )
 def test_a_missing_unknown_or_misshapen_tensor_is_an_error(tmp_path, shapes, message):
     with pytest.raises(RunError, match=message):
-        Receiver(0, 1).fetch(as_file(weights(**shapes), tmp_path / "w"), weights(a=4, b=4))
+        Receiver(1).fetch(as_file(weights(**shapes), tmp_path / "w"), weights(a=4, b=4))
+
+
+def test_fused_experts_are_written_as_transformers_saves_them(tiny, tmp_path):
+    model = load_plain(tiny("qwen3_moe"))
+    update = file_update(model, 1, tmp_path / "w")
+    ours, theirs = (
+        load_file(each / "model.safetensors") for each in (tmp_path / "w", tiny("qwen3_moe"))
+    )
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    Receiver(1).fetch(update, FlatWeights.allocate(update.layout, CPU))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wire", ["flat", "sglang", "vllm"])
+def test_each_wire_sets_up_nccl_and_sends(wire):
+    # NCCL takes one rank a GPU, so the sender is alone.
+    sender, sent = Broadcaster(wire, {}, torch.device("cuda:0"), timeout_s=60), weights("bfloat16")
+    sender.send(sent)
+    tensor = torch.arange(4.0, device="cuda")
+    sender._group.broadcast(tensor)
+    assert tensor.tolist() == [0, 1, 2, 3]

@@ -13,16 +13,15 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler
+from tailrace.engines.conformance.bench import file_update
+from tailrace.engines.conformance.models import END, load_plain, perturbed, plain_logprobs
 from tailrace.engines.protocol import Request
-from tailrace.rollout.worker import engine_spec
-from tests.support.engines import perturbed, update_of
-from tests.support.models import END, load_plain, plain_logprobs
-from tests.support.plans import plan_for
+from tests.support.plans import plan_for, spec_for
 
 
 class Loop:
     def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,)):
-        self.runner = Runner(engine_spec(plan_for(folder), 0))
+        self.runner = Runner(spec_for(plan_for(folder)))
         self.scheduler = Scheduler(slots, prefill, stop_ids)
         self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
         self.computed = 0
@@ -39,7 +38,7 @@ class Loop:
                 self.ends[event.request] = event.end
 
     def switch(self, model, path, recompute):
-        self.runner.fetch(update_of(model, 1, path))
+        self.runner.fetch(file_update(model, 1, path))
         self.runner.switch(1)
         self.scheduler.weights_changed(recompute)
 
@@ -112,7 +111,7 @@ def test_after_a_switch_only_running_requests_may_use_old_keys(tiny, tmp_path, r
 def test_weights_that_arrived_damaged_are_never_served(tiny, tmp_path):
     plain, loop = load_plain(tiny()), Loop(tiny())
     with pytest.raises(RunError, match="checksum"):
-        loop.runner.fetch(replace(update_of(perturbed(plain, 1), 1, tmp_path / "w"), checksum=0))
+        loop.runner.fetch(replace(file_update(perturbed(plain, 1), 1, tmp_path / "w"), checksum=0))
     with pytest.raises(RunError, match="not wholly arrived"):
         loop.runner.switch(1)
     loop.scheduler.submit(0, Request([1, 5], 4, Sampling(), 0))

@@ -1,7 +1,7 @@
 import pytest
 
+from tailrace.engines.conformance.models import END, START, make_tokenizer
 from tailrace.models.tokenizer import Tokenizer
-from tests.support.models import END, START, make_tokenizer
 
 USER, ASSISTANT, A, B = 4, 5, 6, 7
 

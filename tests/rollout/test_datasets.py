@@ -23,7 +23,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path):
     [
         (b'{"prompt": "a"', "not JSON"),
         (b'["a"]', "one object a line"),
-        (b'{"question": "a"}', 'no "prompt" column; it has question'),
+        (b'{"query": "a"}', 'no "prompt" column; it has query'),
         (b'{"prompt": null}', "text or a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "text or a list of messages"),
         (b'{"prompt": [{"role": "User", "content": "a"}]}', 'must be written "user"'),

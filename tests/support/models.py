@@ -1,18 +1,8 @@
-"""Tiny random models with a real tokenizer, and plain `transformers` as the reference."""
+"""Tiny random models of many architectures."""
 
 import functools
 
-import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-PAD, START, END, UNKNOWN = 0, 1, 2, 3
-WORDS = ["<pad>", "<s>", "</s>", "<unk>", "user", "assistant", *"abcdefghijklmnopqrstuvwxyz"]
-VOCABULARY = 40  # More than the tokenizer has, as in many real models.
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %} assistant{% endif %}"
-)
+from tailrace.engines.conformance.models import TEMPLATE, load_plain, write_model
 
 _SHAPE = {
     "hidden_size": 32,
@@ -36,45 +26,8 @@ ARCHITECTURES = {
 }
 
 
-def make_tokenizer(template=TEMPLATE, pad="<pad>"):
-    inner = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, unk_token="<unk>"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=inner,
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token=pad,
-        unk_token="<unk>",
-        chat_template=template,
-    )
-
-
 def make_model(folder, architecture="llama", template=TEMPLATE, pad="<pad>", **changes):
-    torch.manual_seed(0)
-    settings = {
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 128,
-        "bos_token_id": START,
-        "eos_token_id": END,
-        "pad_token_id": WORDS.index(pad),
-        # Large enough that a token's neighbours and position show in its log-probability.
-        "initializer_range": 0.15,
-    }
-    config = AutoConfig.for_model(architecture, **settings | ARCHITECTURES[architecture] | changes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    make_tokenizer(template, pad).save_pretrained(folder)
-    return folder
-
-
-def load_plain(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    return write_model(folder, architecture, ARCHITECTURES[architecture] | changes, template, pad)
 
 
 cached_plain = functools.lru_cache(maxsize=64)(load_plain)
-
-
-@torch.no_grad()
-def plain_logprobs(model, prompt, tokens, temperature=1.0):
-    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()

@@ -1,10 +1,12 @@
 """Plans for tests that use a role's parts without the command."""
 
 import json
+import tempfile
 
 from tailrace.cluster.planning import make_plan
-from tailrace.core.plan import PlanRequest
+from tailrace.core.plan import Launch, PlanRequest
 from tailrace.core.recipe import load_recipe
+from tailrace.rollout.worker import engine_spec
 
 
 def write_rows(path, count=12):
@@ -13,7 +15,7 @@ def write_rows(path, count=12):
     return path
 
 
-def plan_for(model, **overrides):
+def plan_for(model, /, **overrides):
     """Keys are written with `__` for the dot."""
     recipe = {
         "model": {"name": model, "device": "cpu"},
@@ -24,3 +26,9 @@ def plan_for(model, **overrides):
     }
     loaded = load_recipe(recipe, {key.replace("__", "."): v for key, v in overrides.items()})
     return make_plan(PlanRequest(loaded, str(model), thorough=True))
+
+
+def spec_for(plan):
+    """Of the first engine, for use in this process."""
+    with tempfile.TemporaryDirectory() as folder:
+        return engine_spec(Launch(plan, "", folder, folder, 0), 0)

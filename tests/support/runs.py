@@ -9,7 +9,10 @@ import uuid
 from pathlib import Path
 
 import psutil
+import pytest
 
+from tailrace.engines.conformance.models import plain_logprobs
+from tests.support.models import cached_plain
 from tests.support.plans import write_rows
 
 REWARDS = """
@@ -41,7 +44,7 @@ class Job:
         folder.mkdir(exist_ok=True)
         self.folder, self.dir, self.recipe = folder, folder / "run", folder / "recipe.toml"
         self.marker = uuid.uuid4().hex
-        self.process = None
+        self.process, self.deadline_s = None, 150
         write_rows(folder / "rows.jsonl")
         (folder / "reward.py").write_text(REWARDS)
         self.recipe.write_text(
@@ -69,7 +72,7 @@ class Job:
         return self
 
     def finish(self, status=0):
-        assert self.process.wait(150) == status, self.err
+        assert self.process.wait(self.deadline_s) == status, self.err
         assert not self.processes()
         return self
 
@@ -77,7 +80,7 @@ class Job:
         return self.start(*overrides, **options).finish(status)
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + 90
+        deadline = time.monotonic() + self.deadline_s
         while not condition():
             assert time.monotonic() < deadline, f"timed out; {self.err}"
             time.sleep(0.02)
@@ -121,3 +124,21 @@ class Job:
         if self.process:
             self.process.kill()
             self.process.wait()
+
+
+def assert_logprobs_match_the_exports(job, temperature=1.0, tolerance=1e-3):
+    for sample in job.lines("samples"):
+        for version in set(sample["versions"]):
+            model = cached_plain(job.dir / f"exports/version-{version}")
+            expected = plain_logprobs(model, sample["prompt_ids"], sample["tokens"], temperature)
+            rows = zip(sample["versions"], sample["logprobs"], expected, strict=True)
+            assert max(abs(got - true) for v, got, true in rows if v == version) < tolerance
+
+
+def assert_the_weights_moved(job):
+    first = job.lines("samples")[0]
+    start, end = (
+        plain_logprobs(cached_plain(job.dir / each), first["prompt_ids"], first["tokens"])
+        for each in ("exports/version-0", "final")
+    )
+    assert start != pytest.approx(end, abs=0.01)

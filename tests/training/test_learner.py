@@ -1,88 +1,26 @@
 import math
-import random
 
-import numpy as np
+import peft
 import pytest
 import torch
 
 from tailrace.core.errors import RunError
-from tailrace.core.records import Episode, Group, Outcome, Payload, Score, Segment, Trajectory
+from tailrace.core.records import Group
+from tailrace.engines.conformance.models import END, load_plain, perturbed
 from tailrace.training import attention
+from tailrace.training.export import Exporter
 from tailrace.training.learner import Learner
-from tests.support.models import END, load_plain, make_model, plain_logprobs
+from tailrace.training.network import Network
+from tailrace.training.reference import refer
+from tailrace.training.team import Team
+from tests.support.learning import accumulate, awkward_groups, episode, naive_loss
+from tests.support.models import make_model
 from tests.support.plans import plan_for
-
-
-def episode(prompt, parts, reward):
-    """`parts` are (tokens, logprobs), with None for the environment's."""
-    segments = [
-        Segment(n, known and 0, Payload.of_ids(tokens), known and Payload.of_floats(known))
-        for n, (tokens, known) in enumerate(parts)
-    ]
-    trajectory = Trajectory("policy", Payload.of_ids(prompt), segments)
-    return Episode([trajectory], Outcome(Score(reward), True))
-
-
-def accumulate(learner, groups):
-    for micro_batch in learner.micro_batches(groups):
-        learner.backward(micro_batch)
-
-
-def awkward_groups(model, temperature=1.0, noise=0.6):
-    """Lengths of 1 and 99, shared and equal answers, a masked sample, and a failed reward."""
-    rng = random.Random(0)
-
-    def tokens(count):
-        return [rng.randrange(3, 40) for _ in range(count)]
-
-    def sampled(prompt, answer, reward):
-        true = plain_logprobs(model, prompt, answer, temperature)
-        return episode(prompt, [(answer, [x + rng.gauss(0, noise) for x in true])], reward)
-
-    system, start = tokens(6), tokens(5)
-    one, two, three = system + tokens(3), system + tokens(2), tokens(1)
-    with_tool = [(tokens(3), [-3.0] * 3), (tokens(4), None), ([9, END], [-4.0] * 2), ([7], None)]
-    episodes = [
-        [sampled(one, [END], 1), sampled(one, tokens(99), 0), sampled(one, start, 0.5)],
-        [sampled(two, [*start, END], 1), sampled(two, [*start, END], 0), sampled(two, start, 2)],
-        [sampled(one, tokens(7), 0.35), sampled(one, tokens(3), 0.35)],
-        [
-            episode(three, with_tool, 3),
-            episode(three, [(tokens(4), None)], 1),
-            sampled(three, tokens(5), None),
-            sampled(three, tokens(2), 0),
-        ],
-    ]
-    return [Group(n, n, each) for n, each in enumerate(episodes)]
-
-
-def naive_loss(model, groups, temperature=1.0, entropy_coef=0.0, low=0.2, high=0.2, dual=3.0):
-    """One padded batch through plain transformers, with the textbook formulas."""
-    rows = []
-    for group in groups:
-        scored = [each for each in group.episodes if each.reward is not None]
-        rewards = np.array([each.reward for each in scored], float)
-        advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-6)
-        rows += zip((each.trajectories[0] for each in scored), advantages, strict=True)
-    ids, attended, trained, sampled = torch.zeros(4, len(rows), 120)
-    for row, (trajectory, _) in enumerate(rows):
-        whole = trajectory.prompt.ids() + trajectory.tokens()
-        ids[row, : len(whole)], attended[row, : len(whole)] = torch.tensor(whole), 1
-        for at, logprob in enumerate(trajectory.logprobs(), len(trajectory.prompt)):
-            trained[row, at], sampled[row, at] = logprob is not None, logprob or 0
-    logits = model(ids.long(), attention_mask=attended.long()).logits[:, :-1] / temperature
-    distribution = torch.distributions.Categorical(logits=logits)
-    ratio = (distribution.log_prob(ids[:, 1:]) - sampled[:, 1:]).exp()
-    a = torch.tensor([advantage for _, advantage in rows]).float()[:, None]
-    loss = torch.maximum(-a * ratio, -a * ratio.clamp(1 - low, 1 + high))
-    loss = torch.where(a < 0, torch.minimum(loss, -a * dual), loss)
-    loss = loss - entropy_coef * distribution.entropy()
-    return (loss * trained[:, 1:]).sum() / trained.sum(), int(trained.sum())
 
 
 def assert_same_gradient(learner, plain, tokens):
     for name, expected in plain.named_parameters():
-        got = learner.decoder.parameters()[name].grad / tokens
+        got = learner.network.parameters[name].grad / tokens
         torch.testing.assert_close(got, expected.grad, atol=2e-6, rtol=1e-3, msg=name)
 
 
@@ -97,7 +35,12 @@ def test_the_packed_gradient_is_that_of_a_padded_batch(
     loss, tokens = naive_loss(plain, groups)
     loss.backward()
     learner = Learner(
-        plan_for(tiny(name), train__micro_batch_tokens=budget, train__logit_chunk_tokens=chunk)
+        plan_for(
+            tiny(name),
+            train__micro_batch_tokens=budget,
+            train__logit_chunk_tokens=chunk,
+            train__activation_checkpointing=budget == 32,
+        )
     )
     accumulate(learner, groups)
     assert_same_gradient(learner, plain, tokens)
@@ -146,7 +89,7 @@ def test_steps_equal_those_of_plain_adamw_with_clipping_decay_and_warm_up(tmp_pa
         assert metrics.grad_norm == pytest.approx(norm.item(), rel=1e-3, abs=1e-7)
         assert (metrics.computed_tokens == 0) == (len(batch) == 1)
     for name, expected in plain.named_parameters():
-        torch.testing.assert_close(learner.decoder.parameters()[name], expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(learner.network.parameters[name], expected, atol=2e-4, rtol=0)
 
 
 def test_a_shared_prefix_is_computed_once(tiny):
@@ -165,12 +108,14 @@ def test_small_updates_add_up_under_bfloat16_as_they_do_in_float32(tiny):
         learner = Learner(
             plan_for(tiny(), model__dtype=dtype, train__lr=1e-6, staleness__bound=100)
         )
-        start = torch.nn.utils.parameters_to_vector(learner.decoder.model.parameters()).detach()
+        start = torch.nn.utils.parameters_to_vector(
+            learner.network.decoder.model.parameters()
+        ).detach()
         for _ in range(100):
             accumulate(learner, groups)
             learner.step()
         moved[dtype] = (
-            torch.nn.utils.parameters_to_vector(learner.decoder.model.parameters()) - start
+            torch.nn.utils.parameters_to_vector(learner.network.decoder.model.parameters()) - start
         )
     assert moved["bfloat16"].abs().median().item() == pytest.approx(1e-4, rel=0.1)
     assert torch.cosine_similarity(*moved.values(), dim=0) > 0.95
@@ -183,15 +128,15 @@ def test_a_huge_ratio_is_harmless_and_a_nan_gradient_changes_nothing(tiny):
     learner = Learner(plan_for(tiny(), staleness__bound=99))
     accumulate(learner, [group(-1e30)])
     assert learner.step().grad_norm == 0
-    before = {name: each.clone() for name, each in learner.decoder.parameters().items()}
+    before = {name: each.clone() for name, each in learner.network.parameters.items()}
     accumulate(learner, [group(-3.0)])
-    next(iter(learner.decoder.parameters().values())).grad[0, 0] = math.nan
+    next(iter(learner.network.parameters.values())).grad[0, 0] = math.nan
     metrics = learner.step()
     assert (metrics.nonfinite, metrics.grad_norm, learner.version) == (True, None, 2)
-    assert all(torch.equal(before[n], p) for n, p in learner.decoder.parameters().items())
+    assert all(torch.equal(before[n], p) for n, p in learner.network.parameters.items())
     accumulate(learner, [group(-3.0)])
     assert learner.step().grad_norm > 0
-    assert all(each.isfinite().all() for each in learner.decoder.parameters().values())
+    assert all(each.isfinite().all() for each in learner.network.parameters.values())
 
 
 def test_the_trainer_refuses_a_token_beyond_the_bound(tiny):
@@ -202,3 +147,69 @@ def test_the_trainer_refuses_a_token_beyond_the_bound(tiny):
         learner.step()
     with pytest.raises(RunError, match="bound of 1 is broken"):
         accumulate(learner, groups)
+
+
+@pytest.mark.parametrize("estimator", ["k2", "k3"])
+def test_the_kl_term_is_taken_against_the_reference_stages_logprobs(tiny, tmp_path, estimator):
+    plain = load_plain(tiny())
+    start = perturbed(plain, 1)
+    start.save_pretrained(make_model(tmp_path))
+    groups = awkward_groups(plain, temperature=0.7)
+    settings = {
+        "algorithm": {"kl_coef": 0.3, "kl_estimator": estimator},
+        "rollout__temperature": 0.7,
+    }
+    reference = Network(plan_for(tmp_path, **settings), Team(torch.device("cpu")), frozen=True)
+    for group in groups:
+        for each, values in zip(group.episodes, refer(reference, group, 16), strict=True):
+            each.trajectories[0].reference = values
+    loss, tokens = naive_loss(plain, groups, 0.7, kl=(start, 0.3, estimator))
+    loss.backward()
+    learner = Learner(plan_for(tiny(), train__micro_batch_tokens=32, **settings))
+    accumulate(learner, groups)
+    assert_same_gradient(learner, plain, tokens)
+    without = naive_loss(plain, groups, 0.7)[0]
+    assert learner.step().kl == pytest.approx((loss - without).item() / 0.3, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "qwen3_moe"])
+def test_an_adapter_learns_and_merges_as_under_plain_peft(tiny, tmp_path, name):
+    plan = plan_for(tiny(name), lora={"rank": 4, "alpha": 12}, train__lr=0.02)
+    learner = Learner(plan)
+    groups = awkward_groups(load_plain(tiny(name)))
+    accumulate(learner, groups)
+    learner.step()
+    Exporter(learner.network, plan).write(tmp_path)
+    plain = peft.PeftModel.from_pretrained(
+        load_plain(tiny(name)), tmp_path, is_trainable=True
+    ).eval()
+    loss, tokens = naive_loss(plain, groups)
+    loss.backward()
+    accumulate(learner, groups)
+    expected = {
+        n.replace(".default", ""): p.grad for n, p in plain.named_parameters() if "lora" in n
+    }
+    got = {n: p.grad / tokens for n, p in learner.network.parameters.items()}
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
+    assert all(each.any() for each in expected.values())
+    merged = dict(learner.network.weights(merged=True, dtype=torch.float32))
+    torch.testing.assert_close(merged, dict(plain.merge_and_unload().named_parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+@pytest.mark.parametrize("kernel", ["flex", "blocks"])
+@pytest.mark.parametrize(("dtype", "similarity"), [("float32", 0.9999), ("bfloat16", 0.97)])
+def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(tmp_path, name, kernel, dtype, similarity):
+    plain = load_plain(make_model(tmp_path, name, head_dim=64))
+    groups = awkward_groups(plain, noise=0)
+    naive_loss(plain, groups)[0].backward()
+    model = {"device": "cuda", "dtype": dtype}
+    learner = Learner(plan_for(tmp_path, model=model, train__attention=kernel))
+    accumulate(learner, groups)
+    got, expected = (
+        torch.cat([each.grad.flatten().cpu() for each in parameters])
+        for parameters in (learner.network.parameters.values(), plain.parameters())
+    )
+    assert got.dtype == torch.float32
+    assert torch.cosine_similarity(got, expected, dim=0) > similarity

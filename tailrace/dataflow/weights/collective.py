@@ -1,19 +1,30 @@
-"""Weights by broadcast over `torch.distributed`: NCCL between GPUs, gloo between CPUs."""
+"""Weights by broadcast: NCCL between GPUs, gloo between CPUs.
+
+Each wire is one way to meet and one way to cut the weights:
+
+    flat     a torch group           the flat buffer, in buckets of equal size
+    sglang   a named torch group     buckets of whole tensors, without gaps
+    vllm     a bare NCCL group       one tensor at a time
+"""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed
+from torch import Tensor
 
 from tailrace.core.errors import RunError, describe
-from tailrace.core.records import BroadcastSource
+from tailrace.core.records import BroadcastSource, Wire
 from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.naming import as_in_checkpoint, in_buckets
 
 LOOPBACK = "127.0.0.1"
+SGLANG_GROUP = "tailrace"
 
 # Which of its classes exist depends on the build of torch.
 dist: Any = torch.distributed
@@ -27,71 +38,131 @@ def _naming(action: str) -> Iterator[None]:
         raise RunError(f"{action} failed: {describe(error)}") from error
 
 
-def _join(store: Any, rank: int, size: int, device: torch.device, limit: timedelta) -> Any:
-    # A bare backend needs no default group, so it cannot meet the trainer's own collectives.
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = limit
-        return dist.ProcessGroupNCCL(store, rank, size, options)
-    options = dist.ProcessGroupGloo._Options()
-    options._timeout = limit
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
-    return dist.ProcessGroupGloo(store, rank, size, options)
+class _TorchGroup:
+    """A bare backend needs no default group, so it cannot meet the trainer's own collectives."""
+
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, limit: timedelta
+    ) -> None:
+        self._limit = limit
+        if device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = limit
+            self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = limit
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]
+            self._backend = dist.ProcessGroupGloo(store, rank, size, options)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._backend.broadcast(tensor, 0).wait(self._limit)
+
+
+class BareNcclGroup:
+    """Rank 0 of vLLM's group. It has no timeout, so it is the engine that reports a silence."""
+
+    def __init__(self, nccl_id: bytes, size: int, device: torch.device) -> None:
+        self._device = device
+        self._communicators = [torch.cuda.nccl.init_rank(size, nccl_id, 0)]
+        # vLLM's workers begin with this.
+        torch.cuda.nccl.all_reduce([torch.zeros(1, device=device)], comms=self._communicators)
+        torch.cuda.synchronize(device)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        torch.cuda.nccl.broadcast([tensor], comms=self._communicators)
+        torch.cuda.synchronize(self._device)
 
 
 class Broadcaster:
-    """Rank 0. The group is formed at the first send."""
+    """Rank 0 of one audience. The group is formed at the first send."""
 
-    def __init__(self, engines: int, device: torch.device, timeout_s: float) -> None:
+    def __init__(
+        self, wire: Wire, engines: Mapping[int, int], device: torch.device, timeout_s: float
+    ) -> None:
+        """`engines` gives each engine's number of ranks."""
+        self._wire, self._device, self._limit = wire, device, timedelta(seconds=timeout_s)
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)
+        self._nccl_id = torch.cuda.nccl.unique_id() if on_gpu and wire == "vllm" else None
         # Given only a port, the store would listen on every interface.
         listener = socket.create_server((LOOPBACK, 0))
-        self.source = BroadcastSource(LOOPBACK, listener.getsockname()[1], engines + 1)
-        self._device, self._limit = device, timedelta(seconds=timeout_s)
+        port, self._size = listener.getsockname()[1], 1 + sum(engines.values())
         self._store = dist.TCPStore(
             LOOPBACK,
-            self.source.port,
+            port,
             is_master=True,
             timeout=self._limit,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        self._group: Any = None
+        self.sources: dict[int, BroadcastSource] = {}
+        rank = 1
+        for engine, ranks in engines.items():
+            self.sources[engine] = BroadcastSource(
+                LOOPBACK, port, self._size, rank, "nccl" if on_gpu else "gloo", self._nccl_id
+            )
+            rank += ranks
+        self._group: _TorchGroup | BareNcclGroup | None = None
 
     def send(self, weights: FlatWeights) -> None:
-        if self._group is None:
-            self._await_engines()
-        with _naming("the weight broadcast"):
-            if self._group is None:
-                size = self.source.world_size
-                self._group = _join(self._store, 0, size, self._device, self._limit)
-            for bucket in weights.buckets():
-                self._group.broadcast(bucket.to(self._device), 0).wait(self._limit)
+        with _naming(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
+            self._group = self._group or self._meet()
+            for part in self._parts(weights):
+                self._group.broadcast(part)
 
-    def _await_engines(self) -> None:
-        keys = [f"engine {index}" for index in range(self.source.world_size - 1)]
+    def _meet(self) -> _TorchGroup | BareNcclGroup:
+        keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
         try:
-            self._store.wait(keys)
+            self._store.wait(list(keys.values()))
         except RuntimeError:
-            missing = ", ".join(key for key in keys if not self._store.check([key]))
+            missing = ", ".join(name for name, key in keys.items() if not self._store.check([key]))
             raise RunError(
                 f"{missing} did not join the weight broadcast within "
                 f"{self._limit.total_seconds():g} s (weights.timeout_s)"
             ) from None
+        if self._nccl_id:
+            return BareNcclGroup(self._nccl_id, self._size, self._device)
+        store = self._store
+        if self._wire == "sglang":
+            # The prefixes that SGLang, and torch below it, put before a named group's keys.
+            store = dist.PrefixStore(f"{SGLANG_GROUP}/{SGLANG_GROUP}//{self._device.type}/", store)
+        return _TorchGroup(store, 0, self._size, self._device, self._limit)
+
+    def _parts(self, weights: FlatWeights) -> Iterator[Tensor]:
+        if self._wire == "flat":
+            yield from (bucket.to(self._device) for bucket in weights.buckets())
+            return
+        for bucket in in_buckets(as_in_checkpoint(weights.tensors)):
+            tensors = [each.to(self._device) for each in bucket.values()]
+            if self._wire == "sglang":
+                yield torch.cat([each.flatten().view(torch.uint8) for each in tensors])
+            else:
+                yield from tensors
+
+
+def announce(source: BroadcastSource, timeout_s: float) -> Any:
+    """Tells the sender that an engine is about to join, and returns the sender's store."""
+    with _naming("joining the weight broadcast"):
+        store = dist.TCPStore(source.host, source.port, timeout=timedelta(seconds=timeout_s))
+        store.set(f"rank {source.rank}", "here")
+        store.get(f"rank {source.rank}")  # A set is not acknowledged.
+        return store
 
 
 class BroadcastReceiver:
-    def __init__(
-        self, source: BroadcastSource, engine: int, device: torch.device, timeout_s: float
-    ) -> None:
+    """An engine's end of the flat wire."""
+
+    def __init__(self, source: BroadcastSource, device: torch.device, timeout_s: float) -> None:
         self.source = source
-        self._limit = timedelta(seconds=timeout_s)
+        store, limit = announce(source, timeout_s), timedelta(seconds=timeout_s)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         with _naming("joining the weight broadcast"):
-            store = dist.TCPStore(source.host, source.port, timeout=self._limit)
-            store.set(f"engine {engine}", "here")
-            self._group = _join(store, engine + 1, source.world_size, device, self._limit)
+            self._group = _TorchGroup(store, source.rank, source.world_size, device, limit)
 
     def receive(self, into: FlatWeights) -> None:
         with _naming("receiving the weight broadcast"):
             for bucket in into.buckets():
-                self._group.broadcast(bucket, 0).wait(self._limit)
+                self._group.broadcast(bucket)

@@ -8,8 +8,8 @@ from tailrace.dataflow.weights.flat import FlatWeights, check_same_layout
 
 
 class Receiver:
-    def __init__(self, engine: int, timeout_s: float) -> None:
-        self._engine, self._timeout_s = engine, timeout_s
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._broadcast: BroadcastReceiver | None = None
 
     def fetch(self, update: WeightUpdate, into: FlatWeights) -> None:
@@ -20,8 +20,7 @@ class Receiver:
             read_weights(source.path, into)
         else:
             if self._broadcast is None or self._broadcast.source != source:
-                device = into.data.device
-                self._broadcast = BroadcastReceiver(source, self._engine, device, self._timeout_s)
+                self._broadcast = BroadcastReceiver(source, into.data.device, self._timeout_s)
             self._broadcast.receive(into)
         if into.checksum() != update.checksum:
             raise RunError(f"version {update.version} arrived damaged: its checksum differs")

@@ -8,14 +8,19 @@ from collections.abc import AsyncGenerator
 
 from tailrace.core.errors import RunError, TailraceError
 from tailrace.core.pipes import AsyncPipe
+from tailrace.core.plan import Abilities
 from tailrace.core.processes import child_context, describe_exit
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.process import run_engine
-from tailrace.engines.protocol import Chunk, EngineSpec, Health, Request, RequestError
+from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request
 
 
-class BuiltinEngine:
+class BuiltinEngine(Engine):
+    abilities = Abilities(
+        on_update=("keep", "recompute"), broadcast="flat", adapters=("collective", "file")
+    )
+
     def __init__(self, spec: EngineSpec) -> None:
         """Starts the process at once, since a fork must come before any thread or socket."""
         self._spec = spec
@@ -38,7 +43,9 @@ class BuiltinEngine:
         await self._ask("start", None)
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        self._check(request)
+        if self._failure:
+            raise self._failure
+        request.check(self._spec.model.context)
         number = next(self._numbers)
         stream = self._streams[number] = asyncio.Queue()
         if not self._unsent:
@@ -83,16 +90,6 @@ class BuiltinEngine:
         self._process.join()
         self._pipe.close()
 
-    def _check(self, request: Request) -> None:
-        if self._failure:
-            raise self._failure
-        length, context = len(request.ids) + request.max_new_tokens, self._spec.model.context
-        if not request.ids or request.max_new_tokens < 1 or length > context:
-            raise RequestError(
-                f"cannot add {request.max_new_tokens} tokens to {len(request.ids)} "
-                f"in a context of {context}"
-            )
-
     def _submit(self) -> None:
         if self._unsent:
             self._pipe.send(m.Submit(self._unsent))
@@ -129,6 +126,7 @@ class BuiltinEngine:
             self._answers.pop(reply.action).set_result(error)
             return
         self._health = reply.health
+        assert reply.health.version is not None
         for event in reply.events:
             if stream := self._streams.get(event.request):
                 tokens, logprobs = (

@@ -37,7 +37,7 @@ class _Loop:
         self._spec, self._pipe = spec, pipe
         self._runner = Runner(spec)
         slots = self._runner.cache.slots
-        self._scheduler = Scheduler(slots, spec.prefill_tokens, spec.model.stop_ids)
+        self._scheduler = Scheduler(slots, spec.engine.prefill_tokens, spec.model.stop_ids)
         self._steps = 0
 
     def run(self) -> None:
@@ -69,7 +69,7 @@ class _Loop:
 
     def _switch(self, version: int) -> None:
         self._runner.switch(version)
-        self._scheduler.weights_changed(recompute=self._spec.on_update == "recompute")
+        self._scheduler.weights_changed(recompute=self._spec.engine.on_update == "recompute")
         self._report([])
 
     def _answer(self, action: str, work: Callable[[], None]) -> None:

@@ -17,15 +17,14 @@ from tailrace.models.decoder import Decoder
 
 CACHE_SHARE_OF_MEMORY = 0.5
 """Of what the weights, and a trainer on the same device, leave."""
-_TRAINER_BYTES_PER_PARAMETER = 16
 
 
 class Runner:
     def __init__(self, spec: EngineSpec) -> None:
         self.version = 0
-        self._device = torch.device(spec.device)
-        self._decoder = Decoder(spec.model, self._device, spec.model.dtype)
-        speed_up_linear_layers(self._decoder.model)
+        self._device = torch.device(spec.devices[0])
+        self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora)
+        speed_up_linear_layers(self._decoder.model.to(self._device))
         self._parameters = self._decoder.parameters()
         layout = layout_of(self._parameters, spec.model.dtype)
         self._serving = FlatWeights.allocate(layout, self._device)
@@ -33,7 +32,7 @@ class Runner:
         self._point_model_at(self._serving)
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
-        self._receiver = Receiver(spec.index, spec.weights_timeout_s)
+        self._receiver = Receiver(spec.weights.timeout_s)
         self.cache = KVCache(2, 16)
         self._decoder.verify(self._probe)
         self.cache = KVCache(self._slots_that_fit(spec), spec.model.longest)
@@ -91,17 +90,14 @@ class Runner:
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
             memory = psutil.virtual_memory().total
-        memory -= 2 * self._serving.data.numel()
-        if spec.shares_device:
-            memory -= _TRAINER_BYTES_PER_PARAMETER * sum(
-                p.numel() for p in self._parameters.values()
-            )
+        weights = sum(each.nbytes for each in self._decoder.model.parameters())
+        memory -= weights + self._spare.data.nbytes + spec.reserved_bytes
         per_slot = self.cache.bytes_per_token() * spec.model.longest
         slots = int(memory * CACHE_SHARE_OF_MEMORY) // per_slot
         if slots <= 0:
             raise InputError(
                 f"one sequence of {spec.model.longest} tokens needs {per_slot / 2**30:.1f} GiB of "
-                f"KV cache, and weights leave {max(memory, 0) / 2**30:.1f} GiB on {spec.device}; "
+                f"KV cache, and weights leave {max(memory, 0) / 2**30:.1f} GiB on {self._device}; "
                 "lower rollout.max_new_tokens, or take a smaller model"
             )
-        return min(spec.max_sequences, slots)
+        return min(spec.engine.max_sequences, slots)

@@ -1,0 +1,114 @@
+"""From the recipe's sets of engines to single engines, and how weights reach them."""
+
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from tailrace.core.config import EngineSetConfig, EvalSettings, Recipe, RolloutConfig, Transport
+from tailrace.core.errors import InputError, shorten
+from tailrace.core.plan import Abilities, EnginePlan
+from tailrace.engines.registry import engine_class
+
+_LAUNCH_SETTINGS = ("python", "tensor_parallel", "args")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
+    engines = []
+    for key, config in recipe.engine_sets().items():
+        abilities = engine_class(config.kind, f"{key}.kind").abilities
+        _check_set(key, config, abilities)
+        _check_temperatures(recipe, config.kind, *abilities.temperatures)
+        urls: Sequence[str | None] = [url.rstrip("/") for url in config.urls]
+        engines += [
+            EnginePlan(
+                kind=config.kind,
+                abilities=abilities,
+                on_update=config.on_update or abilities.on_update[0],
+                max_sequences=config.max_sequences or (64 if on_cpu else 256),
+                prefill_tokens=config.prefill_tokens,
+                python=config.python,
+                url=url,
+                tensor_parallel=config.tensor_parallel,
+                args=config.args,
+                start_timeout_s=config.start_timeout_s,
+            )
+            for url in urls or [None] * (config.count or 1)
+        ]
+    urls = [each.url for each in engines if each.url]
+    if twice := [url for url in urls if urls.count(url) > 1]:
+        raise InputError(f"engine.urls names {twice[0]} twice")
+    return tuple(engines)
+
+
+def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
+    defaults = EngineSetConfig()
+    for name in (*_LAUNCH_SETTINGS, "urls"):
+        if getattr(config, name) == getattr(defaults, name):
+            continue
+        if name not in abilities.settings:
+            raise InputError(f"{key}.{name} has no effect on {key}.kind={config.kind}; unset it")
+        if config.urls and name != "urls":
+            raise InputError(f"{key}.{name} has no effect on the running servers of {key}.urls")
+    if config.urls and config.count not in (None, len(config.urls)):
+        raise InputError(f"{key}.count={config.count}, but {key}.urls has {len(config.urls)}")
+    if config.on_update not in (None, *abilities.on_update):
+        raise InputError(
+            f'{key}.on_update="{config.on_update}" is not safe with {config.kind}; '
+            f'set it to "{abilities.on_update[0]}"'
+        )
+    for url in config.urls:
+        if not _host(url):
+            raise InputError(f"{key}.urls: write http://HOST:PORT, not {shorten(repr(url), 80)}")
+
+
+def _check_temperatures(recipe: Recipe, kind: str, lowest: float, highest: float) -> None:
+    sections: dict[str, RolloutConfig | EvalSettings] = {
+        "rollout": recipe.rollout,
+        "eval": recipe.eval,
+    }
+    for key, section in (
+        sections | {f"eval.sets.{n}": s for n, s in recipe.eval.sets.items()}
+    ).items():
+        if section.temperature and not lowest <= section.temperature <= highest:
+            raise InputError(
+                f"{key}.temperature must be from {lowest:g} to {highest:g} with {kind}"
+            )
+
+
+def _host(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+        plain = parts.scheme in ("http", "https") and parts.port != 0 and not parts.username
+    except ValueError:
+        return None
+    return parts.hostname if plain else None
+
+
+def choose_transport(
+    recipe: Recipe, engines: Sequence[EnginePlan], shares_gpu: bool
+) -> tuple[Transport, bool]:
+    """The transport, and whether it carries only a LoRA adapter."""
+
+    def takes_adapter(transport: Transport) -> bool:
+        # A server that is already running may not have been started for adapters.
+        able = (transport in each.abilities.adapters and not each.url for each in engines)
+        return recipe.lora.rank > 0 and all(able)
+
+    transport, obstacle = recipe.weights.transport, _broadcast_obstacle(engines, shares_gpu)
+    if transport == "collective" and obstacle:
+        raise InputError(f'weights.transport="collective" {obstacle}; set it to "file"')
+    if transport is None:
+        smaller = takes_adapter("file") and not takes_adapter("collective")
+        transport = "file" if obstacle or smaller else "collective"
+    return transport, takes_adapter(transport)
+
+
+def _broadcast_obstacle(engines: Sequence[EnginePlan], shares_gpu: bool) -> str | None:
+    if shares_gpu:
+        return "needs two GPUs, since NCCL refuses two ranks on one"
+    for engine in engines:
+        if engine.abilities.broadcast is None:
+            return f"is not offered by engine.kind={engine.kind}"
+        if engine.url and _host(engine.url) not in _LOOPBACK:
+            return f"stays on this machine, and cannot reach {engine.url}"
+    return None

@@ -1,0 +1,1 @@
+"""The suite that every engine must pass: see `Conformance` in `suite`."""

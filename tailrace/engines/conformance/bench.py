@@ -1,0 +1,180 @@
+"""An engine under test, with the trainer's and the sender's parts played around it."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from tailrace.core.config import Transport, WeightsConfig
+from tailrace.core.plan import EnginePlan, ModelPlan
+from tailrace.core.records import FileSource, Probe, Sampling, WeightUpdate
+from tailrace.dataflow.weights.collective import Broadcaster
+from tailrace.dataflow.weights.files import write_weights
+from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.engines.conformance import models
+from tailrace.engines.protocol import End, EngineSpec, Request
+from tailrace.engines.registry import engine_class
+
+T = TypeVar("T")
+CONTEXT, SLOTS, STOP_IDS = 128, 8, (models.END, 9)
+TIMEOUT_S = 60.0
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Answer:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    end: End | None = None
+
+
+def flat_weights(model: Any) -> FlatWeights:
+    tensors = dict(model.named_parameters())
+    weights = FlatWeights.allocate(layout_of(tensors, "float32"), _CPU)
+    weights.fill(tensors)
+    return weights
+
+
+def file_update(model: Any, version: int, folder: Path) -> WeightUpdate:
+    weights = flat_weights(model)
+    write_weights(weights, folder, model.config)
+    return WeightUpdate(version, weights.layout, weights.checksum(), FileSource(str(folder)))
+
+
+@torch.no_grad()
+def probe_of(model: Any) -> Probe:
+    prompts = [list(range(4, end)) for end in (6, 12, 24)]
+    rows = [model(torch.tensor([ids])).logits[0, -1].log_softmax(-1) for ids in prompts]
+    return Probe(prompts, [dict(enumerate(row.tolist())) for row in rows])
+
+
+class Bench:
+    """Serves a tiny Qwen3 in fp32. Each version is a large step away from the one before."""
+
+    def __init__(
+        self, kind: str, device: str = "cpu", experts: bool = False, **settings: Any
+    ) -> None:
+        """With `experts` it is a Qwen3-MoE. `settings` are fields of `EnginePlan`."""
+        self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
+        shape = models.SERVED_SHAPE | (_EXPERTS if experts else {})
+        model = models.write_model(self.folder / "model", "qwen3" + "_moe" * experts, shape)
+        # None of these may reach the sampler.
+        defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 2.0}
+        (model / "generation_config.json").write_text(json.dumps(defaults))
+        start = models.load_plain(model)
+        self._models = [start, *(models.perturbed(start, seed) for seed in range(2))]
+        self.version = 0
+        self.abilities = engine_class(kind).abilities
+        self.transports: list[Transport] = ["file"]
+        if self.abilities.broadcast and device == "cpu":
+            self.transports.append("collective")
+        on_update = min(self.abilities.on_update, key=lambda mode: mode != "recompute")
+        plan = EnginePlan(
+            kind=kind,
+            abilities=self.abilities,
+            on_update=on_update,
+            max_sequences=SLOTS,
+            **settings,
+        )
+        self.spec = EngineSpec(
+            index=0,
+            engine=plan,
+            model=ModelPlan(
+                str(model), type(start).__name__, {}, "float32", STOP_IDS, CONTEXT, CONTEXT
+            ),
+            devices=() if plan.url else (device,),
+            weights=WeightsConfig(self.transports[-1], TIMEOUT_S),
+            scratch=str(self.folder),
+            log=str(self.folder / "log"),
+        )
+        self.engine = engine_class(kind)(self.spec)
+        self._broadcaster: Broadcaster | None = None
+        self._runner = asyncio.Runner()
+
+    def run(self, work: Coroutine[Any, Any, T], deadline_s: float = 600) -> T:
+        return self._runner.run(asyncio.wait_for(work, deadline_s))
+
+    async def start(self) -> None:
+        await self.engine.start()
+        if not self.abilities.starts_loaded:
+            await self.load(0, self.transports[-1], verified=True)
+
+    def close(self) -> None:
+        try:
+            self.run(self.engine.close())
+        finally:
+            self._runner.close()
+            shutil.rmtree(self.folder)
+
+    def model(self, version: int) -> Any:
+        return self._models[version % len(self._models)]
+
+    @property
+    def broadcaster(self) -> Broadcaster:
+        assert self.abilities.broadcast
+        ranks = {0: self.engine.ranks()}
+        self._broadcaster = self._broadcaster or Broadcaster(
+            self.abilities.broadcast, ranks, _CPU, TIMEOUT_S
+        )
+        return self._broadcaster
+
+    async def update(self, transport: Transport) -> None:
+        await self.load(self.version + 1, transport)
+
+    async def load(self, version: int, transport: Transport, verified: bool = False) -> None:
+        model = self.model(version)
+        weights, probe = flat_weights(model), probe_of(model) if verified else None
+        work: list[Coroutine[Any, Any, None]] = []
+        if transport == "file":
+            source = file_update(model, version, self.folder / f"weights-{version % 2}").source
+        else:
+            source = self.broadcaster.sources[0]
+            work.append(asyncio.to_thread(self.broadcaster.send, weights))
+        update = WeightUpdate(version, weights.layout, weights.checksum(), source, probe)
+        await asyncio.gather(self.engine.fetch(update), *work)
+        await self.engine.switch(version)
+        self.version = version
+
+    async def ask(
+        self, ids: list[int], limit: int, sampling: Sampling | None = None, seed: int = 0
+    ) -> Answer:
+        """One request to its end, which must be the one that its tokens call for."""
+        answer = Answer(Request(ids, limit, sampling or Sampling(), seed))
+        async with contextlib.aclosing(self.engine.generate(answer.request)) as chunks:
+            async for chunk in chunks:
+                assert answer.end is None, "a chunk came after the end"
+                assert len(chunk.tokens) == len(chunk.logprobs)
+                answer.tokens += chunk.tokens
+                answer.logprobs += chunk.logprobs
+                answer.versions += [chunk.version] * len(chunk.tokens)
+                answer.end = chunk.end
+        tokens = answer.tokens
+        assert len(tokens) <= limit, "the budget was overrun"
+        assert not set(tokens[:-1]) & set(STOP_IDS), "it went on after an end token"
+        stopped = bool(tokens) and tokens[-1] in STOP_IDS
+        due = "stop" if stopped else "length" if len(tokens) == limit else "interrupted"
+        assert answer.end == due, f"it ended as {answer.end}, not {due}"
+        return answer
+
+    def assert_true(self, answer: Answer) -> None:
+        """Each log-probability is that of plain `transformers` under the token's version."""
+        assert answer.versions == sorted(answer.versions)
+        request, versions = answer.request, sorted(set(answer.versions))
+        # With old keys and values, only the first version's tokens have a plain equivalent.
+        for version in versions[:1] if self.spec.engine.on_update == "keep" else versions:
+            expected = models.plain_logprobs(
+                self.model(version), request.ids, answer.tokens, request.sampling.temperature or 1
+            )
+            rows = zip(answer.versions, answer.logprobs, expected, strict=True)
+            gap = max(abs(got - true) for v, got, true in rows if v == version)
+            assert gap < 1e-3, f"a log-probability of version {version} is off by {gap:.2g}"

@@ -1,0 +1,183 @@
+"""What every engine must do, as a pytest class to inherit from."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tailrace.core.config import Transport
+from tailrace.core.errors import RunError
+from tailrace.core.records import Sampling
+from tailrace.engines.conformance.bench import CONTEXT, SLOTS, STOP_IDS, Answer, Bench, file_update
+from tailrace.engines.protocol import Request, RequestError
+
+PROMPT = [1, 4, 11, 12, 5]
+TRANSPORTS = pytest.mark.parametrize("transport", ["file", "collective"])
+
+
+@pytest.mark.timeout(900)
+class Conformance:
+    """Subclass it as `TestSomething`, and set `kind`. One engine serves all tests, in order."""
+
+    kind: ClassVar[str]
+    device: ClassVar[str] = "cpu"
+    settings: ClassVar[dict[str, Any]] = {}
+    """Such as `python`, `url` or `args`."""
+    updates: ClassVar[int] = 200
+    """How many meet the requests in the race."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def bench(cls) -> Iterator[Bench]:
+        with contextlib.closing(Bench(cls.kind, cls.device, **cls.settings)) as bench:
+            bench.run(bench.start())
+            yield bench
+
+    @pytest.mark.parametrize("temperature", [0, 0.6, 1, 1.5])
+    def test_logprobs_are_those_after_temperature(self, bench: Bench, temperature: float) -> None:
+        answers = _ask_many(bench, 8, 12, Sampling(temperature))
+        for answer in answers:
+            bench.assert_true(answer)
+            assert set(answer.versions) == {bench.version}
+        different = len({tuple(each.tokens) for each in answers})
+        assert different > 4 if temperature else different == 1
+
+    def test_tokens_follow_the_requests_settings_and_not_the_models(self, bench: Bench) -> None:
+        with torch.no_grad():
+            logits = bench.model(bench.version)(torch.tensor([PROMPT])).logits[0, -1]
+        likeliest = logits.argsort(descending=True).tolist()
+
+        def drawn(sampling: Sampling) -> set[int]:
+            return {each.tokens[0] for each in _ask_many(bench, 64, 1, sampling)}
+
+        assert len(drawn(Sampling(2.0))) > 12
+        assert drawn(Sampling(2.0, top_k=3)) == set(likeliest[:3])
+        assert drawn(Sampling(1.0, top_p=0.01)) == {likeliest[0]}
+
+    def test_every_end_id_ends_a_request_and_is_its_last_token(self, bench: Bench) -> None:
+        answers = _ask_many(bench, 48, 40, Sampling(2.0))
+        assert {each.tokens[-1] for each in answers if each.end == "stop"} == set(STOP_IDS)
+
+    def test_a_request_may_fill_the_context_but_not_pass_it(self, bench: Bench) -> None:
+        prompt = [4 + index % 5 for index in range(CONTEXT - 1)]
+        answer = bench.run(bench.ask(prompt, 1))
+        assert len(answer.tokens) == 1
+        bench.assert_true(answer)
+        with pytest.raises(RequestError):
+            bench.run(bench.ask(prompt, 2))
+
+    @TRANSPORTS
+    def test_no_cached_prefix_outlives_its_weights(
+        self, bench: Bench, transport: Transport
+    ) -> None:
+        _require(bench, transport)
+        prompt = [10 + index % 17 for index in range(100)]
+        for _ in range(2):
+            bench.run(bench.ask(prompt, 4))
+            bench.run(bench.load(bench.version + 1, transport, verified=True))
+            answer = bench.run(bench.ask(prompt, 4))
+            assert set(answer.versions) == {bench.version} == {bench.engine.health().version}
+            bench.assert_true(answer)
+
+    def test_an_interruption_ends_running_and_queued_requests(self, bench: Bench) -> None:
+        async def interrupted() -> list[Answer]:
+            before = bench.engine.health().work_done
+            tasks = [asyncio.create_task(bench.ask(PROMPT, 100, seed=n)) for n in range(8 * SLOTS)]
+            while bench.engine.health().work_done == before:
+                await asyncio.sleep(0.001)
+            await bench.engine.interrupt()
+            return await asyncio.gather(*tasks)
+
+        answers = bench.run(interrupted())
+        assert any(each.end == "interrupted" and each.tokens for each in answers)
+        assert any(each.end == "interrupted" and not each.tokens for each in answers)
+        for answer in answers:
+            bench.assert_true(answer)
+
+    def test_closing_a_stream_frees_its_place(self, bench: Bench) -> None:
+        async def abandon(seed: int) -> None:
+            chunks = bench.engine.generate(Request(PROMPT, 100, Sampling(), seed))
+            async with contextlib.aclosing(chunks):
+                await anext(chunks)
+
+        async def settle() -> None:
+            await asyncio.gather(*map(abandon, range(3 * SLOTS)))
+            while (health := bench.engine.health()).running + health.queued:
+                await asyncio.sleep(0.01)
+
+        bench.run(settle(), deadline_s=60)
+        bench.assert_true(bench.run(bench.ask(PROMPT, 4)))
+
+    def test_requests_race_updates_and_each_token_keeps_its_version(self, bench: Bench) -> None:
+        rng, answers = random.Random(0), []
+
+        async def update() -> None:
+            for number in range(self.updates):
+                # Sometimes at once, and sometimes after tokens have been made.
+                before = bench.engine.health().work_done
+                while number % 4 and bench.engine.health().work_done == before:
+                    await asyncio.sleep(0.001)
+                if number % 10 == 9:
+                    await bench.engine.interrupt()
+                await bench.update(rng.choice(bench.transports))
+
+        async def client(updating: asyncio.Task[None]) -> None:
+            while not updating.done():
+                await asyncio.sleep(rng.random() * 0.02)
+                prompt = [1, rng.randrange(4, 8)]
+                answers.append(await bench.ask(prompt, 16, seed=rng.randrange(10**9)))
+
+        async def race() -> None:
+            updating = asyncio.create_task(update())
+            await asyncio.gather(updating, *(client(updating) for _ in range(8 * SLOTS)))
+
+        bench.run(race())
+        assert any(len(set(each.versions)) > 1 for each in answers), "no request spans versions"
+        for answer in answers:
+            bench.assert_true(answer)
+        health = bench.engine.health()
+        assert (health.running, health.queued) == (0, 0)
+
+    @pytest.mark.parametrize("damage", ["empty folder", "missing tensor"])
+    def test_a_damaged_version_is_never_served(self, bench: Bench, damage: str) -> None:
+        version, folder = bench.version + 1, bench.folder / "damaged"
+        update = file_update(bench.model(version), version, folder)
+        tensors = load_file(folder / "model.safetensors")
+        (folder / "model.safetensors").unlink()
+        if damage == "missing tensor":
+            save_file(dict(sorted(tensors.items())[:-1]), folder / "model.safetensors")
+        with pytest.raises(RunError):
+            bench.run(bench.engine.fetch(update))
+        with pytest.raises(RunError):
+            bench.run(bench.engine.switch(version))
+        answer = bench.run(bench.ask(PROMPT, 4))
+        assert set(answer.versions) == {bench.version}
+        bench.assert_true(answer)
+
+    def test_an_engine_whose_process_dies_says_so(self, bench: Bench) -> None:
+        if not bench.engine.pids():
+            pytest.skip("the engine has no process of its own")
+        os.kill(bench.engine.pids()[0], signal.SIGKILL)
+        for work in (bench.ask(PROMPT, 4), bench.engine.watch()):
+            with pytest.raises(RunError, match="SIGKILL") as raised:
+                bench.run(work, deadline_s=60)
+            assert not isinstance(raised.value, RequestError), "a retry could not help"
+
+
+def _require(bench: Bench, transport: Transport) -> None:
+    if transport not in bench.transports:
+        pytest.skip(f"the engine does not take weights by {transport} here")
+
+
+def _ask_many(bench: Bench, count: int, limit: int, sampling: Sampling) -> list[Answer]:
+    async def ask() -> list[Answer]:
+        return await asyncio.gather(*(bench.ask(PROMPT, limit, sampling, n) for n in range(count)))
+
+    return bench.run(ask())

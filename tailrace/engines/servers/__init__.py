@@ -1,0 +1,1 @@
+"""Engines that are unpatched HTTP servers: SGLang and vLLM."""

@@ -1,0 +1,114 @@
+"""A server as a child process, in an environment that may be its own."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from shutil import which
+
+import psutil
+
+from tailrace.core.errors import InputError, RunError, shorten
+from tailrace.core.processes import describe_exit, die_with_parent, kill_all
+from tailrace.engines.protocol import EngineSpec
+
+LOOPBACK = "127.0.0.1"
+_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
+
+
+def installed_version(python: str | None, package: str) -> str | None:
+    python = python or sys.executable
+    code = "import importlib.metadata as m, sys; print('version', m.version(sys.argv[1]))"
+    try:
+        done = subprocess.run(
+            [python, "-P", "-c", code, package], capture_output=True, text=True, timeout=120
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it does not answer"
+        raise InputError(
+            f"engine.python: cannot run {python}: {cause}; name an environment's bin/python"
+        ) from None
+    found = re.search(r"^version (\S+)$", done.stdout, re.MULTILINE)
+    return found[1] if found else None
+
+
+class ServerProcess:
+    def __init__(self, name: str, spec: EngineSpec) -> None:
+        self._name, self._spec = name, spec
+        # Bound but not listening: the server can bind it too, and nobody else is given it.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind((LOOPBACK, 0))
+        self.port: int = self._reservation.getsockname()[1]
+        self.url = f"http://{LOOPBACK}:{self.port}"
+
+    def start(self, arguments: Sequence[str], settings: Mapping[str, str]) -> None:
+        spec = self._spec
+        python = spec.engine.python or sys.executable
+        environment = os.environ | _ENVIRONMENT | dict(settings) | _device_settings(spec)
+        environment["TMPDIR"] = spec.scratch
+        # Without cached bytecode, a start takes several times as long.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        # The servers build kernels with programs from their own environment.
+        folder = Path(which(python) or python).parent
+        environment["PATH"] = f"{folder}:{environment.get('PATH', os.defpath)}"
+        with Path(spec.log).open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                [python, "-P", *arguments, *spec.engine.args],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                preexec_fn=partial(die_with_parent, os.getpid()),
+            )
+        self.pid = self._process.pid
+        self._family = {psutil.Process(self.pid)}
+
+    def note_children(self) -> None:
+        """They could not be found any more once the server has died."""
+        if self._process.poll() is None:
+            self._family.update(psutil.Process(self.pid).children(recursive=True))
+
+    def failure(self) -> RunError | None:
+        """Why the server has ended, if it has."""
+        status = self._process.poll()
+        if status is None:
+            return None
+        with Path(self._spec.log).open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 65_536))
+            errors = _ERROR_LINE.findall(log.read().decode(errors="replace"))
+        # The last errors are the parents' word that a child has failed.
+        causes = [each for each in errors if not re.search("initialization failed|EOFE", each)]
+        cause = f"failed: {shorten(causes[-1], 300)}" if causes else describe_exit(status)
+        return RunError(f"{self._name} {cause} (see {self._spec.log})")
+
+    def kill(self) -> None:
+        self.note_children()
+        kill_all(list(self._family))
+        self._process.wait()
+        self._reservation.close()
+
+
+def _device_settings(spec: EngineSpec) -> dict[str, str]:
+    if spec.devices == ("cpu",):
+        return {
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": str(spec.threads),
+            "TORCHDYNAMO_DISABLE": "1",
+        }
+    numbers = [int(device.removeprefix("cuda:")) for device in spec.devices]
+    # Our numbers count the devices that we were ourselves given.
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [given.split(",")[number] if given else str(number) for number in numbers]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names)}

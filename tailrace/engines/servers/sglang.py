@@ -1,0 +1,177 @@
+"""SGLang's flags and routes."""
+
+import contextlib
+import json
+import math
+from collections.abc import AsyncGenerator
+from pathlib import Path
+
+from tailrace.core.errors import InputError
+from tailrace.core.records import BroadcastSource, WeightUpdate
+from tailrace.dataflow.weights.collective import SGLANG_GROUP
+from tailrace.dataflow.weights.naming import announced_buckets
+from tailrace.engines.protocol import Request
+from tailrace.engines.servers.client import Refused
+from tailrace.engines.servers.engine import ServerEngine, server_abilities
+from tailrace.engines.servers.process import LOOPBACK, installed_version
+from tailrace.engines.servers.streams import Piece
+from tailrace.models.description import changed_settings
+
+_CPU_FLAGS = (
+    "--device=cpu",
+    "--attention-backend=torch_native",
+    "--sampling-backend=pytorch",
+    "--cuda-graph-backend-decode=disabled",
+    "--cuda-graph-backend-prefill=disabled",
+    "--disable-overlap-schedule",
+    "--lora-backend=torch_native",
+)
+# It keeps the last few positions of its context to itself.
+_UNUSABLE_TOKENS = 8
+
+
+class SGLangEngine(ServerEngine):
+    abilities = server_abilities("sglang", temperatures=(1e-6, 1e6))
+    name = "SGLang"
+    versions = ("0.5.23", "1.1")
+    ready_path = "/model_info"  # /health and /ready fail during a pause.
+    logprob_remedy = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
+
+    def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
+        spec, context = self._spec, self._context + _UNUSABLE_TOKENS
+        # In a file, because any user can read a process's arguments.
+        secret = Path(spec.scratch, "sglang.yaml")
+        secret.write_text(f'admin-api-key: "{self._key}"\n')
+        flags = [
+            *("-m", "sglang.launch_server", "--config", str(secret)),
+            f"--model-path={spec.model.folder}",
+            f"--host={LOOPBACK}",
+            f"--port={port}",
+            f"--dtype={spec.model.dtype}",
+            f"--tp-size={spec.engine.tensor_parallel}",
+            f"--context-length={context}",
+            f"--max-running-requests={spec.engine.max_sequences}",
+            f"--random-seed={spec.seed % 2**31}",
+            "--grammar-backend=none",
+            "--log-level-http=warning",
+            "--skip-tokenizer-init",
+            "--skip-server-warmup",
+            "--incremental-streaming-output",
+        ]
+        if changes := changed_settings(spec.model.folder, spec.model.overrides):
+            flags.append(f"--json-model-override-args={json.dumps(changes)}")
+        if not (installed_version(spec.engine.python, "sglang") or "").startswith("0."):
+            # Or each flush thaws its heap, and the next full collection takes a second.
+            flags.append("--gc-freeze-on-idle-secs=0")
+        if spec.lora:
+            flags += ["--enable-lora", f"--max-lora-rank={spec.lora.rank}"]
+            flags += ["--max-loras-per-batch=2", "--lora-target-modules", *spec.lora.targets]
+        if share := self._memory_share():
+            flags.append(f"--mem-fraction-static={share}")
+        settings = {
+            # Without it, SGLang finds its own address by way of a public one.
+            "SGLANG_HOST_IP": LOOPBACK,
+            # Its own store would listen on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{spec.scratch}/sglang-store",
+            "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+        }
+        if self._on_cpu:
+            tokens = max(2 * context, spec.engine.max_sequences * spec.model.longest)
+            flags += [*_CPU_FLAGS, f"--max-total-tokens={tokens}"]
+            settings["SGLANG_USE_CPU_ENGINE"] = "1"
+        return flags, settings
+
+    async def _describe(self) -> tuple[str, int]:
+        info = await self._client.get("/server_info")
+        if info["dp_size"] > 1 or info["pp_size"] > 1:
+            raise InputError(
+                f"SGLang at {self._url} has data or pipeline parallelism, which its weight "
+                "updates do not serve; run more engines instead"
+            )
+        return info["version"], info["tp_size"]
+
+    async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
+        sampling = request.sampling
+        body = {
+            "rid": call,
+            "input_ids": request.ids,
+            "lora_path": self._adapter,
+            "stream": True,
+            "return_logprob": True,
+            # All that a model's generation config could set. No seed: 0.5 would ignore it.
+            "sampling_params": {
+                "max_new_tokens": request.max_new_tokens,
+                "stop_token_ids": self._spec.model.stop_ids,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k or -1,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+            },
+        }
+        seen = 0
+        async with contextlib.aclosing(self._client.events("/generate", body)) as events:
+            async for event in events:
+                meta = event["meta_info"]
+                if (reason := meta["finish_reason"]) and reason.get("status_code"):
+                    raise Refused(f"SGLang failed a request: {reason.get('message')}")
+                # Events are cumulative or not, as the server was started; this count always is.
+                count = meta.get("output_token_logprobs_length", seen) - seen
+                if count > 0:
+                    seen += count
+                    new = meta["output_token_logprobs"][-count:]
+                    logprobs = [math.nan if each[0] is None else each[0] for each in new]
+                    yield Piece([each[1] for each in new], logprobs)
+
+    async def _abort(self, call: str | None) -> None:
+        await self._client.post("/abort_request", rid=call or "", abort_all=call is None)
+
+    async def _recover(self) -> None:
+        for path in ("/end_weight_update", "/destroy_weights_update_group"):
+            with contextlib.suppress(Refused):
+                await self._client.post(path, group_name=SGLANG_GROUP)
+
+    async def _join(self, source: BroadcastSource) -> None:
+        await self._client.post(
+            "/init_weights_update_group",
+            master_address=source.host,
+            master_port=source.port,
+            rank_offset=source.rank,
+            world_size=source.world_size,
+            group_name=SGLANG_GROUP,
+            backend=source.backend,
+        )
+
+    async def _pause(self) -> None:
+        await self._client.post("/pause_generation", mode="abort")
+
+    async def _erase(self) -> None:
+        await self._client.post("/weights_checker", action="reset_tensors")
+
+    async def _read(self, folder: str) -> None:
+        await self._client.post("/update_weights_from_disk", model_path=folder, flush_cache=False)
+
+    async def _receive(self, update: WeightUpdate) -> None:
+        await self._client.post("/begin_weight_update")
+        for names, shapes in announced_buckets(update.layout):
+            await self._client.post(
+                "/update_weights_from_distributed",
+                names=names,
+                shapes=shapes,
+                dtypes=[update.layout.dtype] * len(names),
+                group_name=SGLANG_GROUP,
+                load_format="flattened_bucket",
+                flush_cache=False,
+            )
+        await self._client.post("/end_weight_update")
+
+    async def _flush_and_resume(self) -> None:
+        # Apart from the update, which would report a failed flush as weights that did not load.
+        await self._client.post("/flush_cache?timeout=30")
+        await self._client.post("/continue_generation", torch_empty_cache=False)
+
+    async def _swap_adapter(self, previous: str | None, name: str, folder: str) -> None:
+        if previous:
+            await self._client.post("/unload_lora_adapter", lora_name=previous)
+        await self._client.post("/load_lora_adapter", lora_name=name, lora_path=folder)

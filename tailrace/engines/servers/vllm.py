@@ -1,0 +1,157 @@
+"""vLLM's flags and routes."""
+
+import base64
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from tailrace.core.records import BroadcastSource, WeightUpdate
+from tailrace.dataflow.weights.naming import announced_buckets
+from tailrace.engines.protocol import Request
+from tailrace.engines.servers.client import Refused
+from tailrace.engines.servers.engine import ServerEngine, server_abilities
+from tailrace.engines.servers.process import LOOPBACK
+from tailrace.engines.servers.streams import Piece
+from tailrace.models.description import changed_settings
+
+_CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')
+_CPU_SETTINGS = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # One process fewer, which spares a third of the start.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class VLLMEngine(ServerEngine):
+    abilities = server_abilities("vllm", temperatures=(0.01, 2.0))
+    name = "vLLM"
+    versions = ("0.32", "0.33")
+    ready_path = "/health"
+    logprob_remedy = "with --logprobs-mode processed_logprobs"
+
+    def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
+        spec = self._spec
+        flags = [
+            *("-m", "vllm.entrypoints.cli.main", "serve", spec.model.folder),
+            f"--host={LOOPBACK}",
+            f"--port={port}",
+            f"--dtype={spec.model.dtype}",
+            f"--tensor-parallel-size={spec.engine.tensor_parallel}",
+            f"--max-model-len={self._context}",
+            f"--max-num-seqs={spec.engine.max_sequences}",
+            "--logprobs-mode=processed_logprobs",
+            "--generation-config=vllm",
+            "--enable-scale-out",
+            "--disable-uvicorn-access-log",
+        ]
+        settings = {
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            # Without them, vLLM finds its own address by way of a public one.
+            "VLLM_HOST_IP": LOOPBACK,
+            "VLLM_LOOPBACK_IP": LOOPBACK,
+        }
+        if changes := changed_settings(spec.model.folder, spec.model.overrides):
+            flags.append(f"--hf-overrides={json.dumps(changes)}")
+        if spec.lora:
+            rank = min(each for each in _LORA_RANKS if each >= spec.lora.rank)
+            flags += ["--enable-lora", f"--max-lora-rank={rank}"]
+            settings["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if share := self._memory_share():
+            flags.append(f"--gpu-memory-utilization={share}")
+        if spec.weights.transport == "collective":
+            backend = "gloo" if self._on_cpu else "nccl"
+            flags.append(f"--weight-transfer-config={json.dumps({'backend': backend})}")
+            if self._on_cpu:
+                flags.append("--worker-extension-cls=gloo_transfer.Extension")
+        if self._on_cpu:
+            flags += [*_CPU_FLAGS, f"--max-num-batched-tokens={spec.engine.prefill_tokens}"]
+            settings |= _CPU_SETTINGS
+        return flags, settings
+
+    async def _describe(self) -> tuple[str, int]:
+        version = (await self._client.get("/version"))["version"]
+        self._check_version(version, self._url)
+        try:
+            return version, (await self._client.get("/get_world_size"))["world_size"]
+        except Refused as error:
+            raise Refused(f"{error}; start it with VLLM_SERVER_DEV_MODE=1") from None
+
+    async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
+        sampling = request.sampling
+        body = {
+            "request_id": call,
+            "token_ids": request.ids,
+            "model": self._adapter,
+            "stream": True,
+            "sampling_params": {
+                "max_tokens": request.max_new_tokens,
+                "stop_token_ids": self._spec.model.stop_ids,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k,
+                "seed": request.seed,
+                "logprobs": 0,
+                "detokenize": False,
+            },
+        }
+        async with contextlib.aclosing(
+            self._client.events("/inference/v1/generate", body)
+        ) as events:
+            async for event in events:
+                for choice in event["choices"]:
+                    if choice["finish_reason"] == "error":
+                        raise Refused("vLLM failed a request")
+                    if tokens := choice["token_ids"]:
+                        yield Piece(
+                            tokens, [each["logprob"] for each in choice["logprobs"]["content"]]
+                        )
+
+    async def _abort(self, call: str | None) -> None:
+        # It knows a call by a longer id, and takes an empty list for all.
+        ids = [f"generate-tokens-{call}"] if call else []
+        await self._client.post("/abort_requests", request_ids=ids)
+
+    async def _recover(self) -> None:
+        if not self._process:
+            for path in ("/finish_weight_update", "/shutdown_weight_transfer_engine"):
+                with contextlib.suppress(Refused):
+                    await self._client.post(path)
+
+    async def _join(self, source: BroadcastSource) -> None:
+        info: dict[str, Any] = {"master_address": source.host, "master_port": source.port}
+        if source.nccl_id:
+            info = {"nccl_unique_id_b64": base64.b64encode(source.nccl_id).decode()}
+        info |= {"rank_offset": source.rank, "world_size": source.world_size, "packed": False}
+        await self._client.post("/init_weight_transfer_engine", init_info=info)
+
+    async def _pause(self) -> None:
+        await self._client.post("/pause?mode=abort&clear_cache=false")
+
+    async def _erase(self) -> None:
+        await self._client.post("/weight_checker", action="reset")
+
+    async def _read(self, folder: str) -> None:
+        arguments = {"weights_path": folder}
+        await self._client.post("/collective_rpc", method="reload_weights", kwargs=arguments)
+
+    async def _receive(self, update: WeightUpdate) -> None:
+        await self._client.post("/start_weight_update")
+        for names, shapes in announced_buckets(update.layout):
+            dtypes = [update.layout.dtype] * len(names)
+            info = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+            await self._client.post("/update_weights", update_info=info)
+        await self._client.post("/finish_weight_update")
+
+    async def _flush_and_resume(self) -> None:
+        await self._client.post("/reset_prefix_cache")
+        await self._client.post("/resume")
+
+    async def _swap_adapter(self, previous: str | None, name: str, folder: str) -> None:
+        if previous:
+            await self._client.post("/v1/unload_lora_adapter", lora_name=previous)
+        await self._client.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder)

@@ -1,0 +1,80 @@
+"""LoRA adapters, through peft."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from tailrace.core.config import LoraConfig
+from tailrace.core.errors import InputError, suggestion
+from tailrace.core.plan import LoraPlan
+from tailrace.models.description import layers_of
+
+_PREFIX = "base_model.model."
+
+
+def plan_lora(config: LoraConfig, model: Any) -> LoraPlan | None:
+    if not config.rank:
+        return None
+    known = sorted({name for name, _ in linear_layers(model)})
+    for target in config.targets:
+        if target not in known:
+            hint = suggestion(target, known) or f"; it has {', '.join(known)}"
+            raise InputError(f"lora.targets: the model has no linear layer {target}{hint}")
+    return LoraPlan(config.rank, config.alpha or 2 * config.rank, config.targets or tuple(known))
+
+
+def linear_layers(model: Any) -> list[tuple[str, Any]]:
+    """The layers that can take an adapter, each with the last part of its name."""
+    return [
+        (name.rpartition(".")[2], module)
+        for layer in layers_of(model)
+        for name, module in layer.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+    ]
+
+
+def adapter_config(plan: LoraPlan, base: str | None = None, transposed: bool = False) -> Any:
+    import peft  # It takes a second, which runs without LoRA are spared.
+
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        r=plan.rank,
+        lora_alpha=plan.alpha,
+        target_modules=list(plan.targets),
+        fan_in_fan_out=transposed,
+    )
+
+
+def is_transposed(model: Any) -> bool:
+    """GPT-2 keeps its matrices as `[in, out]`."""
+    return any(isinstance(each, Conv1D) for each in model.modules())
+
+
+def add_adapter(model: Any, plan: LoraPlan) -> None:
+    """Freezes the model, and adds an adapter that changes nothing yet."""
+    import peft
+
+    peft.inject_adapter_in_model(adapter_config(plan, transposed=is_transposed(model)), model)
+    model.eval()
+
+
+def published_name(name: str) -> str:
+    """A parameter's name in a file: peft's for an adapter, and the plain model's otherwise."""
+    if ".lora_" in name:
+        return _PREFIX + name.replace(".default.", ".")
+    return name.replace(".base_layer.", ".")
+
+
+def merge(
+    name: str, weight: Tensor, adapter: Mapping[str, Tensor], plan: LoraPlan, transposed: bool
+) -> Tensor:
+    """The plain model's tensor `name`, with its part of the adapter added in fp32."""
+    stem = _PREFIX + name.removesuffix(".weight")
+    if f"{stem}.lora_A.weight" not in adapter:
+        return weight
+    down, up = (adapter[f"{stem}.lora_{part}.weight"].to(weight.device) for part in "AB")
+    change = up.float() @ down.float() * (plan.alpha / plan.rank)
+    return weight.float() + (change.T if transposed else change)

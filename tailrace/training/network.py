@@ -1,0 +1,121 @@
+"""A policy's model as the trainer and the reference stage run it: whole, or in shards."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from tailrace.core.plan import Plan
+from tailrace.core.records import Probe
+from tailrace.models.decoder import Decoder
+from tailrace.models.description import layers_of
+from tailrace.models.lora import is_transposed, merge, published_name
+from tailrace.training.attention import TreeAttention
+from tailrace.training.flex import FlexTreeAttention
+from tailrace.training.logprobs import pack_logprobs
+from tailrace.training.packing import Pack, Sequence, pack
+from tailrace.training.sharding import Root, gather, shard
+from tailrace.training.team import Team
+
+T = TypeVar("T")
+
+
+class Network:
+    def __init__(self, plan: Plan, team: Team, *, frozen: bool = False) -> None:
+        """What learns is kept in fp32, and the rest in the precision of computation."""
+        train, self._plan, self._team = plan.recipe.train, plan, team
+        self._compute = getattr(torch, plan.model.dtype)
+        self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
+        self.lora = None if frozen else plan.lora
+        sharded = team.shards is not None
+        # Ranks share the files' memory, and make fp32 of one layer at a time.
+        dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
+        torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same adapter.
+        self.decoder = Decoder(plan.model, team.device, dtype, self.lora)
+        self._root = Root(self.decoder.model)
+        if frozen:
+            self._root.requires_grad_(False)
+        elif train.activation_checkpointing:
+            for layer in layers_of(self.decoder.model):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if sharded:
+            offload = train.offload_reference if frozen else train.offload_optimizer
+            shard(self._root, team, self._compute, offload)
+        else:
+            for parameter in self.decoder.parameters().values():
+                parameter.data = parameter.data.float()
+            self._root.to(team.device)
+        self._infer(lambda: self.decoder.verify(self._last_logits))
+        self.parameters = self.decoder.parameters()
+
+    def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`."""
+        recipe = self._plan.recipe
+
+        def work() -> tuple[Tensor, Tensor]:
+            return pack_logprobs(
+                self.decoder,
+                self._hidden(packed),
+                packed,
+                recipe.rollout.temperature,
+                recipe.train.logit_chunk_tokens,
+                with_entropy,
+            )
+
+        return self._run(work)
+
+    def probe(self) -> Probe:
+        """What an engine that holds these weights must answer."""
+        size = self.decoder.model.config.get_text_config().vocab_size
+        ids = [(5 + 37 * index) % size for index in range(min(24, self._plan.model.context - 1))]
+        prompts = [ids[:length] for length in range(len(ids), 0, -3)]
+        top = self._infer(lambda: self._last_logits(prompts)).log_softmax(-1).topk(min(20, size))
+        rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows])
+
+    def tensors(self, merged: bool) -> dict[str, Tensor]:
+        """The plain model's parameters if `merged`, else those that learn. They may be shards."""
+        if not (merged and self.lora):
+            return dict(self.parameters)
+        named = self.decoder.model.named_parameters()
+        return {published_name(name): each for name, each in named if not each.requires_grad}
+
+    def weights(self, merged: bool, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """Those tensors whole, in at least this precision. Every rank must read to the end."""
+        whole = gather(self.tensors(merged), self._team, dtype)
+        if not (merged and self.lora):
+            return whole
+        lora, transposed = self.lora, is_transposed(self.decoder.model)
+        adapter = dict(self.weights(False, torch.float32))
+        return ((name, merge(name, each, adapter, lora, transposed)) for name, each in whole)
+
+    def _run(self, work: Callable[[], T]) -> T:
+        mixed = self._compute != torch.float32
+        with torch.autocast(self._team.device.type, torch.bfloat16, enabled=mixed):
+            result: T = self._root(work)
+        return result
+
+    @torch.no_grad()
+    def _infer(self, work: Callable[[], T]) -> T:
+        result = self._run(work)
+        if self._team.shards is not None:
+            # Only a backward pass would free the gathered weights, and a step outdates them.
+            root: Any = self._root
+            root.reshard()
+        return result
+
+    def _hidden(self, packed: Pack) -> Tensor:
+        device = self._team.device
+        tokens, positions = torch.tensor(np.stack([packed.tokens, packed.positions]), device=device)
+        return self.decoder.hidden(tokens, positions, self._attention(packed, device))
+
+    def _last_logits(self, prompts: list[list[int]]) -> Tensor:
+        # Sequence `n` is given the target `n`, by which it is found again after sorting.
+        sequences = [Sequence.ending_in([*ids, n]) for n, ids in enumerate(prompts)]
+        (packed,) = pack(sequences, max_tokens=1024)
+        sources = packed.sources[np.argsort(packed.targets)].tolist()
+        return self.decoder.logits(self._hidden(packed)[sources])

@@ -1,0 +1,41 @@
+"""The reference stage's process: the starting model's log-probabilities, for the KL term."""
+
+import numpy as np
+import torch
+
+from tailrace.core.plan import Launch
+from tailrace.core.records import Group, Payload
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Link, Peer
+from tailrace.training.network import Network
+from tailrace.training.packing import Sequence, pack
+from tailrace.training.team import Team
+
+
+def run_reference(launch: Launch, index: int) -> None:
+    plan, train = launch.plan, launch.plan.recipe.train
+    torch.set_num_threads(plan.placement.threads)
+    team = Team(torch.device(plan.placement.trainers[-1]))
+    if train.offload_reference:
+        team.meet(f"{launch.scratch}/reference", 1, train.timeout_s)
+    network = Network(plan, team, frozen=True)
+    link = Link(launch.address, Peer("reference", index))
+    while True:
+        link.send(m.Pull())
+        order = link.receive()
+        assert isinstance(order, m.Refer)
+        for group in order.groups:
+            link.send(m.Referred(group.id, refer(network, group, plan.micro_batch_tokens)))
+
+
+@torch.no_grad()
+def refer(network: Network, group: Group, max_tokens: int) -> list[Payload]:
+    """An array for each of the group's trajectories."""
+    trajectories = [each for episode in group.episodes for each in episode.trajectories]
+    values = {Sequence.of(each, 0.0): b"" for each in trajectories}
+    for packed in pack(values, max_tokens):
+        logprobs = network.score(packed)[0].cpu().numpy()
+        ends = np.cumsum([len(each.trained) for each in packed.sequences])
+        for sequence, part in zip(packed.sequences, np.split(logprobs, ends[:-1]), strict=True):
+            values[sequence] = part.tobytes()
+    return [Payload(each) for each in values.values()]

@@ -1,0 +1,118 @@
+"""The ranks of a trainer: how they meet, share orders, and name one that is missing."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from tailrace.core.errors import RunError, describe
+from tailrace.dataflow.messages import Message
+from tailrace.dataflow.wire import Codec
+
+dist: Any = torch.distributed
+_FOREVER = timedelta(days=3650)
+_ROLL_CALL_S = 2.0
+
+
+class Team:
+    """Ranks are split into replicas of `shard_size`, each of which holds the model once."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.shards: Any = None
+        """The mesh of this rank's replica, once the team has met."""
+        self._replicas: Any = None
+
+    def meet(self, path: str, shard_size: int, timeout_s: float) -> None:
+        """Forms the process groups through a file. A team of one needs them only to offload."""
+        self._limit, self._codec = timedelta(seconds=timeout_s), Codec()
+        self._store = dist.FileStore(path, self.size)
+        self._store.set(f"joined {self.rank}", "")
+        with contextlib.suppress(RuntimeError):
+            self._store.wait([f"joined {rank}" for rank in range(self.size)], self._limit)
+        if missing := self._silent("joined"):
+            raise RunError(f"{missing} did not join in {timeout_s:g} s (train.timeout_s)")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        backend = "gloo"
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            backend = "cpu:gloo,cuda:nccl"
+        dist.init_process_group(
+            backend, store=self._store, rank=self.rank, world_size=self.size, timeout=self._limit
+        )
+        grid = torch.arange(self.size).view(-1, shard_size)
+        own, _ = dist.new_subgroups_by_enumeration(grid.tolist(), self._limit)
+        self.shards = dist.device_mesh.DeviceMesh.from_group(own, self.device.type)
+        if len(grid) > 1:
+            self._replicas, _ = dist.new_subgroups_by_enumeration(grid.T.tolist(), self._limit)
+        # The others wait as long as rank 0 waits for rollouts, which the coordinator times.
+        self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
+        if self.size > 1:
+            threading.Thread(target=self._answer_roll_call, daemon=True).start()
+
+    def share(self, message: Message | None) -> Message | None:
+        """Rank 0's message, on every rank."""
+        if self.size == 1:
+            return message
+        frames = self._codec.encode(message) if message else []
+        count = self._broadcast(torch.tensor([len(frames)]))
+        if count == 0:
+            return None
+        sizes = self._broadcast(torch.tensor([len(f) for f in frames] or [0] * int(count)))
+        data = bytearray(b"".join(frames)) or bytearray(int(sizes.sum()))
+        parts = self._broadcast(torch.frombuffer(data, dtype=torch.uint8)).split(sizes.tolist())
+        return message or self._codec.decode([part.numpy().tobytes() for part in parts])
+
+    def total(self, values: list[float]) -> list[float]:
+        """Sums over all ranks."""
+        sums = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(sums)
+        return sums.tolist()
+
+    def add_replicas(self, gradients: list[Tensor]) -> int:
+        """Sums each shard over the replicas, once a step, and returns their number."""
+        if self._replicas is None:
+            return 1
+        for work in [dist.all_reduce(g, group=self._replicas, async_op=True) for g in gradients]:
+            work.wait()
+        count: int = self._replicas.size()
+        return count
+
+    @contextlib.contextmanager
+    def naming_the_missing(self) -> Iterator[None]:
+        """Turns a failed collective into an error that names the ranks that do not answer."""
+        try:
+            yield
+        except RuntimeError as error:
+            words = str(error).lower()
+            if self.size == 1 or not any(w in words for w in ("gloo", "nccl", "timed out")):
+                raise
+            self._store.set("roll call", "")
+            time.sleep(_ROLL_CALL_S)
+            missing = self._silent("present") or "another rank"
+            raise RunError(
+                f"{missing} did not take part in a collective (train.timeout_s): "
+                f"{describe(error)[:200]}"
+            ) from error
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        work = dist.broadcast(tensor, 0, group=self._orders, async_op=True)
+        work.wait(_FOREVER if self.rank else self._limit)
+        return tensor
+
+    def _answer_roll_call(self) -> None:
+        while not self._store.check(["roll call"]):
+            time.sleep(_ROLL_CALL_S / 4)
+        self._store.set(f"present {self.rank}", "")
+
+    def _silent(self, key: str) -> str:
+        ranks = [rank for rank in range(self.size) if not self._store.check([f"{key} {rank}"])]
+        return ", ".join(f"trainer {rank}" for rank in ranks)

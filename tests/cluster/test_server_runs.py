@@ -1,0 +1,60 @@
+"""Whole runs on real SGLang and vLLM servers, which the command starts itself."""
+
+from statistics import fmean
+
+import pytest
+
+from tailrace.engines.conformance.models import SERVED_SHAPE
+from tests.support.models import make_model
+from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved
+from tests.support.servers import PYTHONS
+
+pytestmark = [pytest.mark.servers, pytest.mark.timeout(900)]
+RECORD = "run={export_every=1, record_samples=true}"
+
+
+@pytest.fixture
+def job(new_job, tmp_path):
+    model = make_model(tmp_path / "model", "qwen3", **SERVED_SHAPE, tie_word_embeddings=True)
+    job = new_job(model)
+    job.deadline_s = 800
+    return job
+
+
+@pytest.mark.parametrize("server", PYTHONS)
+def test_reward_rises_with_rollouts_that_span_broadcasts(job, server):
+    job.run(
+        f"engine={{kind='{server.split('-')[0]}', python='{PYTHONS[server]}', max_sequences=24}}",
+        "model.overrides.rope_theta=500",
+        "reward.fn=reward.py:early_letters",
+        "rollout={group_size=8, max_new_tokens=16, temperature=0.9}",
+        "train={steps=12, lr=4e-3}",
+        "staleness.bound=2",
+        "data.eval=rows.jsonl",
+        RECORD,
+    )
+    steps = job.lines("metrics")
+    assert {line["weights_transport"] for line in steps} == {"collective"}
+    assert steps[0]["reward_mean"] + 0.3 < fmean(line["reward_mean"] for line in steps[-4:])
+    assert [line["version"] for line in job.lines("evals")] == [0, 12]
+    assert any(len(set(sample["versions"])) > 1 for sample in job.lines("samples"))
+    assert max(line["staleness_max"] for line in steps) <= 2
+    assert max(len(sample["tokens"]) for sample in job.lines("samples")) == 16
+    assert_logprobs_match_the_exports(job, temperature=0.9)
+
+
+def test_three_kinds_of_engine_serve_one_run_and_take_only_the_adapter(job):
+    job.run(
+        "engine={on_update='recompute', max_sequences=2}",
+        *(
+            f"engine.sets.{kind}={{kind='{kind}', python='{PYTHONS[kind]}', max_sequences=8}}"
+            for kind in ("sglang", "vllm")
+        ),
+        "lora.rank=4",
+        "train={steps=8, lr=1e-2, groups_per_step=6}",
+        RECORD,
+    )
+    assert "adapter by file" in job.out
+    assert {line["engine"] for line in job.lines("groups")} == {0, 1, 2}
+    assert_logprobs_match_the_exports(job)
+    assert_the_weights_moved(job)

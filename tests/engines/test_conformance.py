@@ -1,0 +1,33 @@
+from typing import ClassVar
+
+import pytest
+
+from tailrace.engines.conformance.suite import Conformance
+from tests.support.servers import PYTHONS
+
+
+class TestBuiltin(Conformance):
+    kind = "builtin"
+
+
+@pytest.mark.gpu
+class TestBuiltinOnCuda(Conformance):
+    kind, device = "builtin", "cuda:0"
+
+
+@pytest.mark.servers
+class TestSGLang(Conformance):
+    kind = "sglang"
+    settings: ClassVar = {"python": PYTHONS["sglang"]}
+
+
+@pytest.mark.servers
+class TestOlderSGLang(Conformance):
+    kind = "sglang"
+    settings: ClassVar = {"python": PYTHONS["sglang-0.5"]}
+
+
+@pytest.mark.servers
+class TestVLLM(Conformance):
+    kind = "vllm"
+    settings: ClassVar = {"python": PYTHONS["vllm"]}

@@ -1,0 +1,55 @@
+"""Flex attention's mask. Its kernel needs a GPU, but which blocks it visits does not."""
+
+import random
+
+import pytest
+import torch
+
+from tailrace.training.attention import TreeAttention
+from tailrace.training.flex import BLOCK, FlexTreeAttention
+from tailrace.training.packing import Sequence, pack
+
+CPU = torch.device("cpu")
+
+
+def tree(seed, length=300):
+    rng = random.Random(seed)
+    prompts = [[rng.randrange(9) for _ in range(rng.randint(1, length))] for _ in range(2)]
+    ends = ([rng.randrange(9) for _ in range(rng.randint(1, length))] for _ in range(5))
+    (packed,) = pack([Sequence.ending_in(rng.choice(prompts) + end) for end in ends], 10**9)
+    return packed
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("window", [0, 6, 200])
+def test_flex_attention_equals_the_blocked_one_and_skips_no_visible_block(window):
+    for seed in range(3):
+        packed = tree(seed)
+        query, key, value = (torch.randn(1, heads, len(packed.tokens), 16) for heads in (4, 2, 2))
+        flex = FlexTreeAttention(packed, CPU)
+        expected = TreeAttention(packed, CPU)(0, query, key, value, 0.3, window)
+        torch.testing.assert_close(flex(0, query, key, value, 0.3, window), expected)
+
+        mask = flex.block_mask(window)
+        at = torch.arange(mask.shape[-1])
+        blocks = (
+            mask.mask_mod(0, 0, at[:, None], at).unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
+        )
+        visited = mask.to_dense()[0, 0].bool()
+        assert visited[blocks.any(3).any(1)].all()
+        assert not visited.triu(1).any()
+        for row, count in enumerate(mask.full_kv_num_blocks[0, 0]):
+            assert blocks[row, :, mask.full_kv_indices[0, 0, row, :count]].all()
+
+
+@pytest.mark.gpu
+def test_a_long_pack_takes_far_less_memory_than_its_square():
+    (packed,) = pack([Sequence.ending_in([1] * 32_769)], 10**9)
+    inputs = [
+        torch.randn(1, 2, 32_768, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for _ in range(3)
+    ]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    FlexTreeAttention(packed, torch.device("cuda"))(0, *inputs, 0.125, 0).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 32_768**2 / 2

@@ -1,0 +1,177 @@
+"""Real ranks over gloo, each a process, against plain `transformers` in this one."""
+
+import multiprocessing
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from tailrace.core.errors import RunError
+from tailrace.engines.conformance.models import load_plain
+from tailrace.training.learner import Learner
+from tailrace.training.packing import Sequence, share_out
+from tailrace.training.sharding import gather, local
+from tailrace.training.team import Team
+from tests.support.learning import accumulate, awkward_groups, naive_loss
+from tests.support.plans import plan_for
+
+# A fork would inherit this process's threads, and a spawn would import torch for each rank.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tailrace.cluster.roles", "tests.support.learning"])
+
+
+def _rank(work, plan, rank, folder, arguments):
+    torch.set_num_threads(1)
+    train = plan.recipe.train
+    team = Team(torch.device(plan.placement.trainers[rank]), rank, train.ranks)
+    try:
+        team.meet(str(folder / "store"), train.shard_size or train.ranks, train.timeout_s)
+        with team.naming_the_missing():
+            result = work(Learner(plan, team), team, *arguments)
+    except RunError as error:
+        result = str(error)
+    torch.save(result, folder / f"result-{rank}")
+    os._exit(0)
+
+
+def on_ranks(work, plan, folder, *arguments, ranks=None):
+    """Rank 0's result. The ranks start in reverse order."""
+    ranks = reversed(range(ranks or plan.recipe.train.ranks))
+    processes = [
+        CONTEXT.Process(target=_rank, args=(work, plan, r, folder, arguments)) for r in ranks
+    ]
+    try:
+        for process in processes:
+            process.start()
+        processes[-1].join(120)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return torch.load(folder / "result-0", weights_only=False)
+
+
+def learn(learner, team, groups):
+    """One step in which the groups come one by one, and one in which they come together."""
+    idle = 0
+    for group in groups:
+        for micro_batch in learner.micro_batches([group]):
+            idle += micro_batch is None
+            learner.backward(micro_batch)
+    gradients = {name: each.grad for name, each in learner.network.parameters.items()}
+    gradients = {n: g.to("cpu", copy=True) for n, g in gather(gradients, team, torch.float32)}
+    first = learner.step()
+    learner.network.probe()
+    accumulate(learner, groups)
+    second = learner.step()
+    weights = {n: w.cpu() for n, w in learner.network.weights(True, torch.float32)}
+    held = sum(local(each).numel() for each in learner.network.parameters.values())
+    return gradients, [first, second], weights, team.total([idle])[0], held
+
+
+@pytest.mark.parametrize(
+    ("name", "train"),
+    [
+        ("llama", {"ranks": 2}),
+        ("qwen3_moe", {"ranks": 3, "activation_checkpointing": True, "offload_optimizer": True}),
+        ("qwen3", {"ranks": 4, "shard_size": 2}),
+        pytest.param("llama", {"ranks": 1, "offload_optimizer": True}, marks=pytest.mark.gpu),
+    ],
+)
+def test_ranks_give_the_gradient_and_the_steps_of_one(tiny, tmp_path, name, train):
+    plain = load_plain(tiny(name))
+    groups = awkward_groups(plain)
+    # With one sample that has an advantage, every rank but one has nothing.
+    for episode in groups[1].episodes[:2]:
+        episode.trajectories[0].segments.clear()
+    settings = {
+        "lr": 1e-3,
+        "max_grad_norm": 0.05,
+        "micro_batch_tokens": 32,
+        "logit_chunk_tokens": 7,
+    }
+    model = {"device": "cuda" if train["ranks"] == 1 else "cpu", "dtype": "float32"}
+    plan = plan_for(tiny(name), train=train | settings, model=model)
+    gradients, steps, weights, idle, held = on_ranks(learn, plan, tmp_path, groups)
+
+    adam = torch.optim.AdamW(plain.parameters(), 1e-3, weight_decay=0)
+    for step in steps:
+        loss, tokens = naive_loss(plain, groups)
+        loss.backward()
+        if step is steps[0] and "shard_size" not in train:
+            expected = {n: each.grad * tokens for n, each in plain.named_parameters()}
+            torch.testing.assert_close(gradients, expected, atol=2e-4, rtol=1e-3)
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
+        assert (step.loss, step.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
+        adam.step()
+        adam.zero_grad()
+    torch.testing.assert_close(weights, dict(plain.named_parameters()), atol=2e-4, rtol=0)
+    assert idle >= train["ranks"] - 1
+    share = held / plain.num_parameters()
+    assert share == pytest.approx(1 / train.get("shard_size", train["ranks"]), rel=0.4)
+
+
+def test_bfloat16_shards_keep_fp32_masters_and_nearly_the_same_gradient(tiny, tmp_path):
+    plain = load_plain(tiny())
+    groups = awkward_groups(plain, noise=0)
+    naive_loss(plain, groups)[0].backward()
+    plan = plan_for(tiny(), train={"ranks": 2, "lr": 1e-6}, model__dtype="bfloat16")
+    gradients, _, weights, _, _ = on_ranks(learn, plan, tmp_path, groups)
+    for name, start in plain.named_parameters():
+        assert torch.cosine_similarity(gradients[name].flatten(), start.grad.flatten(), 0) > 0.95
+        assert 5e-7 < (weights[name] - start).abs().median() < 3e-6
+
+
+def poison_one_rank(learner, team, groups):
+    before = {n: w.clone() for n, w in learner.network.weights(True, torch.float32)}
+    accumulate(learner, groups)
+    if team.rank == 1:
+        local(next(iter(learner.network.parameters.values())).grad)[0, 0] = torch.nan
+    return learner.step(), before, dict(learner.network.weights(True, torch.float32))
+
+
+def test_a_nan_on_one_rank_skips_the_step_on_all(tiny, tmp_path):
+    groups = awkward_groups(load_plain(tiny()))
+    step, before, after = on_ranks(
+        poison_one_rank, plan_for(tiny(), train__ranks=2), tmp_path, groups
+    )
+    assert step.nonfinite
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
+def lose_rank_one(learner, team, groups, number):
+    if team.rank == 1:
+        os.kill(os.getpid(), number)
+    accumulate(learner, groups)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_that_dies_or_freezes_is_named(tiny, tmp_path, number):
+    plan = plan_for(tiny(), train={"ranks": 2, "timeout_s": 6})
+    error = on_ranks(lose_rank_one, plan, tmp_path, awkward_groups(load_plain(tiny())), number)
+    assert error.startswith("trainer 1 did not take part in a collective")
+
+
+def test_ranks_that_never_join_are_named(tiny, tmp_path):
+    plan = plan_for(tiny(), train={"ranks": 3, "timeout_s": 0.2})
+    error = on_ranks(learn, plan, tmp_path, ranks=1)
+    assert error.startswith("trainer 1, trainer 2 did not join in 0.2 s")
+
+
+def test_ranks_get_equally_many_micro_batches_balanced_by_tokens():
+    for seed in range(100):
+        rng = random.Random(seed)
+        ranks, lengths = rng.randint(1, 8), [rng.randint(2, 50) for _ in range(rng.randint(0, 60))]
+        sequences = [Sequence.ending_in([n] * length) for n, length in enumerate(lengths)]
+        shares = [list(share_out(sequences, 200, rank, ranks)) for rank in range(ranks)]
+        assert len({len(share) for share in shares}) == 1
+        packs = [each for share in shares for each in share if each]
+        assert sorted(np.concatenate([[], *(p.targets for p in packs)])) == list(
+            range(len(lengths))
+        )
+        for each in packs:
+            fair = (sum(lengths) - len(lengths)) / (ranks * len(shares[0]))
+            assert len(each.tokens) <= min(200, fair + 49), seed
