@@ -4,7 +4,7 @@ SGLANG_VERSION ?= 1.0.1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format test-install test-servers sglang-cpu vllm-cpu bench-trl
+.PHONY: demo test lint format test-install test-recovery server-envs test-servers sglang-cpu vllm-cpu bench-trl chaos bench-soak
 
 demo: .venv/installed
 	$(BIN)/tailrace train recipes/demo.toml
@@ -25,14 +25,25 @@ format: .venv/installed
 test-install: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install.sh
 
+test-recovery: .venv/installed
+	$(PYTEST) -m recovery $(ARGS)
+
 sglang-cpu:
 	PYTHON=$(PYTHON) bash cpu-servers/install.sh sglang $(SGLANG_VERSION) "$(or $(ENGINE_ENV),.venv-sglang)"
 
 vllm-cpu:
 	PYTHON=$(PYTHON) bash cpu-servers/install.sh vllm 0.32.0 "$(or $(ENGINE_ENV),.venv-vllm)"
 
-test-servers: .venv/installed .venv-sglang/installed .venv-sglang-0.5/installed .venv-vllm/installed
+server-envs: .venv-sglang/installed .venv-sglang-0.5/installed .venv-vllm/installed
+
+test-servers: .venv/installed server-envs
 	$(PYTEST) -m servers $(ARGS)
+
+chaos: .venv/installed
+	$(BIN)/python -m benchmarks.recovery.chaos $(ARGS)
+
+bench-soak: .venv/installed
+	$(BIN)/python -m benchmarks.recovery.soak $(ARGS)
 
 bench-trl: .venv/installed .venv-trl/installed
 	$(BIN)/python benchmarks/trl/compare.py --trl-python .venv-trl/bin/python $(ARGS)

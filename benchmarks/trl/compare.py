@@ -81,7 +81,7 @@ class Benchmark:
             " ".join(["tailrace", f"seed={seed}", *overrides]),
             [
                 *(sys.executable, "-m", "tailrace", "train", RECIPE, *overrides),
-                *("data.eval=null", "model.device=cpu"),
+                *("data.eval=null", "model.device=cpu", "checkpoint.every=0"),
                 f"train.steps={self.recipe.train.steps}",
                 f"run.seed={seed}",
                 f"run.dir={self.output}",

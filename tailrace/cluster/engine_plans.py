@@ -7,6 +7,7 @@ from tailrace.core.config import EngineSetConfig, EvalSettings, Recipe, RolloutC
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.engines.registry import engine_class
+from tailrace.engines.servers.process import installed_version
 
 _LAUNCH_SETTINGS = ("python", "tensor_parallel", "args")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -57,7 +58,7 @@ def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
             f'set it to "{abilities.on_update[0]}"'
         )
     for url in config.urls:
-        if not _host(url):
+        if not _host(url) or url.rstrip("/").endswith("/v1"):
             raise InputError(f"{key}.urls: write http://HOST:PORT, not {shorten(repr(url), 80)}")
 
 
@@ -85,7 +86,7 @@ def _host(url: str) -> str | None:
 
 
 def choose_transport(
-    recipe: Recipe, engines: Sequence[EnginePlan], shares_gpu: bool
+    recipe: Recipe, engines: Sequence[EnginePlan], gpus: int
 ) -> tuple[Transport, bool]:
     """The transport, and whether it carries only a LoRA adapter."""
 
@@ -94,21 +95,30 @@ def choose_transport(
         able = (transport in each.abilities.adapters and not each.url for each in engines)
         return recipe.lora.rank > 0 and all(able)
 
-    transport, obstacle = recipe.weights.transport, _broadcast_obstacle(engines, shares_gpu)
+    transport, obstacle = recipe.weights.transport, _broadcast_obstacle(engines, gpus)
     if transport == "collective" and obstacle:
         raise InputError(f'weights.transport="collective" {obstacle}; set it to "file"')
     if transport is None:
         smaller = takes_adapter("file") and not takes_adapter("collective")
-        transport = "file" if obstacle or smaller else "collective"
+        # A running server is probably on the one GPU, although it may be on another that is hidden.
+        transport = "file" if obstacle or smaller or gpus == 1 else "collective"
     return transport, takes_adapter(transport)
 
 
-def _broadcast_obstacle(engines: Sequence[EnginePlan], shares_gpu: bool) -> str | None:
-    if shares_gpu:
+def _broadcast_obstacle(engines: Sequence[EnginePlan], gpus: int) -> str | None:
+    if gpus == 1 and not all(each.url for each in engines):
         return "needs two GPUs, since NCCL refuses two ranks on one"
     for engine in engines:
         if engine.abilities.broadcast is None:
             return f"is not offered by engine.kind={engine.kind}"
         if engine.url and _host(engine.url) not in _LOOPBACK:
             return f"stays on this machine, and cannot reach {engine.url}"
+    for python in {each.python for each in engines if each.python and gpus}:
+        if (ours := _nccl(None)) and (theirs := _nccl(python)) and ours != theirs:
+            return f"needs one version of NCCL, and {python} has {theirs}, not {ours}"
     return None
+
+
+def _nccl(python: str | None) -> str | None:
+    versions = (installed_version(python, f"nvidia-nccl-cu{cuda}") for cuda in (13, 12))
+    return next(filter(None, versions), None)

@@ -25,8 +25,10 @@ from tailrace.core.processes import (
     adopt_orphans,
     allow_fork,
     die_with_parent,
+    kill_all,
     kill_descendants,
     name_process,
+    processes_with,
 )
 
 
@@ -44,6 +46,7 @@ class Started(Struct, frozen=True, tag=True):
 class Exited(Struct, frozen=True, tag=True):
     role: str
     index: int
+    pid: int
     status: int
     output: bytes
     """In JSON: the role's result if the status is 0, else its `Failure`; empty if it was killed."""
@@ -74,6 +77,7 @@ class _Server:
         status = 1
         try:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.setpgid(0, 0)
             die_with_parent(parent)
             self._pipe.close()
             status = self._run(start)
@@ -92,7 +96,8 @@ class _Server:
             kind, function = self._roles[start.role]
             output = function(msgspec.json.decode(start.argument, type=kind), start.index)
         except Exception as error:  # The command reports it in one line; the log has the rest.
-            traceback.print_exc()
+            with contextlib.suppress(OSError):  # The disk may be full.
+                traceback.print_exc()
             output, status = Failure.of(error), 1
         self._output(os.getpid()).write_bytes(msgspec.json.encode(output))
         return status
@@ -106,9 +111,12 @@ class _Server:
             if pid == 0:
                 return
             if start := self._children.pop(pid, None):
+                # What it started must free its device before a replacement needs it.
+                kill_all(processes_with(os.getpgid, pid))
                 output = self._output(pid).read_bytes() if self._output(pid).exists() else b""
+                self._output(pid).unlink(missing_ok=True)
                 code = os.waitstatus_to_exitcode(status)
-                self._pipe.send(Exited(start.role, start.index, code, output))
+                self._pipe.send(Exited(start.role, start.index, pid, code, output))
 
 
 def _end_everything(scratch: Path, status: int) -> NoReturn:

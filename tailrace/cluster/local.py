@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from tailrace.cluster.forkserver import Exited, Start, Started
 from tailrace.core.errors import Failure, RunError, TailraceError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.pipes import Pipe
-from tailrace.core.processes import describe_exit
+from tailrace.core.processes import describe_exit, kill_all, processes_with
 
 START_TIMEOUT_S = 600.0
 _MAX_SOCKET_FOLDER = 30
@@ -34,7 +33,7 @@ _ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
-    # Both ends of a broadcast must agree on it, and the servers turn it off.
+    # Both ends of a broadcast must agree on it, and SGLang turns it off.
     "NCCL_CUMEM_ENABLE": "0",
     # Roles share cores, so a thread without work must sleep, not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
@@ -53,7 +52,6 @@ class LocalLauncher:
         # A socket's path has about 100 bytes at most. Only the user can enter the folder.
         parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
         self.scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
-        self.address = f"ipc://{self.scratch}/bus"
         self._log = self.scratch / "log"
         self._exits: list[Exited] = []
         ours, theirs = socket.socketpair()
@@ -99,21 +97,20 @@ class LocalLauncher:
             self._server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(20)
-            self._kill_group()
+            self._kill_session()
         self._pipe.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _kill_group(self) -> int:
+    def _kill_session(self) -> int:
         # For when the server was itself killed or frozen, and could not clean up.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._server.pid, signal.SIGKILL)
+        kill_all(processes_with(os.getsid, self._server.pid))
         return self._server.wait()
 
     def _receive(self) -> Started | None:
         try:
             message = self._pipe.receive()
         except EOFError:
-            status = self._kill_group()
+            status = self._kill_session()
             said = self._log.read_text(errors="replace").strip() if self._log.exists() else ""
             cause = f": {said.splitlines()[-1]}" if said and status > 0 else ""
             raise RunError(f"the launcher {describe_exit(status)}{cause}") from None
@@ -132,4 +129,5 @@ def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
     failure = msgspec.json.decode(exited.output, type=Failure)
     if failure.bad_input:
         return failure.error()
-    return RunError(f"{who}: {failure.message}{'' if '(see ' in failure.message else where}")
+    message = f"{who}: {failure.message}{'' if '(see ' in failure.message else where}"
+    return Failure(message, lasting=failure.lasting).error()

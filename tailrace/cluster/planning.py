@@ -42,7 +42,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     gpus = count_gpus(recipe, visible, checking=request.thorough)
     on_cpu = gpus == 0
     engines = plan_engines(recipe, on_cpu)
-    placement, sends_adapter = _place(recipe, engines, gpus)
+    placement, sends_adapter = _place(recipe, engines, gpus, request.guest)
     config = load_config(request.folder, recipe.model.overrides)
     shape = skeleton(config)
     if gpus <= visible:
@@ -76,6 +76,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
         memory=memory,
         warnings=tuple(_warnings(recipe, memory, gpus, visible)),
         evals=tuple(evals),
+        fingerprints={"data.train": data.fingerprint()},
         rows=len(data),
         epochs=epochs,
         steps=steps,
@@ -86,10 +87,11 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     )
 
 
-def _place(recipe: Recipe, engines: tuple[EnginePlan, ...], gpus: int) -> tuple[Placement, bool]:
-    trainers, devices = assign_devices(recipe.train.ranks, engines, gpus)
-    shares_gpu = gpus > 0 and trainers in devices
-    transport, sends_adapter = choose_transport(recipe, engines, shares_gpu)
+def _place(
+    recipe: Recipe, engines: tuple[EnginePlan, ...], gpus: int, guest: bool
+) -> tuple[Placement, bool]:
+    trainers, devices = assign_devices(0 if guest else recipe.train.ranks, engines, gpus)
+    transport, sends_adapter = choose_transport(recipe, engines, gpus)
     threads = recipe.cluster.threads or threads_each(available_cores(), len(trainers + engines))
     return Placement(trainers, devices, transport, threads), sends_adapter
 

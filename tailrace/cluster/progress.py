@@ -1,9 +1,12 @@
 """What the command remembers of a run's statuses."""
 
 import time
-from collections import deque
+from collections import Counter, deque
+
+import msgspec
 
 from tailrace.core.metrics import EvalMetrics, Status, StepMetrics
+from tailrace.core.rundir import RunDir, read_lines
 
 RATE_WINDOW_S = 20.0
 
@@ -19,6 +22,16 @@ class Progress:
         self.first_evals: dict[str, EvalMetrics] = {}
         self.last_evals: dict[str, EvalMetrics] = {}
         self._counts: deque[tuple[float, int, int]] = deque()
+        self.restarts: Counter[str] = Counter()
+
+    def recall(self, run_dir: RunDir) -> None:
+        """Takes in the evaluations of earlier commands too."""
+        for line in read_lines(run_dir.evals):
+            self._evaluated(msgspec.json.decode(line, type=EvalMetrics))
+
+    def _evaluated(self, result: EvalMetrics) -> None:
+        self.first_evals.setdefault(result.name, result)
+        self.last_evals[result.name] = result
 
     def update(self, status: Status, stopping: bool) -> None:
         self.status, self.stopping = status, stopping
@@ -27,9 +40,10 @@ class Progress:
             self.rewards.append(step.reward_mean)
             self.steps_with_signal += step.zero_advantage_groups < step.groups
         for result in status.new_evals:
-            self.first_evals.setdefault(result.name, result)
-            self.last_evals[result.name] = result
-        if status.phase != "starting":
+            self._evaluated(result)
+        if status.phase == "starting":
+            self._counts.clear()  # A rollback has lowered the totals.
+        else:
             now, totals = time.monotonic(), status.totals
             self._counts.append((now, totals.generated_tokens, totals.trained_tokens))
             while now - self._counts[0][0] > RATE_WINDOW_S:

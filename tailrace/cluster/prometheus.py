@@ -21,6 +21,8 @@ _AGE_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64)
 _COUNTERS = {
     "generated_tokens": "Tokens generated for training.",
     "trained_tokens": "Tokens of committed steps.",
+    "masked_tokens": "Tokens of stragglers that were too old to train.",
+    "moved_groups": "Groups that an engine handed back unfinished.",
     "eval_tokens": "Tokens generated for evaluation.",
     "continued_trajectories": "Trained trajectories that span versions.",
     "nonfinite_steps": "Steps skipped for a gradient that was not finite.",
@@ -71,12 +73,14 @@ class MetricsServer(Collector):
         drops = CounterMetricFamily("tailrace_dropped_groups", "Drops.", labels=["reason"])
         failures = CounterMetricFamily("tailrace_reward_failures", "Failed calls.", labels=["kind"])
         evals = GaugeMetricFamily("tailrace_eval_reward_mean", "Latest evaluation.", labels=["set"])
+        restarts = CounterMetricFamily("tailrace_restarts", "Restarts.", labels=["role"])
         latest = {name: e.reward_mean for name, e in dict(self._progress.last_evals).items()}
         for family, values in (
             (groups, status.groups if status else {}),
             (drops, totals.drops),
             (failures, totals.reward_failures),
             (evals, latest),
+            (restarts, dict(self._progress.restarts)),
         ):
             for label, value in values.items():
                 if value is not None:

@@ -70,8 +70,9 @@ class View:
     def _new_remarks(self, status: Status) -> list[str]:
         remarks = {
             f"warning: {status.first_reward_failure}": bool(status.first_reward_failure),
-            f"warning: {NO_SIGNAL}": status.version >= 3 and not self._progress.steps_with_signal,
-            "Stopping and saving the weights; Ctrl-C again ends at once.": (
+            f"warning: {NO_SIGNAL}": len(self._progress.rewards) >= 3
+            and not self._progress.steps_with_signal,
+            "Stopping with a checkpoint; Ctrl-C again ends at once.": (
                 self._progress.stopping and status.version > 0
             ),
         }

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tailrace.cluster.progress import Progress
 from tailrace.core.errors import shorten
-from tailrace.core.metrics import EvalMetrics, StepMetrics, Totals
+from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
 from tailrace.core.plan import Plan
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir
@@ -64,7 +64,8 @@ def memory_lines(plan: Plan) -> list[str]:
             f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)}, "
             f"and {size(sequence / engine.tensor_parallel)} a sequence"
         )
-    return [f"memory   estimated for GPUs: {'; '.join(parts)}"]
+    unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
+    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *unasked]
 
 
 def step_line(step: StepMetrics, steps: int) -> str:
@@ -95,6 +96,15 @@ def eval_line(result: EvalMetrics) -> str:
         f"reward {_reward(result.reward_mean)}  avg@{result.k} {result.avg_at_k:.3f}  "
         f"pass@{result.k} {result.pass_at_k:.3f}"
         + (f"  {result.reward_failures} rewards failed" if result.reward_failures else "")
+    )
+
+
+def restart_line(restart: Restart) -> str:
+    if restart.role != "all":
+        return f"warning: {restart.cause}; replacing it"
+    return (
+        f"Resuming from version {restart.version}, since {restart.cause}; rolled back: "
+        f"{restart.rolled_back_steps} steps, {restart.rolled_back_tokens:,} tokens."
     )
 
 
@@ -136,7 +146,7 @@ def _sample_lines(progress: Progress) -> list[str]:
     lines = []
     for name, before in progress.first_evals.items():
         if (after := progress.last_evals[name]) is not before:
-            for old, new in zip(before.examples, after.examples, strict=True):
+            for old, new in zip(before.examples, after.examples, strict=False):
                 lines += ["", f"  {old.prompt}", _answer("before", old), _answer("after", new)]
             return lines
     assert progress.status is not None

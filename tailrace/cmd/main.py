@@ -21,6 +21,9 @@ app = typer.Typer(
 RecipeArgument = Annotated[
     str, typer.Argument(metavar="RECIPE", help='A TOML or YAML file, or "demo".')
 ]
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run directory, or a copy of its join.key.")
+]
 OverridesArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=20."),
@@ -44,7 +47,7 @@ def _options(
 
 @app.command()
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
-    """Train a model, in the foreground. Ctrl-C stops and saves the weights."""
+    """Train a model, in the foreground. Ctrl-C checkpoints and stops; the same command resumes."""
     _run(lambda: tailrace.train(recipe, overrides or ()))
 
 
@@ -52,6 +55,30 @@ def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
 def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Validate a recipe, all its data and its reward. Loads no weights."""
     _run(lambda: tailrace.check(recipe, overrides or ()))
+
+
+@app.command()
+def audit(run: Annotated[str, typer.Argument(metavar="RUN_DIR")]) -> None:
+    """Verify the staleness bound and exactly-once from a run's files, and count its tokens."""
+    from tailrace.cluster.audit import report
+
+    _run(lambda: report(run))
+
+
+@app.command()
+def join(run: RunArgument, overrides: OverridesArgument = None) -> None:
+    """Add an engine to a run that is under way. Ctrl-C drains it."""
+    from tailrace.cluster import elastic
+
+    _run(lambda: elastic.join(run, overrides or []))
+
+
+@app.command()
+def drain(run: RunArgument, engine: Annotated[int, typer.Argument(min=0, max=10**6)]) -> None:
+    """Have an engine hand on its rollouts and leave."""
+    from tailrace.cluster import elastic
+
+    _run(lambda: elastic.drain(run, engine))
 
 
 def _run(command: Callable[[], object]) -> None:

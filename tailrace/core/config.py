@@ -4,6 +4,7 @@ None means that the value is worked out from the model, the data or the machine;
 is in `Plan`.
 """
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -107,7 +108,7 @@ class AlgorithmConfig(Section, frozen=True):
 
 class StalenessConfig(Section, frozen=True):
     bound: Annotated[int, Meta(ge=0, le=1024)] = 1
-    straggler: Literal["wait"] = "wait"
+    straggler: Literal["wait", "mask"] = "wait"
 
 
 class EngineSetConfig(Section, frozen=True):
@@ -156,6 +157,16 @@ class ClusterConfig(Section, frozen=True):
     launcher: Literal["local"] = "local"
     gpus: Processes | None = None
     threads: Processes | None = None
+    listen: Text = "127.0.0.1:0"
+    max_restarts: Natural = 3
+    heartbeat_timeout_s: Annotated[float, Meta(ge=1, le=10**6)] = 20.0
+    progress_timeout_s: Seconds = 300.0
+
+
+class CheckpointConfig(Section, frozen=True):
+    every: Natural | None = None
+    keep: Natural = 2
+    start_from: Text | None = None
 
 
 class MetricsConfig(Section, frozen=True):
@@ -167,6 +178,8 @@ class RunConfig(Section, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     record_samples: bool = False
     export_every: Natural = 0
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    keep_best: Text | None = None
     stall_timeout_s: Seconds = 900.0
 
 
@@ -183,6 +196,7 @@ class Recipe(Section, frozen=True):
     weights: WeightsConfig = field(default_factory=WeightsConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     run: RunConfig = field(default_factory=RunConfig)
 
@@ -223,6 +237,12 @@ def conflict(recipe: Recipe) -> str | None:
         ),
         "the [lora] settings have no effect: set lora.rank": (
             not recipe.lora.rank and recipe.lora != LoraConfig()
+        ),
+        'run.keep_best must name an evaluation set; that of data.eval is "eval"': (
+            recipe.run.keep_best not in (None, *recipe.eval_sets())
+        ),
+        "cluster.listen must be HOST:PORT, as in 10.0.0.5:7700; port 0 is any free one": (
+            not re.fullmatch(r"[\w.-]+:\d{1,5}", recipe.cluster.listen)
         ),
         "eval.sets.eval has the name that data.eval takes: rename the set": (
             recipe.data.eval is not None and "eval" in recipe.eval.sets

@@ -1,6 +1,7 @@
 """The errors that reach users. Each is one line that names the cause."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 import msgspec
@@ -22,18 +23,29 @@ class RunError(TailraceError):
     """A run started and could not go on."""
 
 
+class LastingError(RunError):
+    """A failure that a restart would only repeat."""
+
+
 class Failure(msgspec.Struct, frozen=True):
     """An error on its way from one process to another."""
 
     message: str
     bad_input: bool = False
+    lasting: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(describe(error), isinstance(error, InputError))
+        return cls(describe(error), isinstance(error, InputError), is_lasting(error))
 
     def error(self) -> TailraceError:
-        return InputError(self.message) if self.bad_input else RunError(self.message)
+        kind = InputError if self.bad_input else LastingError if self.lasting else RunError
+        return kind(self.message)
+
+
+def is_lasting(error: BaseException) -> bool:
+    disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return disk_is_full or isinstance(error, InputError | LastingError)
 
 
 def describe(error: BaseException) -> str:

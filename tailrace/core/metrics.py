@@ -40,6 +40,10 @@ class StepMetrics(UpdateMetrics, frozen=True, kw_only=True):
     dropped_groups: int
     generated_tokens: int
     trained_tokens: int
+    masked_tokens: int
+    length_trained: float | None
+    length_masked: float | None
+    length_dropped: float | None
     staleness_max: int
     staleness_mean: float
     continued_trajectories: int
@@ -69,10 +73,12 @@ class Totals(Struct):
 
     generated_tokens: int = 0
     trained_tokens: int = 0
+    masked_tokens: int = 0
     eval_tokens: int = 0
     continued_trajectories: int = 0
     nonfinite_steps: int = 0
     retries: int = 0
+    moved_groups: int = 0
     weight_syncs: int = 0
     weight_sync_s: float = 0.0
     drops: dict[str, int] = {}
@@ -89,6 +95,27 @@ class RoleProcess(Struct, frozen=True):
     host: str
 
 
+class Loss(Struct, frozen=True):
+    """A role that the coordinator no longer listens to. Without a cause, it was drained."""
+
+    role: str
+    index: int
+    life: str
+    cause: str
+
+
+class Restart(Struct, frozen=True):
+    """A line of `restarts.jsonl`."""
+
+    role: str
+    """The one that was replaced, or "all" after a rollback."""
+    cause: str
+    version: int
+    """From which the run went on."""
+    rolled_back_steps: int = 0
+    rolled_back_tokens: int = 0
+
+
 Phase = Literal["starting", "running", "finishing", "done", "stopped"]
 
 
@@ -98,6 +125,11 @@ class Status(Struct, frozen=True):
     phase: Phase
     failure: str
     """Why the coordinator is stopping the run, if it is."""
+    lasting: bool
+    """A restart would not help."""
+    losses: list[Loss]
+    working: list[int]
+    """The engines that have made tokens."""
     version: int
     groups: dict[str, int]
     totals: Totals

@@ -103,6 +103,8 @@ class Plan(Struct, frozen=True):
     memory: Memory
     warnings: tuple[str, ...]
     evals: tuple[EvalPlan, ...]
+    fingerprints: dict[str, int]
+    """Of `model.name` and `data.train`, which may move but not change."""
     rows: int
     epochs: int | None
     """None repeats the data until the steps are done."""
@@ -119,6 +121,15 @@ class PlanRequest(Struct, frozen=True):
     folder: str
     thorough: bool
     """Only check: try the reward, tokenize every prompt, and allow for another machine's GPUs."""
+    guest: bool = False
+    """Only an engine will run here."""
+
+
+class Door(Struct, frozen=True):
+    """Where the coordinator listens for other hosts, and its secret key."""
+
+    address: str
+    secret: str
 
 
 class Launch(Struct, frozen=True):
@@ -130,3 +141,10 @@ class Launch(Struct, frozen=True):
     """A short path to a private folder, which goes with the run."""
     run_dir: str
     started_at: float
+    checkpoint: str | None = None
+    """The folder to go on from."""
+    life: str = ""
+    """Tells a role from those that it replaces."""
+    key: str | None = None
+    """With it, `address` is another host's."""
+    door: Door | None = None

@@ -6,7 +6,9 @@ import math
 import multiprocessing
 import os
 import signal
+import socket
 import time
+from collections.abc import Callable
 from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
 
@@ -45,6 +47,28 @@ def kill_descendants(pid: int) -> list[psutil.Process]:
         return []
     kill_all(descendants)
     return descendants
+
+
+def processes_with(id_of: Callable[[int], int], number: int) -> list[psutil.Process]:
+    """The members of a process group or a session, given `os.getpgid` or `os.getsid`."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if id_of(pid) == number:
+                members.append(psutil.Process(pid))
+    return members
+
+
+def reserve_port(host: str, port: int = 0) -> socket.socket:
+    """Bound but not listening: a server can bind it too, and nobody else is given it."""
+    reservation = socket.socket()
+    try:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((host, port))
+    except (OSError, OverflowError):
+        reservation.close()
+        raise
+    return reservation
 
 
 def kill_all(processes: list[psutil.Process]) -> None:

@@ -141,5 +141,5 @@ def _anchor(key: str, value: str, base: Path) -> str:
     elif key in ("data.train", "data.eval") or fnmatchcase(key, "eval.sets.*.data"):
         is_path = value not in TASKS
     else:
-        is_path = key == "run.dir"
+        is_path = key in ("run.dir", "checkpoint.start_from")
     return str(path) if is_path else value

@@ -1,7 +1,7 @@
 """What a rollout is made of: groups, episodes, trajectories and segments."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -120,6 +120,13 @@ class Group(Struct):
     engine: int = 0
     """The last one that it was assigned to."""
 
+    def sampled(self) -> Iterator[tuple[Episode, int, int]]:
+        """The episode, version and length of each segment that a policy made."""
+        for episode in self.episodes:
+            for segment in (each for t in episode.trajectories for each in t.segments):
+                if segment.version is not None:
+                    yield episode, segment.version, len(segment.tokens)
+
 
 class Sample(Struct, frozen=True):
     """What a reward function is given."""
@@ -187,4 +194,4 @@ class WeightUpdate(Struct, frozen=True):
     checksum: int
     source: FileSource | BroadcastSource
     probe: Probe | None = None
-    """Comes with the first versions, for an engine that cannot compare the checksum."""
+    """For an engine that cannot compare the checksum."""

@@ -27,6 +27,14 @@ class RunDir:
         self.weights = self.path / "weights"
         self.exports = self.path / "exports"
         self.final = self.path / "final"
+        self.best = self.path / "best"
+        self.candidates = self.path / ".candidates"
+        self.checkpoints = self.path / "checkpoints"
+        self.restarts = self.path / "restarts.jsonl"
+        self.counter = self.path / "generated.txt"
+        self.key = self.path / "join.key"
+        self.histories = [self.metrics, self.evals, self.groups, self.samples]
+        """The files that a rollback cuts back."""
 
     def export(self, version: int) -> Path:
         return self.exports / f"version-{version}"
@@ -38,26 +46,33 @@ class RunDir:
         """Where a run that ended at `version` has its weights."""
         return self.final if self.final.exists() else self.export(version)
 
-    def check_unused(self) -> None:
-        """Refuses a folder with results, or with files of a name that a run would replace."""
+    def generated(self) -> int:
+        """The tokens stored in the surviving history."""
+        try:
+            return int(self.counter.read_text())
+        except (OSError, ValueError):
+            return 0
+
+    def check_usable(self) -> None:
+        """Refuses a folder that is no run, but has files of a name that a run would replace."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run.dir {self.path} is a file; name a folder")
-        if self.final.exists() or self.metrics.exists():
-            raise InputError(f"run.dir {self.path} already holds a run; choose another folder")
-        if not self.description.exists():
-            for path in self._rewritten():
-                if path.exists():
-                    raise InputError(
-                        f"run.dir {self.path} holds {path.name}; choose another folder"
-                    )
-
-    def _rewritten(self) -> list[Path]:
-        return [self.evals, self.groups, self.samples, self.weights, self.exports]
+        ours = [
+            *self.histories,
+            self.weights,
+            self.exports,
+            self.final,
+            self.best,
+            self.checkpoints,
+        ]
+        for path in [] if self.description.exists() else ours:
+            if path.exists():
+                raise InputError(f"run.dir {self.path} holds {path.name}; choose another folder")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Holds the folder for one command. A start that never finished a step is replaced."""
-        self.check_unused()
+        """Holds the folder for one command."""
+        self.check_usable()
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("w")
@@ -68,23 +83,17 @@ class RunDir:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"run.dir {self.path} is in use by another command") from None
-            for path in (self.evals, self.groups, self.samples):
-                path.unlink(missing_ok=True)
             yield
 
 
-def new_run_dir(name: str) -> RunDir:
-    """Makes `runs/NAME`, or `runs/NAME-2` and so on if that is taken."""
-    for number in itertools.count(1):
-        path = Path("runs", name if number == 1 else f"{name}-{number}").absolute()
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise InputError(f"cannot make {path}: {error.strerror}; set run.dir") from None
-        return RunDir(path)
-    raise AssertionError
+def default_run_dir(name: str) -> RunDir:
+    """The last of `runs/NAME`, `runs/NAME-2` and so on if it is unfinished, or else the next."""
+    paths = (Path("runs", name if n == 1 else f"{name}-{n}").absolute() for n in itertools.count(1))
+    last = None
+    while (candidate := RunDir(next(paths))).path.exists():
+        last = candidate
+    unfinished = last and last.description.exists() and not last.final.exists()
+    return last if last and unfinished else candidate
 
 
 def unpublished(path: Path) -> Path:
@@ -100,3 +109,10 @@ def write_json(path: Path, value: Any) -> None:
 def append_lines(path: Path, values: Iterable[Any]) -> None:
     with path.open("ab") as file:
         file.write(msgspec.json.Encoder().encode_lines(values))
+
+
+def read_lines(path: Path) -> Iterator[bytes]:
+    """Without a last one that a kill has cut short."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))

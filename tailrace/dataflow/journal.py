@@ -1,35 +1,56 @@
 """The coordinator's account of a run: totals, and the lines of its files."""
 
+import math
+import os
+import shutil
 from collections import Counter, defaultdict, deque
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import msgspec
 
-from tailrace.core.metrics import EvalMetrics, StepMetrics, Totals, UpdateMetrics
+from tailrace.core.checkpoint import Account
+from tailrace.core.metrics import EvalMetrics, StepMetrics, UpdateMetrics
+from tailrace.core.plan import Plan
 from tailrace.core.records import Episode, Example, Group, Score
 from tailrace.core.rundir import RunDir, append_lines, unpublished
+from tailrace.dataflow.best import Best
 from tailrace.staleness.filters import has_equal_rewards
 
 EXAMPLES = 3
 
 
 class Journal:
-    def __init__(self, run_dir: RunDir, transport: str) -> None:
-        self.totals = Totals()
+    def __init__(self, run_dir: RunDir, plan: Plan, account: Account) -> None:
+        self.totals = account.totals
         self.first_examples: list[Example] = []
         self.examples: list[Example] = []
         self.first_reward_failure = ""
-        self._run_dir, self._transport = run_dir, transport
+        self._run_dir, self._transport, self._account = run_dir, plan.placement.transport, account
+        self._bound = plan.recipe.staleness.bound
+        self._best = Best(run_dir, plan.recipe.run.keep_best)
+        self._counter = run_dir.counter.open("r+b" if run_dir.counter.exists() else "wb", 0)
+        self.generated(0)
         self._new_steps: deque[StepMetrics] = deque(maxlen=1000)
         self._new_evals: deque[EvalMetrics] = deque(maxlen=1000)
-        # Since the previous step.
         self._step_began = 0.0
-        self._generated_before = 0
-        self._dropped = 0
-        self._filtered_rewards: list[float] = []
 
     def start(self, elapsed_s: float) -> None:
         self._step_began = elapsed_s
+
+    def close(self) -> None:
+        self._counter.close()
+
+    def account(self) -> Account:
+        files = filter(Path.exists, self._run_dir.histories)
+        self._account.lengths = {path.name: path.stat().st_size for path in files}
+        return self._account
+
+    def generated(self, tokens: int) -> None:
+        self.totals.generated_tokens += tokens
+        # At once, so that a rollback can count what it discards, whatever was killed.
+        os.pwrite(self._counter.fileno(), b"%20d\n" % self.totals.generated_tokens, 0)
 
     def scored(self, score: Score) -> None:
         if score.failure:
@@ -38,16 +59,28 @@ class Journal:
 
     def dropped(self, group: Group, reason: str, detail: str) -> None:
         _increment(self.totals.drops, reason)
-        self._dropped += 1
+        self._account.dropped_lengths.append(_length([group]) or 0)
         if reason == "filtered":
-            self._filtered_rewards += [e.reward for e in group.episodes if e.reward is not None]
+            rewards = (each.reward for each in group.episodes if each.reward is not None)
+            self._account.filtered_rewards += rewards
         line = _group_line(group, "dropped") | {"reason": reason, "detail": detail}
         append_lines(self._run_dir.groups, [line])
 
     def committed(
-        self, step: int, groups: list[Group], update: UpdateMetrics, elapsed_s: float
+        self,
+        step: int,
+        groups: list[Group],
+        trained_as: list[Group],
+        update: UpdateMetrics,
+        elapsed_s: float,
     ) -> None:
-        episodes = [episode for group in groups for episode in group.episodes]
+        """`trained_as` are the same groups as the trainer had them, with any masks."""
+        account, lines = self._account, []
+        for group, seen in zip(groups, trained_as, strict=True):
+            oldest = 0 if seen is group else step - 1 - self._bound
+            lines.append(_group_line(group, "committed", oldest) | {"step": step})
+        cut = [group for group, line in zip(groups, lines, strict=True) if line["masked_tokens"]]
+        episodes = [episode for group in trained_as for episode in group.episodes]
         trained = [episode for episode in episodes if episode.reward is not None]
         outcomes = [episode.outcome for episode in trained if episode.outcome]
         rewards = [episode.reward for episode in trained if episode.reward is not None]
@@ -64,20 +97,23 @@ class Journal:
             groups=len(groups),
             samples=len(trained),
             reward_mean=fmean(rewards),
-            reward_mean_unfiltered=fmean(rewards + self._filtered_rewards),
+            reward_mean_unfiltered=fmean(rewards + account.filtered_rewards),
             reward_extras={name: fmean(values) for name, values in extras.items()},
             reward_failures=len(episodes) - len(trained),
             finished_fraction=fmean(outcome.finished for outcome in outcomes),
             zero_advantage_groups=sum(map(has_equal_rewards, groups)),
-            dropped_groups=self._dropped,
-            generated_tokens=self.totals.generated_tokens - self._generated_before,
+            dropped_groups=len(account.dropped_lengths),
+            generated_tokens=self.totals.generated_tokens - account.generated_before,
             trained_tokens=ages.total(),
+            masked_tokens=sum(line["masked_tokens"] for line in lines),
+            length_trained=_length([each for each in groups if each not in cut]),
+            length_masked=_length(cut),
+            length_dropped=fmean(account.dropped_lengths) if account.dropped_lengths else None,
             staleness_max=max(ages),
             staleness_mean=sum(age * count for age, count in ages.items()) / ages.total(),
             continued_trajectories=continued,
             weights_transport=self._transport,
         )
-        lines = [_group_line(group, "committed") | {"step": step} for group in groups]
         append_lines(self._run_dir.groups, lines)
         append_lines(self._run_dir.metrics, [line])
         self._close_step(line, ages, [o.example for o in outcomes if o.example][:EXAMPLES])
@@ -85,20 +121,25 @@ class Journal:
     def _close_step(self, line: StepMetrics, ages: Counter[int], examples: list[Example]) -> None:
         self._new_steps.append(line)
         self.totals.trained_tokens += line.trained_tokens
+        self.totals.masked_tokens += line.masked_tokens
         self.totals.continued_trajectories += line.continued_trajectories
         self.totals.nonfinite_steps += line.nonfinite
         for age, count in ages.items():
             self.totals.token_ages[age] = self.totals.token_ages.get(age, 0) + count
         self.examples, self.first_examples = examples, self.first_examples or examples
-        self._step_began, self._generated_before = line.elapsed_s, self.totals.generated_tokens
-        self._dropped, self._filtered_rewards = 0, []
+        self._step_began = line.elapsed_s
+        self._account = Account(self.totals, generated_before=self.totals.generated_tokens)
+        self._best.settle()
 
     def evaluated(self, metrics: EvalMetrics, elapsed_s: float) -> None:
         line = msgspec.structs.replace(metrics, elapsed_s=round(elapsed_s, 3))
         append_lines(self._run_dir.evals, [line])
         self._new_evals.append(line)
+        self._best.evaluated(line)
 
     def publish_final(self) -> None:
+        self._best.settle()
+        shutil.rmtree(self._run_dir.candidates, ignore_errors=True)
         unpublished(self._run_dir.final).rename(self._run_dir.final)
 
     def take_news(self) -> tuple[list[StepMetrics], list[EvalMetrics]]:
@@ -124,17 +165,26 @@ def _token_ages(episodes: list[Episode], version: int) -> tuple[Counter[int], in
     return ages, continued
 
 
-def _group_line(group: Group, state: str) -> dict[str, object]:
-    tokens: Counter[int] = Counter()
-    for episode in group.episodes:
-        for segment in (each for t in episode.trajectories for each in t.segments):
-            if segment.version is not None:
-                tokens[segment.version] += len(segment.tokens)
-    return {
-        "group": group.id,
-        "row": group.row,
-        "engine": group.engine,
-        "state": state,
-        "rewards": [episode.reward for episode in group.episodes],
-        "tokens_by_version": dict(tokens),
-    }
+def _length(groups: list[Group]) -> float | None:
+    """The mean number of tokens that the policy made in an episode."""
+    episodes = sum(len(group.episodes) for group in groups)
+    return sum(map(_tokens, groups)) / episodes if groups else None
+
+
+def _tokens(group: Group) -> int:
+    return sum(count for _, _, count in group.sampled())
+
+
+def _group_line(group: Group, state: str, oldest: float = math.inf) -> dict[str, Any]:
+    """Each token is trained, masked for being from before `oldest`, or dropped."""
+    by_version: Counter[int] = Counter()
+    fates = dict.fromkeys(("trained_tokens", "masked_tokens", "dropped_tokens"), 0)
+    for episode, version, count in group.sampled():
+        by_version[version] += count
+        if state == "dropped" or episode.reward is None:
+            fates["dropped_tokens"] += count
+        else:
+            fates["masked_tokens" if version < oldest else "trained_tokens"] += count
+    line = {"group": group.id, "row": group.row, "engine": group.engine, "state": state}
+    rewards = [episode.reward for episode in group.episodes]
+    return line | {"rewards": rewards, "tokens_by_version": dict(by_version)} | fates

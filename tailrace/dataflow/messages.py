@@ -1,8 +1,12 @@
 """Everything that is said on the bus. Each message goes to or comes from the coordinator."""
 
+from typing import Literal
+
 from msgspec import Struct
 
+from tailrace.core.checkpoint import Snapshot
 from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
+from tailrace.core.plan import Plan
 from tailrace.core.records import (
     Group,
     Outcome,
@@ -12,6 +16,7 @@ from tailrace.core.records import (
     Segment,
     WeightLayout,
     WeightUpdate,
+    Wire,
 )
 
 
@@ -27,7 +32,14 @@ class WorkerReady(Message, frozen=True):
 
     slots: int
     processes: list[RoleProcess]
+    version: int | None = 0
+    wire: Wire | None = None
+    """None takes files."""
     ranks: int = 1
+
+
+class Gap(Message, frozen=True):
+    """From the bus itself: a message of this peer was lost."""
 
 
 class Assign(Message, frozen=True):
@@ -70,6 +82,17 @@ class Abandon(Write, frozen=True):
     retry: bool
 
 
+class Recall(Message, frozen=True):
+    """Store what there is of this group, and hand it back."""
+
+    group: int
+    attempt: int
+
+
+class Returned(Write, frozen=True):
+    """The answer to `Recall`."""
+
+
 class Evaluate(Message, frozen=True):
     version: int
     sets: tuple[str, ...]
@@ -81,14 +104,20 @@ class Evaluated(Message, frozen=True):
 
 
 class Load(Message, frozen=True):
-    """A worker's periodic report."""
+    """A worker's heartbeat. It is answered by `Noted`, which shows if an order was lost."""
 
     running: int
     queued: int
     scoring: int
     work_done: int
-    """Rises with every decode step and every scored sample."""
+    """Rises whenever the engine makes tokens."""
+    scored: int
     eval_tokens: int
+    """Since the previous report."""
+
+
+class Noted(Message, frozen=True):
+    pass
 
 
 # The reference policy
@@ -111,7 +140,7 @@ class Referred(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """A stage is free. The trainer is answered by one `Lease`, `Export` or, at first, `Stage`."""
+    """A stage is free. The trainer is answered by a `Lease` or another order."""
 
 
 class Lease(Message, frozen=True):
@@ -127,7 +156,7 @@ class Working(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    """The step is done. It is answered by `Stage`."""
+    """The step is done. It is answered by `Stage`, and a `Pull` follows."""
 
     metrics: UpdateMetrics
 
@@ -148,9 +177,30 @@ class Staged(Message, frozen=True):
 
 
 class Export(Message, frozen=True):
-    """Write the weights and stop. Unless they are the `final` ones, it may come in mid-step."""
+    """Write the weights, as the `final` ones or as an export. Nothing is trained after it."""
 
     final: bool
+
+
+class Halt(Message, frozen=True):
+    """Abandon the step, if there is one, and answer `Halted`. It may come at any time."""
+
+
+class Halted(Message, frozen=True):
+    pass
+
+
+class Save(Message, frozen=True):
+    """Write a checkpoint in the background. Only rank 0 is given the snapshot."""
+
+    snapshot: Snapshot | None
+    folder: str = ""
+
+
+class Saved(Message, frozen=True):
+    """From the thread that wrote it."""
+
+    failure: str = ""
 
 
 class Exported(Message, frozen=True):
@@ -168,7 +218,10 @@ class Send(Message, frozen=True):
     """Deliver the staged version to these engines, each with its number of ranks."""
 
     staged: Staged
+    wire: Wire | None
     engines: dict[int, int]
+    lives: list[str]
+    """A group can be used again only if they are the same."""
 
 
 class Fetch(Message, frozen=True):
@@ -184,6 +237,26 @@ class Sent(Message, frozen=True):
 
 class Fetched(Message, frozen=True):
     version: int
+
+
+class FetchFailed(Message, frozen=True):
+    """The engine still serves what it did."""
+
+    cause: str
+
+
+class Read(Message, frozen=True):
+    """From a worker on another host, which is answered by `Part`. No name asks for the names."""
+
+    version: int
+    name: str = ""
+    offset: int = 0
+
+
+class Part(Message, frozen=True):
+    """It is empty at the end of a file."""
+
+    data: bytes
 
 
 class Switch(Message, frozen=True):
@@ -206,4 +279,37 @@ class Report(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
-    """End the run early, keeping the weights."""
+    """End the run early with a checkpoint, and with `export` the weights too."""
+
+    export: bool = True
+
+
+class Replace(Message, frozen=True):
+    """Forget this role, and listen for the one of this life."""
+
+    role: str
+    index: int
+    life: str
+
+
+class Join(Message, frozen=True):
+    """Asks for a place for one more worker. It is answered by `Welcome`."""
+
+
+class Welcome(Message, frozen=True):
+    plan: Plan
+    index: int
+    life: str
+
+
+class Inquire(Message, frozen=True):
+    """Asks how a worker stands, of that life if one is given; with `drain`, that it be drained."""
+
+    index: int
+    life: str | None = None
+    drain: bool = False
+
+
+class Standing(Message, frozen=True):
+    state: Literal["working", "needed", "drained", "unknown", "over"]
+    """The run's last own engine is "needed", and is not drained."""

@@ -1,23 +1,52 @@
 """The coordinator's process."""
 
 import time
+from pathlib import Path
 
+from tailrace.core.checkpoint import read_snapshot
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir
+from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.journal import Journal
+
+TICK_S = 0.2
+PART_BYTES = 8 << 20
 
 
 def run_coordinator(launch: Launch, index: int) -> None:
     # Monotonic from here on, so that a change of the wall clock is no stall.
     origin = time.monotonic() - (time.time() - launch.started_at)
-    journal = Journal(RunDir(launch.run_dir), launch.plan.placement.transport)
-    coordinator = Coordinator(launch.plan, journal, time.monotonic() - origin)
+    run_dir, start = RunDir(launch.run_dir), read_snapshot(launch.checkpoint)
+    journal = Journal(run_dir, launch.plan, start.account)
+    ticked_at = time.monotonic() - origin
+    coordinator = Coordinator(launch.plan, journal, start, ticked_at, launch.life)
+    del start  # It would keep the restored groups alive.
     hub = Hub(launch.address)
+    if launch.door:
+        hub.open_door(launch.door)
     while True:
-        received = hub.receive(timeout_s=0.5)
-        now = time.monotonic() - origin
-        outbox = coordinator.handle(*received, now) if received else []
-        for peer, message in outbox + coordinator.tick(now):
+        received = hub.receive(TICK_S)
+        now, outbox = time.monotonic() - origin, []
+        if received and isinstance(received[1], m.Read):
+            hub.send(received[0], m.Part(_read(run_dir, received[1])))
+        elif received:
+            outbox = coordinator.handle(*received, now)
+        if now - ticked_at >= TICK_S:
+            ticked_at, outbox = now, outbox + coordinator.tick(now)
+        for peer, message in outbox:
             hub.send(peer, message)
+
+
+def _read(run_dir: RunDir, request: m.Read) -> bytes:
+    """What is missing reads as empty, and fails the worker's own check."""
+    folder = run_dir.weights / f"version-{request.version}"
+    try:
+        if not request.name:
+            return " ".join(path.name for path in folder.iterdir()).encode()
+        with (folder / Path(request.name).name).open("rb") as file:
+            file.seek(request.offset)
+            return file.read(PART_BYTES)
+    except OSError:
+        return b""

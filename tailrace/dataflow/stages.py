@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.messages import Load
+from tailrace.dataflow.roster import Roster
 from tailrace.staleness.ledger import Ledger, State
 from tailrace.staleness.stage import StageQueue
 from tailrace.staleness.versions import Versions
 
 TrainerState = Literal[
-    "loading", "pulling", "training", "committed", "publishing", "exporting", "exported"
+    "loading", "pulling", "training", "committed", "publishing", "halting", "exporting", "exported"
 ]
 
 
@@ -18,14 +17,14 @@ TrainerState = Literal[
 class Activity:
     """What the coordinator last heard from the roles."""
 
-    absent: set[Peer]
+    roster: Roster
     trainer: TrainerState = "loading"
-    loads: dict[int, Load] = field(default_factory=dict)
+    saving: bool = False
     reference: StageQueue = field(default_factory=StageQueue)
 
     @property
     def scoring(self) -> int:
-        return sum(load.scoring for load in self.loads.values())
+        return sum(worker.load.scoring for worker in self.roster.workers.values())
 
 
 def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
@@ -37,8 +36,10 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
     }
     if activity.reference:
         stages["reference"] = f"computing the log-probabilities of {len(activity.reference)} groups"
+    if activity.saving:
+        stages["checkpoint"] = "writing"
     if versions.evaluating:
-        version = versions.engines[versions.evaluator].serving
+        version = versions.evaluated_version
         names = ", ".join(sorted(versions.evaluating))
         stages["evaluation"] = f"running {names} on version {version}"
     return stages
@@ -46,11 +47,13 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
 
 def holdup(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     """The stage that the others wait for, when nothing moves."""
-    decoding = [engine for engine, load in activity.loads.items() if load.running + load.queued]
-    if activity.absent:
+    decoding = any(worker.has_requests for worker in activity.roster.workers.values())
+    if activity.roster.absent and not decoding:
         stage = "rollout"
     elif activity.trainer not in ("pulling", "committed", "exported"):
         stage = "trainer"
+    elif activity.saving and not decoding:
+        stage = "checkpoint"
     elif activity.scoring and not decoding:
         stage = "reward"
     elif activity.reference and not decoding:
@@ -65,13 +68,13 @@ def holdup(activity: Activity, ledger: Ledger, versions: Versions) -> str:
 
 
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
-    if activity.absent:
-        return f"waiting for {', '.join(sorted(map(str, activity.absent)))} to start"
     if groups := ledger.counts[State.GENERATING] - len(activity.reference):
-        engines = [str(index) for index in range(len(versions.engines)) if ledger.running_on(index)]
+        engines = [str(index) for index in sorted(versions.engines) if ledger.running_on(index)]
         where = f"engine {', '.join(engines)}" if len(engines) < 5 else f"{len(engines)} engines"
         return f"generating {groups} groups on {where}"
-    if all(engine.serving is None for engine in versions.engines):
+    if absent := activity.roster.absent:
+        return f"waiting for {', '.join(sorted(map(str, absent)))} to start"
+    if all(engine.serving is None for engine in versions.engines.values()):
         return "waiting for the first weights"
     if ledger.needs_engines:
         return "waiting for newer weights (at the staleness bound)"
@@ -87,6 +90,7 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
         "training": f"training step {step}",
         "committed": "waiting for the previous weights to be sent",
         "publishing": f"publishing version {ledger.version}",
+        "halting": "stopping",
         "exporting": f"exporting version {ledger.version}",
         "exported": "done",
     }[activity.trainer]
@@ -95,5 +99,7 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
 def _weights(versions: Versions) -> str:
     if versions.moving is not None:
         return f"sending version {versions.moving}"
-    held = sorted({engine.serving for engine in versions.engines if engine.serving is not None})
+    held = sorted(
+        {engine.serving for engine in versions.engines.values() if engine.serving is not None}
+    )
     return f"engines hold version {', '.join(map(str, held))}" if held else "none sent yet"

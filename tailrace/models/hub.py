@@ -1,6 +1,7 @@
 """Finding a model's folder: as given, in the hub's cache, or by download. Needs no torch."""
 
 import json
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,17 @@ def find_weights(name: str) -> Path:
         if _has_weights(folder := _snapshot(name, [*_METADATA, pattern], _has_weights)):
             return folder
     raise InputError(f"model.name: {name} has no weights that transformers can load")
+
+
+def fingerprint(folder: Path) -> int:
+    """Tells models apart by samples of their weight files, without reading those whole."""
+    checksum = 0
+    for path in sorted(each for pattern in _WEIGHTS.values() for each in folder.glob(pattern)):
+        with path.open("rb") as file:
+            for part in range(16):
+                file.seek(path.stat().st_size * part // 16)
+                checksum = zlib.crc32(file.read(4096), checksum)
+    return checksum
 
 
 def _has_metadata(folder: Path) -> bool:

@@ -47,6 +47,12 @@ class Dataset:
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
+    def fingerprint(self) -> int:
+        """Changes with any row."""
+        return zlib.crc32(
+            self._checksums if self._task is None else json.dumps(self._task).encode()
+        )
+
     def size(self, index: int) -> int:
         """A rough measure of a row's length that costs no reading."""
         return self._sizes[index] if self._task is None else len(str(self._task[index]))

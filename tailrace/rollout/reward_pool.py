@@ -10,7 +10,7 @@ import sys
 from msgspec.structs import replace
 
 from tailrace.core.config import RewardConfig
-from tailrace.core.errors import InputError, RunError
+from tailrace.core.errors import InputError, LastingError
 from tailrace.core.pipes import AsyncPipe
 from tailrace.core.processes import available_cores, describe_exit, kill_descendants
 from tailrace.core.records import Sample, Score
@@ -113,7 +113,9 @@ class RewardPool:
         if score.failure == "timeout":
             self._stuck_rows.add(row)
             if len(self._stuck_rows) >= self._stuck_limit:
-                raise RunError(f"no sample of {len(self._stuck_rows)} rows was scored: {detail}")
+                raise LastingError(
+                    f"no sample of {len(self._stuck_rows)} rows was scored: {detail}"
+                )
         return replace(score, detail=detail)
 
     async def _call(self, sample: Sample) -> Score:

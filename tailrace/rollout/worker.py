@@ -2,14 +2,14 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine
+import tempfile
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
+from tailrace.core.errors import RunError, describe
 from tailrace.core.metrics import RoleProcess
-from tailrace.core.plan import EvalPlan, Launch, Plan
+from tailrace.core.plan import EvalPlan, Launch
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.core.rundir import RunDir
 from tailrace.core.seeds import derive_seed
@@ -19,6 +19,7 @@ from tailrace.engines.protocol import Engine, EngineSpec
 from tailrace.engines.registry import engine_class
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.datasets import Dataset
+from tailrace.rollout.download import Download
 from tailrace.rollout.episodes import GroupRunner, SingleTurn
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.generation import Generator
@@ -33,18 +34,16 @@ def run_worker(launch: Launch, index: int) -> None:
     engine = engine_class(launch.plan.engines[index].kind)(engine_spec(launch, index))
 
     async def serve() -> None:
-        link = AsyncLink(launch.address, Peer("rollout", index))
-        await Worker(launch.plan, index, engine, link).run()
+        link = AsyncLink(launch.address, Peer("rollout", index, launch.life), key=launch.key)
+        await Worker(launch, index, engine, link).run()
 
     asyncio.run(serve())
 
 
 def engine_spec(launch: Launch, index: int) -> EngineSpec:
     plan, placement = launch.plan, launch.plan.placement
-    shared = placement.trainers[0] in placement.engines[index]
+    shared = any(each in placement.engines[index] for each in placement.trainers)
     others = plan.memory.trainer + plan.memory.reference * bool(plan.recipe.algorithm.kl_coef)
-    scratch = Path(launch.scratch, f"e{index}")
-    scratch.mkdir(exist_ok=True)
     return EngineSpec(
         index=index,
         engine=plan.engines[index],
@@ -55,14 +54,19 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
         weights=replace(plan.recipe.weights, transport=placement.transport),
         threads=placement.threads,
         seed=derive_seed(plan.recipe.run.seed, "engine", index),
-        scratch=str(scratch),
+        scratch=tempfile.mkdtemp(prefix="", dir=launch.scratch),
         log=str(RunDir(launch.run_dir).log("engine", index)),
     )
 
 
 class Worker:
-    def __init__(self, plan: Plan, index: int, engine: Engine, link: AsyncLink) -> None:
-        recipe = plan.recipe
+    def __init__(self, launch: Launch, index: int, engine: Engine, link: AsyncLink) -> None:
+        plan, recipe = launch.plan, launch.plan.recipe
+        self._running: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._download = Download(link, Path(launch.scratch, "weights")) if launch.key else None
+        broadcast = plan.placement.transport == "collective"
+        self._wire = plan.engines[index].abilities.broadcast if broadcast else None
+        self._reported_eval_tokens = 0
         self._plan, self._index, self._engine, self._link = plan, index, engine, link
         self._max_sequences = plan.engines[index].max_sequences
         self._tokenizer = Tokenizer(plan.model.folder, recipe.data.chat)
@@ -90,23 +94,43 @@ class Worker:
     async def _take_orders(self) -> None:
         async with task_group() as tasks:
             while True:
-                tasks.create_task(self._obey(await self._link.receive()))
+                match await self._link.receive():
+                    case m.Assign(group, attempt) as assign:
+                        self._start(
+                            (group.id, attempt), tasks.create_task(self._groups.run(assign))
+                        )
+                    case m.Recall(group, attempt):
+                        tasks.create_task(self._hand_back(group, attempt))
+                    case m.Fetch(_, update):
+                        tasks.create_task(self._fetch(update))
+                    case m.Switch(version):
+                        tasks.create_task(self._switch(version))
+                    case m.Evaluate(version, sets):
+                        tasks.create_task(self._evaluate(version, sets))
+                    case m.Part(data) if self._download:
+                        self._download.parts.put_nowait(data)
 
-    def _obey(self, message: m.Message) -> Coroutine[Any, Any, None]:
-        match message:
-            case m.Assign():
-                return self._groups.run(message)
-            case m.Fetch(_, update):
-                return self._fetch(update)
-            case m.Switch(version):
-                return self._switch(version)
-            case m.Evaluate(version, sets):
-                return self._evaluate(version, sets)
-        raise ValueError(f"a rollout worker cannot obey {type(message).__name__}")
+    def _start(self, key: tuple[int, int], task: asyncio.Task[None]) -> None:
+        self._running[key] = task
+        task.add_done_callback(lambda _: self._running.pop(key))
+
+    async def _hand_back(self, group: int, attempt: int) -> None:
+        if task := self._running.get((group, attempt)):
+            task.cancel()  # Its episodes store the tokens that they have.
+            await asyncio.wait([task])
+        await self._link.send(m.Returned(group, attempt))
 
     async def _fetch(self, update: WeightUpdate) -> None:
-        await self._engine.fetch(update)
-        await self._link.send(m.Fetched(update.version))
+        try:
+            if self._download:
+                update = replace(update, source=await self._download.fetch(update.version))
+            await self._engine.fetch(update)
+        except RunError as error:
+            if self._wire not in (None, "flat"):
+                raise  # A server's weights may be half overwritten.
+            await self._link.send(m.FetchFailed(describe(error)))
+        else:
+            await self._link.send(m.Fetched(update.version))
 
     async def _switch(self, version: int) -> None:
         await self._engine.switch(version)
@@ -126,15 +150,19 @@ class Worker:
     def _load(self) -> m.Load:
         health, scoring = self._engine.health(), self._rewards.pending
         tokens = sum(each.generated_tokens for each in self._evaluations.values())
-        done = health.work_done + self._rewards.scored
-        return m.Load(health.running, health.queued, scoring, done, tokens)
+        new, self._reported_eval_tokens = tokens - self._reported_eval_tokens, tokens
+        scored = self._rewards.scored
+        return m.Load(health.running, health.queued, scoring, health.work_done, scored, new)
 
     def _greeting(self) -> m.WorkerReady:
         # Twice what the engine runs at once, so that it stays full while groups are being scored.
         slots = -(-2 * self._max_sequences // self._plan.recipe.rollout.group_size)
         host = socket.gethostname()
         processes = [RoleProcess("engine", self._index, pid, host) for pid in self._engine.pids()]
-        return m.WorkerReady(slots, processes, self._engine.ranks())
+        # A run that starts from a checkpoint has another version 0 than the model's folder.
+        loaded = self._plan.engines[self._index].abilities.starts_loaded
+        version = 0 if loaded and not self._plan.recipe.checkpoint.start_from else None
+        return m.WorkerReady(slots, processes, version, self._wire, self._engine.ranks())
 
     def _generator(self, sampling: Sampling, max_new_tokens: int) -> Generator:
         segment_tokens = self._plan.recipe.rollout.segment_tokens

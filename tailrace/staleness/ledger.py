@@ -8,10 +8,14 @@ step's `B` groups leased, the ledger keeps, for every deadline `d` of an unlease
 
 Admissions and leases happen only if this still holds afterwards, so a straggler's place is
 kept free for it. A decision costs time in proportion to the bound, not to the groups in flight.
+
+Under `mask`, an unfinished group whose place keeps a ready one from being leased gives up that
+place. Once whole it is leased first, with only those tokens that are still within the bound.
 """
 
+import math
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tailrace.staleness.sampler import Sampler
@@ -35,13 +39,17 @@ class Entry:
     state: State = State.WAITING
     engine: int | None = None
     attempt: int = 0
+    failures: int = 0
+    masked: bool = False
+    """It has no place. Once it is ready, `deadline` is that of its newest token."""
 
 
 @dataclass(slots=True)
 class _Engine:
     version: int
     slots: int
-    running: int = 0
+    """Half of them are decoded at once. None are left to one that is drained."""
+    groups: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,20 +64,41 @@ class Assignment:
 
 class Ledger:
     def __init__(
-        self, sampler: Sampler, *, groups_per_step: int, bound: int, steps: int, version: int = 0
+        self,
+        sampler: Sampler,
+        *,
+        groups_per_step: int,
+        bound: int,
+        steps: int,
+        version: int = 0,
+        mask: bool = False,
     ) -> None:
         self.version = version
-        self.admitted = 0
+        self.admitted = sampler.issued
         self.entries: dict[int, Entry] = {}
         self.counts: Counter[State] = Counter(dict.fromkeys(State, 0))
         self.drops_in_a_row = 0
         self._sampler = sampler
         self._batch, self._bound, self._steps = groups_per_step, bound, steps
         self._engines: dict[int, _Engine] = {}
+        self._mask = mask
         self._leased: list[int] = []
+        self._late: list[int] = []
+        self._recalled: set[int] = set()
         # Both by deadline.
         self._unleased: Counter[int] = Counter()
         self._queues: dict[State, dict[int, deque[int]]] = {State.WAITING: {}, State.READY: {}}
+
+    def restore(self, group: int, row: int, deadline: int, masked: bool, whole: bool) -> None:
+        """Takes back a group of a checkpoint. One that is `whole` awaits `finish`."""
+        self.entries[group] = Entry(row, deadline, masked=masked)
+        self.counts[State.WAITING] += 1
+        if not masked:
+            self._unleased[deadline] += 1
+        if whole:
+            self._move(group, State.GENERATING)
+        else:
+            self._enqueue(group, State.WAITING)
 
     # Engines
 
@@ -80,8 +109,35 @@ class Ledger:
     def engine_switched(self, engine: int, version: int) -> None:
         self._engines[engine].version = version
 
+    def engine_left(self, engine: int) -> None:
+        """Its groups wait for another."""
+        if engine in self._engines:
+            for group in sorted(self._engines[engine].groups):
+                self.interrupt(group)
+            del self._engines[engine]
+
+    def drain(self, engine: int) -> list[Assignment]:
+        """Gives the engine no more work, and returns what it must now hand back."""
+        if engine not in self._engines:
+            return []
+        self._engines[engine].slots = 0
+        return self._recall(sorted(self._engines[engine].groups - self._recalled))
+
+    def rebalance(self) -> list[Assignment]:
+        """What a crowded engine must hand back for an idle one, nearest its deadline first."""
+        idle = [each for each in self._engines.values() if each.slots and not each.groups]
+        if self._recalled or not idle:
+            return []
+        target = max(idle, key=lambda each: each.version)
+        source = max(self._engines.values(), key=_excess)
+        if (count := min(_excess(source), -_excess(target))) <= 0:
+            return []
+        by_deadline = sorted((self.entries[group].deadline, group) for group in source.groups)
+        able = [group for due, group in by_deadline if due <= target.version + self._bound]
+        return self._recall(able[:count])
+
     def running_on(self, engine: int) -> int:
-        return self._engines[engine].running if engine in self._engines else 0
+        return len(self._engines[engine].groups) if engine in self._engines else 0
 
     # Generation
 
@@ -92,7 +148,8 @@ class Ledger:
         for deadline in sorted(waiting):
             while deadline in waiting and (engine := self._least_loaded(deadline)) is not None:
                 assignments.append(self._start(self._dequeue(State.WAITING, deadline), engine))
-        while self._wants_groups():
+        # The second limit binds only while stragglers have given up their places.
+        while self._wants_groups() and len(self.entries) < (self._bound + 1) * self._batch:
             engine = self._least_loaded(self._earliest_open_deadline())
             if engine is None:
                 break
@@ -109,11 +166,21 @@ class Ledger:
         self._leave_engine(group)
         self.drops_in_a_row = 0
 
-    def finish(self, group: int) -> None:
-        """A generating group has all that training needs."""
-        if self.entries[group].engine is not None:
+    def finish(self, group: int, newest: int = 0) -> None:
+        """A generating group has all that training needs. `newest` is its latest version."""
+        entry = self.entries[group]
+        if entry.engine is not None:
             self.generated(group)
-        self._enqueue(group, State.READY)
+        if entry.masked:
+            entry.deadline = newest + self._bound
+            self._move(group, State.READY)
+            self._late.append(group)
+        else:
+            self._enqueue(group, State.READY)
+
+    def stale(self) -> list[int]:
+        """The masked groups that have no token left to train. They must be dropped."""
+        return [group for group in self._late if self.entries[group].deadline < self.version]
 
     def interrupt(self, group: int) -> None:
         """A generating group lost its engine. It keeps its deadline and its place."""
@@ -121,8 +188,11 @@ class Ledger:
         self._enqueue(group, State.WAITING)
 
     def drop(self, group: int) -> None:
-        """Gives up a generating group, which frees its place at once."""
-        self._leave_engine(group)
+        """Gives up a generating or stale group, which frees its place at once."""
+        if group in self._late:
+            self._late.remove(group)
+        else:
+            self._leave_engine(group)
         self._release_place(group)
         self._retire(group, State.DROPPED)
         self.drops_in_a_row += 1
@@ -133,11 +203,13 @@ class Ledger:
         """Up to `limit` ready groups for the current step, earliest deadline first."""
         groups: list[int] = []
         ready = self._queues[State.READY]
-        while ready and len(groups) < limit and len(self._leased) < self._batch:
-            deadline = min(ready)
-            if any(full < deadline for full in self._full_deadlines()):
+        while len(groups) < limit and len(self._leased) < self._batch:
+            if self._late and self._make_room(math.inf):
+                group = self._late.pop(0)
+            elif ready and self._make_room(deadline := min(ready)):
+                group = self._dequeue(State.READY, deadline)
+            else:
                 break
-            group = self._dequeue(State.READY, deadline)
             self._release_place(group)
             self._move(group, State.LEASED)
             self._leased.append(group)
@@ -147,7 +219,7 @@ class Ledger:
     @property
     def step_is_whole(self) -> bool:
         """The step has all its groups, or the last that the data can give."""
-        short = bool(self._leased) and self._sampler.exhausted and not self._unleased
+        short = self._sampler.exhausted and 0 < len(self._leased) == len(self.entries)
         return len(self._leased) == self._batch or short
 
     def commit(self) -> list[int]:
@@ -159,13 +231,6 @@ class Ledger:
             self._retire(group, State.COMMITTED)
         self.version += 1
         return groups
-
-    def abort_step(self) -> None:
-        """A failed step returns all its leases."""
-        for group in self._leased:
-            self._unleased[self.entries[group].deadline] += 1
-            self._enqueue(group, State.READY)
-        self._leased = []
 
     @property
     def done(self) -> bool:
@@ -193,6 +258,23 @@ class Ledger:
                 full.append(deadline)
         return full
 
+    def _make_room(self, deadline: float) -> bool:
+        """Whether a group with this deadline may be leased, if need be by masking a straggler."""
+        full = [each for each in self._full_deadlines() if each < deadline]
+        if not full or not self._mask:
+            return not full
+        unfinished = (State.WAITING, State.GENERATING)
+        holders = [
+            (entry.deadline, -group)
+            for group, entry in self.entries.items()
+            if entry.state in unfinished and not entry.masked and entry.deadline <= full[0]
+        ]
+        if holders:
+            straggler = -min(holders)[1]
+            self._release_place(straggler)
+            self.entries[straggler].masked = True
+        return bool(holders)
+
     def _earliest_open_deadline(self) -> int:
         """A new group counts against its own deadline and every later one."""
         return max(self._full_deadlines(), default=self.version - 1) + 1
@@ -200,9 +282,9 @@ class Ledger:
     def _least_loaded(self, deadline: int) -> int | None:
         """An engine with a free slot whose tokens can be trained as late as `deadline`."""
         fit = [
-            (engine.running / engine.slots, -engine.version, index)
+            (len(engine.groups) / engine.slots, -engine.version, index)
             for index, engine in self._engines.items()
-            if engine.running < engine.slots and engine.version + self._bound >= deadline
+            if len(engine.groups) < engine.slots and engine.version + self._bound >= deadline
         ]
         return min(fit)[2] if fit else None
 
@@ -220,18 +302,26 @@ class Ledger:
         entry = self.entries[group]
         entry.engine = engine
         entry.attempt += 1
-        self._engines[engine].running += 1
+        self._engines[engine].groups.add(group)
         self._move(group, State.GENERATING)
         return Assignment(group, entry.row, engine, entry.attempt)
+
+    def _recall(self, groups: list[int]) -> list[Assignment]:
+        self._recalled.update(groups)
+        entries = ((group, self.entries[group]) for group in groups)
+        return [Assignment(group, e.row, e.engine or 0, e.attempt) for group, e in entries]
 
     def _leave_engine(self, group: int) -> None:
         entry = self.entries[group]
         if entry.engine is None:
             raise ValueError(f"group {group} is {entry.state}, not generating")
-        self._engines[entry.engine].running -= 1
+        self._engines[entry.engine].groups.remove(group)
+        self._recalled.discard(group)
         entry.engine = None
 
     def _release_place(self, group: int) -> None:
+        if self.entries[group].masked:
+            return
         deadline = self.entries[group].deadline
         self._unleased[deadline] -= 1
         if not self._unleased[deadline]:
@@ -257,3 +347,8 @@ class Ledger:
         self.counts[entry.state] -= 1
         self.counts[state] += 1
         entry.state = state
+
+
+def _excess(engine: _Engine) -> int:
+    """Its groups beyond those that it can decode at once."""
+    return len(engine.groups) - math.ceil(engine.slots / 2)

@@ -9,8 +9,10 @@ from tailrace.core.seeds import derive_seed
 class Sampler:
     """Each row once an epoch. Its whole state is `issued`; `epochs` None has no end."""
 
-    def __init__(self, rows: int, *, epochs: int | None, shuffle: bool, seed: int) -> None:
-        self.issued = 0
+    def __init__(
+        self, rows: int, *, epochs: int | None, shuffle: bool, seed: int, issued: int = 0
+    ) -> None:
+        self.issued = issued
         self._rows, self._epochs, self._shuffle, self._seed = rows, epochs, shuffle, seed
         self._epoch = -1
         self._order = array("q")

@@ -8,7 +8,7 @@ class StageQueue:
 
     def __init__(self) -> None:
         self._waiting: list[tuple[int, int]] = []
-        self._leased: set[int] = set()
+        self._leased: dict[int, int] = {}
         self._pulling = False
 
     def __len__(self) -> int:
@@ -22,10 +22,17 @@ class StageQueue:
 
     def lease(self, limit: int) -> list[int]:
         count = min(limit, len(self._waiting)) if self._pulling else 0
-        groups = [heapq.heappop(self._waiting)[1] for _ in range(count)]
-        self._leased.update(groups)
+        taken = (heapq.heappop(self._waiting) for _ in range(count))
+        groups = {group: deadline for deadline, group in taken}
+        self._leased |= groups
         self._pulling &= not groups
-        return groups
+        return list(groups)
 
     def done(self, group: int) -> None:
-        self._leased.remove(group)
+        del self._leased[group]
+
+    def release(self) -> None:
+        """The consumer is gone, and its leases return."""
+        for group, deadline in self._leased.items():
+            self.add(group, deadline)
+        self._leased, self._pulling = {}, False

@@ -22,6 +22,10 @@ class Store:
             self._unscored[group] = self._group_size
         return self._groups[group]
 
+    def restore(self, group: Group) -> None:
+        self._groups[group.id] = group
+        self._unscored[group.id] = sum(each.outcome is None for each in group.episodes)
+
     def begin(self, group: int, episode: int, trajectory: int, policy: str, ids: Payload) -> None:
         trajectories = self._groups[group].episodes[episode].trajectories
         if _is_next(trajectory, len(trajectories), f"trajectory of group {group}"):

@@ -2,19 +2,21 @@
 
 A version passes through the one staging buffer, is sent to each audience (the engines that share
 a broadcast, or the files) and is served after a switch. Until then an engine holds it as its spare.
+An engine that comes late, or whose fetch failed, is sent what the buffer holds.
 
-The last engine evaluates, and is pinned meanwhile. It goes on fetching, so that the others are not
-held up, but does not switch. A server that receives a broadcast has no spare, so there the
-evaluator is an audience of its own, and skips versions. A version that is yet to be evaluated is
-never overwritten; only then does the trainer wait.
+One engine evaluates, and is pinned meanwhile. It goes on fetching, so that the others are not held
+up, but does not switch. A server that receives a broadcast has no spare, so there the evaluator is
+an audience of its own, and skips versions. A version that is yet to be evaluated is never
+overwritten; only then does the trainer wait. If it is lost all the same, the next takes its turn.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tailrace.core.config import Transport
-from tailrace.core.plan import Abilities
+from tailrace.core.checkpoint import Snapshot
+from tailrace.core.records import Wire
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,137 +29,184 @@ class Command:
 
 @dataclass(slots=True)
 class EngineVersions:
+    wire: Wire | None
+    """None takes files."""
     serving: int | None
+    offered: int
     spare: int | None = None
-    busy: Literal["fetching", "switching"] | None = None
+    busy: Literal["awaiting", "fetching", "switching"] | None = None
+    failures: int = 0
 
-
-@dataclass(slots=True)
-class _Audience:
-    engines: tuple[int, ...]
-    pinnable: bool
-    """It is an evaluator that cannot fetch without serving."""
-    sent: int
+    @property
+    def has_spare_buffer(self) -> bool:
+        return self.wire in (None, "flat")
 
 
 class Versions:
-    def __init__(
-        self, abilities: Sequence[Abilities], transport: Transport, intervals: Mapping[str, int]
-    ) -> None:
+    def __init__(self, intervals: Mapping[str, int], start: Snapshot) -> None:
         """`intervals` has each evaluation set's steps between evaluations; 0 is first and last."""
-        self.engines = [EngineVersions(0 if each.starts_loaded else None) for each in abilities]
-        self.evaluator = len(abilities) - 1
+        self.engines: dict[int, EngineVersions] = {}
+        self.evaluator: int | None = None
         self.evaluating: set[str] = set()
-        self.unstaged = None if all(each.starts_loaded for each in abilities) else 0
-        """The version that the trainer is to stage next."""
-        self._audiences = _audiences(abilities, transport, bool(intervals))
-        # Loading a file stops a server for a while, and the others generate meanwhile.
-        self._switches_at_once = 1 if transport == "file" else len(abilities)
-        self._staged, self._filling, self._sending = -1, False, 0
-        self._intervals = intervals
-        self._due: dict[int, set[str]] = {0: set(intervals)} if intervals else {}
-        self._last_due = dict.fromkeys(intervals, 0)
+        self.evaluated_version = 0
+        self.done = dict(start.evaluations_done)
+        """The last version that each set has seen."""
+        self._intervals, self._latest = intervals, start.version
+        self._staged, self._filling = -1, False
+        self._sends: deque[Command] = deque()
+        self._due: dict[int, set[str]] = {}
+        for version, names in start.evaluations_due.items():
+            self._schedule(version, names & set(intervals))
+        known = set(self.done).union(*self._due.values())
+        self._schedule(start.version, set(intervals) - known)
 
-    def published(self, version: int, *, last: bool, generating: bool) -> bool:
-        """The trainer has made `version`. Returns whether any engine has a use for it."""
-        self.schedule_evaluations(version, last=last)
-        wanted = generating or version in self._due
-        if wanted:
-            self.unstaged = version
-        return wanted
+    # Events
 
-    def schedule_evaluations(self, version: int, *, last: bool) -> None:
-        for name, every in self._intervals.items():
-            if (last or (every and version % every == 0)) and self._last_due[name] < version:
-                self._last_due[name] = version
-                self._due.setdefault(version, set()).add(name)
+    def joined(self, engine: int, wire: Wire | None, serving: int | None) -> None:
+        self.engines[engine] = EngineVersions(wire, serving, -1 if serving is None else serving)
+
+    def left(self, engine: int) -> bool:
+        """Returns whether a broadcast is waiting for it."""
+        state = self.engines.pop(engine, None)
+        if engine == self.evaluator:
+            unfinished, self.evaluator, self.evaluating = self.evaluating, None, set()
+            self._schedule(self.evaluated_version, unfinished)
+        return bool(state and state.wire) and any(engine in each.engines for each in self._sends)
+
+    def sender_left(self) -> None:
+        self._sends.clear()
+        for engine in self.engines.values():
+            if engine.busy == "awaiting":
+                engine.busy, engine.offered = None, -1
+
+    def published(self, version: int, *, last: bool) -> None:
+        """The trainer holds `version`. Saying so twice does no harm."""
+        self._latest = version
+        due = {
+            n for n, every in self._intervals.items() if last or (every and version % every == 0)
+        }
+        self._schedule(version, due - self.evaluating if version == self.evaluated_version else due)
 
     def staged(self) -> None:
         self._filling = False
 
+    def offered(self, engine: int) -> bool:
+        """The sender is ready for this engine. Returns whether the engine is waiting for that."""
+        waiting = engine in self.engines and self.engines[engine].busy == "awaiting"
+        if waiting:
+            self.engines[engine].busy = "fetching"
+        return waiting
+
     def sent(self) -> None:
-        self._sending -= 1
+        self._sends.popleft()
 
     def fetched(self, engine: int, version: int) -> None:
-        self.engines[engine].spare, self.engines[engine].busy = version, None
+        state = self.engines[engine]
+        state.spare, state.busy, state.failures = version, None, 0
+
+    def fetch_failed(self, engine: int) -> int:
+        """Returns how many have failed in a row."""
+        state = self.engines[engine]
+        state.busy, state.offered, state.failures = None, -1, state.failures + 1
+        return state.failures
 
     def switched(self, engine: int, version: int) -> None:
-        self.engines[engine] = EngineVersions(version)
+        state = self.engines[engine]
+        state.serving, state.spare, state.busy = version, None, None
 
     def evaluated(self, name: str) -> None:
         self.evaluating.discard(name)
+        self.done[name] = self.evaluated_version
+
+    # State
 
     @property
-    def evaluations_done(self) -> bool:
-        return not self._due and not self.evaluating
+    def due(self) -> dict[int, set[str]]:
+        """The evaluations that are not done, those under way included."""
+        running = self.evaluating | self._due.get(self.evaluated_version, set())
+        return self._due | ({self.evaluated_version: running} if running else {})
 
     @property
     def moving(self) -> int | None:
         """The version that is on its way to the engines, if any."""
-        under_way = self._filling or self._sending or any(each.busy for each in self.engines)
-        return self._staged if under_way else None
+        busy = any(each.busy for each in self.engines.values())
+        return self._staged if self._filling or self._sends or busy else None
 
-    def advance(self, *, can_stage: bool) -> list[Command]:
-        """The commands that have become possible. `can_stage`: the trainer is waiting to."""
-        commands = [*self._evaluate(), *self._switch(), *self._send()]
-        if can_stage and self.unstaged is not None and self._buffer_is_free():
-            self._filling, self._staged, self.unstaged = True, self.unstaged, None
+    def wants_staging(self, generating: bool) -> bool:
+        """Whether an engine has a use for the trainer's weights."""
+        behind = any(each.offered < self._latest for each in self.engines.values())
+        return self._staged < self._latest and behind and (generating or bool(self._due))
+
+    # Decisions
+
+    def advance(self, *, can_stage: bool, can_send: bool = True) -> list[Command]:
+        """The commands that have become possible."""
+        if self.evaluator is None:
+            self.evaluator = max(self.engines, default=None)
+        commands = [*self._evaluate(), *self._switch(), *(self._send() if can_send else [])]
+        if can_stage and self._buffer_is_free():
+            self._filling, self._staged = True, self._latest
             commands.append(Command("stage", self._staged))
         return commands
 
+    def _schedule(self, version: int, names: set[str]) -> None:
+        if names := {name for name in names if self.done.get(name, -1) < version}:
+            self._due.setdefault(version, set()).update(names)
+
     def _evaluate(self) -> list[Command]:
-        serving = self.engines[self.evaluator].serving
-        if serving is None or serving not in self._due or self.evaluating:
+        if self.evaluator is None or self.evaluating:
             return []
-        self.evaluating = self._due.pop(serving)
-        return [Command("evaluate", serving, (self.evaluator,), tuple(sorted(self.evaluating)))]
+        engine = self.engines[self.evaluator]
+        changing = not engine.has_spare_buffer and (engine.busy or engine.spare is not None)
+        if engine.serving is None or engine.busy == "switching" or changing:
+            return []
+        reached = [version for version in self._due if version <= engine.serving]
+        if not reached:
+            return []
+        self.evaluating = set().union(*map(self._due.pop, reached))
+        self.evaluated_version = engine.serving
+        sets = tuple(sorted(self.evaluating))
+        return [Command("evaluate", engine.serving, (self.evaluator,), sets)]
 
     def _switch(self) -> list[Command]:
         commands = []
-        room = self._switches_at_once - sum(each.busy == "switching" for each in self.engines)
-        for index, engine in enumerate(self.engines):
-            pinned = index == self.evaluator and bool(self.evaluating)
-            if room and engine.spare is not None and engine.busy is None and not pinned:
-                engine.busy, room = "switching", room - 1
+        # Loading a file stops a server for a while, and the others generate meanwhile.
+        loading = any(e.busy == "switching" and not e.wire for e in self.engines.values())
+        for index, engine in self.engines.items():
+            held = (index == self.evaluator and self.evaluating) or (loading and not engine.wire)
+            if engine.spare is not None and engine.busy is None and not held:
+                engine.busy, loading = "switching", loading or not engine.wire
                 commands.append(Command("switch", engine.spare, (index,)))
         return commands
 
     def _send(self) -> list[Command]:
+        audiences: dict[tuple[Wire | None, bool], list[int]] = defaultdict(list)
+        for index in [] if self._filling else self._behind():
+            engine = self.engines[index]
+            alone = (
+                bool(self._intervals) and index == self.evaluator and not engine.has_spare_buffer
+            )
+            if not self._is_pinned(index):
+                audiences[engine.wire, alone].append(index)
         commands = []
-        for audience in self._audiences:
-            if self._filling or audience.sent >= self._staged or self._is_pinned(audience):
-                continue
-            engines = [self.engines[index] for index in audience.engines]
+        for members in audiences.values():
+            engines = [self.engines[index] for index in members]
             if all(each.busy is None and each.spare not in self._due for each in engines):
                 for engine in engines:
-                    engine.spare, engine.busy = None, "fetching"
-                audience.sent = self._staged
-                self._sending += 1
-                commands.append(Command("send", self._staged, audience.engines))
+                    engine.spare, engine.busy, engine.offered = None, "awaiting", self._staged
+                commands.append(Command("send", self._staged, tuple(sorted(members))))
+        self._sends += commands
         return commands
 
-    def _is_pinned(self, audience: _Audience) -> bool:
-        return audience.pinnable and bool(self.evaluating)
+    def _behind(self) -> list[int]:
+        return [index for index, each in self.engines.items() if each.offered < self._staged]
+
+    def _is_pinned(self, index: int) -> bool:
+        """It evaluates, and could not fetch without serving."""
+        evaluates = index == self.evaluator and bool(self.evaluating)
+        return evaluates and not self.engines[index].has_spare_buffer
 
     def _buffer_is_free(self) -> bool:
-        behind = [each for each in self._audiences if each.sent < self._staged]
+        behind = self._behind()
         skippable = self._staged not in self._due and all(map(self._is_pinned, behind))
-        return not self._filling and not self._sending and (not behind or skippable)
-
-
-def _audiences(
-    abilities: Sequence[Abilities], transport: Transport, evaluates: bool
-) -> list[_Audience]:
-    members: dict[tuple[str | None, bool], list[int]] = {}
-    for index, each in enumerate(abilities):
-        wire = each.broadcast if transport == "collective" else None
-        pinnable = evaluates and index == len(abilities) - 1 and wire not in (None, "flat")
-        members.setdefault((wire, pinnable), []).append(index)
-    return [
-        _Audience(tuple(engines), pinnable, 0 if _loaded(abilities, engines) else -1)
-        for (_, pinnable), engines in members.items()
-    ]
-
-
-def _loaded(abilities: Sequence[Abilities], engines: list[int]) -> bool:
-    return all(abilities[index].starts_loaded for index in engines)
+        return not self._filling and not self._sends and (not behind or skippable)

@@ -20,6 +20,7 @@ from tailrace.training.network import Network
 class Exporter:
     def __init__(self, network: Network, plan: Plan) -> None:
         self._network, self._model, self._plan = network, network.decoder.model, plan.model
+        self._dtype = plan.recipe.run.export_dtype
         self._base = plan.recipe.model.name
         # An adapter names its base model, which would be loaded without the overrides.
         self._merged = not plan.lora or plan.recipe.lora.merge_exports or bool(plan.model.overrides)
@@ -30,7 +31,9 @@ class Exporter:
     def write(self, folder: Path | None) -> None:
         """Every rank must call it; all but one without a folder."""
         whole = self._network.weights(self._merged, torch.float32)
-        tensors = {name: each.to("cpu", torch.float32) for name, each in whole if folder}
+        tensors = {
+            name: each.to("cpu", getattr(torch, self._dtype)) for name, each in whole if folder
+        }
         if folder is None:
             return
         shutil.rmtree(folder, ignore_errors=True)
@@ -40,6 +43,9 @@ class Exporter:
                 name: buffers[name].cpu() for name in self._model.state_dict() if name in buffers
             }
             self._model.save_pretrained(folder, state_dict=tensors | saved)
+            # It has written the precision of the live model.
+            config = json.loads((folder / "config.json").read_bytes()) | {"dtype": self._dtype}
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         else:
             assert self._network.lora
             config = adapter_config(self._network.lora, self._base, is_transposed(self._model))

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor
 
-from tailrace.core.errors import RunError
+from tailrace.core.errors import LastingError, RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import Plan
 from tailrace.core.records import Group, Trajectory
@@ -50,6 +50,12 @@ class Learner:
         self._sums = _Sums()
         self._tokens, self._sampled_logprob = 0, 0.0
         self._nonfinite_in_a_row = 0
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors of a checkpoint, by name: the live ones, so that loading fills them."""
+        weights = self.network.parameters
+        named = {f"weights/{name}": each.detach() for name, each in weights.items()}
+        return named | self._optimizer.state(weights)
 
     def micro_batches(self, groups: Iterable[Group]) -> Iterator[Pack | None]:
         """Counts the groups into the step, and returns what this rank must pass to `backward`."""
@@ -100,7 +106,7 @@ class Learner:
         norm = self._optimizer.step(lr, tokens)
         self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if norm is None else 0
         if self._nonfinite_in_a_row == MAX_NONFINITE_IN_A_ROW:
-            raise RunError(
+            raise LastingError(
                 f"the gradient was not finite in {MAX_NONFINITE_IN_A_ROW} steps in a row"
             )
         usable = norm is not None and sums.scored_tokens > 0

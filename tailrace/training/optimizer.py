@@ -1,11 +1,11 @@
 """AdamW on fp32 master weights, with its schedule and gradient clipping."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tailrace.core.config import TrainConfig
 from tailrace.training.sharding import local
@@ -41,6 +41,17 @@ class Optimizer:
             weight_decay=config.weight_decay,
             fused=True,
         )
+
+    def state(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+        """Adam's own tensors, made now if it has not stepped yet."""
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            if not (state := self._adam.state[parameter]):
+                state["step"] = torch.zeros((), device=local(parameter).device)
+                state["exp_avg"] = torch.zeros_like(parameter.detach())
+                state["exp_avg_sq"] = torch.zeros_like(parameter.detach())
+            tensors |= {f"{key}/{name}": value for key, value in state.items()}
+        return tensors
 
     @torch.no_grad()
     def step(self, lr: float, tokens: int) -> float | None:

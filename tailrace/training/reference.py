@@ -17,9 +17,9 @@ def run_reference(launch: Launch, index: int) -> None:
     torch.set_num_threads(plan.placement.threads)
     team = Team(torch.device(plan.placement.trainers[-1]))
     if train.offload_reference:
-        team.meet(f"{launch.scratch}/reference", 1, train.timeout_s)
+        team.meet(f"{launch.scratch}/reference{launch.life}", 1, train.timeout_s)
     network = Network(plan, team, frozen=True)
-    link = Link(launch.address, Peer("reference", index))
+    link = Link(launch.address, Peer("reference", index, launch.life))
     while True:
         link.send(m.Pull())
         order = link.receive()

@@ -28,6 +28,8 @@ class Team:
         self.device, self.rank, self.size = device, rank, size
         self.shards: Any = None
         """The mesh of this rank's replica, once the team has met."""
+        self.background: Any = None
+        """A group for the thread that writes checkpoints."""
         self._replicas: Any = None
 
     def meet(self, path: str, shard_size: int, timeout_s: float) -> None:
@@ -54,6 +56,7 @@ class Team:
             self._replicas, _ = dist.new_subgroups_by_enumeration(grid.T.tolist(), self._limit)
         # The others wait as long as rank 0 waits for rollouts, which the coordinator times.
         self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self.background = dist.new_group(backend="gloo", timeout=_FOREVER)
         if self.size > 1:
             threading.Thread(target=self._answer_roll_call, daemon=True).start()
 

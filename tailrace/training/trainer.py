@@ -8,18 +8,17 @@ from pathlib import Path
 
 import torch
 
+from tailrace.core.checkpoint import Snapshot, next_checkpoint, version_of
 from tailrace.core.plan import Launch
 from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
 from tailrace.dataflow.weights.flat import FlatWeights, create_shared_memory, layout_of
+from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
 from tailrace.training.team import Team
-
-LAST_PROBED_VERSION = 1
-"""Version 0 shows that every tensor arrives, and version 1 that a change does."""
 
 
 def run_trainer(launch: Launch, index: int) -> None:
@@ -39,7 +38,14 @@ class _Trainer:
         self._learner = Learner(plan, team)
         self._network = self._learner.network
         self._exporter = Exporter(self._network, plan)
-        self._exported: int | None = None
+        self._exported: dict[Path, int] = {}
+        self._groups: list[Group] = []
+        self._snapshot: Snapshot | None = None
+        self._restore(launch)
+        # A socket of its own, since another thread uses it.
+        saves = Link(launch.address, Peer("trainer", team.rank, "saver"))
+        keep = plan.recipe.checkpoint.keep
+        self._saver = Saver(self._run_dir, team, keep, lambda why: saves.send(m.Saved(why)))
         self._link = Link(launch.address, Peer("trainer")) if team.rank == 0 else None
         if self._link:
             layout = layout_of(self._network.tensors(not plan.sends_adapter), plan.model.dtype)
@@ -48,38 +54,47 @@ class _Trainer:
 
     def run(self) -> None:
         self._export_if_due()
-        if self._train().final:
-            # The coordinator renames it, once everything else is in place.
-            self._write(unpublished(self._run_dir.final))
-        elif self._learner.version > 0:
-            self._export()
-        self._ask(m.Exported())
-        while True:
-            self._receive()
-
-    def _train(self) -> m.Export:
-        """Steps until told to export, which may come at any time."""
-        groups: list[Group] = []
         order = self._ask(m.Pull())
-        while not isinstance(order, m.Export):
-            if isinstance(order, m.Stage):
-                if order.wanted:
-                    self._stage()
-                self._export_if_due()
-                order = self._ask(m.Pull())
-                continue
-            assert isinstance(order, m.Lease)
-            for micro_batch in self._learner.micro_batches(order.groups):
-                if isinstance(stop := self._receive(wait=False), m.Export):
-                    return stop
-                self._learner.backward(micro_batch)
-                self._send(m.Working())
-            groups += order.groups
-            if order.last:
-                order, groups = self._commit(groups), []
-            else:
-                order = self._ask(m.Pull())
-        return order
+        while True:
+            match order:
+                case m.Lease():
+                    order = self._train(order)
+                    continue
+                case m.Stage(wanted):
+                    if wanted:
+                        self._stage()
+                    self._export_if_due()
+                case m.Save(_, folder):
+                    self._saver.save(self._learner.state(), Path(folder), self._snapshot)
+                    self._snapshot = None
+                case m.Export(final):
+                    self._export_last(final)
+                    self._send(m.Exported())
+                case m.Halt():
+                    self._send(m.Halted())
+            order = self._ask(m.Pull())
+
+    def _train(self, lease: m.Lease) -> m.Message | None:
+        """Returns the next order."""
+        for micro_batch in self._learner.micro_batches(lease.groups):
+            if halt := self._receive(wait=False):
+                return halt
+            self._learner.backward(micro_batch)
+            self._send(m.Working())
+        self._groups += lease.groups
+        if not lease.last:
+            return self._ask(m.Pull())
+        groups, self._groups = self._groups, []
+        return self._commit(groups)
+
+    def _restore(self, launch: Launch) -> None:
+        start_from = launch.plan.recipe.checkpoint.start_from
+        if launch.checkpoint:
+            load(self._learner.state(), launch.checkpoint, self._team)
+            self._learner.version = version_of(launch.checkpoint)
+        elif start_from:
+            weights = {n: t for n, t in self._learner.state().items() if n.startswith("weights/")}
+            load(weights, start_from, self._team)
 
     def _commit(self, groups: list[Group]) -> m.Message | None:
         metrics = self._learner.step()
@@ -94,8 +109,8 @@ class _Trainer:
             if self._link:
                 self._staging.tensors[name].copy_(tensor)
         needed = not all(each.abilities.starts_loaded for each in plan.engines)
-        probed = needed and plan.recipe.weights.verify and version <= LAST_PROBED_VERSION
-        probe = self._network.probe() if probed else None
+        # Always, since a server may join at any version.
+        probe = self._network.probe() if plan.recipe.weights.verify and needed else None
         if self._link:
             self._link.send(m.Staged(version, self._staging_path, self._staging.layout, probe))
 
@@ -105,26 +120,40 @@ class _Trainer:
 
     def _receive(self, wait: bool = True) -> m.Message | None:
         link = self._link
-        return self._team.share(link.receive() if link and (wait or link.ready(0)) else None)
+        order = link.receive() if link and (wait or link.ready(0)) else None
+        if isinstance(order, m.Save):
+            self._snapshot = order.snapshot
+            order = m.Save(None, str(next_checkpoint(self._run_dir, self._learner.version)))
+        return self._team.share(order)
 
     def _ask(self, message: m.Message) -> m.Message | None:
         self._send(message)
         return self._receive()
 
     def _export_if_due(self) -> None:
-        every = self._config.export_every
-        if every and self._learner.version % every == 0:
-            self._export()
+        version, every = self._learner.version, self._config.export_every
+        if every and version % every == 0:
+            self._export(self._run_dir.exports)
+        for each in self._plan.evals:
+            due = version == 0 or (each.every and version % each.every == 0)
+            if each.name == self._config.keep_best and due:
+                self._export(self._run_dir.candidates)
 
-    def _export(self) -> None:
-        if self._exported != self._learner.version:
-            self._exported = self._learner.version
-            folder = self._run_dir.export(self._exported)
-            self._write(unpublished(folder))
+    def _export_last(self, final: bool) -> None:
+        if not final:
+            self._export(self._run_dir.exports)
+            return
+        if self._config.keep_best:
+            self._export(self._run_dir.candidates)
+        # The coordinator renames it, once everything else is in place.
+        self._exporter.write(unpublished(self._run_dir.final) if self._link else None)
+
+    def _export(self, parent: Path) -> None:
+        if self._exported.get(parent) != self._learner.version:
+            self._exported[parent] = self._learner.version
+            folder = parent / f"version-{self._learner.version}"
+            self._exporter.write(unpublished(folder) if self._link else None)
             if self._link:
-                # A start that ended before its first step may have left version 0.
+                # A run that resumes from this version may have it already.
                 shutil.rmtree(folder, ignore_errors=True)
                 unpublished(folder).rename(folder)
-
-    def _write(self, folder: Path) -> None:
-        self._exporter.write(folder if self._link else None)

@@ -70,12 +70,11 @@ def test_a_signal_during_start_up_leaves_nothing_even_of_the_users_code(job, num
     [
         ("engine", "error: rollout 0: its engine was killed by SIGKILL"),
         ("trainer", "error: trainer 0 was killed by SIGKILL"),
-        ("coordinator", "error: coordinator 0 was killed by SIGKILL"),
         ("launcher", "error: the launcher was killed by SIGKILL"),
     ],
 )
-def test_a_role_that_dies_ends_the_job_with_that_cause(job, role, message):
-    job.start(ENDLESS).wait_for_step(2)
+def test_without_restarts_a_role_that_dies_ends_the_job_with_that_cause(job, role, message):
+    job.start(ENDLESS, "cluster.max_restarts=0").wait_for_step(2)
     pid = psutil.Process(job.pid("trainer")).ppid() if role == "launcher" else job.pid(role)
     os.kill(pid, signal.SIGKILL)
     job.wait_for(lambda: not job.processes())
@@ -95,7 +94,7 @@ def test_killing_the_command_while_torch_is_imported_leaves_nothing(job):
 
 
 def test_a_frozen_trainer_is_named(job):
-    job.start(ENDLESS, "run.stall_timeout_s=8").wait_for_step(2)
+    job.start(ENDLESS, "run.stall_timeout_s=8", "cluster.max_restarts=0").wait_for_step(2)
     os.kill(job.pid("trainer"), signal.SIGSTOP)
     job.finish(status=1)
     assert "stalled in trainer" in job.err

@@ -31,8 +31,9 @@ def on_gpus(model, gpus, **overrides):
     [
         (1, {}, [0], [[0]], "file"),
         (4, {"engine__count": 2}, [0], [[1], [2]], "collective"),
-        (1, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "collective"),
-        (1, {"engine": {"kind": "vllm", "urls": ["http://elsewhere:1"]}}, [0], [[]], "file"),
+        (1, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "file"),
+        (2, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "collective"),
+        (2, {"engine": {"kind": "vllm", "urls": ["http://elsewhere:1"]}}, [0], [[]], "file"),
         (2, {"engine__kind": "sglang", "lora__rank": 4}, [0], [[1]], "file"),
         (
             8,
@@ -76,6 +77,31 @@ def test_roles_are_placed_on_the_gpus(tiny, gpus, overrides, trainers, engines, 
 def test_what_cannot_work_is_refused_with_the_key(tiny, gpus, overrides, message):
     with pytest.raises(InputError, match=message):
         on_gpus(tiny(), gpus, **overrides)
+
+
+def test_flags_that_tailrace_depends_on_cannot_be_passed_through(tiny):
+    with pytest.raises(InputError, match=r"engine.args cannot hold --tp-size: set engine.tensor_"):
+        plan_for(tiny(), engine={"kind": "sglang", "args": ["--tp_size=2"]})
+
+
+def test_another_version_of_nccl_in_the_servers_environment_means_files(
+    tiny, tmp_path, monkeypatch
+):
+    venv.create(tmp_path, symlinks=True)
+    for folder, version in (
+        (next(tmp_path.glob("lib/*/site-packages")), "2.30.1"),
+        (tmp_path / "ours", "2.29.7"),
+    ):
+        (record := folder / "nvidia_nccl_cu13-0.dist-info").mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: nvidia-nccl-cu13\nVersion: {version}\n")
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nunset PYTHONPATH\nexec "{tmp_path}/bin/python" "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "ours"))
+    engine = {"kind": "sglang", "python": python}
+    assert on_gpus(tiny(), 99, engine=engine).placement.transport == "file"
+    with pytest.raises(InputError, match=r"one version of NCCL, .* has 2.30.1, not 2.29.7"):
+        on_gpus(tiny(), 99, engine=engine, weights__transport="collective")
 
 
 def test_a_run_needs_the_gpus_that_a_check_may_imagine():

@@ -1,7 +1,7 @@
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.rundir import RunDir, new_run_dir
+from tailrace.core.rundir import RunDir, default_run_dir
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "final", "samples.jsonl", "weights"])
@@ -21,6 +21,14 @@ def test_two_commands_cannot_share_a_folder(tmp_path):
         pass
 
 
-def test_runs_without_a_folder_each_get_their_own(tmp_path, monkeypatch):
+def test_without_a_folder_an_unfinished_run_goes_on_and_a_finished_one_is_left(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    assert [new_run_dir("demo").path.name for _ in range(3)] == ["demo", "demo-2", "demo-3"]
+    for name in ("demo", "demo-2", "demo-3"):
+        run_dir = default_run_dir("demo")
+        assert run_dir.path == tmp_path / "runs" / name
+        run_dir.path.mkdir(parents=True)
+        run_dir.description.touch()
+        assert default_run_dir("demo").path == run_dir.path
+        run_dir.final.mkdir()

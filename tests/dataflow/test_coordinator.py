@@ -5,15 +5,17 @@ import re
 
 import pytest
 
+from tailrace.core.checkpoint import Account, Snapshot
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.records import Outcome, Payload, Score, Segment, WeightLayout
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.coordinator import REFERENCE, SENDER, TRAINER, Coordinator
+from tailrace.dataflow.coordinator import TRAINER, Coordinator
 from tailrace.dataflow.journal import Journal
 from tests.support.plans import plan_for
 
+SENDER, REFERENCE = Peer("sender"), Peer("reference")
 UPDATE = UpdateMetrics(
     **dict.fromkeys(UpdateMetrics.__struct_fields__, 0) | {"nonfinite": False},
 )
@@ -26,12 +28,15 @@ class Roles:
             "rollout__group_size": 2,
             "train__groups_per_step": 2,
             "staleness__bound": 0,
+            "checkpoint__every": 0,
             "algorithm__filter": "equal_rewards",
         }
         self.run_dir = RunDir(folder)
         plan = plan_for(model, **settings | overrides)
-        self.coordinator = Coordinator(plan, Journal(self.run_dir, "file"), now=0)
-        self.assigned, self.leases, self.exports = [], [], []
+        self.coordinator = Coordinator(
+            plan, Journal(self.run_dir, plan, Account()), Snapshot(), now=0
+        )
+        self.assigned, self.leases, self.orders = [], [], []
         self.say(SENDER, m.SenderReady())
         for index in range(2):
             self.say(Peer("rollout", index), m.WorkerReady(4, []))
@@ -41,8 +46,8 @@ class Roles:
         for to, answer in self.coordinator.handle(peer, message, now=1):
             if isinstance(answer, m.Assign):
                 self.assigned.append((to, answer))
-            elif isinstance(answer, m.Export):
-                self.exports.append(answer)
+            elif isinstance(answer, m.Halt | m.Save | m.Export):
+                self.orders.append(answer)
             elif isinstance(answer, m.Lease):
                 self.leases.append(answer)
                 if not answer.last:
@@ -120,7 +125,7 @@ def test_lasting_drops_fail_the_run_with_the_first_cause_and_the_counts(tiny, tm
         roles.lose(*each, way)
     failure = roles.coordinator.status().failure
     assert re.match(f"5 groups in a row .*5 {way}.*first cause: .*{cause}", failure)
-    assert roles.exports == [m.Export(final=False)]
+    assert roles.orders == [m.Halt()]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +140,7 @@ def test_lasting_drops_fail_the_run_with_the_first_cause_and_the_counts(tiny, tm
 def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10)
     if reached == 1:
-        roles.say(Peer("rollout", 0), m.Load(0, 0, 3, 0, 0))
+        roles.say(Peer("rollout", 0), m.Load(0, 0, 3, 0, 0, 0))
     if reached >= 2:
         for each in roles.assigned:
             roles.complete(*each)
@@ -154,7 +159,7 @@ def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
 def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
     for scored in range(5):
-        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 9, scored, 0), now=8 * scored)
+        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 9, 0, scored, 0), now=8 * scored)
         roles.coordinator.tick(now=8 * scored + 7)
     for each in roles.assigned:
         roles.complete(*each)
@@ -171,11 +176,12 @@ def test_a_stop_reaches_the_trainer_in_mid_step_and_a_commit_that_crosses_it_cou
     for each in roles.assigned:
         roles.complete(*each)
     roles.say(Peer("command"), m.Stop())
-    assert roles.exports == [m.Export(final=False)]
-    roles.say(TRAINER, m.Commit(UPDATE))
-    roles.say(TRAINER, m.Exported())
-    status = roles.coordinator.status()
-    assert (status.phase, status.version, len(roles.exports)) == ("stopped", 1, 1)
+    assert roles.orders == [m.Halt()]
+    for message in (m.Commit(UPDATE), m.Halted(), m.Pull(), m.Saved(), m.Exported()):
+        roles.say(TRAINER, message)
+    _, save, export = roles.orders
+    assert (save.snapshot.version, export) == (1, m.Export(final=False))
+    assert roles.coordinator.status().phase == "stopped"
 
 
 def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
@@ -192,3 +198,22 @@ def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_pa
     assert group.episodes[1].trajectories[0].reference.floats() == [-3, -3]
     roles.coordinator.tick(now=1000)
     assert "stalled in reference" in roles.coordinator.status().failure
+
+
+@pytest.mark.parametrize(
+    ("beats", "cause"), [(False, "no heartbeat for 20"), (True, "no token for 300")]
+)
+def test_a_silent_worker_or_a_hung_engine_loses_its_group_to_another(tiny, tmp_path, beats, cause):
+    roles = Roles(tiny(), tmp_path)
+    worker, assign = roles.assigned[0]
+    roles.generate(worker, assign)
+    orders = []
+    for now in range(1, 305):
+        if beats:
+            roles.coordinator.handle(worker, m.Load(2, 0, 0, 0, 0, 0), now)
+        roles.coordinator.handle(Peer("rollout", 1), m.Load(2, 0, 0, now, 0, 0), now)
+        orders += roles.coordinator.tick(now)
+    (loss,) = roles.coordinator.status().losses
+    assert (loss.index, cause in loss.cause) == (0, True)
+    ((other, again),) = orders
+    assert (other.number, again.group.episodes[0].trajectories[0].tokens()) == (1, [7, 8])

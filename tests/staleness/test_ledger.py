@@ -7,9 +7,11 @@ from tailrace.staleness.ledger import Ledger, State
 from tailrace.staleness.sampler import Sampler
 
 
-def make_ledger(batch=2, bound=1, steps=100, rows=1000, engines=1, slots=100, version=0):
+def make_ledger(batch=2, bound=1, steps=100, rows=1000, engines=1, slots=100, version=0, **more):
     sampler = Sampler(rows, epochs=1, shuffle=False, seed=0)
-    ledger = Ledger(sampler, groups_per_step=batch, bound=bound, steps=steps, version=version)
+    ledger = Ledger(
+        sampler, groups_per_step=batch, bound=bound, steps=steps, version=version, **more
+    )
     for engine in range(engines):
         ledger.engine_joined(engine, version, slots)
     return ledger
@@ -74,8 +76,7 @@ def test_a_leased_group_cannot_be_dropped_or_returned_alone():
     for action in (ledger.drop, ledger.interrupt):
         with pytest.raises(ValueError, match="leased"):
             action(0)
-    ledger.abort_step()
-    assert ledger.lease(9) == [0, 1]
+    assert ledger.commit() == [0, 1]
 
 
 def test_the_last_step_trains_what_the_data_has_left():
@@ -86,6 +87,38 @@ def test_the_last_step_trains_what_the_data_has_left():
         ledger.lease(9)
         sizes.append(len(ledger.commit()))
     assert sizes == [2, 1]
+
+
+def test_a_masked_straggler_gives_up_its_place_and_is_later_trained_first_or_stale():
+    for newest, stale in ((1, []), (0, [0])):
+        ledger = make_ledger(batch=2, bound=1, mask=True)
+        ledger.assign()
+        finish(ledger, 1, 2, 3)
+        ledger.lease(9)
+        ledger.commit()
+        ledger.engine_switched(0, 1)
+        finish(ledger, *(each.group for each in ledger.assign()))
+        assert ledger.lease(9) == [3, 4]
+        ledger.commit()
+        ledger.finish(0, newest)
+        assert ledger.stale() == stale
+        assert stale or ledger.lease(1) == [0]
+
+
+def test_an_idle_engine_takes_a_crowded_ones_surplus_nearest_its_deadline_first():
+    ledger = make_ledger(batch=3, bound=1, slots=8)
+    ledger.assign()
+    finish(ledger, 0, 1, 2)
+    ledger.lease(9)
+    ledger.commit()
+    ledger.engine_switched(0, 1)
+    assert len(ledger.assign()) == 3
+    ledger.engine_joined(1, 1, slots=8)
+    assert [each.group for each in ledger.rebalance()] == [3, 4]
+    assert ledger.rebalance() == []
+    for group in (3, 4):
+        ledger.interrupt(group)
+    assert [(each.group, each.engine) for each in ledger.assign()] == [(3, 1), (4, 1)]
 
 
 class World:
@@ -150,13 +183,9 @@ class World:
     def close_step(self, _):
         leased = self.having(State.LEASED)
         assert all(self.ledger.version - self.oldest[group] <= self.bound for group in leased)
-        if self.rng.random() < 0.1:
-            self.ledger.abort_step()
-            self.state |= dict.fromkeys(leased, State.READY)
-        else:
-            assert sorted(self.ledger.commit()) == sorted(leased)
-            self.state |= dict.fromkeys(leased, State.COMMITTED)
-            self.trained.append(len(leased))
+        assert sorted(self.ledger.commit()) == sorted(leased)
+        self.state |= dict.fromkeys(leased, State.COMMITTED)
+        self.trained.append(len(leased))
 
 
 @pytest.mark.parametrize("block", range(10))

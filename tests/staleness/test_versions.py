@@ -1,24 +1,30 @@
 import random
 
-from tailrace.core.plan import Abilities
+from tailrace.core.checkpoint import Snapshot
 from tailrace.staleness.versions import Versions
 
-BUILT_IN = Abilities(broadcast="flat")
-SERVERS = [Abilities(broadcast=wire, starts_loaded=False) for wire in ("sglang", "vllm")]
+
+def make_versions(engines, intervals):
+    """`engines` are (wire, the version it starts with)."""
+    versions = Versions(intervals, Snapshot())
+    for index, engine in enumerate(engines):
+        versions.joined(index, *engine)
+    return versions
 
 
 def play(seed):
     """Trainer, sender and engines answer the commands in a random order."""
     rng = random.Random(seed)
-    kinds, steps = rng.choices([BUILT_IN, *SERVERS], k=rng.randint(1, 4)), rng.randint(1, 9)
-    intervals, transport = (
-        {"often": rng.randint(1, 3), "ends": 0},
-        rng.choice(["file", "collective"]),
+    files = rng.random() < 0.5
+    choices = (
+        [(None, 0), (None, None)] if files else [("flat", 0), ("sglang", None), ("vllm", None)]
     )
-    versions = Versions(kinds, transport, intervals)
-    serving = [0 if kind.starts_loaded else -1 for kind in kinds]
+    kinds, steps = rng.choices(choices, k=rng.randint(1, 4)), rng.randint(1, 9)
+    intervals = {"often": rng.randint(1, 3), "ends": 0}
+    versions = make_versions(kinds, intervals)
+    serving = [-1 if version is None else 0 for _, version in kinds]
     spare, evaluated = [None] * len(kinds), []
-    waiting = versions.unstaged == 0
+    waiting = versions.wants_staging(generating=True)
     pending = [] if waiting else [("train", 1, None)]
     while True:
         for command in versions.advance(can_stage=waiting):
@@ -27,13 +33,14 @@ def play(seed):
             waiting &= command.kind != "stage"
             who = command.sets or command.engines[:1] or [None]
             pending += [(command.kind, command.version, each) for each in who]
-        if transport == "file":
+        if files:
             assert sum(each[0] == "switch" for each in pending) <= 1, "engines load one by one"
         if not pending:
             return steps, intervals, serving, evaluated, versions
         kind, version, who = pending.pop(rng.randrange(len(pending)))
         if kind == "train":
-            waiting = versions.published(version, last=version == steps, generating=True)
+            versions.published(version, last=version == steps)
+            waiting = versions.wants_staging(generating=True)
         elif kind == "stage":
             assert not any(each[0] == "send" for each in pending)
             versions.staged()
@@ -42,7 +49,7 @@ def play(seed):
             versions.sent()
         elif kind == "fetch":
             spare[who] = version
-            if transport == "collective" and kinds[who] is not BUILT_IN:
+            if kinds[who][0] in ("sglang", "vllm"):
                 serving[who] = version
             versions.fetched(who, version)
         elif kind == "switch":
@@ -62,14 +69,14 @@ def test_every_due_version_is_evaluated_once_on_a_pinned_engine_and_nothing_dead
         expected = [("ends", 0), ("ends", steps), *(("often", v) for v in sorted(often))]
         assert sorted(evaluated) == expected, seed
         assert set(serving) == {steps}, seed
-        assert versions.evaluations_done, seed
+        assert not versions.due, seed
 
 
 def test_a_server_that_evaluates_holds_up_no_other_and_then_gets_the_newest_version():
-    versions, sends = Versions([SERVERS[0]] * 2, "collective", {"long": 0}), []
+    versions, sends = make_versions([("sglang", None)] * 2, {"long": 0}), []
 
     def settle():
-        while commands := versions.advance(can_stage=True):
+        while commands := versions.advance(can_stage=versions.wants_staging(generating=True)):
             for command in commands:
                 if command.kind == "stage":
                     versions.staged()
@@ -82,7 +89,7 @@ def test_a_server_that_evaluates_holds_up_no_other_and_then_gets_the_newest_vers
 
     for version in (1, 2, 3):
         settle()
-        versions.published(version, last=False, generating=True)
+        versions.published(version, last=False)
     settle()
     versions.evaluated("long")
     settle()
@@ -90,6 +97,6 @@ def test_a_server_that_evaluates_holds_up_no_other_and_then_gets_the_newest_vers
 
 
 def test_a_version_that_no_engine_needs_is_not_sent():
-    versions = Versions([BUILT_IN], "file", {})
-    assert not versions.published(1, last=True, generating=False)
-    assert versions.advance(can_stage=True) == []
+    versions = make_versions([(None, 0)], {})
+    versions.published(1, last=True)
+    assert not versions.wants_staging(generating=False)

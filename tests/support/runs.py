@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tailrace.core.rundir import read_lines
 from tailrace.engines.conformance.models import plain_logprobs
 from tests.support.models import cached_plain
 from tests.support.plans import write_rows
@@ -29,6 +30,19 @@ def constant(sample):
 
 def always_raises(sample):
     raise KeyError("no such column")
+
+def raises_on_one_row(sample):
+    return varied(sample) + 0 / (sample.row["number"] - 5)
+
+def slow_until_released(sample):
+    while sample.row["number"] == 0 and not os.path.exists("released"):
+        time.sleep(0.02)
+    return raises_on_one_row(sample)
+
+def kills_its_worker(sample):
+    if sample.row["number"] == 7:
+        os.kill(os.getppid(), 9)
+    return varied(sample)
 
 def fails_on_some_rows(sample):
     if sample.row["number"] == 1:
@@ -86,7 +100,7 @@ class Job:
             time.sleep(0.02)
 
     def wait_for_step(self, step):
-        self.wait_for(lambda: len(self.lines("metrics")) >= step or self.process.poll() is not None)
+        self.wait_for(lambda: self.step() >= step or self.process.poll() is not None)
         assert self.process.poll() is None, self.err
 
     def processes(self):
@@ -109,8 +123,10 @@ class Job:
 
     def lines(self, name):
         path = Path(self.dir, f"{name}.jsonl")
-        whole = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in whole]
+        return [json.loads(line) for line in read_lines(path)]
+
+    def step(self):
+        return sum(1 for _ in read_lines(self.dir / "metrics.jsonl"))
 
     @property
     def out(self):

@@ -3,6 +3,7 @@ import math
 import peft
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Group
@@ -213,3 +214,26 @@ def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(tmp_path, name, kernel, 
     )
     assert got.dtype == torch.float32
     assert torch.cosine_similarity(got, expected, dim=0) > similarity
+
+
+def test_logits_follow_the_chunk_in_both_passes(tmp_path):
+    vocabulary, chunk, largest, kept = 30_000, 64, [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,):
+                largest.append(result.numel())
+            return result
+
+    def keep(tensor):
+        kept.append(tensor.numel() * (tensor.shape == (chunk, vocabulary)))
+        return tensor
+
+    make_model(tmp_path, vocab_size=vocabulary, max_position_embeddings=2048)
+    learner = Learner(plan_for(tmp_path, train__logit_chunk_tokens=chunk))
+    episodes = [episode([1], [([5] * size, [-9.0] * size)], size) for size in (1024, 1)]
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        accumulate(learner, [Group(0, 0, episodes)])
+    assert max(largest) == chunk * vocabulary
+    assert 0 < sum(kept) <= 2 * chunk * vocabulary

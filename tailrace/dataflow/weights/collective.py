@@ -14,12 +14,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.cuda.nccl
 import torch.distributed
 from torch import Tensor
 
 from tailrace.core.errors import RunError, describe
 from tailrace.core.records import BroadcastSource, Wire
+from tailrace.dataflow.weights import nccl
 from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.dataflow.weights.naming import as_in_checkpoint, in_buckets
 
@@ -59,21 +59,6 @@ class _TorchGroup:
         self._backend.broadcast(tensor, 0).wait(self._limit)
 
 
-class BareNcclGroup:
-    """Rank 0 of vLLM's group. It has no timeout, so it is the engine that reports a silence."""
-
-    def __init__(self, nccl_id: bytes, size: int, device: torch.device) -> None:
-        self._device = device
-        self._communicators = [torch.cuda.nccl.init_rank(size, nccl_id, 0)]
-        # vLLM's workers begin with this.
-        torch.cuda.nccl.all_reduce([torch.zeros(1, device=device)], comms=self._communicators)
-        torch.cuda.synchronize(device)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        torch.cuda.nccl.broadcast([tensor], comms=self._communicators)
-        torch.cuda.synchronize(self._device)
-
-
 class Broadcaster:
     """Rank 0 of one audience. The group is formed at the first send."""
 
@@ -85,7 +70,7 @@ class Broadcaster:
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(device)
-        self._nccl_id = torch.cuda.nccl.unique_id() if on_gpu and wire == "vllm" else None
+        self._nccl_id = nccl.unique_id() if on_gpu and wire == "vllm" else None
         # Given only a port, the store would listen on every interface.
         listener = socket.create_server((LOOPBACK, 0))
         port, self._size = listener.getsockname()[1], 1 + sum(engines.values())
@@ -104,7 +89,7 @@ class Broadcaster:
                 LOOPBACK, port, self._size, rank, "nccl" if on_gpu else "gloo", self._nccl_id
             )
             rank += ranks
-        self._group: _TorchGroup | BareNcclGroup | None = None
+        self._group: _TorchGroup | nccl.BareGroup | None = None
 
     def send(self, weights: FlatWeights) -> None:
         with _naming(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
@@ -112,7 +97,7 @@ class Broadcaster:
             for part in self._parts(weights):
                 self._group.broadcast(part)
 
-    def _meet(self) -> _TorchGroup | BareNcclGroup:
+    def _meet(self) -> _TorchGroup | nccl.BareGroup:
         keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
         try:
             self._store.wait(list(keys.values()))
@@ -123,7 +108,7 @@ class Broadcaster:
                 f"{self._limit.total_seconds():g} s (weights.timeout_s)"
             ) from None
         if self._nccl_id:
-            return BareNcclGroup(self._nccl_id, self._size, self._device)
+            return nccl.BareGroup(self._nccl_id, self._size, self._device)
         store = self._store
         if self._wire == "sglang":
             # The prefixes that SGLang, and torch below it, put before a named group's keys.

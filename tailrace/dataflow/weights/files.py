@@ -4,10 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from tailrace.core.errors import RunError, describe
+from tailrace.core.errors import LastingError, RunError, describe
 from tailrace.core.records import WeightLayout
 from tailrace.core.rundir import unpublished
 from tailrace.dataflow.weights.flat import FlatWeights
@@ -31,7 +32,7 @@ def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> Non
             config.save_pretrained(str(partial))
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {folder}: {describe(error)}") from error
+        raise LastingError(f"cannot write {folder}: {describe(error)}") from error
 
 
 def read_weights(folder: str, into: FlatWeights) -> None:
@@ -53,3 +54,14 @@ def check_weights(folder: str, layout: WeightLayout) -> None:
     wanted = {name for names, _ in announced_buckets(layout) for name in names}
     if odd := sorted(found ^ wanted):
         raise RunError(f"{folder} {'lacks' if odd[0] in wanted else 'has a stray'} tensor {odd[0]}")
+
+
+def write_noise_adapter(original: str, folder: Path) -> None:
+    """An adapter of the same shape that wrecks the model."""
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    path, generator = folder / "adapter_model.safetensors", torch.Generator().manual_seed(0)
+    noise = {
+        name: torch.randn(each.shape, generator=generator).to(each.dtype) / 4
+        for name, each in load_file(Path(original, path.name)).items()
+    }
+    save_file(noise, path, {"format": "pt"})

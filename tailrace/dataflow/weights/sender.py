@@ -1,12 +1,11 @@
 """The sender's process: it moves staged weights to the engines while the trainer goes on."""
 
 import shutil
-from pathlib import Path
 
 import torch
 
 from tailrace.core.plan import Launch
-from tailrace.core.records import BroadcastSource, FileSource, WeightUpdate
+from tailrace.core.records import BroadcastSource, FileSource, WeightUpdate, Wire
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
@@ -19,15 +18,14 @@ from tailrace.models.lora import adapter_config
 
 def run_sender(launch: Launch, index: int) -> None:
     torch.set_num_threads(1)
-    _Sender(launch, Link(launch.address, Peer("sender", index))).run()
+    _Sender(launch, Link(launch.address, Peer("sender", index, launch.life))).run()
 
 
 class _Sender:
     def __init__(self, launch: Launch, link: Link) -> None:
         plan = self._plan = launch.plan
         self._link, self._run_dir = link, RunDir(launch.run_dir)
-        self._broadcasters: dict[tuple[int, ...], Broadcaster] = {}
-        self._folder: Path | None = None
+        self._broadcasters: dict[frozenset[tuple[int, str]], Broadcaster] = {}
         if plan.lora and plan.sends_adapter:
             self._config = adapter_config(plan.lora, plan.model.folder)
         else:
@@ -41,32 +39,36 @@ class _Sender:
             order = self._link.receive()
             assert isinstance(order, m.Send)
             weights = weights or FlatWeights.shared(order.staged.layout, order.staged.path)
-            if self._plan.placement.transport == "collective":
-                self._broadcast(order, weights)
+            if order.wire:
+                self._broadcast(order, order.wire, weights)
             else:
                 self._write(order, weights)
             self._link.send(m.Sent())
 
-    def _broadcast(self, order: m.Send, weights: FlatWeights) -> None:
-        audience = tuple(order.engines)
-        if audience not in self._broadcasters:
-            wire = self._plan.engines[audience[0]].abilities.broadcast
-            assert wire is not None
+    def _broadcast(self, order: m.Send, wire: Wire, weights: FlatWeights) -> None:
+        """A failure ends this process, which closes the group for all that wait in it."""
+        members = frozenset(zip(order.engines, order.lives, strict=True))
+        if members not in self._broadcasters:
+            # An engine is in one group at a time.
+            self._broadcasters = {
+                key: each
+                for key, each in self._broadcasters.items()
+                if not each.sources.keys() & order.engines.keys()
+            }
             device = torch.device(self._plan.placement.trainers[0])
             timeout_s = self._plan.recipe.weights.timeout_s
-            self._broadcasters[audience] = Broadcaster(wire, order.engines, device, timeout_s)
-        broadcaster = self._broadcasters[audience]
+            self._broadcasters[members] = Broadcaster(wire, order.engines, device, timeout_s)
+        broadcaster = self._broadcasters[members]
         self._offer(order.staged, weights, {**broadcaster.sources})
         broadcaster.send(weights)
 
     def _write(self, order: m.Send, weights: FlatWeights) -> None:
-        if self._folder:
-            # No engine will read it again, or the next version would not have been sent.
-            shutil.rmtree(self._folder)
-        self._folder = self._run_dir.weights / f"version-{order.staged.version}"
-        write_weights(weights, self._folder, self._config)
-        source = FileSource(str(self._folder))
-        self._offer(order.staged, weights, dict.fromkeys(order.engines, source))
+        folder = self._run_dir.weights / f"version-{order.staged.version}"
+        if not folder.exists():
+            # No engine will read an older one again, or this would not have been sent.
+            shutil.rmtree(self._run_dir.weights, ignore_errors=True)
+            write_weights(weights, folder, self._config)
+        self._offer(order.staged, weights, dict.fromkeys(order.engines, FileSource(str(folder))))
 
     def _offer(
         self,

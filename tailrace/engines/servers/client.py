@@ -10,6 +10,11 @@ from tailrace.core.errors import RunError, describe, shorten
 
 KEY_VARIABLE = "TAILRACE_ENGINE_KEY"
 
+_HINTS = {
+    **dict.fromkeys(("unauthorized", "api-key", "api key"), f"put its key in {KEY_VARIABLE}"),
+    "transfer not configured": 'give it --weight-transfer-config, or set weights.transport="file"',
+}
+
 
 class Unreachable(RunError):
     """The server did not answer, or not to the end."""
@@ -79,7 +84,9 @@ class Client:
         for key in ("error", "message"):
             if isinstance(answer, dict):
                 answer = answer.get(key, answer)
-        hint = f"; put its admin key in {KEY_VARIABLE}" if status in (401, 403) else ""
+        hint = next(
+            (f"; {text}" for sign, text in _HINTS.items() if sign in str(answer).lower()), ""
+        )
         return Refused(f"{self._name} refused {path} ({status}): {shorten(str(answer), 300)}{hint}")
 
 

@@ -10,15 +10,16 @@ import sys
 import uuid
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import ClassVar
 
 import torch
 
-from tailrace.core.errors import InputError, RunError, TailraceError
+from tailrace.core.errors import InputError, LastingError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
 from tailrace.dataflow.weights.collective import announce
-from tailrace.dataflow.weights.files import check_weights
+from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
 from tailrace.engines.servers.client import KEY_VARIABLE, Client, Refused, Unreachable
 from tailrace.engines.servers.process import ServerProcess, installed_version
@@ -27,6 +28,15 @@ from tailrace.engines.servers.streams import Piece, Streams
 _POLL_S = 0.25
 _PING_S = 2.0
 _PROBE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}
+
+_OWN_FLAGS = {
+    **dict.fromkeys(("--host", "--port"), "Tailrace chooses the address"),
+    **dict.fromkeys(
+        ("--tp", "-tp", "--tp-size", "--tensor-parallel-size"), "set engine.tensor_parallel"
+    ),
+    **dict.fromkeys(("--model", "--model-path"), "set model.name"),
+    "--dtype": "set model.dtype",
+}
 
 
 def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities:
@@ -62,6 +72,7 @@ class ServerEngine(Engine):
             spec.model.stop_ids,
             spec.weights.timeout_s,
         )
+        self._updates = 0
         self._adapter: str | None = None
         self._joined: BroadcastSource | None = None
         self._spare: WeightUpdate | None = None
@@ -70,6 +81,9 @@ class ServerEngine(Engine):
     def check_installed(cls, engine: EnginePlan) -> None:
         if engine.url:
             return
+        for flag in (each.partition("=")[0].replace("_", "-") for each in engine.args):
+            if flag in _OWN_FLAGS:
+                raise InputError(f"engine.args cannot hold {flag}: {_OWN_FLAGS[flag]}")
         package, python = cls.name.lower(), engine.python or sys.executable
         version = installed_version(python, package)
         if version is None:
@@ -196,19 +210,22 @@ class ServerEngine(Engine):
         """The server has no spare buffer, so after a failure in here it serves nothing."""
         first, source = self._streams.version is None, update.source
         try:
-            if first:
+            joins = isinstance(source, BroadcastSource) and source != self._joined
+            if first or joins:
                 await self._recover()
-            if isinstance(source, BroadcastSource) and source != self._joined:
+            if isinstance(source, BroadcastSource) and joins:
                 await asyncio.to_thread(announce, source, self._spec.weights.timeout_s)
                 await self._join(source)
                 self._joined = source
             async with self._streams.stopped():
                 await self._load(update, erase=first and update.probe is not None)
-                if update.probe:
+                # The first shows that every tensor arrives, and the second that a change does.
+                if update.probe and self._updates < 2:
                     await self._verify(update.version, update.probe)
-                if first and not self._process:
+                if first:
                     await self._check_logprobs()
                 self._streams.version = update.version
+                self._updates += 1
         except TailraceError as error:
             self._streams.fail(cause := await self._cause_of(error))
             raise cause from None
@@ -217,9 +234,9 @@ class ServerEngine(Engine):
         source = update.source
         if self._spec.lora:
             assert isinstance(source, FileSource)
-            # Cached prefixes belong to an adapter's name, so a new name needs no flush.
-            previous, self._adapter = self._adapter, f"version-{update.version}"
-            await self._swap_adapter(previous, self._adapter, source.path)
+            if erase and update.probe:
+                await self._check_adapters_act(source.path, update.probe)
+            await self._use_adapter(f"version-{update.version}", source.path)
             return
         await self._pause()
         if erase:
@@ -231,6 +248,22 @@ class ServerEngine(Engine):
             await self._receive(update)
         await self._flush_and_resume()
 
+    async def _use_adapter(self, name: str, folder: str) -> None:
+        # Cached prefixes belong to an adapter's name, so a new name needs no flush.
+        previous, self._adapter = self._adapter, f"{name}-{self._updates}"
+        await self._swap_adapter(previous, self._adapter, folder)
+
+    async def _check_adapters_act(self, folder: str, probe: Probe) -> None:
+        """A young adapter changes too little to show whether the server applies it."""
+        noise = Path(self._spec.scratch, "noise")
+        write_noise_adapter(folder, noise)
+        await self._use_adapter("noise", str(noise))
+        if await self._gap(probe) <= _PROBE_TOLERANCE[self._spec.model.dtype]:
+            raise LastingError(
+                f"{self.name} ignores LoRA adapters for {self._spec.model.architecture}; "
+                'weights.transport="collective" sends merged weights instead'
+            )
+
     async def _next_token(self, ids: list[int], sampling: Sampling) -> tuple[int, float]:
         pieces = [each async for each in self._call(Request(ids, 1, sampling, 0), uuid.uuid4().hex)]
         for piece in pieces:
@@ -238,20 +271,23 @@ class ServerEngine(Engine):
                 return piece.tokens[0], piece.logprobs[0]
         raise RunError(f"{self.name} ended a request without a token")
 
-    async def _verify(self, version: int, probe: Probe) -> None:
+    async def _gap(self, probe: Probe) -> float:
         answers = await asyncio.gather(*(self._next_token(p, Sampling(0)) for p in probe.prompts))
         gaps = [
             abs(logprob - expected.get(token, math.inf))
             for (token, logprob), expected in zip(answers, probe.expected, strict=True)
         ]
-        gap = sum(gaps) / len(gaps)
+        return sum(gaps) / len(gaps)
+
+    async def _verify(self, version: int, probe: Probe) -> None:
+        gap = await self._gap(probe)
         if not gap <= _PROBE_TOLERANCE[self._spec.model.dtype]:
             found = (
                 f"its log-probabilities are off by {gap:.2g}"
                 if gap < math.inf
                 else "it gives other tokens"
             )
-            raise RunError(
+            raise LastingError(
                 f"{self.name} reported success, but does not hold version {version} of "
                 f"{self._spec.model.architecture}: {found}. It serves another model or precision, "
                 "or cannot take this one's tensors; try engine.kind=builtin"
@@ -263,7 +299,8 @@ class ServerEngine(Engine):
         _, tempered = await self._next_token([5, 6, 7], Sampling(2.0, top_p=0.001))
         if abs(raw - tempered) < 1e-3 * abs(raw):
             raise InputError(
-                f"engine.urls: {self._url} reports log-probabilities from before the temperature; "
+                f"{'engine.args' if self._process else 'engine.urls'}: {self.name} reports "
+                "log-probabilities from before the temperature; "
                 f"start it {self.logprob_remedy}"
             )
 
@@ -292,7 +329,7 @@ class ServerEngine(Engine):
 
     @abstractmethod
     async def _recover(self) -> None:
-        """Clears what an earlier run may have left in a server that is attached to."""
+        """Leaves the broadcast group, and any update that an earlier run left open."""
 
     @abstractmethod
     async def _join(self, source: BroadcastSource) -> None: ...

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ from shutil import which
 import psutil
 
 from tailrace.core.errors import InputError, RunError, shorten
-from tailrace.core.processes import describe_exit, die_with_parent, kill_all
+from tailrace.core.processes import describe_exit, die_with_parent, kill_all, reserve_port
 from tailrace.engines.protocol import EngineSpec
 
 LOOPBACK = "127.0.0.1"
@@ -45,10 +44,7 @@ def installed_version(python: str | None, package: str) -> str | None:
 class ServerProcess:
     def __init__(self, name: str, spec: EngineSpec) -> None:
         self._name, self._spec = name, spec
-        # Bound but not listening: the server can bind it too, and nobody else is given it.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind((LOOPBACK, 0))
+        self._reservation = reserve_port(LOOPBACK)
         self.port: int = self._reservation.getsockname()[1]
         self.url = f"http://{LOOPBACK}:{self.port}"
 

@@ -117,7 +117,7 @@ class VLLMEngine(ServerEngine):
         await self._client.post("/abort_requests", request_ids=ids)
 
     async def _recover(self) -> None:
-        if not self._process:
+        if self._joined or not self._process:
             for path in ("/finish_weight_update", "/shutdown_weight_transfer_engine"):
                 with contextlib.suppress(Refused):
                     await self._client.post(path)

@@ -1,0 +1,209 @@
+"""Verifying a run's promises from its files: the bound, exactly once, and every token's fate."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tailrace.cluster.resume import Earlier, read_description
+from tailrace.cluster.terminal import say
+from tailrace.core.checkpoint import checkpoints, find_damage, read_snapshot
+from tailrace.core.errors import RunError
+from tailrace.core.metrics import Restart
+from tailrace.core.rundir import RunDir, read_lines
+from tailrace.staleness.sampler import Sampler
+
+T = TypeVar("T")
+
+
+class _GroupLine(Struct):
+    group: int
+    row: int
+    state: Literal["committed", "dropped"]
+    tokens_by_version: dict[int, int]
+    trained_tokens: int
+    masked_tokens: int
+    dropped_tokens: int
+    step: int = 0
+    reason: str = ""
+
+
+class _StepLine(Struct):
+    step: int
+    groups: int
+    trained_tokens: int
+    staleness_max: int
+
+
+class _SampleLine(Struct):
+    step: int
+    group: int
+    versions: list[int | None]
+
+
+@dataclass
+class Audit:
+    """`tokens` has all that were ever stored, by their fate."""
+
+    finished: bool
+    steps: int = 0
+    groups: Counter[str] = field(default_factory=lambda: Counter(committed=0, dropped=0))
+    tokens: Counter[str] = field(default_factory=Counter)
+    oldest_age: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def audit(path: str | Path) -> Audit:
+    """Raises InputError if `path` is no run directory. The run may be under way."""
+    run_dir = RunDir(Path(path).expanduser())
+    return _Auditor(run_dir, read_description(run_dir)).run()
+
+
+def report(path: str) -> None:
+    """Prints the audit, and raises RunError if a promise is broken."""
+    result = audit(path)
+    groups, tokens = (
+        ", ".join(f"{n:,} {fate}" for fate, n in each.items())
+        for each in (result.groups, result.tokens)
+    )
+    say(
+        [
+            f"steps    {result.steps:,}{'' if result.finished else ' so far'}",
+            f"groups   {groups}",
+            f"tokens   {result.tokens.total():,} generated: {tokens}",
+            *(f"broken:  {each}" for each in result.problems[:20]),
+        ]
+    )
+    if result.problems:
+        raise RunError(
+            f"the audit found {len(result.problems)} faults; first: {result.problems[0]}"
+        )
+    say([f"Each prompt ended once, and no trained token was older than {result.oldest_age}."])
+
+
+class _Auditor:
+    def __init__(self, run_dir: RunDir, plan: Earlier) -> None:
+        self._run_dir, self._plan, self._bound = run_dir, plan, plan.recipe.staleness.bound
+        self._result = Audit(finished=run_dir.final.exists())
+        self._problem = self._result.problems.append
+
+    def run(self) -> Audit:
+        # In the reverse of the order in which they are written, in case the run goes on.
+        steps = list(self._read(self._run_dir.metrics, _StepLine))
+        groups = list(self._read(self._run_dir.groups, _GroupLine))
+        self._check_once(groups, len(steps))
+        self._check_bound(groups)
+        self._check_steps(steps, groups)
+        self._check_samples(groups, len(steps))
+        self._count_tokens(groups)
+        return self._result
+
+    def _read(self, path: Path, kind: type[T]) -> Iterator[T]:
+        decoder = msgspec.json.Decoder(kind)
+        for number, line in enumerate(read_lines(path), 1):
+            try:
+                yield decoder.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                self._problem(f"{path.name} line {number} cannot be read: {error}")
+
+    def _check_once(self, groups: list[_GroupLine], steps: int) -> None:
+        plan, recipe = self._plan, self._plan.recipe
+        ends = Counter(each.group for each in groups)
+        for group in (group for group, count in ends.items() if count > 1):
+            self._problem(f"group {group} has ended {ends[group]} times")
+        room = (recipe.staleness.bound + 1) * recipe.train.groups_per_step
+        issued = min(max(ends, default=-1) + 1, len(ends) + room + 1)
+        sampler = Sampler(plan.rows, epochs=None, shuffle=recipe.data.shuffle, seed=recipe.run.seed)
+        rows = dict(enumerate(sampler.next_row() for _ in range(issued)))
+        for each in groups:
+            self._result.groups[each.state] += 1
+            if rows.get(each.group) != each.row:
+                self._problem(f"group {each.group} was not issued for row {each.row}")
+            if each.state == "dropped" and not each.reason:
+                self._problem(f"group {each.group} was dropped without a reason")
+        missing = rows.keys() - ends.keys()
+        self._result.groups["in flight"] = len(missing)
+        lost = missing if self._result.finished or len(missing) > room else self._not_kept(missing)
+        for group in sorted(lost):
+            self._problem(f"group {group} (row {rows[group]}) was neither trained nor dropped")
+        exhausted = plan.epochs is not None and issued == plan.rows * plan.epochs
+        if self._result.finished and steps < plan.steps and not exhausted:
+            self._problem(f"the run ended after {steps} of {plan.steps} steps, with rows left")
+
+    def _not_kept(self, missing: set[int]) -> set[int]:
+        """Those that the last checkpoint should hold, and does not."""
+        for folder in checkpoints(self._run_dir):
+            if not find_damage(folder):
+                snapshot = read_snapshot(folder)
+                kept = {flight.group.id for flight in snapshot.flights}
+                return {group for group in missing - kept if group < snapshot.admitted}
+        return set()
+
+    def _check_bound(self, groups: list[_GroupLine]) -> None:
+        masks = self._plan.recipe.staleness.straggler == "mask"
+        for each in groups:
+            if each.trained_tokens + each.masked_tokens + each.dropped_tokens != sum(
+                each.tokens_by_version.values()
+            ):
+                self._problem(f"the tokens of group {each.group} do not add up")
+            if each.state == "dropped":
+                continue
+            ages = {each.step - 1 - version: n for version, n in each.tokens_by_version.items()}
+            within = {age: n for age, n in ages.items() if 0 <= age <= self._bound}
+            too_old = each.trained_tokens > sum(within.values()) or (not masks and within != ages)
+            if min(ages, default=0) < 0:
+                self._problem(f"group {each.group} has tokens of a version that was rolled back")
+            elif too_old:
+                self._problem(
+                    f"step {each.step} trained tokens of age {max(ages, default=0)} in group "
+                    f"{each.group}; the bound is {self._bound}"
+                )
+            self._result.oldest_age = max([self._result.oldest_age, *within])
+
+    def _check_steps(self, steps: list[_StepLine], groups: list[_GroupLine]) -> None:
+        self._result.steps = len(steps)
+        by_step = defaultdict(list)
+        for each in (each for each in groups if each.state == "committed"):
+            by_step[each.step].append(each.trained_tokens)
+        for number, line in enumerate(steps, 1):
+            if line.step != number:
+                self._problem(f"line {number} of metrics.jsonl is step {line.step}")
+                return
+            tokens = by_step.pop(number, [])
+            if (line.groups, line.trained_tokens) != (len(tokens), sum(tokens)):
+                self._problem(f"metrics.jsonl and groups.jsonl disagree on step {number}")
+            if line.staleness_max > self._bound:
+                self._problem(f"step {number} reports tokens of age {line.staleness_max}")
+        for step in by_step if self._result.finished else ():
+            self._problem(f"step {step} trained groups, but is not in metrics.jsonl")
+
+    def _check_samples(self, groups: list[_GroupLine], steps: int) -> None:
+        tokens: Counter[tuple[int, int]] = Counter()
+        for sample in self._read(self._run_dir.samples, _SampleLine):
+            ages = [sample.step - 1 - each for each in sample.versions if each is not None]
+            if not all(0 <= age <= self._bound for age in ages):
+                self._problem(f"a sample of group {sample.group} has tokens outside the bound")
+            if sample.step <= steps or self._result.finished:
+                tokens[sample.step, sample.group] += len(ages)
+        trained = {(each.step, each.group): each.trained_tokens for each in groups}
+        for (step, group), count in tokens.items():
+            if trained.get((step, group)) != count:
+                self._problem(f"samples.jsonl and groups.jsonl disagree on group {group}")
+
+    def _count_tokens(self, groups: list[_GroupLine]) -> None:
+        tokens = self._result.tokens
+        for fate in ("trained", "masked", "dropped"):
+            tokens[fate] = sum(getattr(each, f"{fate}_tokens") for each in groups)
+        waiting = self._run_dir.generated() - tokens.total()
+        if self._result.finished and waiting:
+            self._problem(
+                f"{self._run_dir.generated()} tokens were generated, "
+                f"but {tokens.total()} are trained, masked or dropped"
+            )
+        restarts = self._read(self._run_dir.restarts, Restart)
+        tokens["rolled back"] = sum(each.rolled_back_tokens for each in restarts)
+        tokens["waiting"] = max(0, waiting)

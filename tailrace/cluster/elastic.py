@@ -1,0 +1,148 @@
+"""`join` and `drain`: adding an engine to a run that is under way, and taking one out."""
+
+import contextlib
+import tempfile
+import time
+
+import msgspec
+from msgspec.structs import replace
+
+from tailrace.cluster.api import plan_here
+from tailrace.cluster.crew import Crew
+from tailrace.cluster.door import Visitor
+from tailrace.cluster.local import LocalLauncher
+from tailrace.cluster.patience import Patience
+from tailrace.cluster.signals import Interrupted, catching_signals
+from tailrace.cluster.terminal import say
+from tailrace.core.errors import InputError, RunError, TailraceError
+from tailrace.core.plan import Launch, Plan
+from tailrace.core.recipe import load_recipe
+from tailrace.core.rundir import RunDir
+from tailrace.dataflow import messages as m
+
+POLL_S = 0.2
+ANSWER_S = 15.0
+"""For a first answer. Later silences may be restarts, and may last longer."""
+_LOCAL_KEYS = ("engine.", "model.name", "model.device", "data.", "reward.", "cluster.threads")
+
+
+def drain(run: str, index: int) -> None:
+    """Returns when the engine has handed on its rollouts and left."""
+    with contextlib.closing(Visitor(run)) as visitor:
+        while (
+            state := _state(_insist(visitor, m.Inquire(index, drain=True), ANSWER_S))
+        ) == "working":
+            time.sleep(POLL_S)
+    if state in ("unknown", "needed"):
+        reason = (
+            "does not exist" if state == "unknown" else "is the last that the run started itself"
+        )
+        raise InputError(f"engine {index} {reason}")
+    say([f"Engine {index} is drained." if state == "drained" else "The run has ended."])
+
+
+def join(run: str, overrides: list[str]) -> None:
+    """Serves the run until it ends, or until a signal or `drain` takes this engine out."""
+    for override in overrides:
+        if not override.startswith(_LOCAL_KEYS) or override.startswith(
+            ("engine.count", "engine.sets")
+        ):
+            raise InputError(f"{override.partition('=')[0]} is the run's to set, not an engine's")
+    with contextlib.closing(Visitor(run)) as visitor, LocalLauncher() as launcher:
+        _Guest(visitor, launcher, overrides).run()
+
+
+def _insist(visitor: Visitor, message: m.Message, limit_s: float) -> m.Message:
+    deadline = time.monotonic() + limit_s
+    while not (answer := visitor.ask(message)):
+        if visitor.run_has_ended:
+            return m.Standing("over")
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"no answer from {visitor.key.address} in {limit_s:g} s: the run has ended, is out "
+                "of reach (cluster.listen), or has another key"
+            )
+    return answer
+
+
+def _state(answer: m.Message) -> str:
+    assert isinstance(answer, m.Standing)
+    return answer.state
+
+
+class _Guest:
+    def __init__(self, visitor: Visitor, launcher: LocalLauncher, overrides: list[str]) -> None:
+        self._visitor, self._launcher, self._overrides = visitor, launcher, overrides
+        self._run_dir = RunDir(tempfile.mkdtemp(prefix="tailrace-join-"))
+        self._run_dir.logs.mkdir()
+        self._silence_s = ANSWER_S
+
+    def run(self) -> None:
+        patience, stays = None, 0
+        while isinstance(welcome := _insist(self._visitor, m.Join(), self._silence_s), m.Welcome):
+            recipe = welcome.plan.recipe
+            patience = patience or Patience(recipe.cluster.max_restarts)
+            self._silence_s = 3 * recipe.cluster.heartbeat_timeout_s + ANSWER_S
+            began = time.monotonic()
+            outcome = self._serve(welcome, self._local_plan(welcome))
+            if isinstance(outcome, str):
+                say(["This engine is drained." if outcome == "drained" else "The run has ended."])
+                return
+            # A minute of work counts as progress.
+            stays += time.monotonic() - began > 60
+            if failure := patience.verdict("engine", outcome, stays):
+                raise failure
+            say([f"warning: {outcome}; joining again"])
+
+    def _local_plan(self, welcome: m.Welcome) -> Plan:
+        """The run's plan, with this host's files, devices and engine."""
+        plan, tree = welcome.plan, msgspec.to_builtins(welcome.plan.recipe)
+        tree["engine"] |= {"count": None, "urls": (), "sets": {}}
+        alone = {
+            "train": tree["train"] | {"ranks": 1, "shard_size": None},
+            "weights": {"transport": "file"},
+        }
+        if any(each.startswith("engine.kind") for each in self._overrides):
+            tree["engine"] = {}
+        recipe = load_recipe(
+            tree | alone | {"cluster": {"threads": tree["cluster"]["threads"]}}, self._overrides
+        )
+        here = plan_here(self._launcher, recipe, guest=True)
+        for key, fingerprint in plan.fingerprints.items():
+            if here.fingerprints[key] != fingerprint:
+                raise InputError(f"{key} has other contents here than in the run")
+        if len(here.engines) > 1 or (plan.sends_adapter and not here.sends_adapter):
+            raise InputError("give one engine, which takes LoRA adapters if the run sends those")
+        copies = welcome.index + 1
+        return replace(
+            here,
+            recipe=replace(recipe, cluster=plan.recipe.cluster, weights=plan.recipe.weights),
+            model=replace(here.model, dtype=plan.model.dtype),
+            sends_adapter=plan.sends_adapter,
+            engines=here.engines * copies,
+            placement=replace(here.placement, engines=here.placement.engines * copies),
+        )
+
+    def _serve(self, welcome: m.Welcome, plan: Plan) -> str | TailraceError:
+        key, place = self._visitor.key, ("rollout", welcome.index)
+        scratch = str(self._launcher.scratch)
+        launch = Launch(
+            plan, key.address, scratch, str(self._run_dir.path), time.time(), key=key.key
+        )
+        crew = Crew(self._launcher, launch)
+        crew.start(place, welcome.life)
+        say([f"Joining as engine {welcome.index}; logs in {self._run_dir.logs}. Ctrl-C drains it."])
+        try:
+            with catching_signals() as signals:
+                while len(signals) < 2:
+                    asked = m.Inquire(welcome.index, welcome.life, drain=bool(signals))
+                    state = _state(_insist(self._visitor, asked, self._silence_s))
+                    if state == "unknown" and not signals:
+                        return RunError("the run has restarted, or has given this engine up")
+                    if state != "working":
+                        return state
+                    for _, error in crew.faults(POLL_S, []):
+                        return error
+                raise Interrupted(signals[0])
+        finally:
+            crew.kill(place)

@@ -1,0 +1,141 @@
+"""Whether a run can go on under the recipe that it is now given."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tailrace.cluster.rollback import cut_back, last_checkpoint
+from tailrace.cluster.wording import restart_line
+from tailrace.core.checkpoint import Snapshot, checkpoints, find_damage, read_snapshot, version_of
+from tailrace.core.config import Recipe
+from tailrace.core.errors import InputError, describe, shorten
+from tailrace.core.plan import Plan
+from tailrace.core.rundir import FORMAT, RunDir, read_lines
+
+# Stored tokens, deadlines, scores and the order of rows hold whatever these are.
+_SAFE = (
+    *("engine.*", "weights.*", "cluster.*", "metrics.*", "eval.*", "data.eval", "model.device"),
+    *("checkpoint.every", "checkpoint.keep", "lora.merge_exports", "train.*", "run.*"),
+    *("reward.timeout_s", "reward.workers", "algorithm.*_coef", "algorithm.*clip*"),
+    *("algorithm.kl_estimator", "rollout.segment_tokens", "rollout.retries", "rollout.timeout_s"),
+    "rollout.max_drops_in_a_row",
+)
+_FIXED = ("train.groups_per_step", "run.seed")
+
+
+class Earlier(msgspec.Struct, frozen=True):
+    """What is read of a `run.json`'s plan; less than a `Plan`, which may grow."""
+
+    recipe: Recipe
+    rows: int
+    epochs: int | None
+    steps: int
+    fingerprints: dict[str, int] | None = None
+
+
+class Start(NamedTuple):
+    checkpoint: str | None = None
+    finished: bool = False
+
+
+def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> Start:
+    """Brings a claimed folder to where the run goes on from. A refusal loses nothing."""
+    if not run_dir.description.exists():
+        return _begin(plan)
+    earlier = read_description(run_dir)
+    steps = sum(1 for _ in read_lines(run_dir.metrics))
+    if not steps and not any(map(version_of, checkpoints(run_dir))):
+        try:
+            check_recipe(run_dir, earlier, plan)
+        except InputError:
+            # A start that never finished a step is replaced.
+            for path in (run_dir.checkpoints, run_dir.exports, run_dir.best, run_dir.candidates):
+                shutil.rmtree(path, ignore_errors=True)
+            cut_back(run_dir, None, "the recipe has changed")
+            return _begin(plan)
+    changes = check_recipe(run_dir, earlier, plan)
+    longer = plan.steps > max(steps, earlier.steps)
+    if run_dir.final.exists() and not longer:
+        return Start(finished=True)
+    folder = last_checkpoint(run_dir, lambda text: tell([f"warning: {text}"]))
+    if run_dir.final.exists() and (folder is None or version_of(folder) < steps):
+        raise InputError(
+            f"the run in {run_dir.path} has no checkpoint of its end, so train.steps cannot grow; "
+            f"start another with model.name={run_dir.final}"
+        )
+    _check_length(plan, read_snapshot(folder))
+    restart = cut_back(run_dir, folder, "the command was run again")
+    tell([restart_line(restart), *(f"  changed: {each}" for each in changes)])
+    return Start(str(folder)) if folder else _begin(plan)
+
+
+def _begin(plan: Plan) -> Start:
+    source = plan.recipe.checkpoint.start_from
+    if source and (damage := find_damage(Path(source))):
+        raise InputError(
+            f"checkpoint.start_from: {source} is no whole checkpoint ({damage}); "
+            "name a folder in a run's checkpoints/"
+        )
+    return Start()
+
+
+def read_description(run_dir: RunDir) -> Earlier:
+    path = run_dir.description
+    try:
+        description = msgspec.json.decode(path.read_bytes(), type=dict)
+        if description["format"] != FORMAT:
+            raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
+        return msgspec.convert(description["plan"], Earlier)
+    except FileNotFoundError:
+        raise InputError(f"{run_dir.path} is no run directory: it has no run.json") from None
+    except (OSError, KeyError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {path}: {describe(error)}") from None
+
+
+def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
+    """Raises InputError for a change that is not safe, and returns the others in words."""
+    remedy = "undo it, or set another run.dir (checkpoint.start_from keeps the weights)"
+    if earlier.fingerprints is None:
+        raise InputError(f"{run_dir.path} holds a run without checkpoints; choose another run.dir")
+    for key, fingerprint in earlier.fingerprints.items():
+        if plan.fingerprints[key] != fingerprint:
+            raise InputError(
+                f"{key} has other contents than in the run in {run_dir.path}; {remedy}"
+            )
+    before, after = (dict(_leaves(msgspec.to_builtins(r))) for r in (earlier.recipe, plan.recipe))
+    changes = []
+    for key in sorted(before.keys() | after.keys()):
+        old, new = before.get(key), after.get(key)
+        if key in ("reward.fn", "checkpoint.start_from") and old and new:
+            old, new = Path(old).name, Path(new).name  # The files may have moved.
+        # The contents of the last two were compared above.
+        if old == new or key in ("run.dir", "model.name", "data.train"):
+            continue
+        change = shorten(f"{key} from {old!r} to {new!r}", 200)
+        if key in _FIXED or not any(fnmatchcase(key, pattern) for pattern in _SAFE):
+            raise InputError(f"the run in {run_dir.path} cannot change {change}; {remedy}")
+        changes.append(change)
+    return changes
+
+
+def _check_length(plan: Plan, snapshot: Snapshot) -> None:
+    """The run must have room for every group that it has issued."""
+    if plan.epochs is not None and snapshot.admitted > plan.rows * plan.epochs:
+        needed = math.ceil(snapshot.admitted / plan.rows)
+        raise InputError(f"train.epochs must be at least {needed}: the run has begun so many")
+    needed = snapshot.version + math.ceil(len(snapshot.flights) / plan.recipe.train.groups_per_step)
+    if plan.steps < needed:
+        raise InputError(f"train.steps must be at least {needed}, to train the rollouts under way")
+
+
+def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,80 @@
+"""Cutting a run directory back to its last whole checkpoint."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from tailrace.core.checkpoint import checkpoints, find_damage, read_snapshot
+from tailrace.core.errors import InputError
+from tailrace.core.metrics import Restart
+from tailrace.core.rundir import RunDir, append_lines, read_lines
+
+
+def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None:
+    """The newest that is whole. Damaged ones are set aside, unless there is no other."""
+    damaged: dict[Path, str] = {}
+    for folder in checkpoints(run_dir):
+        if damage := find_damage(folder) or _shortfall(run_dir, folder):
+            damaged[folder] = damage
+            continue
+        for path, why in damaged.items():
+            aside = path.with_name(f"damaged-{path.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+            warn(f"the checkpoint {path} is damaged ({why}); going back to {folder.name}")
+        return folder
+    for path, why in damaged.items():
+        raise InputError(
+            f"the checkpoint {path} is damaged ({why}), and there is no whole one before it; "
+            "restore it, or choose another run.dir"
+        )
+    return None
+
+
+def _shortfall(run_dir: RunDir, folder: Path) -> str | None:
+    for name, length in read_snapshot(folder).account.lengths.items():
+        path = run_dir.path / name
+        if length > (path.stat().st_size if path.exists() else 0):
+            return f"{name} has less than it had then"
+    return None
+
+
+def roll_back(
+    run_dir: RunDir, cause: str, warn: Callable[[str], None]
+) -> tuple[Path | None, Restart]:
+    folder = last_checkpoint(run_dir, warn)
+    return folder, cut_back(run_dir, folder, cause)
+
+
+def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
+    """Removes all that came after the checkpoint, or all if there is none. It can be repeated."""
+    snapshot = read_snapshot(folder)
+    steps, kept = (
+        sum(1 for _ in read_lines(run_dir.metrics)),
+        snapshot.account.totals.generated_tokens,
+    )
+    lost = max(0, run_dir.generated() - kept)
+    restart = Restart("all", cause, snapshot.version, steps - snapshot.version, lost)
+    if run_dir.final.exists():
+        shutil.rmtree(run_dir.export(steps), ignore_errors=True)
+        run_dir.exports.mkdir(exist_ok=True)
+        run_dir.final.rename(run_dir.export(steps))
+    # Later version numbers will be used again, for other weights.
+    for path in [*run_dir.exports.glob("version-*"), *run_dir.candidates.glob("version-*")]:
+        number = path.name.removeprefix("version-")
+        if number.isdigit() and int(number) > snapshot.version:
+            shutil.rmtree(path)
+    for path in [
+        run_dir.weights,
+        *run_dir.path.glob(".*.partial"),
+        *run_dir.path.glob("*/.*.partial"),
+    ]:
+        shutil.rmtree(path, ignore_errors=True)
+    for path in filter(Path.exists, run_dir.histories):
+        os.truncate(path, snapshot.account.lengths.get(path.name, 0))
+    if run_dir.restarts.exists():
+        os.truncate(run_dir.restarts, sum(map(len, read_lines(run_dir.restarts))))
+    append_lines(run_dir.restarts, [restart])
+    run_dir.counter.write_text(f"{kept:20}\n")
+    return restart

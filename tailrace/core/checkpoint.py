@@ -1,0 +1,147 @@
+"""Checkpoints on disk: a folder that appears by rename, with a manifest of its files."""
+
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tailrace.core.errors import InputError, describe
+from tailrace.core.metrics import Totals
+from tailrace.core.records import Group, Payload
+from tailrace.core.rundir import FORMAT, RunDir, unpublished, write_json
+
+_MANIFEST, _STATE = "manifest.json", "state.msgpack"
+
+
+class Flight(Struct, frozen=True):
+    """A group that is neither committed nor dropped, with every token stored of it."""
+
+    group: Group
+    deadline: int
+    masked: bool
+
+
+class Account(Struct):
+    """The journal's counts, and how long each of the run's files was."""
+
+    totals: Totals = msgspec.field(default_factory=Totals)
+    lengths: dict[str, int] = {}
+    # Since the last step.
+    generated_before: int = 0
+    dropped_lengths: list[float] = []
+    filtered_rewards: list[float] = []
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """All that the coordinator knows, at a moment when the trainer holds `version`.
+
+    Every random stream derives from the seed and a group's id, so none has a state to keep.
+    """
+
+    version: int = 0
+    admitted: int = 0
+    """Also the sampler's position."""
+    flights: list[Flight] = []
+    account: Account = msgspec.field(default_factory=Account)
+    evaluations_due: dict[int, set[str]] = {}
+    evaluations_done: dict[str, int] = {}
+
+
+class _Manifest(Struct, frozen=True):
+    format: int
+    version: int
+    files: dict[str, tuple[int, int]]
+    """The size and CRC-32 of each."""
+
+
+def checkpoints(run_dir: RunDir) -> list[Path]:
+    """The published ones, newest first."""
+    found = [p for p in run_dir.checkpoints.glob("*") if re.fullmatch(r"\d+-version-\d+", p.name)]
+    return sorted(found, key=_number, reverse=True)
+
+
+def next_checkpoint(run_dir: RunDir, version: int) -> Path:
+    """They are numbered, since a run can be stopped twice at one version."""
+    number = max(map(_number, checkpoints(run_dir)), default=0) + 1
+    return run_dir.checkpoints / f"{number:04}-version-{version}"
+
+
+def version_of(folder: str | Path) -> int:
+    return int(Path(folder).name.rpartition("-")[2])
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name.partition("-")[0])
+
+
+def publish(run_dir: RunDir, folder: Path, snapshot: Snapshot, keep: int) -> None:
+    """Completes `unpublished(folder)`, which has the tensors. Only then do old ones go."""
+    partial = unpublished(folder)
+    (partial / _STATE).write_bytes(msgspec.msgpack.encode(snapshot, enc_hook=_bytes_of))
+    files = {path.name: _fingerprint(path) for path in sorted(partial.iterdir())}
+    write_json(partial / _MANIFEST, _Manifest(FORMAT, snapshot.version, files))
+    # The run's files too, which a resume cuts back to the lengths that they have now.
+    for path in [*partial.iterdir(), partial, *filter(Path.exists, run_dir.histories)]:
+        _sync(path)
+    partial.rename(folder)
+    _sync(folder.parent)
+    for old in checkpoints(run_dir)[keep:] if keep else []:
+        remove(old)
+
+
+def remove(folder: Path) -> None:
+    """It is never seen half gone."""
+    shutil.rmtree(unpublished(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(unpublished(folder)))
+
+
+def find_damage(folder: Path) -> str | None:
+    """Reads every byte. Raises InputError for a checkpoint of a later format."""
+    try:
+        data = (folder / _MANIFEST).read_bytes()
+        if (number := msgspec.json.decode(data, type=dict).get("format")) != FORMAT:
+            if isinstance(number, int) and number > FORMAT:
+                raise InputError(f"{folder} has format {number}; upgrade Tailrace to read it")
+            return f"{_MANIFEST} has no format"
+        files = msgspec.json.decode(data, type=_Manifest).files
+        for name in [_STATE, *files]:
+            if _fingerprint(folder / Path(name).name) != files.get(name):
+                return f"{name} is not as it was written"
+    except OSError as error:
+        return f"{Path(error.filename or _MANIFEST).name}: {error.strerror}"
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return f"{_MANIFEST}: {describe(error)}"
+    return None
+
+
+def read_snapshot(folder: str | Path | None) -> Snapshot:
+    """Without a folder, that of a run that has not begun."""
+    if folder is None:
+        return Snapshot()
+    data = Path(folder, _STATE).read_bytes()
+    return msgspec.msgpack.decode(data, type=Snapshot, dec_hook=lambda _, raw: Payload(raw))
+
+
+def _bytes_of(payload: Any) -> Any:
+    return payload.data
+
+
+def _fingerprint(path: Path) -> tuple[int, int]:
+    size = checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return size, checksum
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

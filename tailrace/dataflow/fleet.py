@@ -1,0 +1,144 @@
+"""The coordinator's engines: their coming and going, and the versions that they hold."""
+
+from collections.abc import Callable
+
+from tailrace.core.checkpoint import Snapshot
+from tailrace.core.plan import Plan
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Peer
+from tailrace.dataflow.groups import Groups
+from tailrace.dataflow.journal import Journal
+from tailrace.dataflow.roster import Roster
+from tailrace.staleness.ledger import Assignment
+from tailrace.staleness.versions import Versions
+
+MAX_FAILED_FETCHES = 3
+
+
+class Fleet:
+    def __init__(
+        self,
+        plan: Plan,
+        groups: Groups,
+        journal: Journal,
+        start: Snapshot,
+        life: str,
+        post: Callable[[Peer, m.Message], None],
+    ) -> None:
+        self.roster = Roster(len(plan.engines), life, plan.recipe.cluster)
+        self.versions = Versions({each.name: each.every for each in plan.evals}, start)
+        self.staged: m.Staged | None = None
+        self._groups, self._ledger, self._journal, self._post = groups, groups.ledger, journal, post
+        self._send_began = 0.0
+
+    def tell(self, role: str, number: int, message: m.Message) -> None:
+        self._post(self.roster.address(role, number), message)
+
+    def handle(self, peer: Peer, message: m.Message, now: float) -> None:
+        engine, versions = peer.number, self.versions
+        match message:
+            case m.WorkerReady(slots, _, version, wire):
+                self.roster.arrived(peer, message, now)
+                versions.joined(engine, wire, version)
+                if version is not None:
+                    self._ledger.engine_joined(engine, version, slots)
+            case m.SenderReady():
+                self.roster.arrived(peer, message, now)
+            case m.Fetch(to) if versions.offered(to):
+                self.tell("rollout", to, message)
+            case m.Sent():
+                versions.sent()
+            case m.Fetched(version):
+                versions.fetched(engine, version)
+                if all(each.busy in (None, "switching") for each in versions.engines.values()):
+                    self._journal.totals.weight_syncs += 1
+                    self._journal.totals.weight_sync_s += now - self._send_began
+            case m.FetchFailed(cause) if versions.fetch_failed(engine) >= MAX_FAILED_FETCHES:
+                self.lose("rollout", engine, f"cannot take weights: {cause}")
+            case m.Switched(version):
+                if versions.engines[engine].serving is None:
+                    self._ledger.engine_joined(
+                        engine, version, self.roster.workers[engine].greeting.slots
+                    )
+                versions.switched(engine, version)
+                self._ledger.engine_switched(engine, version)
+            case m.Evaluated(metrics, failed):
+                for score in failed:
+                    self._journal.scored(score)
+                versions.evaluated(metrics.name)
+                self._journal.evaluated(metrics, now)
+            case m.Gap():
+                self.lose(peer.role, engine, "lost a message on the bus")
+
+    def lose(self, role: str, number: int, cause: str) -> None:
+        """Takes back all that the role held. Without a cause, it is not to be replaced."""
+        if not self.roster.has(role, number):
+            return
+        self.roster.lose(role, number, cause)
+        if role == "reference":
+            self._groups.reference.release()
+        elif role == "sender":
+            self.versions.sender_left()
+        else:
+            self._ledger.engine_left(number)
+            if self.versions.left(number):
+                # Its end closes the group, so that nobody waits in it for the timeout.
+                self.lose("sender", 0, f"was broadcasting to rollout {number}")
+
+    def check_heartbeats(self, now: float) -> None:
+        updating = {index for index, each in self.versions.engines.items() if each.busy}
+        for number, cause in self.roster.overdue(now, updating):
+            self.lose("rollout", number, cause)
+
+    def inquire(self, asked: m.Inquire) -> m.Standing:
+        roster, index = self.roster, asked.index
+        if not roster.has("rollout", index):
+            loss = roster.losses.get(Peer("rollout", index))
+            drained = loss and not loss.cause and asked.life in (None, loss.life)
+            return m.Standing("drained" if drained else "unknown")
+        if asked.life not in (None, roster.address("rollout", index).life):
+            return m.Standing("unknown")
+        if asked.drain:
+            staying = {n for n, each in roster.workers.items() if not each.draining} - {index}
+            if index < roster.own_engines and not any(n < roster.own_engines for n in staying):
+                return m.Standing("needed")
+            if index in roster.workers:
+                roster.workers[index].draining = True
+            elif index >= roster.own_engines:
+                self.lose("rollout", index, "")
+        return m.Standing("working")
+
+    def drain(self, everyone: bool = False) -> None:
+        """Recalls the groups of draining workers, and lets go of those that hold nothing."""
+        for index, worker in list(self.roster.workers.items()):
+            if worker.draining or everyone:
+                self.recall(self._ledger.drain(index))
+            evaluates = index == self.versions.evaluator and self.versions.evaluating
+            occupied = self._ledger.running_on(index) or self.versions.engines[index].busy
+            if worker.draining and not occupied and not evaluates:
+                self.lose("rollout", index, "")
+
+    def recall(self, assignments: list[Assignment]) -> None:
+        for each in assignments:
+            self.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
+
+    def move_weights(self, now: float, can_stage: bool) -> bool:
+        """Returns whether the trainer is to stage its weights."""
+        can_send = Peer("sender") not in self.roster.absent
+        commands = self.versions.advance(can_stage=can_stage, can_send=can_send)
+        for command in commands:
+            match command.kind:
+                case "send":
+                    assert self.staged is not None
+                    self._send_began = now
+                    ranks = {n: self.roster.workers[n].greeting.ranks for n in command.engines}
+                    lives = [self.roster.address("rollout", n).life for n in command.engines]
+                    wire = self.versions.engines[command.engines[0]].wire
+                    self.tell("sender", 0, m.Send(self.staged, wire, ranks, lives))
+                case "switch":
+                    self.tell("rollout", command.engines[0], m.Switch(command.version))
+                case "evaluate":
+                    self.tell(
+                        "rollout", command.engines[0], m.Evaluate(command.version, command.sets)
+                    )
+        return any(command.kind == "stage" for command in commands)

@@ -1,0 +1,150 @@
+"""The coordinator's groups, from admission to their end: the ledger and the store, kept in step."""
+
+from tailrace.core.checkpoint import Flight, Snapshot
+from tailrace.core.metrics import UpdateMetrics
+from tailrace.core.plan import Plan
+from tailrace.core.records import Group, Payload
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.journal import Journal
+from tailrace.staleness.filters import rejection
+from tailrace.staleness.ledger import Ledger, State
+from tailrace.staleness.masking import masked, newest_version
+from tailrace.staleness.sampler import Sampler
+from tailrace.staleness.stage import StageQueue
+from tailrace.staleness.store import Store
+
+MAX_GROUPS_PER_LEASE = 256
+
+
+class Groups:
+    def __init__(self, plan: Plan, journal: Journal, start: Snapshot) -> None:
+        recipe = self._recipe = plan.recipe
+        shuffle, seed = recipe.data.shuffle, recipe.run.seed
+        self.ledger = Ledger(
+            Sampler(
+                plan.rows, epochs=plan.epochs, shuffle=shuffle, seed=seed, issued=start.admitted
+            ),
+            groups_per_step=recipe.train.groups_per_step,
+            bound=recipe.staleness.bound,
+            steps=plan.steps,
+            version=start.version,
+            mask=recipe.staleness.straggler == "mask",
+        )
+        self.store = Store(recipe.rollout.group_size)
+        self.reference = StageQueue()
+        self.failure = ""
+        """Set once so many groups were dropped that the run must end."""
+        self._journal, self._first_drop = journal, ""
+        self._leased: dict[int, Group] = {}
+        self._restore(start)
+
+    def _restore(self, start: Snapshot) -> None:
+        """All leases are void."""
+        dropped = sum(start.account.totals.drops.values())
+        self.ledger.counts[State.DROPPED] = dropped
+        self.ledger.counts[State.COMMITTED] = start.admitted - dropped - len(start.flights)
+        for flight in start.flights:
+            group = flight.group
+            self.store.restore(group)
+            whole = self.store.is_whole(group.id)
+            self.ledger.restore(group.id, group.row, flight.deadline, flight.masked, whole)
+            if whole:
+                self._pass_on(group.id)
+
+    def flights(self) -> list[Flight]:
+        entries = self.ledger.entries.items()
+        return [Flight(self.store[group], entry.deadline, entry.masked) for group, entry in entries]
+
+    def assign(self) -> list[m.Assign]:
+        orders = []
+        for each in self.ledger.assign():
+            group = self.store.open(each.group, each.row)
+            group.engine = each.engine
+            orders.append(m.Assign(group, each.attempt))
+        return orders
+
+    def write(self, message: m.Write) -> None:
+        group = message.group
+        if not self.ledger.accepts(group, message.attempt):
+            return
+        match message:
+            case m.Begin(_, _, episode, trajectory, policy, prompt):
+                self.store.begin(group, episode, trajectory, policy, prompt)
+            case m.Append(_, _, episode, trajectory, segment):
+                new = self.store.append(group, episode, trajectory, segment)
+                if new and segment.version is not None:
+                    self._journal.generated(len(segment.tokens))
+            case m.Scored(_, _, episode, outcome):
+                if self.store.score(group, episode, outcome):
+                    self._journal.scored(outcome.score)
+                if self.store.is_whole(group):
+                    self._finish(group)
+            case m.Returned():
+                self._journal.totals.moved_groups += 1
+                self.ledger.interrupt(group)
+            case m.Abandon(_, _, reason, detail, retry):
+                entry = self.ledger.entries[group]
+                entry.failures += 1
+                if retry and entry.failures <= self._recipe.rollout.retries:
+                    self._journal.totals.retries += 1
+                    self.ledger.interrupt(group)
+                else:
+                    self._drop(group, reason, detail)
+
+    def refer(self) -> list[Group]:
+        return [self.store[group] for group in self.reference.lease(MAX_GROUPS_PER_LEASE)]
+
+    def referred(self, group: int, logprobs: list[Payload]) -> None:
+        self.store.refer(group, logprobs)
+        self.reference.done(group)
+        self._pass_on(group)
+
+    def lease(self) -> list[Group]:
+        oldest = self.ledger.version - self._recipe.staleness.bound
+        leased = {}
+        for group in self.ledger.lease(MAX_GROUPS_PER_LEASE):
+            late = self.ledger.entries[group].masked
+            leased[group] = masked(self.store[group], oldest) if late else self.store[group]
+        self._leased |= leased
+        return list(leased.values())
+
+    def commit(self, metrics: UpdateMetrics, now: float) -> None:
+        ids = self.ledger.commit()
+        groups, trained_as = list(map(self.store.remove, ids)), list(map(self._leased.pop, ids))
+        self._journal.committed(self.ledger.version, groups, trained_as, metrics, now)
+        self._drop_stale()
+
+    def _finish(self, group: int) -> None:
+        if rejected := rejection(self.store[group], self._recipe.algorithm.filter):
+            self._drop(group, rejected.reason, rejected.detail)
+        else:
+            self.ledger.generated(group)
+            self._pass_on(group)
+
+    def _pass_on(self, group: int) -> None:
+        """A whole group goes to the reference stage if it needs that, and else is ready."""
+        trajectories = (t for episode in self.store[group].episodes for t in episode.trajectories)
+        if self._recipe.algorithm.kl_coef and any(each.reference is None for each in trajectories):
+            self.reference.add(group, self.ledger.entries[group].deadline)
+        else:
+            late = self.ledger.entries[group].masked
+            self.ledger.finish(group, newest_version(self.store[group]) if late else 0)
+            self._drop_stale()
+
+    def _drop_stale(self) -> None:
+        for group in self.ledger.stale():
+            self._drop(group, "stale", "no token is within staleness.bound")
+
+    def _drop(self, group: int, reason: str, detail: str) -> None:
+        if self.ledger.drops_in_a_row == 0:
+            self._first_drop = detail
+        self.ledger.drop(group)
+        self._journal.dropped(self.store.remove(group), reason, detail)
+        drops = self.ledger.drops_in_a_row
+        nothing_trained = self.ledger.done and self.ledger.version == 0
+        if drops >= self._recipe.rollout.max_drops_in_a_row or nothing_trained:
+            counts = ", ".join(f"{n} {why}" for why, n in self._journal.totals.drops.items())
+            self.failure = self.failure or (
+                f"{drops} groups in a row were dropped (in all: {counts}); "
+                f"first cause: {self._first_drop}"
+            )

@@ -1,0 +1,96 @@
+"""The roles that can be replaced while a run goes on, and whether each is still to be believed.
+
+A replacement has the same number and a new life. Nothing from an earlier life is heard.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tailrace.core.config import ClusterConfig
+from tailrace.core.metrics import Loss
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Peer
+
+
+@dataclass(slots=True)
+class Worker:
+    greeting: m.WorkerReady
+    heard_at: float
+    worked_at: float
+    """When its engine last made a token, or had none to make."""
+    load: m.Load
+    draining: bool = False
+
+    @property
+    def has_requests(self) -> bool:
+        return self.load.running + self.load.queued > 0
+
+
+class Roster:
+    def __init__(self, engines: int, life: str, config: ClusterConfig) -> None:
+        """`life` is that of the coordinator, and of the roles that start with it."""
+        self.own_engines, self._life, self._config = engines, life, config
+        self.absent = {Peer("sender"), *(Peer("rollout", index) for index in range(engines))}
+        """Of the run's own roles, those that are yet to report."""
+        self.workers: dict[int, Worker] = {}
+        self.losses: dict[Peer, Loss] = {}
+        self._lives = dict.fromkeys([*self.absent, Peer("reference")], life)
+        self._next_index = engines
+
+    def knows(self, peer: Peer) -> bool:
+        return self._lives.get(Peer(peer.role, peer.number)) == peer.life
+
+    def address(self, role: str, number: int = 0) -> Peer:
+        return Peer(role, number, self._lives[Peer(role, number)])
+
+    def has(self, role: str, number: int = 0) -> bool:
+        """Whether some life of it is listened to, started or not."""
+        return Peer(role, number) in self._lives
+
+    def expect(self, role: str, number: int, life: str) -> None:
+        self._lives[Peer(role, number)] = life
+        self.losses.pop(Peer(role, number), None)
+
+    def welcome(self) -> Peer:
+        """A place for a worker that another command starts."""
+        self.expect("rollout", self._next_index, self._life)
+        self._next_index += 1
+        return self.address("rollout", self._next_index - 1)
+
+    def arrived(self, peer: Peer, greeting: m.Message, now: float) -> None:
+        self.absent.discard(Peer(peer.role, peer.number))
+        if isinstance(greeting, m.WorkerReady):
+            self.workers[peer.number] = Worker(greeting, now, now, m.Load(0, 0, 0, 0, 0, 0))
+
+    def lose(self, role: str, number: int, cause: str) -> None:
+        place = Peer(role, number)
+        self.losses[place] = Loss(role, number, self._lives.pop(place), cause)
+        if role == "rollout":
+            self.workers.pop(number, None)
+        if cause and (role == "sender" or (role == "rollout" and number < self.own_engines)):
+            self.absent.add(place)
+
+    def reported(self, number: int, load: m.Load, now: float) -> bool:
+        """Notes a heartbeat, and returns whether work was done since the last."""
+        worker = self.workers[number]
+        before, worker.load, worker.heard_at = worker.load, load, now
+        if load.work_done != before.work_done or not worker.has_requests:
+            worker.worked_at = now
+        return (load.work_done, load.scored) != (before.work_done, before.scored)
+
+    def excuse(self, seconds: float) -> None:
+        """The coordinator was itself held up for so long, and could hear nobody."""
+        for worker in self.workers.values():
+            worker.heard_at += seconds
+            worker.worked_at += seconds
+
+    def overdue(self, now: float, updating: set[int]) -> Iterator[tuple[int, str]]:
+        """The workers to give up, with the cause. An engine may pause while it is `updating`."""
+        silence, idleness = self._config.heartbeat_timeout_s, self._config.progress_timeout_s
+        for number, worker in list(self.workers.items()):
+            if number in updating:
+                worker.worked_at = now
+            if now - worker.heard_at > silence:
+                yield number, f"sent no heartbeat for {silence:g} s (cluster.heartbeat_timeout_s)"
+            elif now - worker.worked_at > idleness:
+                yield number, f"made no token for {idleness:g} s (cluster.progress_timeout_s)"

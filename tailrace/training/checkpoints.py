@@ -1,0 +1,106 @@
+"""A checkpoint's tensors, through `torch.distributed.checkpoint`."""
+
+import io
+import pickle
+import shutil
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint
+from torch import Tensor
+
+from tailrace.core.checkpoint import Snapshot, publish
+from tailrace.core.errors import InputError, describe
+from tailrace.core.rundir import RunDir, unpublished
+from tailrace.training.team import Team
+
+dcp: Any = torch.distributed.checkpoint
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "StorageMeta", "MetadataIndex", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32"},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class Saver:
+    def __init__(self, run_dir: RunDir, team: Team, keep: int, done: Callable[[str], None]) -> None:
+        """On rank 0 a thread calls `done` after each checkpoint, with the failure or with ""."""
+        self._run_dir, self._team, self._keep, self._done = run_dir, team, keep, done
+
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, snapshot: Snapshot | None) -> None:
+        """Returns once the tensors are copied to the host. Every rank must call it."""
+        group = self._team.background
+        try:
+            written = dcp.async_save(
+                dict(tensors),
+                checkpoint_id=unpublished(folder),
+                process_group=group,
+                no_dist=not group,
+            )
+        except OSError as error:
+            self._fail(folder, error)
+            return
+        if snapshot:
+            threading.Thread(
+                target=self._publish, args=(written, folder, snapshot), daemon=True
+            ).start()
+
+    def _publish(self, written: Any, folder: Path, snapshot: Snapshot) -> None:
+        try:
+            written.result()
+            publish(self._run_dir, folder, snapshot, self._keep)
+        except (Exception, dcp.CheckpointException) as error:  # The coordinator ends the run.
+            self._fail(folder, error)
+        else:
+            self._done("")
+
+    def _fail(self, folder: Path, error: BaseException) -> None:
+        free = shutil.disk_usage(self._run_dir.path).free
+        cause = "the disk is full" if free < 1 << 20 else describe(_cause(error))[:200]
+        shutil.rmtree(unpublished(folder), ignore_errors=True)
+        self._done(f"cannot write the checkpoint {folder}: {cause}")
+
+
+def load(tensors: Mapping[str, Tensor], folder: str, team: Team) -> None:
+    """Fills the tensors, however they were sharded when they were saved."""
+    reader = _Reader(folder)
+    saved = reader.read_metadata().state_dict_metadata
+    for name, tensor in tensors.items():
+        if name not in saved or saved[name].size != tensor.shape:
+            raise InputError(
+                f"the checkpoint {folder} is of another model.name or [lora]: "
+                f"it has no {name} of shape {tuple(tensor.shape)}"
+            )
+    group = team.background
+    dcp.load(dict(tensors), storage_reader=reader, process_group=group, no_dist=not group)
+
+
+def _cause(error: BaseException) -> BaseException:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise InputError(f"a checkpoint's index names {module}.{name}, which is not loaded")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):  # type: ignore[misc]
+    """torch pickles the index. It may be another run's, so only its plain records are let in."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        return _MetadataUnpickler(io.BytesIO(Path(self.path, ".metadata").read_bytes())).load()
