@@ -3,6 +3,7 @@ BIN := .venv/bin
 SGLANG_VERSION ?= 1.0.1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
+chaos bench-soak: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 
 .PHONY: demo test lint format test-install test-recovery server-envs test-servers sglang-cpu vllm-cpu bench-trl chaos bench-soak
 

@@ -130,6 +130,8 @@ def _supervise(launcher: LocalLauncher, launch: Launch, progress: Progress, quie
 
         def on_restart(restart: Restart) -> None:
             progress.restarts[restart.role.split()[0]] += 1
+            if restart.role == "all":
+                progress.recall(run_dir)
             tell([restart_line(restart)])
 
         supervisor = Supervisor(

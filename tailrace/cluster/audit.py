@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.cluster.resume import Earlier, read_description
+from tailrace.cluster.rollback import why_unusable
 from tailrace.cluster.terminal import say
 from tailrace.core.checkpoint import checkpoints, find_damage, read_snapshot
 from tailrace.core.errors import RunError
@@ -88,13 +89,16 @@ def report(path: str) -> None:
 class _Auditor:
     def __init__(self, run_dir: RunDir, plan: Earlier) -> None:
         self._run_dir, self._plan, self._bound = run_dir, plan, plan.recipe.staleness.bound
-        self._result = Audit(finished=run_dir.final.exists())
+        self._result = Audit(finished=run_dir.is_finished)
         self._problem = self._result.problems.append
 
     def run(self) -> Audit:
         # In the reverse of the order in which they are written, in case the run goes on.
         steps = list(self._read(self._run_dir.metrics, _StepLine))
         groups = list(self._read(self._run_dir.groups, _GroupLine))
+        for folder in checkpoints(self._run_dir)[:1]:
+            if (why := why_unusable(self._run_dir, folder)) and folder.exists():
+                self._problem(f"the run cannot resume from {folder.name}: {why}")
         self._check_once(groups, len(steps))
         self._check_bound(groups)
         self._check_steps(steps, groups)

@@ -1,6 +1,7 @@
 """`join` and `drain`: adding an engine to a run that is under way, and taking one out."""
 
 import contextlib
+import shutil
 import tempfile
 import time
 
@@ -86,6 +87,7 @@ class _Guest:
             began = time.monotonic()
             outcome = self._serve(welcome, self._local_plan(welcome))
             if isinstance(outcome, str):
+                shutil.rmtree(self._run_dir.path)  # The logs stay only after a failure.
                 say(["This engine is drained." if outcome == "drained" else "The run has ended."])
                 return
             # A minute of work counts as progress.

@@ -25,7 +25,11 @@ class Progress:
         self.restarts: Counter[str] = Counter()
 
     def recall(self, run_dir: RunDir) -> None:
-        """Takes in the evaluations of earlier commands too."""
+        """Takes what the run's files hold, after a rollback or from an earlier command."""
+        self.first_evals, self.last_evals, self.first_step, self.last_step = {}, {}, None, None
+        for line in deque(read_lines(run_dir.metrics), maxlen=1):
+            self.first_step = self.last_step = msgspec.json.decode(line, type=StepMetrics)
+            self.steps_with_signal += self.last_step.zero_advantage_groups < self.last_step.groups
         for line in read_lines(run_dir.evals):
             self._evaluated(msgspec.json.decode(line, type=EvalMetrics))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tailrace.cluster.rollback import cut_back, last_checkpoint
 from tailrace.cluster.wording import restart_line
@@ -49,7 +50,8 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
         return _begin(plan)
     earlier = read_description(run_dir)
     steps = sum(1 for _ in read_lines(run_dir.metrics))
-    if not steps and not any(map(version_of, checkpoints(run_dir))):
+    trained = steps or run_dir.is_finished or run_dir.trained_exports()
+    if not trained and not any(map(version_of, checkpoints(run_dir))):
         try:
             check_recipe(run_dir, earlier, plan)
         except InputError:
@@ -59,11 +61,17 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
             cut_back(run_dir, None, "the recipe has changed")
             return _begin(plan)
     changes = check_recipe(run_dir, earlier, plan)
+    if changes and trained and not plan.recipe.run.dir:
+        raise InputError(
+            f"the unfinished run in {run_dir.path} would change {changes[0]}; set run.dir to that "
+            "folder to go on with it, or to another for a new run"
+        )
     longer = plan.steps > max(steps, earlier.steps)
-    if run_dir.final.exists() and not longer:
+    if run_dir.is_finished and not longer:
+        tell([f"warning: too late to change {each}" for each in changes])
         return Start(finished=True)
     folder = last_checkpoint(run_dir, lambda text: tell([f"warning: {text}"]))
-    if run_dir.final.exists() and (folder is None or version_of(folder) < steps):
+    if run_dir.is_finished and (folder is None or version_of(folder) < steps):
         raise InputError(
             f"the run in {run_dir.path} has no checkpoint of its end, so train.steps cannot grow; "
             f"start another with model.name={run_dir.final}"
@@ -81,6 +89,17 @@ def _begin(plan: Plan) -> Start:
             f"checkpoint.start_from: {source} is no whole checkpoint ({damage}); "
             "name a folder in a run's checkpoints/"
         )
+    if source and (origin := RunDir(Path(source).parent.parent)).description.exists():
+        earlier = read_description(origin)
+        ours, theirs = (replace(r.lora, merge_exports=False) for r in (plan.recipe, earlier.recipe))
+        same_base = (earlier.fingerprints or {}).get("model.name") == plan.fingerprints[
+            "model.name"
+        ]
+        if ours != theirs or (ours.rank and not same_base):
+            raise InputError(
+                f"checkpoint.start_from: {source} needs the [lora] settings and, with an adapter, "
+                "the model.name of its own run"
+            )
     return Start()
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from tailrace.core.checkpoint import checkpoints, find_damage, read_snapshot
 from tailrace.core.errors import InputError
 from tailrace.core.metrics import Restart
-from tailrace.core.rundir import RunDir, append_lines, read_lines
+from tailrace.core.rundir import RunDir, append_lines, read_lines, unpublished, unused
 
 
 def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None:
     """The newest that is whole. Damaged ones are set aside, unless there is no other."""
     damaged: dict[Path, str] = {}
     for folder in checkpoints(run_dir):
-        if damage := find_damage(folder) or _shortfall(run_dir, folder):
+        if damage := why_unusable(run_dir, folder):
             damaged[folder] = damage
             continue
         for path, why in damaged.items():
@@ -32,10 +32,13 @@ def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None
     return None
 
 
-def _shortfall(run_dir: RunDir, folder: Path) -> str | None:
+def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
+    if damage := find_damage(folder):
+        return damage
     for name, length in read_snapshot(folder).account.lengths.items():
         path = run_dir.path / name
-        if length > (path.stat().st_size if path.exists() else 0):
+        # Samples are for the user alone, who may have needed their room.
+        if path != run_dir.samples and length > (path.stat().st_size if path.exists() else 0):
             return f"{name} has less than it had then"
     return None
 
@@ -60,6 +63,14 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
         shutil.rmtree(run_dir.export(steps), ignore_errors=True)
         run_dir.exports.mkdir(exist_ok=True)
         run_dir.final.rename(run_dir.export(steps))
+    run_dir.finished.unlink(missing_ok=True)
+    if unpublished(run_dir.best).exists() and not run_dir.best.exists():
+        unpublished(run_dir.best).rename(run_dir.best)  # A kill came between two renames.
+    if folder is None and run_dir.trained_exports():
+        # Without a checkpoint, they are all that there is of the earlier training.
+        run_dir.exports.rename(aside := unused(run_dir.path / "set-aside"))
+        for path in filter(Path.exists, run_dir.histories):
+            shutil.copy(path, aside)
     # Later version numbers will be used again, for other weights.
     for path in [*run_dir.exports.glob("version-*"), *run_dir.candidates.glob("version-*")]:
         number = path.name.removeprefix("version-")
@@ -72,7 +83,7 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     ]:
         shutil.rmtree(path, ignore_errors=True)
     for path in filter(Path.exists, run_dir.histories):
-        os.truncate(path, snapshot.account.lengths.get(path.name, 0))
+        os.truncate(path, min(path.stat().st_size, snapshot.account.lengths.get(path.name, 0)))
     if run_dir.restarts.exists():
         os.truncate(run_dir.restarts, sum(map(len, read_lines(run_dir.restarts))))
     append_lines(run_dir.restarts, [restart])

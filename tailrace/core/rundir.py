@@ -27,6 +27,8 @@ class RunDir:
         self.weights = self.path / "weights"
         self.exports = self.path / "exports"
         self.final = self.path / "final"
+        self.finished = self.path / ".finished"
+        """It stays if `final` is taken away."""
         self.best = self.path / "best"
         self.candidates = self.path / ".candidates"
         self.checkpoints = self.path / "checkpoints"
@@ -45,6 +47,13 @@ class RunDir:
     def weights_of(self, version: int) -> Path:
         """Where a run that ended at `version` has its weights."""
         return self.final if self.final.exists() else self.export(version)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.final.exists() or self.finished.exists()
+
+    def trained_exports(self) -> list[Path]:
+        return [each for each in self.exports.glob("version-*") if each.name != "version-0"]
 
     def generated(self) -> int:
         """The tokens stored in the surviving history."""
@@ -82,7 +91,9 @@ class RunDir:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"run.dir {self.path} is in use by another command") from None
+                raise InputError(
+                    f"run.dir {self.path} is in use by another command; choose another folder"
+                ) from None
             yield
 
 
@@ -92,8 +103,14 @@ def default_run_dir(name: str) -> RunDir:
     last = None
     while (candidate := RunDir(next(paths))).path.exists():
         last = candidate
-    unfinished = last and last.description.exists() and not last.final.exists()
+    unfinished = last and last.description.exists() and not last.is_finished
     return last if last and unfinished else candidate
+
+
+def unused(path: Path) -> Path:
+    """`path` with the first number that is not taken."""
+    paths = (path.with_name(f"{path.name}-{number}") for number in itertools.count(1))
+    return next(each for each in paths if not each.exists())
 
 
 def unpublished(path: Path) -> Path:

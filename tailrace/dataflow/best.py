@@ -9,7 +9,7 @@ import shutil
 import msgspec
 
 from tailrace.core.metrics import EvalMetrics
-from tailrace.core.rundir import RunDir, unpublished, write_json
+from tailrace.core.rundir import RunDir, unpublished, unused, write_json
 
 _RESULT = "evaluation.json"
 
@@ -31,6 +31,8 @@ class Best:
             if not candidate.exists():
                 continue
             del self._results[version]
+            if (held := self._held()) and held.name != result.name:
+                best.rename(unused(best.with_name("best-earlier")))
             if self._is_better(result):
                 write_json(candidate / _RESULT, result)
                 if best.exists():
@@ -39,9 +41,13 @@ class Best:
                 candidate = unpublished(best)
             shutil.rmtree(candidate, ignore_errors=True)
 
-    def _is_better(self, result: EvalMetrics) -> bool:
+    def _held(self) -> EvalMetrics | None:
         record = self._run_dir.best / _RESULT
-        if result.reward_mean is None or not record.exists():
-            return result.reward_mean is not None
-        held = msgspec.json.decode(record.read_bytes(), type=EvalMetrics)
-        return held.name != result.name or result.reward_mean > (held.reward_mean or 0)
+        return (
+            msgspec.json.decode(record.read_bytes(), type=EvalMetrics) if record.exists() else None
+        )
+
+    def _is_better(self, result: EvalMetrics) -> bool:
+        if result.reward_mean is None:
+            return False
+        return (held := self._held()) is None or result.reward_mean > (held.reward_mean or 0)

@@ -141,6 +141,7 @@ class Journal:
         self._best.settle()
         shutil.rmtree(self._run_dir.candidates, ignore_errors=True)
         unpublished(self._run_dir.final).rename(self._run_dir.final)
+        self._run_dir.finished.touch()
 
     def take_news(self) -> tuple[list[StepMetrics], list[EvalMetrics]]:
         news = list(self._new_steps), list(self._new_evals)

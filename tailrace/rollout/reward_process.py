@@ -1,6 +1,7 @@
 """A process of the reward pool: it scores one sample at a time."""
 
 import asyncio
+import itertools
 import json
 import signal
 import socket
@@ -15,6 +16,10 @@ from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent
 from tailrace.core.records import Sample, Score
 from tailrace.rollout.rewards import call_reward, load_reward
+
+MAX_TRACEBACKS = 100
+"""In the log, which would otherwise grow for as long as some row fails."""
+errors = itertools.count()
 
 
 class Call(Struct, frozen=True):
@@ -56,7 +61,8 @@ def serve(name: str, pipe: Pipe[Call]) -> None:
             try:
                 score = call_reward(function, sample, runner)
             except (Exception, SystemExit) as error:
-                traceback.print_exc()
+                if next(errors) < MAX_TRACEBACKS:
+                    traceback.print_exc()
                 score = Score(None, failure="error", detail=describe(error) + _place(error))
             # An alarm that the function left set would strike another sample.
             signal.alarm(0)

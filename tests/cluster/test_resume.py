@@ -12,16 +12,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from tailrace.cluster.audit import audit
+from tailrace.cluster.resume import prepare, read_description
 from tailrace.core.checkpoint import checkpoints, read_snapshot
 from tailrace.core.errors import InputError
 from tailrace.core.rundir import RunDir
 from tailrace.engines.conformance.models import load_plain
 from tailrace.training.checkpoints import load
 from tailrace.training.team import Team
-from tests.support.plans import write_rows
+from tests.support.plans import plan_for, write_rows
 from tests.support.runs import assert_logprobs_match_the_exports
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format-1"
@@ -114,6 +116,7 @@ def test_a_checkpoint_that_cannot_be_written_or_is_damaged_leaves_the_one_before
 
     (only,) = kept(job)
     (only / "state.msgpack").unlink()
+    assert "cannot resume" in audit(job.dir).problems[0]
     job.run("train.steps=9999", status=2)
     assert "no whole one before it" in job.err
     assert (job.dir / "final").exists()
@@ -142,6 +145,33 @@ def test_a_new_run_starts_from_a_checkpoint_and_keeps_its_best_version_in_bfloat
         for each in ("best", f"exports/version-{top['version']}")
     )
     assert best.read_bytes() == same.read_bytes()
+
+
+def test_no_weights_are_lost_in_a_folder_that_its_user_has_tidied(tiny, tmp_path):
+    run_dir, said = RunDir(tmp_path / "run"), []
+    shutil.copytree(FORMAT_1 / "run", run_dir.path)
+    recipe = read_description(run_dir).recipe
+    plan = replace(plan_for(tiny()), fingerprints=read_description(run_dir).fingerprints, steps=6)
+    plan = replace(plan, recipe=recipe, rows=12)
+
+    faster = replace(recipe, train=replace(recipe.train, lr=0.5), run=replace(recipe.run, dir=None))
+    with pytest.raises(InputError, match=r"would change train.lr .* set run.dir"):
+        prepare(run_dir, replace(plan, recipe=faster), said.extend)
+
+    run_dir.samples.unlink()
+    assert prepare(run_dir, plan, said.extend).checkpoint
+
+    shutil.rmtree(run_dir.checkpoints)
+    run_dir.metrics.unlink()
+    run_dir.export(3).mkdir(parents=True)
+    reseeded = replace(recipe, run=replace(recipe.run, seed=1))
+    with pytest.raises(InputError, match=r"cannot change run.seed"):
+        prepare(run_dir, replace(plan, recipe=reseeded), said.extend)
+    assert prepare(run_dir, plan, said.extend).checkpoint is None
+    assert (run_dir.path / "set-aside-1/version-3").exists()
+
+    run_dir.finished.touch()
+    assert prepare(run_dir, plan, said.extend).finished
 
 
 def test_a_checkpoints_index_cannot_run_code(tmp_path):

@@ -1,9 +1,12 @@
 """Whole runs on real SGLang and vLLM servers, which the command starts itself."""
 
+import os
+import signal
 from statistics import fmean
 
 import pytest
 
+from tailrace.cluster.audit import audit
 from tailrace.engines.conformance.models import SERVED_SHAPE
 from tests.support.models import make_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved
@@ -58,3 +61,23 @@ def test_three_kinds_of_engine_serve_one_run_and_take_only_the_adapter(job):
     assert {line["engine"] for line in job.lines("groups")} == {0, 1, 2}
     assert_logprobs_match_the_exports(job)
     assert_the_weights_moved(job)
+
+
+def test_a_server_that_is_killed_is_replaced_and_joins_the_next_broadcast(job):
+    job.start(
+        "engine={on_update='recompute', max_sequences=2}",
+        f"engine.sets.other={{kind='vllm', python='{PYTHONS['vllm']}', max_sequences=8}}",
+        "reward.fn=reward.py:paced",
+        "train={steps=100000, lr=3e-3}",
+        RECORD,
+    ).wait_for_step(3)
+    server = next(each for each in job.roles() if (each["role"], each["index"]) == ("engine", 1))
+    os.kill(server["pid"], signal.SIGKILL)
+    job.wait_for_step(job.step() + 4)
+    count = len(job.lines("groups"))
+    job.wait_for(lambda: [line["engine"] for line in job.lines("groups")[count:]].count(1) > 8)
+    job.process.terminate()
+    job.finish(status=143)
+    assert "all" not in {line["role"] for line in job.lines("restarts")}
+    assert not audit(job.dir).problems
+    assert_logprobs_match_the_exports(job)

@@ -31,6 +31,10 @@ def constant(sample):
 def always_raises(sample):
     raise KeyError("no such column")
 
+def paced(sample):
+    time.sleep(0.2)
+    return varied(sample)
+
 def raises_on_one_row(sample):
     return varied(sample) + 0 / (sample.row["number"] - 5)
 
