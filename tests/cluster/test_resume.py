@@ -27,7 +27,7 @@ from tests.support.plans import plan_for, write_rows
 from tests.support.runs import assert_logprobs_match_the_exports
 
 FORMAT_1 = Path(__file__).parents[1] / "stored/format-1"
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.recovery, pytest.mark.timeout(600)]
 RECORD = "run={export_every=1, record_samples=true}"
 
 

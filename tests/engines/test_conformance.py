@@ -23,7 +23,7 @@ class TestSGLang(Conformance):
 
 @pytest.mark.servers
 class TestOlderSGLang(Conformance):
-    kind = "sglang"
+    kind, updates = "sglang", 50
     settings: ClassVar = {"python": PYTHONS["sglang-0.5"]}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -57,6 +58,12 @@ def fails_on_some_rows(sample):
 """
 
 
+def _heed_signals():
+    """The tests may themselves run in the background or under nohup, which ignore these."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     def __init__(self, folder, model):
         folder.mkdir(exist_ok=True)
@@ -86,6 +93,7 @@ class Job:
                 stderr=err,
                 env=os.environ | {"TAILRACE_TEST_JOB": self.marker} | (env or {}),
                 start_new_session=True,
+                preexec_fn=_heed_signals,
             )
         return self
 
