@@ -26,7 +26,7 @@ from tailrace.core.errors import RunError
 from tailrace.core.metrics import Restart, Status
 from tailrace.core.plan import Launch, Plan, PlanRequest
 from tailrace.core.recipe import Overrides, RecipeSource, load_recipe
-from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, read_lines, write_json
+from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, write_json
 from tailrace.models.hub import find_model, find_weights, fingerprint
 
 PLAN_TIMEOUT_S = 3600.0
@@ -92,7 +92,7 @@ def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
             _supervise(launcher, launch, progress, quiet)
     progress.recall(run_dir)
     evals = {name: result.reward_mean for name, result in progress.last_evals.items()}
-    return Result(run_dir.path, run_dir.final, sum(1 for _ in read_lines(run_dir.metrics)), evals)
+    return Result(run_dir.path, run_dir.final, run_dir.steps(), evals)
 
 
 def plan_here(launcher: LocalLauncher, recipe: Recipe, guest: bool = False) -> Plan:

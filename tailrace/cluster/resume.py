@@ -16,7 +16,7 @@ from tailrace.core.checkpoint import Snapshot, checkpoints, find_damage, read_sn
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.plan import Plan
-from tailrace.core.rundir import FORMAT, RunDir, read_lines
+from tailrace.core.rundir import FORMAT, RunDir
 
 # Stored tokens, deadlines, scores and the order of rows hold whatever these are.
 _SAFE = (
@@ -49,7 +49,7 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
     if not run_dir.description.exists():
         return _begin(plan)
     earlier = read_description(run_dir)
-    steps = sum(1 for _ in read_lines(run_dir.metrics))
+    steps = run_dir.steps()
     trained = steps or run_dir.is_finished or run_dir.trained_exports()
     if not trained and not any(map(version_of, checkpoints(run_dir))):
         try:

@@ -53,10 +53,7 @@ def roll_back(
 def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     """Removes all that came after the checkpoint, or all if there is none. It can be repeated."""
     snapshot = read_snapshot(folder)
-    steps, kept = (
-        sum(1 for _ in read_lines(run_dir.metrics)),
-        snapshot.account.totals.generated_tokens,
-    )
+    steps, kept = run_dir.steps(), snapshot.account.totals.generated_tokens
     lost = max(0, run_dir.generated() - kept)
     restart = Restart("all", cause, snapshot.version, steps - snapshot.version, lost)
     if run_dir.final.exists():

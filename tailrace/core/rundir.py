@@ -55,6 +55,9 @@ class RunDir:
     def trained_exports(self) -> list[Path]:
         return [each for each in self.exports.glob("version-*") if each.name != "version-0"]
 
+    def steps(self) -> int:
+        return sum(1 for _ in read_lines(self.metrics))
+
     def generated(self) -> int:
         """The tokens stored in the surviving history."""
         try:

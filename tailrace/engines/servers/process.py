@@ -13,9 +13,9 @@ import psutil
 
 from tailrace.core.errors import InputError, RunError, shorten
 from tailrace.core.processes import describe_exit, die_with_parent, kill_all, reserve_port
+from tailrace.dataflow.weights.collective import LOOPBACK
 from tailrace.engines.protocol import EngineSpec
 
-LOOPBACK = "127.0.0.1"
 _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from tailrace.core.errors import InputError
 from tailrace.core.records import BroadcastSource, WeightUpdate
-from tailrace.dataflow.weights.collective import SGLANG_GROUP
+from tailrace.dataflow.weights.collective import LOOPBACK, SGLANG_GROUP
 from tailrace.dataflow.weights.naming import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Refused
 from tailrace.engines.servers.engine import ServerEngine, server_abilities
-from tailrace.engines.servers.process import LOOPBACK, installed_version
+from tailrace.engines.servers.process import installed_version
 from tailrace.engines.servers.streams import Piece
 from tailrace.models.description import changed_settings
 

@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from tailrace.core.records import BroadcastSource, WeightUpdate
+from tailrace.dataflow.weights.collective import LOOPBACK
 from tailrace.dataflow.weights.naming import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Refused
 from tailrace.engines.servers.engine import ServerEngine, server_abilities
-from tailrace.engines.servers.process import LOOPBACK
 from tailrace.engines.servers.streams import Piece
 from tailrace.models.description import changed_settings
 
