@@ -7,7 +7,8 @@ step's `B` groups leased, the ledger keeps, for every deadline `d` of an unlease
     unleased groups with deadline <= d   <=   (d - s + 1) * B - t
 
 Admissions and leases happen only if this still holds afterwards, so a straggler's place is
-kept free for it. A decision costs time in proportion to the bound, not to the groups in flight.
+kept free for it. A decision costs time in proportion to the bound, not to the groups in flight,
+and takes its engine from a heap.
 
 Under `mask`, an unfinished group whose place keeps a ready one from being leased gives up that
 place. Once whole it is leased first, with only those tokens that are still within the bound.
@@ -17,11 +18,13 @@ without taking one leaves the count as a dropped group does, so the rule is the 
 """
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 
+from tailrace.staleness.occupancy import Occupancy
+from tailrace.staleness.queues import Queues
 from tailrace.staleness.sampler import Sampler
 
 
@@ -47,14 +50,6 @@ class Entry:
     masked: bool = False
     """It has no place. Once it is ready, `deadline` is that of its newest token."""
     tokens: int = 0
-
-
-@dataclass(slots=True)
-class _Engine:
-    version: int
-    slots: int
-    """Half of them are decoded at once. None are left to one that is drained."""
-    groups: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,63 +81,58 @@ class Ledger:
         self.drops_in_a_row = 0
         self._sampler = sampler
         self._batch, self._bound, self._steps = groups_per_step, bound, steps
-        self._engines: dict[int, _Engine] = {}
+        self._occupancy = Occupancy()
+        self._engines = self._occupancy.engines
         self._mask = mask
         self._leased: list[int] = []
         self._step_tokens = step_tokens
         self._places_taken = self._tokens_leased = 0
-        self._late: list[int] = []
         self._recalled: set[int] = set()
-        # Both by deadline.
         self._unleased: Counter[int] = Counter()
-        self._queues: dict[State, dict[int, deque[int]]] = {State.WAITING: {}, State.READY: {}}
+        """By deadline."""
+        self._waiting, self._ready, self._late = Queues(), Queues(), Queues()
+        self._maskable = Queues()
+        """The unfinished groups that have a place, in the order of their ids."""
 
     def restore(self, group: int, row: int, deadline: int, masked: bool, whole: bool) -> None:
-        """Takes back a group of a checkpoint. One that is `whole` awaits `finish`."""
-        self.entries[group] = Entry(row, deadline, masked=masked)
-        self.counts[State.WAITING] += 1
-        if not masked:
-            self._unleased[deadline] += 1
+        """Takes back a checkpoint's groups, by rising id. One that is `whole` awaits `finish`."""
+        self._enter(group, Entry(row, deadline, masked=masked))
         if whole:
             self._move(group, State.GENERATING)
         else:
-            self._enqueue(group, State.WAITING)
+            self._waiting.add(deadline, group)
 
     # Engines
 
     def engine_joined(self, engine: int, version: int, slots: int) -> None:
         """An engine can run `slots` groups at once."""
-        self._engines[engine] = _Engine(version, slots)
+        self._occupancy.join(engine, version, slots)
 
     def engine_switched(self, engine: int, version: int) -> None:
-        self._engines[engine].version = version
+        self._occupancy.switch(engine, version)
 
     def engine_left(self, engine: int) -> None:
         """Its groups wait for another."""
         if engine in self._engines:
             for group in sorted(self._engines[engine].groups):
                 self.interrupt(group)
-            del self._engines[engine]
+            self._occupancy.leave(engine)
 
     def drain(self, engine: int) -> list[Assignment]:
         """Gives the engine no more work, and returns what it must now hand back."""
         if engine not in self._engines:
             return []
-        self._engines[engine].slots = 0
+        self._occupancy.drain(engine)
         return self._recall(sorted(self._engines[engine].groups - self._recalled))
 
     def rebalance(self) -> list[Assignment]:
         """What a crowded engine must hand back for an idle one, nearest its deadline first."""
-        idle = [each for each in self._engines.values() if each.slots and not each.groups]
-        if self._recalled or not idle:
+        if self._recalled or not (pair := self._occupancy.imbalance()):
             return []
-        target = max(idle, key=lambda each: each.version)
-        source = max(self._engines.values(), key=_excess)
-        if (count := min(_excess(source), -_excess(target))) <= 0:
-            return []
+        source, target = pair
         by_deadline = sorted((self.entries[group].deadline, group) for group in source.groups)
         able = [group for due, group in by_deadline if due <= target.version + self._bound]
-        return self._recall(able[:count])
+        return self._recall(able[: min(source.excess, -target.excess)])
 
     def running_on(self, engine: int) -> int:
         return len(self._engines[engine].groups) if engine in self._engines else 0
@@ -157,18 +147,15 @@ class Ledger:
         assignments: list[Assignment] = []
 
         def start(group: int | None) -> bool:
-            fit = self._fit_engines(group)
-            for other in others:
-                fit = {index: fit[index] for index in fit.keys() & other._fit_engines(group)}
-            if fit:
-                engine = min(fit, key=fit.__getitem__)
+            engine = self._choose_engine(group, others)
+            if engine is not None:
                 started = {e._start(group, engine) for e in (self, *others) if not e.done}
                 (assignment,) = started  # They agree on the id, the row and the attempt.
                 assignments.append(assignment)
-            return bool(fit)
+            return engine is not None
 
-        for _, queue in sorted(self._queues[State.WAITING].items()):
-            while queue and start(queue[0]):
+        for deadline in self._waiting.deadlines():
+            while (group := self._waiting.first(deadline)) is not None and start(group):
                 pass
         while not self.done and start(None):
             pass
@@ -190,27 +177,27 @@ class Ledger:
         entry.tokens = tokens
         if entry.engine is not None:
             self.generated(group)
+        self._move(group, State.READY)
         if entry.masked:
             entry.deadline = newest + self._bound
-            self._move(group, State.READY)
-            self._late.append(group)
+            self._late.add(entry.deadline, group)
         else:
-            self._enqueue(group, State.READY)
+            self._maskable.discard(entry.deadline, group)
+            self._ready.add(entry.deadline, group)
 
     def stale(self) -> list[int]:
         """The masked groups that have no token left to train. They must be dropped."""
-        return [group for group in self._late if self.entries[group].deadline < self.version]
+        return self._late.overdue(self.version)
 
     def interrupt(self, group: int) -> None:
         """A generating group lost its engine. It keeps its deadline and its place."""
         self._leave_engine(group)
-        self._enqueue(group, State.WAITING)
+        self._move(group, State.WAITING)
+        self._waiting.add(self.entries[group].deadline, group)
 
     def drop(self, group: int) -> None:
         """Gives up a generating or stale group, which frees its place at once."""
-        if group in self._late:
-            self._late.remove(group)
-        else:
+        if not self._late.discard(self.entries[group].deadline, group):
             self._leave_engine(group)
         self._release_place(group)
         self._retire(group, State.DROPPED)
@@ -221,13 +208,8 @@ class Ledger:
     def lease(self, limit: int) -> list[int]:
         """Up to `limit` ready groups for the current step, earliest deadline first."""
         groups: list[int] = []
-        ready = self._queues[State.READY]
         while len(groups) < limit and self._places_taken < self._batch:
-            if self._late and self._claim(self._late[0], math.inf):
-                group = self._late.pop(0)
-            elif ready and self._claim(group := ready[min(ready)][0], min(ready)):
-                self._dequeue(State.READY, min(ready), group)
-            else:
+            if (group := self._take_ready()) is None:
                 break
             self._release_place(group)
             self._move(group, State.LEASED)
@@ -285,6 +267,16 @@ class Ledger:
         full = [self.version] if self._places_taken == self._batch else []
         return full + [deadline for deadline, free in self._free_places().items() if free <= 0]
 
+    def _take_ready(self) -> int | None:
+        if self._late and self._claim(late := self._late.longest_waiting(), math.inf):
+            self._late.discard(self.entries[late].deadline, late)
+            return late
+        for deadline in self._ready.deadlines()[:1]:
+            if (group := self._ready.first(deadline)) is not None and self._claim(group, deadline):
+                self._ready.discard(deadline, group)
+                return group
+        return None
+
     def _claim(self, group: int, deadline: float) -> bool:
         """Counts the group into the step, if it may be leased."""
         tokens = self._tokens_leased + self.entries[group].tokens
@@ -301,60 +293,67 @@ class Ledger:
     def _make_room(self, deadline: float) -> bool:
         """Whether a group with this deadline may be leased, if need be by masking a straggler."""
         full = [each for each in self._full_deadlines() if each < deadline]
-        if not full or not self._mask:
+        if not full or not self._maskable or (due := self._maskable.deadlines()[0]) > full[0]:
             return not full
-        unfinished = (State.WAITING, State.GENERATING)
-        holders = [
-            (entry.deadline, -group)
-            for group, entry in self.entries.items()
-            if entry.state in unfinished and not entry.masked and entry.deadline <= full[0]
-        ]
-        if holders:
-            straggler = -min(holders)[1]
-            self._release_place(straggler)
-            self.entries[straggler].masked = True
-        return bool(holders)
+        straggler = self._maskable.last(due)
+        self._release_place(straggler)
+        self.entries[straggler].masked = True
+        return True
 
     def _earliest_open_deadline(self) -> int:
         """A new group counts against its own deadline and every later one."""
         return max(self._full_deadlines(), default=self.version - 1) + 1
 
-    def _fit_engines(self, group: int | None) -> dict[int, tuple[float, int, int]]:
-        """Those that could run a waiting group or a new one, each with its load."""
+    def _oldest_version(self, group: int | None) -> int | None:
+        """That an engine may hold to run a waiting group, or a new one if any may be admitted."""
         if self.done:
-            oldest = self.version  # Its policy plays on, frozen.
-        elif group is not None:
-            oldest = self.entries[group].deadline - self._bound
+            return self.version  # Its policy plays on, frozen.
+        if group is not None:
+            return self.entries[group].deadline - self._bound
         # The second limit binds only while stragglers have given up their places.
-        elif self._wants_groups() and self._in_flight < (self._bound + 1) * self._batch:
-            oldest = self._earliest_open_deadline() - self._bound
-        else:
-            return {}
-        return {
-            index: (len(engine.groups) / engine.slots, -engine.version, index)
-            for index, engine in self._engines.items()
-            if len(engine.groups) < engine.slots and engine.version >= oldest
-        }
+        if self._wants_groups() and self._in_flight < (self._bound + 1) * self._batch:
+            return self._earliest_open_deadline() - self._bound
+        return None
+
+    def _choose_engine(self, group: int | None, others: Sequence["Ledger"]) -> int | None:
+        """The emptiest here that suits every policy."""
+        oldest = self._oldest_version(group)
+        engine = None if oldest is None else self._occupancy.emptiest(oldest)
+        if oldest is None or engine is None:
+            return None
+        limits = []
+        for other in others:
+            limit = other._oldest_version(group)
+            if limit is None or other._occupancy.emptiest(limit) is None:
+                return None
+            limits.append((other._occupancy, limit))
+
+        def suits(index: int) -> bool:
+            return all(occupancy.has_room(index, limit) for occupancy, limit in limits)
+
+        return engine if suits(engine) else self._occupancy.emptiest(oldest, among=suits)
 
     # Bookkeeping
 
-    def _admit(self, engine: int) -> int:
-        group, deadline = self.admitted, self._engines[engine].version + self._bound
-        self.admitted += 1
-        self.entries[group] = Entry(self._sampler.next_row(), deadline)
+    def _enter(self, group: int, entry: Entry) -> None:
+        self.entries[group] = entry
         self.counts[State.WAITING] += 1
-        self._unleased[deadline] += 1
-        return group
+        if not entry.masked:
+            self._unleased[entry.deadline] += 1
+            if self._mask:
+                self._maskable.add(entry.deadline, group)
 
     def _start(self, group: int | None, engine: int) -> Assignment:
         if group is None:
-            group = self._admit(engine)
+            group, deadline = self.admitted, self._engines[engine].version + self._bound
+            self.admitted += 1
+            self._enter(group, Entry(self._sampler.next_row(), deadline))
         else:
-            self._dequeue(State.WAITING, self.entries[group].deadline, group)
+            self._waiting.discard(self.entries[group].deadline, group)
         entry = self.entries[group]
         entry.engine = engine
         entry.attempt += 1
-        self._engines[engine].groups.add(group)
+        self._occupancy.add(engine, group)
         self._move(group, State.GENERATING)
         return Assignment(group, entry.row, engine, entry.attempt)
 
@@ -367,7 +366,7 @@ class Ledger:
         entry = self.entries[group]
         if entry.engine is None:
             raise ValueError(f"group {group} is {entry.state}, not generating")
-        self._engines[entry.engine].groups.remove(group)
+        self._occupancy.remove(entry.engine, group)
         self._recalled.discard(group)
         entry.engine = None
 
@@ -375,19 +374,10 @@ class Ledger:
         if self.entries[group].masked:
             return
         deadline = self.entries[group].deadline
+        self._maskable.discard(deadline, group)
         self._unleased[deadline] -= 1
         if not self._unleased[deadline]:
             del self._unleased[deadline]
-
-    def _enqueue(self, group: int, state: State) -> None:
-        self._move(group, state)
-        self._queues[state].setdefault(self.entries[group].deadline, deque()).append(group)
-
-    def _dequeue(self, state: State, deadline: int, group: int) -> None:
-        queues = self._queues[state]
-        queues[deadline].remove(group)
-        if not queues[deadline]:
-            del queues[deadline]
 
     def _retire(self, group: int, state: State) -> None:
         self._move(group, state)
@@ -398,8 +388,3 @@ class Ledger:
         self.counts[entry.state] -= 1
         self.counts[state] += 1
         entry.state = state
-
-
-def _excess(engine: _Engine) -> int:
-    """Its groups beyond those that it can decode at once."""
-    return len(engine.groups) - math.ceil(engine.slots / 2)

@@ -121,6 +121,44 @@ def test_an_idle_engine_takes_a_crowded_ones_surplus_nearest_its_deadline_first(
     assert [(each.group, each.engine) for each in ledger.assign()] == [(3, 1), (4, 1)]
 
 
+def test_a_group_goes_to_the_emptiest_engine_and_of_equals_to_the_newest():
+    ledger = make_ledger(batch=6, bound=1, engines=0, version=1)
+    for engine, (version, slots) in enumerate([(0, 2), (1, 2), (1, 4)]):
+        ledger.engine_joined(engine, version, slots)
+    assert [each.engine for each in ledger.assign()] == [1, 2, 0, 2, 1, 2, 0, 2]
+    for _ in range(50):
+        ledger.interrupt(2)
+        assert [(each.group, each.engine) for each in ledger.assign()] == [(2, 0)]
+    ledger.drain(2)
+    ledger.engine_left(1)
+    finish(ledger, 1, 6)
+    # Groups 0 and 4 wait for an engine of version 1.
+    assert [(each.group, each.engine) for each in ledger.assign()] == [(8, 0)]
+
+
+def test_a_group_of_two_policies_passes_over_an_engine_that_is_too_old_for_one():
+    lead, other = make_ledger(bound=0, engines=2), make_ledger(bound=0, engines=0, version=1)
+    other.engine_joined(0, 0, 100)
+    assert lead.assign([other]) == []
+    other.engine_joined(1, 1, 100)
+    assert [each.engine for each in lead.assign([other])] == [1, 1]
+
+
+def test_the_youngest_straggler_is_masked_first_and_late_groups_keep_their_order():
+    ledger = make_ledger(batch=3, bound=1, version=1, engines=0, mask=True)
+    for group, deadline in enumerate([1, 1, 1, 2, 2]):
+        ledger.restore(group, group, deadline, masked=False, whole=True)
+    finish(ledger, 3, 4)
+    assert ledger.lease(9) == [3, 4]
+    assert [ledger.entries[group].masked for group in (0, 1, 2)] == [False, True, True]
+    finish(ledger, 0)
+    ledger.lease(9)
+    ledger.commit()
+    ledger.finish(2, newest=2)
+    ledger.finish(1, newest=1)
+    assert ledger.lease(9) == [2, 1]
+
+
 class World:
     """Engines and a trainer that act in a random order, with their own record of each group."""
 

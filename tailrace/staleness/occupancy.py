@@ -1,0 +1,125 @@
+"""Which groups each engine runs, ranked so that no choice of an engine looks at them all."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_Rank = tuple[float, int, int]
+"""The lowest comes first. It ends with the engine's index."""
+
+
+@dataclass(slots=True)
+class Engine:
+    version: int
+    slots: int
+    """Half of them are decoded at once. None are left to one that is drained."""
+    seniority: int
+    groups: set[int] = field(default_factory=set)
+
+    @property
+    def excess(self) -> int:
+        """Its groups beyond those that it can decode at once."""
+        return len(self.groups) - math.ceil(self.slots / 2)
+
+
+class _Ranking:
+    """A heap, in which a rank that has changed stays until it comes to the top."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[int, _Rank] = {}
+        self._heap: list[_Rank] = []
+
+    def place(self, index: int, rank: _Rank | None) -> None:
+        if rank is None:
+            self.ranks.pop(index, None)
+        else:
+            self.ranks[index] = rank
+            heapq.heappush(self._heap, rank)
+            if len(self._heap) > 2 * len(self.ranks) + 16:
+                self._heap = list(self.ranks.values())
+                heapq.heapify(self._heap)
+
+    def first(self) -> _Rank:
+        while self.ranks.get(self._heap[0][-1]) is not self._heap[0]:
+            heapq.heappop(self._heap)
+        return self._heap[0]
+
+
+class Occupancy:
+    def __init__(self) -> None:
+        self.engines: dict[int, Engine] = {}
+        self._joins = itertools.count()
+        self._open: defaultdict[int, _Ranking] = defaultdict(_Ranking)
+        """Those with a free slot, by version."""
+        self._idle, self._crowded = _Ranking(), _Ranking()
+
+    def join(self, index: int, version: int, slots: int) -> None:
+        if index in self.engines:
+            self._close(index)
+        self.engines[index] = Engine(version, slots, next(self._joins))
+        self._rank(index)
+
+    def leave(self, index: int) -> None:
+        """It runs nothing by now."""
+        self.drain(index)
+        del self.engines[index]
+
+    def switch(self, index: int, version: int) -> None:
+        self._close(index)
+        self.engines[index].version = version
+        self._rank(index)
+
+    def drain(self, index: int) -> None:
+        self.engines[index].slots = 0
+        self._rank(index)
+
+    def add(self, index: int, group: int) -> None:
+        self.engines[index].groups.add(group)
+        self._rank(index)
+
+    def remove(self, index: int, group: int) -> None:
+        self.engines[index].groups.remove(group)
+        self._rank(index)
+
+    def has_room(self, index: int, oldest: int) -> bool:
+        engine = self.engines.get(index)
+        return engine is not None and len(engine.groups) < engine.slots and engine.version >= oldest
+
+    def emptiest(self, oldest: int, among: Callable[[int], bool] | None = None) -> int | None:
+        """Of those with a free slot and this version or a later one; of equals, the newest.
+
+        Only `among` makes it look at each.
+        """
+        rankings = (each for version, each in self._open.items() if version >= oldest)
+        if among is None:
+            ranks = [each.first() for each in rankings]
+        else:
+            ranks = [rank for each in rankings for n, rank in each.ranks.items() if among(n)]
+        return min(ranks)[-1] if ranks else None
+
+    def imbalance(self) -> tuple[Engine, Engine] | None:
+        """The most crowded engine and the newest idle one, if there are both."""
+        if not (self._crowded.ranks and self._idle.ranks):
+            return None
+        return self.engines[self._crowded.first()[-1]], self.engines[self._idle.first()[-1]]
+
+    def _rank(self, index: int) -> None:
+        engine = self.engines[index]
+        load, excess, newness = len(engine.groups), engine.excess, -engine.version
+        if load < engine.slots:
+            self._open[engine.version].place(index, (load / engine.slots, newness, index))
+        else:
+            self._close(index)
+        idle = engine.slots and not load
+        self._idle.place(index, (newness, engine.seniority, index) if idle else None)
+        self._crowded.place(index, (-excess, engine.seniority, index) if excess > 0 else None)
+
+    def _close(self, index: int) -> None:
+        version = self.engines[index].version
+        if ranking := self._open.get(version):
+            ranking.place(index, None)
+            if not ranking.ranks:
+                del self._open[version]
