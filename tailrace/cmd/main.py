@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tailrace
-from tailrace.cmd import jobs
+from tailrace.cmd import jobs, plan
 from tailrace.cmd.common import OverridesArgument, RecipeArgument, reporting
 
 app = typer.Typer(
@@ -106,6 +106,7 @@ def drain(run: RunArgument, engine: Annotated[int, typer.Argument(min=0, max=10*
         elastic.drain(run, engine)
 
 
+app.add_typer(plan.app)
 app.add_typer(jobs.app)
 
 

@@ -1,0 +1,72 @@
+"""`tailrace plan`: check the request, settle the scenario, search and report."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tailrace.cluster.simulator import report
+from tailrace.cluster.simulator.fitting import Fit, fit
+from tailrace.cluster.simulator.limits import check_options, check_size
+from tailrace.cluster.simulator.scenario import Scenario
+from tailrace.cluster.simulator.search import advise
+from tailrace.cluster.watch.terminal import say
+from tailrace.core.errors import InputError
+
+PICTURES = (".png", ".svg", ".pdf")
+_SLOW_SEQUENCES = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    gpus: int
+    run: Path | None
+    max_bound: int
+    min_ranks: int
+    seed: int
+    plot: Path | None
+    as_json: bool
+    given: dict[str, Any]
+    """Fields of `Scenario`, which replace the fitted or default ones."""
+
+
+def plan(request: Request) -> None:
+    search = {"gpus": request.gpus, "max_bound": request.max_bound, "min_ranks": request.min_ranks}
+    check_options(search | request.given)
+    if request.plot:
+        _check_plot(request.plot)
+    fitted = fit(request.run) if request.run else None
+    scenario = _settle(fitted, request.given)
+    if scenario.sequences > _SLOW_SEQUENCES:
+        print("This takes minutes; fewer --steps take less.", file=sys.stderr)
+    advice = advise(scenario, seed=request.seed, **search)
+    if request.as_json:
+        print(json.dumps(report.as_json(scenario, advice, fitted)))
+    else:
+        say(report.as_lines(scenario, advice, fitted))
+    if request.plot:
+        report.draw(advice, request.gpus, request.plot)
+        say([] if request.as_json else ["", f"The plot is in {request.plot}."])
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in PICTURES or path.is_dir():
+        raise InputError(f"--plot {path} must name a file that ends in {', '.join(PICTURES)}")
+    if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise InputError(f"--plot {path} cannot be written; name another, or use --no-plot")
+
+
+def _settle(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
+    base = fitted.scenario if fitted else Scenario()
+    scenario = replace(base, **given)
+    if given.keys() & {"median_tokens", "sigma"}:
+        scenario = replace(scenario, recorded=())
+    if scenario.recorded and scenario.max_new_tokens > base.max_new_tokens:
+        raise InputError(
+            f"the run says nothing of answers over {base.max_new_tokens:,} tokens; with a higher "
+            "--max-new-tokens, give --median-tokens and --sigma"
+        )
+    check_size(scenario)
+    return scenario
