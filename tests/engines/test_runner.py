@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
+from tailrace.engines.builtin.cache import KVCache
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler
@@ -18,10 +19,13 @@ from tailrace.engines.conformance.models import END, load_plain, perturbed, plai
 from tailrace.engines.protocol import Request
 from tests.support.plans import plan_for, spec_for
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
 
 class Loop:
-    def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,)):
-        self.runner = Runner(spec_for(plan_for(folder)))
+    def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu"):
+        plan = plan_for(folder, model__device=device, model__dtype="float32")
+        self.runner = Runner(spec_for(plan))
         self.scheduler = Scheduler(slots, prefill, stop_ids)
         self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
         self.computed = 0
@@ -44,8 +48,9 @@ class Loop:
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"])
-def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name):
-    rng, loop = random.Random(0), Loop(tiny(name), prefill=13)
+@pytest.mark.parametrize("device", DEVICES)
+def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, device):
+    rng, loop = random.Random(0), Loop(tiny(name), prefill=13, device=device)
     stem = [rng.randrange(4, 40) for _ in range(40)]
     requests = []
     for _ in range(14):
@@ -88,10 +93,11 @@ def test_a_seed_gives_the_same_answer_in_any_batch_and_seeds_differ(tiny):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_after_a_switch_only_running_requests_may_use_old_keys(tiny, tmp_path, recompute):
+@pytest.mark.parametrize("device", DEVICES)
+def test_after_a_switch_only_running_requests_may_use_old_keys(tiny, tmp_path, recompute, device):
     old = load_plain(tiny())
     new, prompt = perturbed(old, 1), list(range(4, 34))
-    loop = Loop(tiny(), stop_ids=())
+    loop = Loop(tiny(), stop_ids=(), device=device)
     loop.scheduler.submit(0, Request(prompt, 8, Sampling(), 0))
     loop.run(3)
     loop.switch(new, tmp_path / "w", recompute)
@@ -119,6 +125,30 @@ def test_weights_that_arrived_damaged_are_never_served(tiny, tmp_path):
     assert loop.logprobs[0] == pytest.approx(
         plain_logprobs(plain, [1, 5], loop.tokens[0]), abs=1e-4
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_the_kernels_attend_to_each_tokens_own_history(window, dtype, tolerance):
+    from tailrace.engines.builtin.kernels import KernelAttention
+
+    torch.manual_seed(0)
+    places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
+    shapes = (6, 24), (2, 24), (2, 40)
+    query, key, value = (torch.randn(1, h, 5, size, dtype=dtype).cuda() for h, size in shapes)
+    cache = KVCache({0: (key[0, :, 0], value[0, :, 0])}, slots=3, length=2000)
+    keys, values = (each.normal_().clone() for each in cache.layers[0])
+    attention = KernelAttention(cache, *torch.tensor(places).T.contiguous().cuda())
+    output = attention(0, query, key, value, 0.3, window)[0]
+    for n, (slot, position) in enumerate(places[:-1]):
+        keys[slot, :, position], values[slot, :, position] = key[0, :, n], value[0, :, n]
+        seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+        k, v = (each[slot, :, seen].float().repeat_interleave(3, 0) for each in (keys, values))
+        odds = (0.3 * (k * query[0, :, n, None]).sum(-1, keepdim=True)).softmax(1)
+        torch.testing.assert_close(output[n].float(), (odds * v).sum(1), atol=tolerance, rtol=0)
+    assert not output[-1].any()
+    assert all(map(torch.equal, (keys, values), cache.layers[0]))
 
 
 @pytest.mark.parametrize(

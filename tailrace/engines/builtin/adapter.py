@@ -16,9 +16,27 @@ from tailrace.engines.builtin.process import run_engine
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request
 
 
+class _Stream:
+    """A request's chunks. Tokens join one that is still unread, so a slow reader catches up."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Chunk | TailraceError] = asyncio.Queue()
+        self._newest: Chunk | None = None
+        self.put, self.get = self._queue.put_nowait, self._queue.get
+
+    def add(self, event: m.Event, version: int) -> None:
+        chunk = self._newest
+        if chunk is None or self._queue.empty() or event.end or chunk.version != version:
+            chunk = self._newest = Chunk([], [], version, event.end)
+            self.put(chunk)
+        if event.token is not None:
+            chunk.tokens.append(event.token)
+            chunk.logprobs.append(event.logprob)
+
+
 class BuiltinEngine(Engine):
     abilities = Abilities(
-        on_update=("keep", "recompute"), broadcast="flat", adapters=("collective", "file")
+        on_update=("keep", "recompute"), broadcast="flat", adapters=("collective", "shared", "file")
     )
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -32,7 +50,7 @@ class BuiltinEngine(Engine):
         theirs.close()
         self._numbers = itertools.count()
         self._unsent: dict[int, Request] = {}
-        self._streams: dict[int, asyncio.Queue[Chunk | TailraceError]] = {}
+        self._streams: dict[int, _Stream] = {}
         self._answers: dict[str, asyncio.Future[TailraceError | None]] = {}
         self._health = Health()
         self._failure: TailraceError | None = None
@@ -47,7 +65,7 @@ class BuiltinEngine(Engine):
             raise self._failure
         request.check(self._spec.model.context)
         number = next(self._numbers)
-        stream = self._streams[number] = asyncio.Queue()
+        stream = self._streams[number] = _Stream()
         if not self._unsent:
             # A group's requests go as one message, so that they start in one step and share a row.
             asyncio.get_running_loop().call_soon(self._submit)
@@ -116,7 +134,7 @@ class BuiltinEngine(Engine):
             failure = ended(status, f"its engine {describe_exit(status)}")
         self._failure = failure
         for stream in self._streams.values():
-            stream.put_nowait(failure)
+            stream.put(failure)
         for answer in self._answers.values():
             answer.set_result(failure)
         return failure
@@ -130,7 +148,4 @@ class BuiltinEngine(Engine):
         assert reply.health.version is not None
         for event in reply.events:
             if stream := self._streams.get(event.request):
-                tokens, logprobs = (
-                    ([], []) if event.token is None else ([event.token], [event.logprob])
-                )
-                stream.put_nowait(Chunk(tokens, logprobs, reply.health.version, event.end))
+                stream.add(event, reply.health.version)

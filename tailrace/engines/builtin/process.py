@@ -37,7 +37,7 @@ class _Loop:
     def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
         self._spec, self._pipe = spec, pipe
         self._runner = Runner(spec)
-        slots = self._runner.cache.slots
+        slots = self._runner.slots
         self._scheduler = Scheduler(slots, spec.engine.prefill_tokens, spec.model.stop_ids)
         self._steps, self._paused_s = 0, 0.0
 

@@ -8,7 +8,9 @@ from tailrace.core.errors import InputError, RunError
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
-from tailrace.engines.builtin.cache import CachedAttention, KVCache
+from tailrace.engines.builtin.attention import CachedAttention
+from tailrace.engines.builtin.cache import KVCache, Shapes
+from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.linear import speed_up_linear_layers
 from tailrace.engines.builtin.sampling import Draw, draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
@@ -33,9 +35,8 @@ class Runner:
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
-        self.cache = KVCache(2, 16)
-        self._decoder.verify(self._probe)
-        self.cache = KVCache(self._slots_that_fit(spec), spec.model.longest)
+        self._graphs: Graphs | None = None
+        self._decoder.verify(lambda sequences: self._probe(spec, sequences))
 
     def run(self, step: Step) -> list[Draw]:
         """A token for each member of each sampled row."""
@@ -69,14 +70,43 @@ class Runner:
 
     @torch.inference_mode()
     def _forward(self, step: Step) -> Tensor:
-        self.cache.reserve(max(step.positions) + 1)
-        tokens, positions = torch.tensor([step.tokens, step.positions], device=self._device)
-        attention = CachedAttention(self.cache, step, self._device)
-        hidden = self._decoder.hidden(tokens, positions, attention)
-        return self._decoder.logits(hidden[step.sampled_at])
+        if self.cache.reserve(max(step.positions) + 1):
+            self._record_graphs()
+        self.cache.copy(step.copies)
+        sampled_at = torch.tensor(step.sampled_at, dtype=torch.long, device=self._device)
+        if self._graphs and self._graphs.serves(step):
+            hidden = self._graphs.hidden(step, self._serving.data.data_ptr())
+        else:
+            tokens, positions = torch.tensor([step.tokens, step.positions], device=self._device)
+            attention = CachedAttention(self.cache, step, self._device)
+            hidden = self._decoder.hidden(tokens, positions, attention)
+        return self._decoder.logits(hidden[sampled_at])
 
-    def _probe(self, sequences: list[list[int]]) -> Tensor:
-        """Prefills all but each sequence's last token, then decodes that one."""
+    def _record_graphs(self) -> None:
+        if self._device.type == "cuda":
+            self._graphs = Graphs(self._decoder, self.cache)
+            for weights in (self._spare, self._serving):
+                self._point_model_at(weights)
+                self._graphs.record(weights.data.data_ptr())
+
+    def _shapes(self) -> Shapes:
+        shapes = {}
+
+        def note(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+            shapes[layer] = key[0, :, 0], value[0, :, 0]
+            return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
+
+        zero = torch.zeros(1, dtype=torch.long, device=self._device)
+        self._decoder.hidden(zero, zero, note)  # type: ignore[arg-type]
+        return shapes
+
+    @torch.inference_mode()
+    def _probe(self, spec: EngineSpec, sequences: list[list[int]]) -> Tensor:
+        """Makes the cache, prefills all but each sequence's last token, then decodes that one."""
+        shapes = self._shapes()
+        self.slots = self._slots_that_fit(spec, shapes)
+        self.cache = KVCache(shapes, max(self.slots, len(sequences)), spec.model.longest)
+        self._record_graphs()
         scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=())
         for number, ids in enumerate(sequences):
             scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
@@ -85,14 +115,16 @@ class Runner:
         scheduler.advance(step, [(ids[-1], 0.0) for ids in sequences])
         return self._forward(scheduler.schedule())
 
-    def _slots_that_fit(self, spec: EngineSpec) -> int:
+    def _slots_that_fit(self, spec: EngineSpec, shapes: Shapes) -> int:
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
             memory = psutil.virtual_memory().total
         weights = sum(each.nbytes for each in self._decoder.model.parameters())
         memory -= weights + self._spare.data.nbytes + spec.reserved_bytes
-        per_slot = self.cache.bytes_per_token() * spec.model.longest
+        per_slot = (
+            sum(each.nbytes for pair in shapes.values() for each in pair) * spec.model.longest
+        )
         slots = int(memory * CACHE_SHARE_OF_MEMORY) // per_slot
         if slots <= 0:
             raise InputError(

@@ -1,0 +1,152 @@
+# mypy: disable-error-code="import-not-found, import-untyped, untyped-decorator"
+"""Attention over the KV cache on a GPU, as Triton kernels that a CUDA graph can hold.
+
+Each token says where it stands: a slot and a position. Both are read on the device, so one launch
+serves any mix of sequences, and reads only what each has cached. Slot -1 is padding.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.engines.builtin.cache import KVCache
+
+PROGRAMS = 1024
+"""With fewer tokens and heads than this, each history is split, so that the GPU is still full."""
+MAX_SPLITS = 16
+
+
+class KernelAttention:
+    def __init__(self, cache: KVCache, slots: Tensor, positions: Tensor) -> None:
+        self._cache, self._places = cache, (slots, positions)
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        keys, values = self._cache.layers[layer]
+        _, heads, length, key_size = keys.shape
+        _, query_heads, tokens, _ = query.shape
+        size, group = values.shape[-1], query_heads // heads
+        query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
+        sizes = key_size, size, _width(key_size), _width(size)
+        _store[tokens, heads](key, value, keys, values, *self._places, length, *sizes)
+
+        splits = max(1, min(MAX_SPLITS, PROGRAMS // (tokens * heads)))
+        parts = query.new_empty((tokens, query_heads, splits, size), dtype=torch.float32)
+        weights = parts.new_empty(parts.shape[:-1])
+        block = max(16, min(64, (16 << 10) // (max(sizes) * keys.itemsize)))
+        inputs = query, keys, values, *self._places, length, window or length, scale
+        _attend[tokens, heads, splits](*inputs, parts, weights, *sizes, group, _width(group), block)
+        output = value.new_empty((1, tokens, query_heads, size))
+        _join[tokens * query_heads,](parts, weights, output, splits, size, sizes[3], MAX_SPLITS)
+        return output
+
+
+def _width(size: int) -> int:
+    """A kernel's tiles are powers of two, and its matrix products take 16 at least."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@triton.jit(do_not_specialize=["length"])
+def _store(
+    key: tl.tensor,
+    value: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    length: tl.tensor,
+    key_size: tl.constexpr,
+    size: tl.constexpr,
+    key_width: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    slot = tl.load(slots + token)
+    source = token * heads + head
+    target = (slot * heads + head) * length + tl.load(positions + token)
+    k, v = tl.arange(0, key_width), tl.arange(0, width)
+    in_key, in_value = (k < key_size) & (slot >= 0), (v < size) & (slot >= 0)
+    tl.store(keys + target * key_size + k, tl.load(key + source * key_size + k, in_key), in_key)
+    tl.store(values + target * size + v, tl.load(value + source * size + v, in_value), in_value)
+
+
+@triton.jit(do_not_specialize=["length", "window"])
+def _attend(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    length: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    parts: tl.tensor,
+    weights: tl.tensor,
+    key_size: tl.constexpr,
+    size: tl.constexpr,
+    key_width: tl.constexpr,
+    width: tl.constexpr,
+    group: tl.constexpr,
+    group_width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """The query heads of one key head, over one split of one token's history.
+
+    It leaves their outputs, and as a weight the logarithm of each softmax's denominator.
+    """
+    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    slot = tl.load(slots + token)
+    end = tl.where(slot >= 0, tl.load(positions + token) + 1, 0).to(tl.int32)
+    first = tl.maximum(end - window, 0)
+    share = tl.cdiv(tl.cdiv(end - first, splits), block) * block
+    start = first + split * share
+    stop = tl.minimum(start + share, end)
+
+    g, k, v = tl.arange(0, group_width), tl.arange(0, key_width)[None], tl.arange(0, width)[None]
+    rows, real = (token * heads + head) * group + g, g < group
+    asked = tl.load(query + rows[:, None] * key_size + k, real[:, None] & (k < key_size), 0.0)
+    history = (slot * heads + head) * length
+    keys, values = keys + history * key_size, values + history * size
+    top = tl.full([group_width], -1e30, tl.float32)
+    total = tl.zeros([group_width], tl.float32)
+    output = tl.zeros([group_width, width], tl.float32)
+    for at in range(start, stop, block):
+        n = at + tl.arange(0, block)
+        seen = (n < stop)[:, None]
+        key = tl.load(keys + n[:, None] * key_size + k, seen & (k < key_size), 0.0)
+        value = tl.load(values + n[:, None] * size + v, seen & (v < size), 0.0)
+        scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * scale
+        scores = tl.where((n < stop)[None, :], scores, -1e30)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        odds, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        total = total * decay + tl.sum(odds, 1)
+        more = tl.dot(odds.to(value.dtype), value, input_precision="ieee")
+        output = output * decay[:, None] + more
+        top = new_top
+    total = tl.maximum(total, 1.0)  # Only that of an empty split is less.
+    places = rows * splits + split
+    tl.store(
+        parts + places[:, None] * size + v, output / total[:, None], real[:, None] & (v < size)
+    )
+    tl.store(weights + places, top + tl.log(total), real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(
+    parts: tl.tensor,
+    weights: tl.tensor,
+    output: tl.tensor,
+    splits: tl.tensor,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    most: tl.constexpr,
+) -> None:
+    row, s, v = tl.program_id(0), tl.arange(0, most), tl.arange(0, width)
+    places, real = row * splits + s, s < splits
+    weight = tl.load(weights + places, real, -1e30)
+    odds = tl.exp(weight - tl.max(weight, 0))
+    each = tl.load(parts + places[:, None] * size + v[None], real[:, None] & (v < size)[None], 0.0)
+    tl.store(output + row * size + v, tl.sum(each * odds[:, None], 0) / tl.sum(odds, 0), v < size)
