@@ -95,14 +95,27 @@ def choose_transport(
         able = (transport in each.abilities.adapters and not each.url for each in engines)
         return recipe.lora.rank > 0 and all(able)
 
-    transport, obstacle = recipe.weights.transport, _broadcast_obstacle(engines, gpus)
-    if transport == "collective" and obstacle:
-        raise InputError(f'weights.transport="collective" {obstacle}; set it to "file"')
+    transport = recipe.weights.transport
+    obstacles: dict[Transport | None, str | None] = {
+        "collective": _broadcast_obstacle(engines, gpus),
+        "shared": _sharing_obstacle(recipe, engines, gpus),
+    }
+    if obstacle := obstacles.get(transport):
+        raise InputError(f'weights.transport="{transport}" {obstacle}; unset it')
     if transport is None:
-        smaller = takes_adapter("file") and not takes_adapter("collective")
         # A running server is probably on the one GPU, although it may be on another that is hidden.
-        transport = "file" if obstacle or smaller or gpus == 1 else "collective"
+        fast: Transport = "shared" if gpus == 1 else "collective"
+        smaller = takes_adapter("file") and not takes_adapter(fast)
+        crowded = fast == "shared" and recipe.train.offload_optimizer
+        transport = "file" if obstacles[fast] or smaller or crowded else fast
     return transport, takes_adapter(transport)
+
+
+def _sharing_obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+    if gpus > 1 or recipe.cluster.launcher != "local":
+        return "needs the trainer and the engines on one device, under the local launcher"
+    unable = (each.kind for each in engines if each.abilities.broadcast != "flat")
+    return next((f"is not offered by engine.kind={kind}" for kind in unable), None)
 
 
 def _broadcast_obstacle(engines: Sequence[EnginePlan], gpus: int) -> str | None:

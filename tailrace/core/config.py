@@ -29,7 +29,7 @@ from tailrace.core.methods import AlgorithmConfig, ReplayConfig, SamplingConfig
 
 VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
-Transport = Literal["collective", "file"]
+Transport = Literal["collective", "shared", "file"]
 OnUpdate = Literal["keep", "recompute"]
 Precision = Literal["float32", "bfloat16"]
 

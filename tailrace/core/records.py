@@ -272,6 +272,16 @@ class BroadcastSource(Struct, frozen=True, tag="collective"):
     """For vLLM, whose NCCL group meets without a store."""
 
 
+class SharedSource(Struct, frozen=True, tag="shared"):
+    """The trainer's staging buffer itself, and a socket to call once it has been copied."""
+
+    path: str
+    done: str
+
+
+Source = FileSource | BroadcastSource | SharedSource
+
+
 class Probe(Struct, frozen=True):
     """What a version should answer: the likeliest next tokens, with log-probabilities."""
 
@@ -285,6 +295,6 @@ class WeightUpdate(Struct, frozen=True):
     version: int
     layout: WeightLayout
     checksum: int
-    source: FileSource | BroadcastSource
+    source: Source
     probe: Probe | None = None
     """For an engine that cannot compare the checksum."""

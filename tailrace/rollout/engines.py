@@ -42,7 +42,8 @@ async def start_engines(launch: Launch, index: int, engines: dict[str, Engine]) 
 def engine_spec(launch: Launch, index: int) -> EngineSpec:
     plan, placement = launch.plan, launch.plan.placement
     shared = any(each in placement.engines[index] for each in placement.trainers)
-    others = plan.memory.trainer + plan.memory.beside_trainer
+    staging = plan.memory.weights * (placement.transport == "shared" and not plan.sends_adapter)
+    others = plan.memory.trainer + plan.memory.beside_trainer + staging
     return EngineSpec(
         index=index,
         engine=plan.engines[index],

@@ -42,7 +42,7 @@ class Player:
         program = load_program(recipe.agent)
         self._chat = Chat(self._tokenizer, recipe.agent, program.tools.schemas if program else [])
         self._others = [(each, _chat_of(each)) for each in plan.others]
-        self.agent = program and Agent(program, recipe.agent)
+        self.agent = Agent(program, recipe.agent) if program else None
         self._tokenizers = {POLICY: self._tokenizer} | {
             p.policy: c.tokenizer for p, c in self._others
         }

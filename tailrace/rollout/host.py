@@ -37,8 +37,9 @@ class Host:
         plan = self._plan = launch.plan
         self.link, self._player, self._engine = link, player, engines[plan.policy]
         self._settings = plan.engines[index]
-        self._download = Download(link, Path(launch.scratch, "weights")) if launch.guest else None
-        broadcast = plan.placement.transport == "collective"
+        folder = Path(launch.scratch, "weights")
+        self._download = Download(link.send, folder) if launch.guest else None
+        broadcast = plan.placement.transport != "file"
         self._wire = self._settings.abilities.broadcast if broadcast else None
         self._evaluations = {e.name: Evaluation(plan, e, player, engines) for e in plan.evals}
         self._reported_eval_tokens = 0

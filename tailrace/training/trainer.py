@@ -14,7 +14,8 @@ from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
-from tailrace.dataflow.weights.flat import FlatWeights, create_shared_memory, layout_of
+from tailrace.dataflow.weights.flat import layout_of
+from tailrace.dataflow.weights.staging import create_staging
 from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
@@ -56,8 +57,8 @@ class _Trainer:
         )
         if self._link:
             layout = layout_of(self._network.tensors(not plan.sends_adapter), plan.model.dtype)
-            self._staging_path = create_shared_memory(layout)
-            self._staging = FlatWeights.shared(layout, self._staging_path)
+            device = team.device if plan.placement.transport == "shared" else torch.device("cpu")
+            self._staging_path, self._staging = create_staging(layout, device)
 
     def run(self) -> None:
         self._export_if_due()
@@ -118,6 +119,7 @@ class _Trainer:
         # Always, since a server may join at any version.
         probe = self._network.probe() if plan.recipe.weights.verify and needed else None
         if self._link:
+            self._staging.wait()
             self._link.send(m.Staged(version, self._staging_path, self._staging.layout, probe))
 
     def _send(self, message: m.Message) -> None:

@@ -29,7 +29,8 @@ def on_gpus(model, gpus, **overrides):
 @pytest.mark.parametrize(
     ("gpus", "overrides", "trainers", "engines", "transport"),
     [
-        (1, {}, [0], [[0]], "file"),
+        (1, {}, [0], [[0]], "shared"),
+        (1, {"train__offload_optimizer": True}, [0], [[0]], "file"),
         (4, {"engine__count": 2}, [0], [[1], [2]], "collective"),
         (1, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "file"),
         (2, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "collective"),
@@ -58,6 +59,8 @@ def test_roles_are_placed_on_the_gpus(tiny, gpus, overrides, trainers, engines, 
     ("gpus", "overrides", "message"),
     [
         (1, {"weights__transport": "collective"}, "needs two GPUs"),
+        (2, {"weights__transport": "shared"}, "on one device"),
+        (1, {"weights__transport": "shared", "engine__kind": "vllm"}, "is not offered"),
         (2, {"engine__count": 2}, "needs 3 GPUs and has 2"),
         (1, {"train__ranks": 2}, "needs 3 GPUs and has 1"),
         (2, {"train": {"ranks": 4, "shard_size": 3}}, "shard_size must divide"),

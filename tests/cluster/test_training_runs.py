@@ -207,5 +207,7 @@ def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance):
         "run.export_every=1",
         "run.record_samples=true",
     )
-    assert job.lines("metrics")[-1]["reward_mean"] > 0.6
+    last = job.lines("metrics")[-1]
+    assert last["reward_mean"] > 0.6
+    assert last["weights_transport"] == "shared"
     assert_logprobs_match_the_exports(job, tolerance=tolerance)

@@ -15,7 +15,7 @@ from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.dataflow.weights.naming import announced_buckets, as_in_checkpoint
 
 
-def _file(folder: str | Path, layout: WeightLayout) -> Path:
+def weights_file(folder: str | Path, layout: WeightLayout) -> Path:
     is_adapter = all(".lora_" in each.name for each in layout.tensors)
     return Path(folder, "adapter_model.safetensors" if is_adapter else "model.safetensors")
 
@@ -27,7 +27,7 @@ def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> Non
         shutil.rmtree(folder, ignore_errors=True)
         partial.mkdir(parents=True, exist_ok=True)
         tensors = as_in_checkpoint(weights.tensors)
-        save_file(tensors, _file(partial, weights.layout), {"format": "pt"})
+        save_file(tensors, weights_file(partial, weights.layout), {"format": "pt"})
         if config is not None:
             config.save_pretrained(str(partial))
         partial.rename(folder)
@@ -37,7 +37,7 @@ def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> Non
 
 def read_weights(folder: str, into: FlatWeights) -> None:
     try:
-        with safe_open(_file(folder, into.layout), framework="pt") as file:
+        with safe_open(weights_file(folder, into.layout), framework="pt") as file:
             for name, view in as_in_checkpoint(into.tensors).items():
                 view.copy_(file.get_tensor(name))
     except (OSError, SafetensorError) as error:
@@ -47,7 +47,7 @@ def read_weights(folder: str, into: FlatWeights) -> None:
 def check_weights(folder: str, layout: WeightLayout) -> None:
     """Raises unless the folder has every tensor. Servers pass over a missing one, or die of it."""
     try:
-        with safe_open(_file(folder, layout), framework="pt") as file:
+        with safe_open(weights_file(folder, layout), framework="pt") as file:
             found = set(file.keys())
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot read {folder}: {describe(error)}") from error

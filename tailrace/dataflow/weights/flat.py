@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import os
 import zlib
 from collections.abc import Mapping
 
@@ -46,6 +45,11 @@ def _offsets(layout: WeightLayout) -> tuple[list[int], int]:
     return starts, blocks * _CHECKSUM_BLOCK_BYTES
 
 
+def size_of(layout: WeightLayout) -> int:
+    """In bytes."""
+    return _offsets(layout)[1]
+
+
 class FlatWeights:
     """`tensors` are views of `data`, a vector of bytes whose gaps stay zero."""
 
@@ -59,7 +63,7 @@ class FlatWeights:
 
     @classmethod
     def allocate(cls, layout: WeightLayout, device: torch.device) -> "FlatWeights":
-        size = _offsets(layout)[1]
+        size = size_of(layout)
         if device.type != "cpu":
             return cls(layout, torch.zeros(size, dtype=torch.uint8, device=device))
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -68,16 +72,15 @@ class FlatWeights:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return cls(layout, torch.frombuffer(memory, dtype=torch.uint8))
 
-    @classmethod
-    def shared(cls, layout: WeightLayout, path: str) -> "FlatWeights":
-        """Maps the memory that `create_shared_memory` made."""
-        size = _offsets(layout)[1]
-        return cls(layout, torch.from_file(path, shared=True, size=size, dtype=torch.uint8))
-
     @torch.no_grad()
     def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for name, view in self.tensors.items():
             view.copy_(tensors[name])
+
+    def wait(self) -> None:
+        """Until this thread's copies on the device are done, which other processes cannot tell."""
+        if self.data.is_cuda:
+            torch.cuda.current_stream(self.data.device).synchronize()
 
     def buckets(self) -> tuple[torch.Tensor, ...]:
         return torch.split(self.data, BUCKET_BYTES)
@@ -86,14 +89,3 @@ class FlatWeights:
         """A CRC of the sums of 8 KiB blocks: as fast as memory, and computed where the data is."""
         sums = self.data.view(torch.int64).view(-1, _CHECKSUM_BLOCK_BYTES // 8).sum(dim=1)
         return zlib.crc32(sums.cpu().numpy().tobytes())
-
-
-def create_shared_memory(layout: WeightLayout) -> str:
-    """A path at which the user's other processes can map new memory for these weights.
-
-    The memory has no name in any file system, so it goes with the last process that uses it and
-    is not limited by a container's small /dev/shm.
-    """
-    descriptor = os.memfd_create("tailrace-staging")
-    os.ftruncate(descriptor, _offsets(layout)[1])
-    return f"/proc/{os.getpid()}/fd/{descriptor}"

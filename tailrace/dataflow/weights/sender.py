@@ -1,17 +1,23 @@
 """The sender's process: it moves staged weights to the engines while the trainer goes on."""
 
+import contextlib
 import shutil
+from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
 from tailrace.core.plan import Launch
-from tailrace.core.records import BroadcastSource, FileSource, WeightUpdate, Wire
+from tailrace.core.records import FileSource, Source, WeightUpdate, Wire
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, peer_of
 from tailrace.dataflow.weights.collective import Broadcaster
-from tailrace.dataflow.weights.files import write_weights
+from tailrace.dataflow.weights.delta import delta_name, make_delta
+from tailrace.dataflow.weights.files import weights_file, write_weights
 from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.shared import Lender
+from tailrace.dataflow.weights.staging import map_staging
 from tailrace.models.description import load_config
 from tailrace.models.lora import adapter_config
 
@@ -24,8 +30,10 @@ def run_sender(launch: Launch, index: int) -> None:
 class _Sender:
     def __init__(self, launch: Launch, link: Link) -> None:
         plan = self._plan = launch.plan
-        self._link, self._run_dir, self._host = link, RunDir(launch.run_dir), launch.host
-        self._broadcasters: dict[frozenset[tuple[int, str]], Broadcaster] = {}
+        self._launch, self._link, self._run_dir = launch, link, RunDir(launch.run_dir)
+        self._device = torch.device(plan.placement.trainers[0])
+        self._groups: dict[frozenset[tuple[int, str]], Broadcaster | Lender] = {}
+        self._written: int | None = None
         if plan.lora and plan.sends_adapter:
             self._config = adapter_config(plan.lora, plan.model.folder)
         else:
@@ -38,46 +46,61 @@ class _Sender:
         while True:
             order = self._link.receive()
             assert isinstance(order, m.Send)
-            weights = weights or FlatWeights.shared(order.staged.layout, order.staged.path)
+            weights = weights or map_staging(order.staged.layout, order.staged.path, self._device)
             if order.wire:
-                self._broadcast(order, order.wire, weights)
+                # A failure ends this process, which closes the group for all that wait in it.
+                group = self._group(order, order.wire)
+                self._offer(order.staged, weights, group.sources)
+                group.send(weights)
             else:
-                self._write(order, weights)
+                source = FileSource(str(self._write(order, weights)))
+                self._offer(order.staged, weights, dict.fromkeys(order.engines, source))
             self._link.send(m.Sent())
 
-    def _broadcast(self, order: m.Send, wire: Wire, weights: FlatWeights) -> None:
-        """A failure ends this process, which closes the group for all that wait in it."""
+    def _group(self, order: m.Send, wire: Wire) -> Broadcaster | Lender:
         members = frozenset(zip(order.engines, order.lives, strict=True))
-        if members not in self._broadcasters:
+        if members not in self._groups:
             # An engine is in one group at a time.
-            self._broadcasters = {
+            self._groups = {
                 key: each
-                for key, each in self._broadcasters.items()
+                for key, each in self._groups.items()
                 if not each.sources.keys() & order.engines.keys()
             }
-            device = torch.device(self._plan.placement.trainers[0])
-            timeout_s = self._plan.recipe.weights.timeout_s
-            self._broadcasters[members] = Broadcaster(
-                wire, order.engines, device, timeout_s, self._host
+            launch, timeout_s = self._launch, self._plan.recipe.weights.timeout_s
+            self._groups[members] = (
+                Lender(order.engines, order.staged.path, launch.scratch, timeout_s)
+                if self._plan.placement.transport == "shared"
+                else Broadcaster(wire, order.engines, self._device, timeout_s, launch.host)
             )
-        broadcaster = self._broadcasters[members]
-        self._offer(order.staged, weights, {**broadcaster.sources})
-        broadcaster.send(weights)
+        return self._groups[members]
 
-    def _write(self, order: m.Send, weights: FlatWeights) -> None:
-        folder = self._run_dir.weights / f"version-{order.staged.version}"
-        if not folder.exists():
-            # No engine will read an older one again, or this would not have been sent.
-            shutil.rmtree(self._run_dir.weights, ignore_errors=True)
-            write_weights(weights, folder, self._config)
-        self._offer(order.staged, weights, dict.fromkeys(order.engines, FileSource(str(folder))))
+    def _write(self, order: m.Send, weights: FlatWeights) -> Path:
+        version, folder = order.staged.version, self._folder(order.staged.version)
+        if folder.exists():
+            return folder
+        # Only an engine that came later can be on another host, and read over the bus.
+        base = self._written if max(order.engines) >= len(self._plan.engines) else None
+        self._remove_all_but(base)
+        write_weights(weights, folder, self._config)
+        if base is not None:
+            old, new = (weights_file(self._folder(n), weights.layout) for n in (base, version))
+            with contextlib.suppress(OSError):  # Then they read the whole.
+                if delta := make_delta(old, new):
+                    (folder / delta_name(new.name, base)).write_bytes(delta)
+            self._remove_all_but(version)
+        self._written = version
+        return folder
 
-    def _offer(
-        self,
-        staged: m.Staged,
-        weights: FlatWeights,
-        sources: dict[int, FileSource | BroadcastSource],
-    ) -> None:
+    def _folder(self, version: int) -> Path:
+        return self._run_dir.weights / f"version-{version}"
+
+    def _remove_all_but(self, version: int | None) -> None:
+        """No engine will read an older one again, or this would not have been sent."""
+        for folder in self._run_dir.weights.glob("*"):
+            if version is None or folder != self._folder(version):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _offer(self, staged: m.Staged, weights: FlatWeights, sources: Mapping[int, Source]) -> None:
         checksum = weights.checksum()
         for engine, source in sources.items():
             update = WeightUpdate(staged.version, staged.layout, checksum, source, staged.probe)
