@@ -1,12 +1,16 @@
-"""Timing a whole command."""
+"""Running and timing a whole command."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import time
 
 import psutil
+import yaml
+
+from tailrace.cluster.watch.trace import MAX_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
 MEMORY_EVERY_S = 1.0
@@ -28,3 +32,18 @@ def measure(command, log):
     if process.returncode:
         sys.exit(f"{command[:3]} failed:\n{log.read_text()[-3000:]}")
     return {"seconds": round(time.monotonic() - began, 1), "memory_gb": round(peak / 1e9, 2)}
+
+
+def train(recipe, folder, *overrides):
+    """Runs a recipe, given as a dict, in `folder / "run"`. Returns the lines of its metrics."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, run_dir = folder / "recipe.yaml", folder / "run"
+    path.write_text(yaml.safe_dump(recipe))
+    measure([*TAILRACE, "train", path, f"run.dir={run_dir}", *overrides], folder / "log")
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def update_seconds(run_dir):
+    """Of each version: from the optimizer's step until the last engine says that it serves it."""
+    spans = recent_spans(run_dir / "trace.json", MAX_BYTES)
+    return [each.end - each.start for each in spans if each.role == "sender"]
