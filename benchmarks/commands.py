@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import yaml
@@ -40,6 +42,10 @@ def train(recipe, folder, *overrides):
     path, run_dir = folder / "recipe.yaml", folder / "run"
     path.write_text(yaml.safe_dump(recipe))
     measure([*TAILRACE, "train", path, f"run.dir={run_dir}", *overrides], folder / "log")
+    return metrics_of(run_dir)
+
+
+def metrics_of(run_dir):
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -47,3 +53,11 @@ def update_seconds(run_dir):
     """Of each version: from the optimizer's step until the last engine says that it serves it."""
     spans = recent_spans(run_dir / "trace.json", MAX_BYTES)
     return [each.end - each.start for each in spans if each.role == "sender"]
+
+
+def apart(function, *arguments):
+    """In a process of its own, which leaves no thread or memory behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        result = pool.submit(function, *arguments).result()
+    print(f"{function.__name__}: {result}", flush=True)
+    return result

@@ -6,6 +6,7 @@ import tempfile
 import time
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from tailrace.cluster.planning import make_plan
 from tailrace.core.plan import Launch, PlanRequest
@@ -19,6 +20,10 @@ from tailrace.rollout.engines import engine_spec
 def plan_of(recipe, **overrides):
     loaded = load_recipe(recipe, {key.replace("__", "."): v for key, v in overrides.items()})
     return make_plan(PlanRequest(loaded, loaded.model.name, thorough=False))
+
+
+def load_model(plan):
+    return AutoModelForCausalLM.from_pretrained(plan.model.folder, dtype=plan.model.dtype)
 
 
 @contextlib.asynccontextmanager

@@ -6,19 +6,16 @@ on the CPU, which only checks this script. The last line of output is one JSON o
 
 import asyncio
 import json
-import multiprocessing
 import random
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from benchmarks import parts
-from benchmarks.commands import train, update_seconds
+from benchmarks.commands import apart, train, update_seconds
 from benchmarks.report import parser_of, report
 from benchmarks.rewards import lottery
 from tailrace.core.records import (
@@ -83,7 +80,7 @@ def prompts_of(groups, seed):
 
 def measure_engine(recipe):
     plan = parts.plan_of(recipe, rollout__max_new_tokens=4 * ANSWER if ON_GPU else ANSWER)
-    model = AutoModelForCausalLM.from_pretrained(plan.model.folder)
+    model = parts.load_model(plan)
     tensors = dict(model.named_parameters())
     weights = FlatWeights.allocate(layout_of(tensors, plan.model.dtype), torch.device("cpu"))
     weights.fill(tensors)
@@ -115,7 +112,7 @@ def measure_engine(recipe):
 
 def measure_generate(recipe):
     plan = parts.plan_of(recipe)
-    model = AutoModelForCausalLM.from_pretrained(plan.model.folder).to(DEVICE)
+    model = parts.load_model(plan).to(DEVICE)
     torch.backends.cuda.enable_cudnn_sdp(False)  # As in the engine: it plans anew for each length.
 
     def rate(groups, seed, limit=ANSWER):
@@ -174,14 +171,6 @@ def measure_loop(recipe, folder, transport):
         "first_step_s": lines[0]["elapsed_s"],
         "logprob_gap": round(max(line["logprob_gap"] for line in lines), 4),
     }
-
-
-def apart(function, *arguments):
-    """In a process of its own, so that the device is free afterwards."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = pool.submit(function, *arguments).result()
-    print(f"{function.__name__}: {result}", flush=True)
-    return result
 
 
 def main():

@@ -4,10 +4,8 @@ Each command loads the model, trains and saves it. Neither evaluates: the saved 
 afterwards by plain `transformers`. The last line of output is one JSON object.
 """
 
-import argparse
 import json
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean, median
@@ -15,15 +13,15 @@ from statistics import fmean, median
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from benchmarks.commands import measure
+from benchmarks.commands import TAILRACE, measure, metrics_of
+from benchmarks.report import parser_of, report
 from tailrace import Sample
 from tailrace.core.recipe import load_recipe
 from tailrace.models.hub import find_weights
 from tailrace.rollout.data.arithmetic import arithmetic_rows
 from tailrace.rollout.rewards.builtin import last_number_reward
 
-HERE = Path(__file__).parent
-RECIPE = HERE.parents[1] / "recipes/demo.toml"
+RECIPE = Path(__file__).parents[2] / "recipes/demo.toml"
 HELD_OUT_SAMPLES = 4
 
 
@@ -58,7 +56,7 @@ class Benchmark:
         return self._run(
             " ".join(["tailrace", f"seed={seed}", *overrides]),
             [
-                *(sys.executable, "-m", "tailrace", "train", RECIPE, *overrides),
+                *(*TAILRACE, "train", RECIPE, *overrides),
                 *("data.eval=null", "model.device=cpu", "checkpoint.every=0"),
                 f"train.steps={self.recipe.train.steps}",
                 f"run.seed={seed}",
@@ -77,17 +75,17 @@ class Benchmark:
             "schedule": train.schedule,
             "group_size": rollout.group_size,
             "max_new_tokens": rollout.max_new_tokens,
+            "reward": "last_number",
             "seed": seed,
         }
         path = self.scratch / "job.json"
         path.write_text(json.dumps(job))
-        command = [self.trl_python, HERE / "train_with_trl.py", path, self.output]
+        command = [self.trl_python, "-m", "benchmarks.trl.train_with_trl", path, self.output]
         return self._run(f"trl seed={seed}", command)
 
     def _run(self, name, command):
         result = measure(command, self.scratch / "log")
-        lines = (self.output / "metrics.jsonl").read_text().splitlines()
-        rewards = [json.loads(line)["reward_mean"] for line in lines]
+        rewards = [line["reward_mean"] for line in metrics_of(self.output)]
         assert len(rewards) == self.recipe.train.steps
         result["late_reward"] = round(fmean(rewards[len(rewards) // 2 :]), 3)
         limit = self.recipe.rollout.max_new_tokens
@@ -98,7 +96,7 @@ class Benchmark:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     parser.add_argument("--trl-python", required=True, help="an interpreter that has TRL")
     parser.add_argument("--seeds", type=int, default=1, help="runs of each side, taken in turn")
     parser.add_argument("--steps", type=int, default=20, help="fewer give a quick look")
@@ -120,7 +118,12 @@ def main():
         name: round(middle["trl"]["seconds"] / middle[side]["seconds"], 2)
         for name, side in (("ratio", "tailrace"), ("ratio_no_skipping", "tailrace_no_skipping"))
     }
-    print(json.dumps(ratios | middle | {"seeds": args.seeds}))
+    names = {"trl": "TRL", "tailrace": "Tailrace", "tailrace_no_skipping": "Tailrace, no skipping"}
+    panels = {
+        title: {name: middle[side][key] for side, name in names.items()}
+        for title, key in (("Whole command, seconds", "seconds"), ("Memory, GB", "memory_gb"))
+    }
+    report(ratios | middle | {"seeds": args.seeds}, args.plot, panels)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""The demo job in TRL's GRPOTrainer. Runs in the benchmark's own environment."""
+"""A job in TRL's GRPOTrainer. Runs in the benchmark's own environment."""
 
 import argparse
 import json
 import re
+import time
 from pathlib import Path
 
 from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.rewards import lottery
 
 NUMBER = re.compile(r"-?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
@@ -28,6 +31,10 @@ def main():
             rewards.append(float(right and ids[-1] == tokenizer.eos_token_id))
         return rewards
 
+    def by_lottery(completion_ids, **_):
+        return list(map(lottery.of_ids, completion_ids))
+
+    samples, parts = job["groups_per_step"] * job["group_size"], job.get("micro_batches", 1)
     rows = [
         {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
         for row in job["rows"]
@@ -35,7 +42,8 @@ def main():
     config = GRPOConfig(
         output_dir=str(args.output),
         max_steps=job["steps"],
-        per_device_train_batch_size=job["groups_per_step"] * job["group_size"],
+        per_device_train_batch_size=samples // parts,
+        gradient_accumulation_steps=parts,
         num_generations=job["group_size"],
         max_completion_length=job["max_new_tokens"],
         temperature=1.0,
@@ -54,15 +62,19 @@ def main():
     trainer = GRPOTrainer(
         model=job["model"],
         args=config,
-        reward_funcs=last_number,
+        reward_funcs={"last_number": last_number, "lottery": by_lottery}[job["reward"]],
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
     )
+    began = time.monotonic()
     trainer.train()
+    step_s = (time.monotonic() - began) / job["steps"]
     trainer.save_model(str(args.output / "final"))
-    rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
-    lines = [json.dumps({"reward_mean": reward}) + "\n" for reward in rewards]
-    (args.output / "metrics.jsonl").write_text("".join(lines))
+    with (args.output / "metrics.jsonl").open("w") as file:
+        for entry in (each for each in trainer.state.log_history if "reward" in each):
+            tokens = round(entry["completions/mean_length"] * samples)
+            line = {"reward_mean": entry["reward"], "trained_tokens": tokens, "step_s": step_s}
+            print(json.dumps(line), file=file)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,182 @@
+"""A whole weight update beside one bare broadcast, the engine's pause, and the size of a delta.
+
+The updates and the versions are those of real runs at a rate of 1e-6. At bound 0 the cores have
+nothing else to do meanwhile, as for the bare broadcast. The last line is one JSON object.
+"""
+
+import asyncio
+import multiprocessing
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from benchmarks import parts
+from benchmarks.commands import apart, train, update_seconds
+from benchmarks.report import parser_of, report
+from benchmarks.rewards import lottery
+from tailrace.core.records import FileSource, Sampling, WeightUpdate
+from tailrace.dataflow.weights.delta import apply_delta, make_delta
+from tailrace.dataflow.weights.files import write_weights
+from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.engines.protocol import Request
+from tailrace.models.hub import find_weights
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS, REPEATS = 12, 9
+
+
+def recipe_of(model):
+    return {
+        "model": {"name": model, "device": "cpu"},
+        "data": {"train": "arithmetic"},
+        "reward": {"fn": f"{lottery.__file__}:reward"},
+        "rollout": {"group_size": 4, "max_new_tokens": 8},
+        "train": {"groups_per_step": 1, "steps": STEPS, "lr": 1e-6},
+        "staleness": {"bound": 0},
+        "checkpoint": {"every": 0},
+    }
+
+
+def broadcast_as(rank, store, size):
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    group = dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, options)
+    data, times = torch.ones(size, dtype=torch.uint8), []
+    for _ in range(REPEATS):
+        group.barrier().wait()
+        began = time.monotonic()
+        group.broadcast(data, 0).wait()
+        times.append(time.monotonic() - began)
+    group.barrier().wait()
+    return times
+
+
+def bare_broadcast(folder, size):
+    """Seconds until the receiver has it all."""
+    store = tempfile.mkdtemp(dir=folder) + "/store"
+    sender = multiprocessing.get_context("spawn").Process(
+        target=broadcast_as, args=(0, store, size), daemon=True
+    )
+    sender.start()
+    times = broadcast_as(1, store, size)
+    sender.join()
+    return [round(each, 4) for each in times[1:]]
+
+
+def whole_update(recipe, folder, transport):
+    train(recipe, folder / transport, f"weights.transport={transport}")
+    # The first two form the group, and touch each buffer for the first time.
+    return round(median(update_seconds(folder / transport / "run")[2:]), 4)
+
+
+def written(tensors, dtype, folder):
+    weights = FlatWeights.allocate(layout_of(tensors, dtype), torch.device("cpu"))
+    weights.fill(tensors)
+    write_weights(weights, folder)
+    return weights
+
+
+def pause(recipe, folder):
+    """With one sequence under way, so that a decode step is as short as it can be."""
+    plan = parts.plan_of(recipe, rollout__max_new_tokens=2000)
+    tensors = dict(parts.load_model(plan).named_parameters())
+    weights, source = written(tensors, "float32", folder / "own"), FileSource(str(folder / "own"))
+
+    async def decode(engine):
+        while True:
+            async for _ in engine.generate(Request([1, 100, 200], 2000, Sampling(), 0)):
+                pass
+
+    async def run():
+        async with parts.running_engine(plan) as engine:
+            decoding = asyncio.create_task(decode(engine))
+            await asyncio.sleep(1)
+            steps, began = engine.health().work_done, time.monotonic()
+            await asyncio.sleep(2)
+            step_s = (time.monotonic() - began) / (engine.health().work_done - steps)
+            for version in range(1, REPEATS + 1):
+                await engine.fetch(
+                    WeightUpdate(version, weights.layout, weights.checksum(), source)
+                )
+                await engine.switch(version)
+            decoding.cancel()
+            pause_s = engine.health().paused_s / REPEATS
+            return {"pause_ms": round(1000 * pause_s, 2), "decode_step_ms": round(1000 * step_s, 1)}
+
+    return asyncio.run(run())
+
+
+def delta_between(old, new, folder):
+    for name, tensors in (("old", old), ("new", new)):
+        written(tensors, "bfloat16", folder / name)
+    old, new = (folder / name / "model.safetensors" for name in ("old", "new"))
+    began = time.monotonic()
+    delta, made = make_delta(old, new), time.monotonic()
+    apply_delta(old, delta, copy := folder / "copy")
+    applied = time.monotonic()
+    assert copy.read_bytes() == new.read_bytes()
+    return new.stat().st_size / len(delta), made - began, applied - made
+
+
+def deltas(recipe, folder):
+    """The published weights are bf16 values, and leave them only slowly. Late in a run they lie
+    anywhere between two, so the last step is also taken from such a start."""
+    train(recipe, folder / "delta", "run.export_every=1", "run.export_dtype=float32")
+    exports = folder / "delta/run/exports"
+    versions = (load_file(exports / f"version-{n}/model.safetensors") for n in range(STEPS + 1))
+    results = []
+    for old, new in pairwise(versions):
+        results.append(delta_between(old, new, folder))
+    shift = {name: each * (torch.rand_like(each) - 0.5) / 16 for name, each in old.items()}
+    late = [{name: each + shift[name] for name, each in side.items()} for side in (old, new)]
+    savings, making, applying = zip(*results, strict=True)
+    return {
+        "least_saving": round(min(savings), 1),
+        "median_saving": round(median(savings), 1),
+        "late_saving": round(delta_between(*late, folder)[0], 1),
+        "make_s": round(median(making), 2),
+        "apply_s": round(median(applying), 2),
+    }
+
+
+def main():
+    args = parser_of(__doc__).parse_args()
+    recipe = recipe_of(str(find_weights(MODEL)))
+    size = parts.plan_of(recipe).memory.weights
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        # Before and after, since the machine's speed drifts.
+        bare = apart(bare_broadcast, folder, size)
+        updates = {"collective": apart(whole_update, recipe, folder, "collective")}
+        bare = median(bare + apart(bare_broadcast, folder, size))
+        updates |= {each: apart(whole_update, recipe, folder, each) for each in ("shared", "file")}
+        paused, delta = apart(pause, recipe, folder), apart(deltas, recipe, folder)
+    result = {
+        "ratio": round(bare / updates["collective"], 2),
+        "bytes": size,
+        "bare_broadcast_s": round(bare, 4),
+        "update_s": updates,
+        **paused,
+        "delta": delta,
+    }
+    megabytes = size / 2e6
+    panels = {
+        "One update, milliseconds": {"bare broadcast": 1000 * bare}
+        | {f"Tailrace, {name}": 1000 * seconds for name, seconds in updates.items()},
+        "One version in bf16, MB": {
+            "whole": megabytes,
+            "Tailrace, largest delta": megabytes / delta["least_saving"],
+            "Tailrace, late in a run": megabytes / delta["late_saving"],
+        },
+    }
+    report(result, args.plot, panels)
+
+
+if __name__ == "__main__":
+    main()
