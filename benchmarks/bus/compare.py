@@ -6,6 +6,7 @@ is one JSON object.
 
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from statistics import median
 from benchmarks.bus import hop, roles
 from benchmarks.bus.workload import GROUP_SIZE, STEP_SIZE
 from benchmarks.report import parser_of, report
+from tailrace.cluster.launch import forks
 from tailrace.dataflow.service import run_coordinator
 
 SHORT, LONG, SEGMENT = 1024, 16_384, 64
@@ -104,6 +106,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each case")
     args = parser.parse_args()
+    if "GLIBC_TUNABLES" not in os.environ:
+        # Roles run with the launcher's setting of the allocator. Every side gets it.
+        tunables = {"GLIBC_TUNABLES": forks._ENVIRONMENT["GLIBC_TUNABLES"]}
+        os.execve(sys.executable, sys.orig_argv, os.environ | tunables)
     with transfer_queue(args.peer_python) as peer:
         cases = {tokens: cases_of(peer, tokens) for tokens in (SHORT, LONG)}
         runs = {tokens: {key: [] for key in each} for tokens, each in cases.items()}
