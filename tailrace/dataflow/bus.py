@@ -1,30 +1,41 @@
 """The sockets of the bus: one hub in the coordinator, and a link in each other role.
 
+A send costs far more than a message, so the messages that are at hand together go as one packet.
+None is held back for a timer.
+
 Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
 sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
 that has stopped reading, and not for long.
 
-Messages are numbered in each direction. A repeat is dropped, and a gap, which only a broken
+Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
 connection can cause, ends the link for good: its role is then replaced.
 """
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import zmq
-import zmq.asyncio
 
 from tailrace.core.errors import RunError
 from tailrace.core.plan import Door, Launch
 from tailrace.core.records import POLICY
 from tailrace.dataflow.messages import Gap, Message
-from tailrace.dataflow.wire import MAX_FRAME_BYTES, Codec
+from tailrace.dataflow.wire import MAX_FRAME_BYTES, Codec, Frames, WireError
 
-QUEUE_MESSAGES = 4096
+QUEUE_PACKETS = 512
+PACKET_BYTES = 256 << 10
+"""A packet of this size takes no further message."""
+RECEIVE_MESSAGES = 1024
+"""The hub reads no further packet before so many are dealt with."""
 SEND_TIMEOUT_S = 600.0
 HUB_SEND_TIMEOUT_S = 30.0
+
+# As plain numbers, since arithmetic on pyzmq's enums costs as much as a send.
+_MORE, _HAS_MORE, _EVENTS = int(zmq.SNDMORE), int(zmq.RCVMORE), int(zmq.EVENTS)
+_READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
 class Peer(NamedTuple):
@@ -42,26 +53,34 @@ def peer_of(launch: Launch, role: str, number: int) -> Peer:
 
 
 class Channel:
-    """One end's count of the messages in both directions."""
+    """One end's count of the packets in both directions."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._sent, self._received = codec, 0, 0
 
-    def pack(self, message: Message) -> list[bytes]:
-        frames = [*self._codec.encode(message), self._sent.to_bytes(8)]
+    def pack(self, messages: Iterable[Message]) -> Iterator[Frames]:
+        """As few packets as hold them."""
+        for message in messages:
+            if self._codec.add(message) >= PACKET_BYTES:
+                yield self.seal()
+        if self._codec.count:
+            yield self.seal()
+
+    def seal(self) -> Frames:
+        """The packet that the codec has gathered."""
         self._sent += 1
-        return frames
+        return self._codec.take(self._sent - 1)
 
-    def unpack(self, frames: list[bytes]) -> Message | None:
-        """None for a repeat; `Gap` for everything after a loss."""
-        serial = int.from_bytes(frames[-1])
-        if serial != self._received:
-            return Gap() if serial > self._received else None
+    def unpack(self, frames: Frames) -> list[Message]:
+        """Nothing for a repeat; `Gap` for everything after a loss."""
+        number, messages = self._codec.read(frames)
+        if number != self._received:
+            return [Gap()] if number > self._received else []
         self._received += 1
-        return self._codec.decode(frames[:-1])
+        return messages
 
 
-def _whole(message: Message | None) -> Message | None:
+def _whole(message: Message) -> Message:
     if isinstance(message, Gap):
         raise RunError("a message from the coordinator was lost")
     return message
@@ -86,8 +105,33 @@ def _connect(
     socket.connect(address)
 
 
+def _send(socket: zmq.Socket[bytes], frames: Frames) -> None:
+    for frame in frames[:-1]:
+        socket.send(frame, _MORE)
+    socket.send(frames[-1])
+
+
+def _receive(socket: zmq.Socket[bytes]) -> list[bytes]:
+    frames = [socket.recv()]
+    while socket.get(_HAS_MORE):
+        frames.append(socket.recv())
+    return frames
+
+
+def _is_readable(socket: zmq.Socket[bytes], timeout_s: float) -> bool:
+    return bool(zmq.zmq_poll([(socket, _READABLE)], int(timeout_s * 1000)))
+
+
 def _identity(peer: Peer) -> bytes:
     return f"{peer} {peer.life} {peer.policy}".encode()
+
+
+def _peer(identity: bytes) -> Peer:
+    try:
+        role, number, life, policy = identity.decode().split(" ")
+        return Peer(role, int(number), life, policy)
+    except ValueError:
+        raise WireError(f"a peer calls itself {identity!r}, which names no role") from None
 
 
 def _unread(reader: object) -> RunError:
@@ -95,8 +139,9 @@ def _unread(reader: object) -> RunError:
 
 
 class Hub:
-    def __init__(self, address: str, queue: int = QUEUE_MESSAGES) -> None:
+    def __init__(self, address: str, queue: int = QUEUE_PACKETS) -> None:
         self._channels: defaultdict[Peer, Channel] = defaultdict(partial(Channel, Codec()))
+        self._peers: dict[bytes, Peer] = {}
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         _configure(self._socket, queue, HUB_SEND_TIMEOUT_S)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -108,76 +153,133 @@ class Hub:
         self._socket.curve_secretkey, self._socket.curve_server = door.secret.encode(), True
         self._socket.bind(door.address)
 
-    def receive(self, timeout_s: float) -> tuple[Peer, Message] | None:
-        if not self._socket.poll(int(timeout_s * 1000)):
-            return None
-        name, *frames = self._socket.recv_multipart()
-        role, number, life, policy = name.decode().split(" ")
-        peer = Peer(role, int(number), life, policy)
-        message = self._channels[peer].unpack(frames)
-        return None if message is None else (peer, message)
+    def receive(self, timeout_s: float) -> list[tuple[Peer, list[Message]]]:
+        """The packets that have come. It waits only for the first."""
+        packets, count = [], 0
+        while count < RECEIVE_MESSAGES and _is_readable(self._socket, 0 if count else timeout_s):
+            identity, *frames = _receive(self._socket)
+            if (peer := self._peers.get(identity)) is None:
+                peer = self._peers[identity] = _peer(identity)
+            try:
+                messages = self._channels[peer].unpack(frames)
+            except WireError as error:
+                raise WireError(f"from {peer}: {error}") from None
+            packets.append((peer, messages))
+            count += len(messages) or 1
+        return packets
 
-    def send(self, peer: Peer, message: Message) -> None:
+    def send(self, outbox: Iterable[tuple[Peer, Message]]) -> None:
         """A message for a role that has gone is discarded: the launcher reports its end."""
-        try:
-            self._socket.send_multipart([_identity(peer), *self._channels[peer].pack(message)])
-        except zmq.Again:
-            raise _unread(peer) from None
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                raise
+        by_peer = defaultdict(list)
+        for peer, message in outbox:
+            by_peer[peer].append(message)
+        for peer, messages in by_peer.items():
+            for frames in self._channels[peer].pack(messages):
+                try:
+                    _send(self._socket, [_identity(peer), *frames])
+                except zmq.Again:
+                    raise _unread(peer) from None
+                except zmq.ZMQError as error:
+                    if error.errno != zmq.EHOSTUNREACH:
+                        raise
 
     def close(self) -> None:
         self._socket.close()
 
 
 class Link:
+    """Each message is sent at once."""
+
     def __init__(
-        self, address: str, peer: Peer, queue: int = QUEUE_MESSAGES, key: str | None = None
+        self, address: str, peer: Peer, queue: int = QUEUE_PACKETS, key: str | None = None
     ) -> None:
         self._channel = Channel(Codec())
+        self._inbox: deque[Message] = deque()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         _connect(self._socket, address, peer, queue, key)
 
     def send(self, message: Message) -> None:
+        (frames,) = self._channel.pack([message])
         try:
-            self._socket.send_multipart(self._channel.pack(message))
+            _send(self._socket, frames)
         except zmq.Again:
             raise _unread("the coordinator") from None
 
     def ready(self, timeout_s: float) -> bool:
-        return bool(self._socket.poll(int(timeout_s * 1000)))
+        return bool(self._inbox) or _is_readable(self._socket, timeout_s)
 
     def receive(self, timeout_s: float | None = None) -> Message:
         """A role needs no limit of its own: the coordinator times every stage of the run."""
-        while timeout_s is None or self.ready(timeout_s):
-            if message := _whole(self._channel.unpack(self._socket.recv_multipart())):
-                return message
-        raise RunError("the coordinator did not answer")
+        while not self._inbox:
+            if timeout_s is not None and not self.ready(timeout_s):
+                raise RunError("the coordinator did not answer")
+            self._inbox += self._channel.unpack(_receive(self._socket))
+        return _whole(self._inbox.popleft())
 
     def close(self) -> None:
         self._socket.close()
 
 
 class AsyncLink:
+    """What its tasks send in one turn of the event loop leaves together in the next.
+
+    It watches the socket itself, since `zmq.asyncio` costs several times what a send does. It
+    is made in the loop that uses it, and only one task receives.
+    """
+
     def __init__(
-        self, address: str, peer: Peer, queue: int = QUEUE_MESSAGES, key: str | None = None
+        self, address: str, peer: Peer, queue: int = QUEUE_PACKETS, key: str | None = None
     ) -> None:
-        self._channel = Channel(Codec())
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        self._codec = Codec()
+        self._channel = Channel(self._codec)
+        self._inbox: deque[Message] = deque()
+        self._held: deque[Frames] = deque()
+        """The packets that the queue has had no room for. Each task that adds to them waits."""
+        self._none_held, self._readable = asyncio.Event(), asyncio.Event()
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         _connect(self._socket, address, peer, queue, key)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._serve)
+        self._serve()
 
     async def send(self, message: Message) -> None:
         """A message is delivered even if the sending task is cancelled while it waits."""
-        try:
-            await asyncio.shield(self._socket.send_multipart(self._channel.pack(message)))
-        except zmq.Again:
-            raise _unread("the coordinator") from None
+        if self._codec.add(message) >= PACKET_BYTES:
+            self._flush()
+        elif self._codec.count == 1:
+            self._loop.call_soon(self._flush)
+        if self._held:
+            try:
+                async with asyncio.timeout(SEND_TIMEOUT_S):
+                    await self._none_held.wait()
+            except TimeoutError:
+                raise _unread("the coordinator") from None
 
     async def receive(self) -> Message:
-        while True:
-            if message := _whole(self._channel.unpack(await self._socket.recv_multipart())):
-                return message
+        while not self._inbox:
+            await self._readable.wait()
+            self._inbox += self._channel.unpack(_receive(self._socket))
+            self._serve()
+        return _whole(self._inbox.popleft())
 
     def close(self) -> None:
+        self._flush()
+        self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
+
+    def _flush(self) -> None:
+        if self._codec.count:
+            self._held.append(self._channel.seal())
+            self._none_held.clear()
+            self._serve()
+
+    def _serve(self) -> None:
+        """Follows every use of the socket, any of which may swallow the signal of a change."""
+        while (events := cast(int, self._socket.get(_EVENTS))) & _WRITABLE and self._held:
+            _send(self._socket, self._held.popleft())
+        if not self._held:
+            self._none_held.set()
+        if events & _READABLE:
+            self._readable.set()
+        else:
+            self._readable.clear()

@@ -5,6 +5,8 @@ has what they share: the workers, the start of each group, checkpoints and the r
 """
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -35,21 +37,37 @@ class Coordinator:
         self._wanted_engines: int | None = None
         self._failure, self._lasting = "", False
         self._stop: m.Stop | None = None
-        self._last_save_sent = False
+        self._last_save_sent = self._undecided = False
+        self._reporters: set[int] = set()
+        """The workers that may have changed what they do since the last answer."""
         self._now = self._progress_at = self._ticked_at = self._saved_at = self._stopped_at = now
 
     def handle(self, peer: Peer, message: m.Message, now: float) -> Outbox:
         """Takes in one message and returns those to send."""
+        self.hear(peer, [message], now)
+        return self.answer()
+
+    def hear(self, peer: Peer, messages: Sequence[m.Message], now: float) -> None:
+        """Takes them in, and leaves the decisions to `answer`."""
         self._now = now
         if peer.role == "command":
-            self._from_command(peer, message)
+            for message in messages:
+                self._from_command(peer, message)
         elif lane := self._by_policy.get(peer.policy):
-            self._from_role(lane, Peer(peer.role, peer.number, peer.life), message)
-        # Tokens change no decision, and are most of the traffic.
-        if not isinstance(message, m.Begin | m.Append | m.Called):
-            self._advance()
+            if peer.role == "trainer":
+                for message in messages:
+                    self._from_trainer(lane, message)
+            else:
+                self._from_role(lane, Peer(peer.role, peer.number, peer.life), messages)
+
+    def answer(self) -> Outbox:
+        """Decides once on all that it has heard, so a backlog makes each message cheaper."""
+        if self._undecided or self._reporters:
+            if self._undecided:
+                self._advance()
             for lane in self.lanes:
-                lane.timeline.note(now, peer.number if peer.role == "rollout" else None)
+                lane.timeline.note(self._now, self._reporters)
+            self._reporters.clear()
         return self._take_outbox()
 
     def tick(self, now: float) -> Outbox:
@@ -91,6 +109,8 @@ class Coordinator:
         self._outbox.append((peer, message))
 
     def _take_outbox(self) -> Outbox:
+        for lane in self.lanes:
+            lane.journal.flush()
         outbox, self._outbox = self._outbox, []
         return outbox
 
@@ -114,6 +134,7 @@ class Coordinator:
     # Events
 
     def _from_command(self, peer: Peer, message: m.Message) -> None:
+        self._undecided = True
         match message:
             case m.Stop():
                 self._begin_stop(message)
@@ -137,25 +158,39 @@ class Coordinator:
                 over = self.phase == "done"
                 self._post(peer, m.Standing("over") if over else self._main.fleet.inquire(message))
 
-    def _from_role(self, lane: Lane, peer: Peer, message: m.Message) -> None:
-        if peer.role == "trainer":
-            lane.from_trainer(message, self._now)
-            if isinstance(message, m.Saved) and message.failure:
-                self._last_save_sent, self._stop = True, m.Stop(export=False)
-                self._fail(message.failure, lasting=True)
-        elif not lane.roster.knows(peer):
+    def _from_trainer(self, lane: Lane, message: m.Message) -> None:
+        lane.from_trainer(message, self._now)
+        if isinstance(message, m.Saved) and message.failure:
+            self._last_save_sent, self._stop = True, m.Stop(export=False)
+            self._fail(message.failure, lasting=True)
+        self._progress_at, self._undecided = self._now, True
+
+    def _from_role(self, lane: Lane, peer: Peer, messages: Sequence[m.Message]) -> None:
+        for kind, run in groupby(messages, type):
+            if not issubclass(kind, m.Write):
+                for message in run:
+                    self._hear_report(lane, peer, message)
+            elif lane.roster.knows(peer):
+                self._progress_at, writes = self._now, cast("list[m.Write]", list(run))
+                # Each stores the whole of a group, until it has ended and needs no replay.
+                for each in self.lanes:
+                    self._undecided |= each.groups.write(writes)
+
+    def _hear_report(self, lane: Lane, peer: Peer, message: m.Message) -> None:
+        if not lane.roster.knows(peer):
             return
-        elif isinstance(message, m.Write):
-            # Each stores the whole of a group, until it has ended and the episodes need no replay.
-            for each in self.lanes:
-                each.groups.write(message)
-        elif not lane.from_role(peer, message, self._now):
-            return
-        self._progress_at = self._now
+        if lane.from_role(peer, message, self._now):
+            self._progress_at = self._now
+        self._undecided |= not isinstance(message, m.Load)
+        if peer.role == "rollout":
+            self._reporters.add(peer.number)
+        # At once, or the policies would disagree on whose writes count.
+        self._share_losses()
 
     # Decisions
 
     def _advance(self) -> None:
+        self._undecided = False
         for lane in self.lanes:
             if lane.groups.failure:
                 self._fail(lane.groups.failure, lasting=True)
@@ -191,10 +226,10 @@ class Coordinator:
 
     def _drain(self, everyone: bool = False) -> None:
         """Recalls the groups of draining workers, and lets go of those that hold nothing."""
-        for index, worker in list(self._main.roster.workers.items()):
-            if worker.draining or everyone:
-                self._recall([each for lane in self.lanes for each in lane.ledger.drain(index)])
-            if worker.draining and all(lane.fleet.is_idle(index) for lane in self.lanes):
+        roster = self._main.roster
+        for index in sorted(roster.workers if everyone else roster.draining):
+            self._recall([each for lane in self.lanes for each in lane.ledger.drain(index)])
+            if index in roster.draining and all(lane.fleet.is_idle(index) for lane in self.lanes):
                 for lane in self.lanes:
                     lane.fleet.lose("rollout", index, "")
 

@@ -49,7 +49,7 @@ class Fleet:
                 versions.sent()
             case m.Fetched(version):
                 versions.fetched(engine, version)
-                if all(each.busy in (None, "switching") for each in versions.engines.values()):
+                if not (versions.busy["awaiting"] or versions.busy["fetching"]):
                     self._journal.totals.weight_syncs += 1
                     self._journal.totals.weight_sync_s += now - self._send_began
             case m.FetchFailed(cause) if versions.fetch_failed(engine) >= MAX_FAILED_FETCHES:
@@ -100,11 +100,11 @@ class Fleet:
         if asked.life not in (None, roster.address("rollout", index).life):
             return m.Standing("unknown")
         if asked.drain:
-            staying = {n for n, each in roster.workers.items() if not each.draining} - {index}
+            staying = roster.workers.keys() - roster.draining - {index}
             if index < roster.own_engines and not any(n < roster.own_engines for n in staying):
                 return m.Standing("needed")
             if index in roster.workers:
-                roster.workers[index].draining = True
+                roster.draining.add(index)
             elif index >= roster.own_engines:
                 self.lose("rollout", index, "")
         return m.Standing("working")

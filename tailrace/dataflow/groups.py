@@ -1,13 +1,13 @@
 """The coordinator's groups, from admission to their end: the ledger and the store, kept in step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tailrace.core.checkpoint import Flight, Snapshot
 from tailrace.core.errors import LastingError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import Plan
-from tailrace.core.records import POLICY, Episode, Group, Outcome, Payload
+from tailrace.core.records import POLICY, Episode, Group, Outcome, Payload, Rejection
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.classifying import Classifying
 from tailrace.dataflow.journal import Journal
@@ -87,28 +87,44 @@ class Groups:
         self.failure = self.failure or self._curriculum.failure
         return self.store[id]
 
-    def write(self, message: m.Write) -> None:
-        group = message.group
-        if not self.ledger.accepts(group, message.attempt):
-            return
+    def write(self, messages: Iterable[m.Write]) -> bool:
+        """Returns whether a group has left its engine. No other write changes a decision."""
+        accepts, store, policy = self.ledger.accepts, self.store, self._plan.policy
+        totals, left = self._journal.totals, False
+        for each in messages:
+            if not accepts(group := each.group, each.attempt):
+                continue
+            # Not a `match`, which would cost more than storing a segment does.
+            if type(each) is m.Append:
+                segment = each.segment
+                grown = store.append(group, each.episode, each.trajectory, segment)
+                if grown and grown.policy == policy and segment.version is not None:
+                    totals.generated_tokens += len(segment.tokens.data) // 4
+            elif type(each) is m.Begin:
+                store.begin(group, each.episode, each.trajectory, each.policy, each.prompt)
+            elif type(each) is m.Scored:
+                left |= self._score(group, each.episode, each.outcome, each.veto)
+            elif type(each) is m.Called:
+                store.remember(group, each.episode, each.key, each.result)
+            else:
+                self._take_back(group, each)
+                left = True
+        return left
+
+    def _score(self, group: int, episode: int, outcome: Outcome, veto: Rejection | None) -> bool:
+        outcome = self._own(outcome, self.store[group].episodes[episode])
+        if self.store.score(group, episode, outcome):
+            self._journal.scored(outcome.score)
+        if veto:
+            self._drop(group, veto.reason, veto.detail)
+        elif self.store.is_whole(group):
+            self._finish(group)
+        else:
+            return False
+        return True
+
+    def _take_back(self, group: int, message: m.Write) -> None:
         match message:
-            case m.Begin(_, _, episode, trajectory, policy, prompt):
-                self.store.begin(group, episode, trajectory, policy, prompt)
-            case m.Append(_, _, episode, trajectory, segment):
-                new = self.store.append(group, episode, trajectory, segment)
-                maker = self.store[group].episodes[episode].trajectories[trajectory].policy
-                if new and segment.version is not None and maker == self._plan.policy:
-                    self._journal.generated(len(segment.tokens))
-            case m.Called(_, _, episode, key, result):
-                self.store.remember(group, episode, key, result)
-            case m.Scored(_, _, episode, outcome, veto):
-                outcome = self._own(outcome, self.store[group].episodes[episode])
-                if self.store.score(group, episode, outcome):
-                    self._journal.scored(outcome.score)
-                if veto:
-                    self._drop(group, veto.reason, veto.detail)
-                elif self.store.is_whole(group):
-                    self._finish(group)
             case m.Returned():
                 self._journal.totals.moved_groups += 1
                 self.ledger.interrupt(group)
@@ -160,6 +176,7 @@ class Groups:
 
     def _finish(self, group: int) -> None:
         self._keep_own(group)
+        self.store.compact(group)
         if rejected := rejection(self.store[group], self._recipe.algorithm):
             self._drop(group, rejected.reason, rejected.detail)
         else:
@@ -170,7 +187,7 @@ class Groups:
 
     def _own(self, outcome: Outcome, episode: Episode) -> Outcome:
         """An episode that did not call the policy will be spare, and owes it no reward."""
-        if all(each.policy != self._plan.policy for each in episode.trajectories):
+        if not self._is_shared or all(t.policy != self._plan.policy for t in episode.trajectories):
             return outcome
         return own_outcome(outcome, self._plan.reward_field, self._recipe.agent.limit_reward)
 
@@ -196,7 +213,8 @@ class Groups:
             self.reference.add(group, self.ledger.entries[group].deadline)
         else:
             late, whole = self.ledger.entries[group].masked, self.store[group]
-            self.ledger.finish(group, newest_version(whole) if late else 0, whole.trained_tokens())
+            tokens = whole.trained_tokens() if self._recipe.train.step_tokens else 0
+            self.ledger.finish(group, newest_version(whole) if late else 0, tokens)
             self._drop_stale()
 
     def _drop_stale(self) -> None:

@@ -31,7 +31,8 @@ class Journal:
         self._bound, self._records_all = plan.recipe.fresh_bound, plan.recipe.run.record_samples
         self._best = Best(run_dir, plan.recipe.run.keep_best)
         self._counter = run_dir.counter.open("r+b" if run_dir.counter.exists() else "wb", 0)
-        self.generated(0)
+        self._flushed: int | None = None
+        self.flush()
         self._new_steps: deque[StepMetrics] = deque(maxlen=1000)
         self._new_evals: deque[EvalMetrics] = deque(maxlen=1000)
         self._step_began = 0.0
@@ -47,10 +48,14 @@ class Journal:
         self._account.lengths = {path.name: path.stat().st_size for path in files}
         return self._account
 
-    def generated(self, tokens: int) -> None:
-        self.totals.generated_tokens += tokens
-        # At once, so that a rollback can count what it discards, whatever was killed.
-        os.pwrite(self._counter.fileno(), b"%20d\n" % self.totals.generated_tokens, 0)
+    def flush(self) -> None:
+        """Stores the count of generated tokens, before any message or line can depend on them.
+
+        So a rollback can count what it discards, whatever was killed.
+        """
+        if self._flushed != self.totals.generated_tokens:
+            self._flushed = self.totals.generated_tokens
+            os.pwrite(self._counter.fileno(), b"%20d\n" % self._flushed, 0)
 
     def scored(self, score: Score) -> None:
         if score.failure:
@@ -58,12 +63,13 @@ class Journal:
             self.first_reward_failure = self.first_reward_failure or score.detail
 
     def dropped(self, step: int, group: Group, reason: str, detail: str) -> None:
+        self.flush()
+        line = _group_line(group, "dropped") | {"reason": reason, "detail": detail}
         _add(self.totals.drops, {reason: 1})
-        self._account.dropped_lengths.append(_length([group]) or 0)
+        self._account.dropped_lengths.append(_length([line]) or 0)
         if reason == "filtered":
             rewards = (each.reward for each in group.episodes if each.reward is not None)
             self._account.filtered_rewards += rewards
-        line = _group_line(group, "dropped") | {"reason": reason, "detail": detail}
         append_lines(self._run_dir.groups, [line])
         if self._records_all or len(self._account.dropped_lengths) <= READABLE_GROUPS:
             append_lines(self._run_dir.examples, group_lines(step, [group], reason))
@@ -78,17 +84,17 @@ class Journal:
         elapsed_s: float,
     ) -> None:
         """`trained_as` are the same groups as the trainer had them, with any masks."""
+        self.flush()
         account, lines = self._account, []
         for group, seen in zip(groups, trained_as, strict=True):
             oldest = 0 if seen is group else step - 1 - self._bound
             lines.append(_group_line(group, "committed", oldest) | {"step": step})
-        cut = [group for group, line in zip(groups, lines, strict=True) if line["masked_tokens"]]
         episodes = [
             episode for group in trained_as for episode in group.episodes if episode.use == "train"
         ]
         trained = [episode for episode in episodes if episode.reward is not None]
         outcomes = [episode.outcome for episode in trained if episode.outcome]
-        rewards = [episode.reward for episode in trained if episode.reward is not None]
+        rewards = [each.score.reward for each in outcomes if each.score.reward is not None]
         ages, continued = _token_ages(trained, step - 1)
         line = StepMetrics(
             **msgspec.structs.asdict(update),
@@ -106,8 +112,8 @@ class Journal:
             generated_tokens=self.totals.generated_tokens - account.generated_before,
             trained_tokens=ages.total(),
             masked_tokens=sum(line["masked_tokens"] for line in lines),
-            length_trained=_length([each for each in groups if each not in cut]),
-            length_masked=_length(cut),
+            length_trained=_length([each for each in lines if not each["masked_tokens"]]),
+            length_masked=_length([each for each in lines if each["masked_tokens"]]),
             length_dropped=fmean(account.dropped_lengths) if account.dropped_lengths else None,
             staleness_max=max(ages),
             staleness_mean=sum(age * count for age, count in ages.items()) / ages.total(),
@@ -164,11 +170,14 @@ def _token_ages(episodes: list[Episode], version: int) -> tuple[Counter[int], in
     """Policy tokens by age when trained from `version`, and the trajectories that span versions."""
     ages: Counter[int] = Counter()
     continued = 0
-    for trajectory in (each for episode in episodes for each in episode.trajectories):
-        for segment in trajectory.segments:
-            if segment.version is not None:
-                ages[version - segment.version] += len(segment.tokens)
-        continued += len({segment.version for segment in trajectory.segments} - {None}) > 1
+    for episode in episodes:
+        for trajectory in episode.trajectories:
+            versions = set()
+            for segment in trajectory.segments:
+                if segment.version is not None:
+                    ages[version - segment.version] += len(segment.tokens)
+                    versions.add(segment.version)
+            continued += len(versions) > 1
     return ages, continued
 
 
@@ -181,26 +190,27 @@ def _replayed(groups: list[Group], version: int) -> dict[str, Any]:
     }
 
 
-def _length(groups: list[Group]) -> float | None:
-    """The mean number of tokens that the policy made in an episode."""
-    episodes = sum(len(group.episodes) for group in groups)
-    return sum(map(_tokens, groups)) / episodes if groups else None
-
-
-def _tokens(group: Group) -> int:
-    return sum(count for _, _, count in group.sampled())
+def _length(lines: list[dict[str, Any]]) -> float | None:
+    """The mean number of tokens that the policy made in an episode of these groups."""
+    tokens: int = sum(sum(line["tokens_by_version"].values()) for line in lines)
+    return tokens / sum(len(line["rewards"]) for line in lines) if lines else None
 
 
 def _group_line(group: Group, state: str, oldest: float = math.inf) -> dict[str, Any]:
     """Each token is trained, masked for being from before `oldest`, or dropped."""
-    by_version: Counter[int] = Counter()
+    by_version: dict[int, int] = {}
     fates = dict.fromkeys(("trained_tokens", "masked_tokens", "dropped_tokens"), 0)
-    for episode, version, count in group.sampled():
-        by_version[version] += count
-        if state == "dropped" or episode.reward is None:
-            fates["dropped_tokens"] += count
-        else:
-            fates["masked_tokens" if version < oldest else "trained_tokens"] += count
-    line = {"group": group.id, "row": group.row, "engine": group.engine, "state": state}
     rewards = [episode.reward for episode in group.episodes]
-    return line | {"rewards": rewards, "tokens_by_version": dict(by_version)} | fates
+    for episode, reward in zip(group.episodes, rewards, strict=True):
+        for trajectory in episode.trajectories:
+            for segment in trajectory.segments:
+                if (version := segment.version) is None:
+                    continue
+                count = len(segment.tokens)
+                by_version[version] = by_version.get(version, 0) + count
+                if state == "dropped" or reward is None:
+                    fates["dropped_tokens"] += count
+                else:
+                    fates["masked_tokens" if version < oldest else "trained_tokens"] += count
+    line = {"group": group.id, "row": group.row, "engine": group.engine, "state": state}
+    return line | {"rewards": rewards, "tokens_by_version": by_version} | fates

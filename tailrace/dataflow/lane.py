@@ -66,7 +66,7 @@ class Lane:
             first_examples=journal.first_examples,
             first_reward_failure=journal.first_reward_failure,
             engines=[process for each in workers.values() for process in each.greeting.processes],
-            serving=[index for index in loaded if not workers[index].draining],
+            serving=[index for index in loaded if index not in self.roster.draining],
             wanted_engines=None,
             new_spans=self.timeline.take_closed(),
             open_spans=self.timeline.open_spans(now),

@@ -11,6 +11,8 @@ from tailrace.core.metrics import Loss
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 
+_NO_LOAD = m.Load(0, 0, 0, 0, 0, 0)
+
 
 @dataclass(slots=True)
 class Worker:
@@ -19,7 +21,6 @@ class Worker:
     worked_at: float
     """When its engine last made a token, or had none to make."""
     load: m.Load
-    draining: bool = False
 
     @property
     def has_requests(self) -> bool:
@@ -33,6 +34,9 @@ class Roster:
         self.absent = {Peer("sender"), *(Peer("rollout", index) for index in range(engines))}
         """Of the run's own roles, those that are yet to report."""
         self.workers: dict[int, Worker] = {}
+        self.draining: set[int] = set()
+        # Sums over the workers' loads, kept so that a heartbeat costs the same in any fleet.
+        self.requests = self.scoring = self.acting = 0
         self.losses: dict[Peer, Loss] = {}
         self._lives = dict.fromkeys([*self.absent, Peer("reference"), Peer("classifier")], life)
         self._next_index = engines
@@ -60,13 +64,14 @@ class Roster:
     def arrived(self, peer: Peer, greeting: m.Message, now: float) -> None:
         self.absent.discard(Peer(peer.role, peer.number))
         if isinstance(greeting, m.WorkerReady):
-            self.workers[peer.number] = Worker(greeting, now, now, m.Load(0, 0, 0, 0, 0, 0))
+            self.workers[peer.number] = Worker(greeting, now, now, _NO_LOAD)
 
     def lose(self, role: str, number: int, cause: str) -> None:
         place = Peer(role, number)
         self.losses[place] = Loss(role, number, self._lives.pop(place), cause)
-        if role == "rollout":
-            self.workers.pop(number, None)
+        if role == "rollout" and number in self.workers:
+            self._recount(self.workers.pop(number).load, _NO_LOAD)
+            self.draining.discard(number)
         if cause and (role == "sender" or (role == "rollout" and number < self.own_engines)):
             self.absent.add(place)
 
@@ -74,6 +79,7 @@ class Roster:
         """Notes a heartbeat, and returns whether work was done since the last."""
         worker = self.workers[number]
         before, worker.load, worker.heard_at = worker.load, load, now
+        self._recount(before, load)
         if load.work_done != before.work_done or not worker.has_requests:
             worker.worked_at = now
         return (load.work_done, load.scored) != (before.work_done, before.scored)
@@ -94,3 +100,8 @@ class Roster:
                 yield number, f"sent no heartbeat for {silence:g} s (cluster.heartbeat_timeout_s)"
             elif now - worker.worked_at > idleness:
                 yield number, f"made no token for {idleness:g} s (cluster.progress_timeout_s)"
+
+    def _recount(self, before: m.Load, after: m.Load) -> None:
+        self.requests += after.running + after.queued - before.running - before.queued
+        self.scoring += after.scoring - before.scoring
+        self.acting += after.acting - before.acting

@@ -1,5 +1,6 @@
 """The coordinator's process."""
 
+import gc
 import time
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from tailrace.dataflow.lane import Seed
 
 TICK_S = 0.2
 PART_BYTES = 8 << 20
+COLLECT_AFTER_OBJECTS = 100_000
+"""Records form no cycles, and at Python's default a fifth of the time goes to looking for them."""
 
 
 def run_coordinator(launch: Launch, index: int) -> None:
@@ -26,20 +29,23 @@ def run_coordinator(launch: Launch, index: int) -> None:
     ticked_at = time.monotonic() - origin
     coordinator = Coordinator(seeds, ticked_at, launch.life)
     del seeds  # It would keep the restored groups alive.
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
     hub = Hub(launch.address)
     for door in launch.doors:
         hub.open_door(door)
     while True:
-        received = hub.receive(TICK_S)
-        now, outbox = time.monotonic() - origin, []
-        if received and isinstance(received[1], m.Read):
-            hub.send(received[0], m.Part(_read(run_dir, received[1])))
-        elif received:
-            outbox = coordinator.handle(*received, now)
+        packets = hub.receive(TICK_S)
+        now = time.monotonic() - origin
+        for peer, messages in packets:
+            if m.Read in map(type, messages):
+                reads = (each for each in messages if isinstance(each, m.Read))
+                hub.send((peer, m.Part(_read(run_dir, each))) for each in reads)
+                messages = [each for each in messages if not isinstance(each, m.Read)]
+            coordinator.hear(peer, messages, now)
+        hub.send(coordinator.answer())
         if now - ticked_at >= TICK_S:
-            ticked_at, outbox = now, outbox + coordinator.tick(now)
-        for peer, message in outbox:
-            hub.send(peer, message)
+            ticked_at = now
+            hub.send(coordinator.tick(now))
 
 
 def _seed(launch: Launch) -> Seed:

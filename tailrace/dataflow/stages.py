@@ -31,24 +31,17 @@ class Activity:
     saving: bool = False
     reference: StageQueue = field(default_factory=StageQueue)
 
-    @property
-    def scoring(self) -> int:
-        return sum(worker.load.scoring for worker in self.roster.workers.values())
-
-    @property
-    def acting(self) -> int:
-        return sum(worker.load.acting for worker in self.roster.workers.values())
-
 
 def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
+    roster = activity.roster
     stages = {
         "rollout": _rollout(activity, ledger, versions),
-        "reward": f"scoring {activity.scoring} samples" if activity.scoring else "idle",
+        "reward": f"scoring {roster.scoring} samples" if roster.scoring else "idle",
         "trainer": _trainer(activity, ledger),
         "weights": _weights(versions),
     }
-    if activity.acting:
-        stages["agent"] = f"playing {counted(activity.acting, 'episode')}"
+    if roster.acting:
+        stages["agent"] = f"playing {counted(roster.acting, 'episode')}"
     if activity.reference:
         stages["reference"] = f"computing for {counted(len(activity.reference), 'group')}"
     if activity.saving:
@@ -62,7 +55,7 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
 
 def holdup(activity: Activity, versions: Versions) -> str:
     """The stage that the others wait for, when nothing moves."""
-    decoding = any(worker.has_requests for worker in activity.roster.workers.values())
+    decoding = activity.roster.requests > 0
     if activity.roster.absent and not decoding:
         stage = "rollout"
     elif activity.trainer not in ("pulling", "committed", "exported"):
@@ -81,8 +74,8 @@ def holdup(activity: Activity, versions: Versions) -> str:
 def _busy_stage(activity: Activity) -> str | None:
     work = {
         "checkpoint": activity.saving,
-        "reward": activity.scoring,
-        "agent": activity.acting,
+        "reward": activity.roster.scoring,
+        "agent": activity.roster.acting,
         "reference": activity.reference,
     }
     return next((stage for stage, has_work in work.items() if has_work), None)

@@ -1,6 +1,7 @@
 """Where each role's time goes, as the coordinator sees it."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from tailrace.core.metrics import Seconds, Span
 from tailrace.dataflow.stages import Activity, engine_activity, trainer_activity
@@ -25,15 +26,16 @@ class Timeline:
         self._counted_at: dict[_Track, float] = {}
         self._closed: deque[Span] = deque(maxlen=MAX_UNREAD_SPANS)
 
-    def note(self, now: float, worker: int | None) -> None:
-        """After a message, which came from `worker` if it came from any."""
+    def note(self, now: float, workers: Iterable[int]) -> None:
+        """After messages, among whose senders were these `workers`."""
         activity, versions = self._activity, self._versions
         self._set(("trainer", 0), trainer_activity(activity, self._ledger, versions), now)
         self._set(("sender", 0), "idle" if versions.moving is None else "sending", now)
         if activity.reference or ("reference", 0) in self._open:
             self._set(("reference", 0), "computing" if activity.reference else "idle", now)
-        if worker is not None and worker in activity.roster.workers:
-            self._note_worker(worker, now)
+        for index in workers:
+            if index in activity.roster.workers:
+                self._note_worker(index, now)
 
     def settle(self, now: float) -> None:
         """Brings every track, and the totals, up to now."""

@@ -1,8 +1,14 @@
-"""A message as ZeroMQ frames: a versioned msgpack header, then each payload as it is."""
+"""A packet of messages as ZeroMQ frames.
+
+The first frame has the protocol's version, the packet's number and a msgpack list of the messages,
+with their small arrays as raw bytes. Each other array is a further frame, named by its place.
+"""
 
 import functools
 import operator
+import struct
 from collections.abc import Sequence
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -10,10 +16,21 @@ import msgspec
 from tailrace.core.errors import RunError
 from tailrace.core.records import Payload
 from tailrace.dataflow import messages
-from tailrace.dataflow.messages import Message
+from tailrace.dataflow.messages import Append, Message
 
-VERSION = b"\x01"
+VERSION = b"\x02"
 MAX_FRAME_BYTES = 64 << 20
+OWN_FRAME_BYTES = 32 << 10
+"""An array that is smaller costs less to copy than a frame costs to send."""
+_MAX_INLINE_BYTES = 8 << 20
+"""Of a packet, so that no number of small arrays can overfill its first frame."""
+
+_START = struct.Struct(">cQBI")
+"""The version and the number; then msgpack's mark of a list, and the list's length."""
+_LIST, _LIST_AT = 0xDD, 9
+_DATA, _allocate = operator.attrgetter("data"), object.__new__
+
+Frames = Sequence[bytes | bytearray]
 
 _KINDS = [
     kind
@@ -27,42 +44,91 @@ class WireError(RunError):
 
 
 class Codec:
-    """For one thread."""
+    """For one thread. It gathers one packet at a time."""
 
     def __init__(self) -> None:
-        self._frames: list[bytes] = []
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._lift)
-        self._decoder = msgspec.msgpack.Decoder(
-            functools.reduce(operator.or_, _KINDS), dec_hook=self._resolve
-        )
+        self._encode = msgspec.msgpack.Encoder(enc_hook=self._lift).encode_into
+        # For the commonest message, whose two arrays need no choice and so no call of Python.
+        self._encode_inline = msgspec.msgpack.Encoder(enc_hook=_DATA).encode_into
+        kinds = GenericAlias(list, functools.reduce(operator.or_, _KINDS))
+        self._decoder = msgspec.msgpack.Decoder(kinds, dec_hook=self._resolve)
+        self._received: Frames = ()
+        self._begin()
 
-    def encode(self, message: Message) -> list[bytes]:
-        frames = self._frames = [b""]
-        frames[0] = VERSION + self._encoder.encode(message)
-        if (size := max(map(len, frames))) > MAX_FRAME_BYTES:
-            name = type(message).__name__
-            raise WireError(f"{name} has a frame of {size} bytes; the limit is {MAX_FRAME_BYTES}")
+    def add(self, message: Message) -> int:
+        """Returns the packet's bytes so far. A message that is refused leaves the packet sound."""
+        start = len(head := self._head)
+        try:
+            (self._encode_inline if type(message) is Append else self._encode)(message, head, start)
+            if (size := len(head)) > MAX_FRAME_BYTES:
+                raise _too_large(type(message).__name__, size)
+        except BaseException:
+            del head[start:]
+            raise
+        self.count += 1
+        return size + self._array_bytes
+
+    def take(self, number: int) -> Frames:
+        """Ends the packet."""
+        _START.pack_into(self._head, 0, VERSION, number, _LIST, self.count)
+        frames: Frames = [self._head, *self._arrays]
+        self._begin()
         return frames
 
-    def decode(self, frames: Sequence[bytes]) -> Message:
+    def read(self, frames: Frames) -> tuple[int, list[Message]]:
+        """A packet's number and its messages."""
         if not frames or frames[0][:1] != VERSION:
             raise WireError("a peer speaks another version of the bus protocol")
-        self._frames = list(frames)
+        head, self._received = memoryview(frames[0]), frames
         try:
-            message: Message = self._decoder.decode(memoryview(frames[0])[1:])
+            return int.from_bytes(head[1:_LIST_AT]), self._decoder.decode(head[_LIST_AT:])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"malformed message: {error}") from None
-        return message
+        finally:
+            self._received = ()
 
-    def _lift(self, value: Any) -> int:
-        if not isinstance(value, Payload):
+    def encode(self, message: Message) -> list[bytes]:
+        """A packet of one message, for a carrier other than the bus."""
+        self.add(message)
+        return list(map(bytes, self.take(0)))
+
+    def decode(self, frames: Frames) -> Message:
+        _, found = self.read(frames)
+        if len(found) != 1:
+            raise WireError(f"expected one message, and got {len(found)}")
+        return found[0]
+
+    def _begin(self) -> None:
+        self._head = bytearray(_START.size)
+        self._arrays: list[bytes] = []
+        self.count = self._array_bytes = 0
+        self._room = _MAX_INLINE_BYTES
+
+    def _lift(self, value: Any) -> bytes | int:
+        if type(value) is not Payload:
             raise NotImplementedError(f"{type(value).__name__} cannot cross the bus")
-        self._frames.append(value.data)
-        return len(self._frames) - 1
+        size = len(data := value.data)
+        if size < OWN_FRAME_BYTES and size <= self._room:
+            self._room -= size
+            return data
+        if size > MAX_FRAME_BYTES:
+            raise _too_large("an array", size)
+        self._arrays.append(data)
+        self._array_bytes += size
+        return len(self._arrays)
 
-    def _resolve(self, kind: type, index: Any) -> Payload:
-        if type(index) is not int or not 0 < index < len(self._frames):
-            raise ValueError("a payload's frame is missing")
-        if len(self._frames[index]) % 4:
+    def _resolve(self, kind: type, data: Any) -> Payload:
+        if type(data) is not bytes:
+            if type(data) is not int or not 0 < data < len(self._received):
+                raise ValueError("a payload's frame is missing")
+            data = bytes(self._received[data])
+        if len(data) % 4:
             raise ValueError("a payload is no array of 4-byte numbers")
-        return Payload(self._frames[index])
+        # Calling its `__init__` would add a third to the cost of reading a segment.
+        payload = _allocate(Payload)
+        payload.data = data
+        return payload
+
+
+def _too_large(what: str, size: int) -> WireError:
+    return WireError(f"{what} needs a frame of {size} bytes; the limit is {MAX_FRAME_BYTES}")

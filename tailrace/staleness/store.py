@@ -1,5 +1,8 @@
 """The payload of the groups in flight, keyed by group and kept apart from the ledger."""
 
+from itertools import groupby
+from operator import attrgetter
+
 from tailrace.core.records import Episode, Group, Outcome, Payload, Segment, Trajectory
 
 
@@ -27,16 +30,21 @@ class Store:
 
     def begin(self, group: int, episode: int, trajectory: int, policy: str, ids: Payload) -> None:
         trajectories = self._groups[group].episodes[episode].trajectories
-        if _is_next(trajectory, len(trajectories), f"trajectory of group {group}"):
+        if trajectory == len(trajectories):
             trajectories.append(Trajectory(policy, ids))
+        else:
+            _check_resend(trajectory, len(trajectories), f"trajectory of group {group}")
 
-    def append(self, group: int, episode: int, trajectory: int, segment: Segment) -> bool:
-        """Stores a segment. A resend changes nothing and returns False."""
-        segments = self._groups[group].episodes[episode].trajectories[trajectory].segments
-        new = _is_next(segment.sequence, len(segments), f"segment of group {group}")
-        if new:
-            segments.append(segment)
-        return new
+    def append(
+        self, group: int, episode: int, trajectory: int, segment: Segment
+    ) -> Trajectory | None:
+        """Returns the trajectory that has grown. A resend changes nothing and returns None."""
+        record = self._groups[group].episodes[episode].trajectories[trajectory]
+        if segment.sequence != len(record.segments):
+            _check_resend(segment.sequence, len(record.segments), f"segment of group {group}")
+            return None
+        record.segments.append(segment)
+        return record
 
     def remember(self, group: int, episode: int, key: str, result: str) -> None:
         if (record := self._groups[group].episodes[episode]).outcome is None:
@@ -50,6 +58,17 @@ class Store:
         record.outcome, record.results = outcome, {}
         self._unscored[group] -= 1
         return True
+
+    def compact(self, group: int) -> None:
+        """Joins neighbouring segments of one version, in a group that is written to no more.
+
+        All that reads it later then pays by the version, and not by `rollout.segment_tokens`.
+        """
+        for episode in self._groups[group].episodes:
+            for trajectory in episode.trajectories:
+                if len(trajectory.segments) > 1:
+                    runs = groupby(trajectory.segments, attrgetter("version"))
+                    trajectory.segments = [_joined(n, list(run)) for n, (_, run) in enumerate(runs)]
 
     def refer(self, group: int, logprobs: list[Payload]) -> None:
         """Stores the reference policy's log-probabilities, one array for each trajectory."""
@@ -66,7 +85,12 @@ class Store:
         return self._groups.pop(group)
 
 
-def _is_next(number: int, stored: int, what: str) -> bool:
+def _joined(sequence: int, run: list[Segment]) -> Segment:
+    tokens = Payload(b"".join([each.tokens.data for each in run]))
+    known = [each.logprobs.data for each in run if each.logprobs is not None]
+    return Segment(sequence, run[0].version, tokens, Payload(b"".join(known)) if known else None)
+
+
+def _check_resend(number: int, stored: int, what: str) -> None:
     if number > stored:
         raise ValueError(f"a {what} is missing: got number {number} after {stored} were stored")
-    return number == stored

@@ -10,13 +10,15 @@ an audience of its own, and skips versions. A version that is yet to be evaluate
 overwritten; only then does the trainer wait. If it is lost all the same, the next takes its turn.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from tailrace.core.checkpoint import Snapshot
 from tailrace.core.records import Wire
+
+Busy = Literal["awaiting", "fetching", "switching"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,7 @@ class EngineVersions:
     serving: int | None
     offered: int
     spare: int | None = None
-    busy: Literal["awaiting", "fetching", "switching"] | None = None
+    busy: Busy | None = None
     failures: int = 0
 
     @property
@@ -46,6 +48,11 @@ class Versions:
     def __init__(self, intervals: Mapping[str, int], start: Snapshot) -> None:
         """`intervals` has each evaluation set's steps between evaluations; 0 is first and last."""
         self.engines: dict[int, EngineVersions] = {}
+        self.busy: Counter[Busy | None] = Counter()
+        """How many engines are in each state."""
+        # With that, these spare a decision from looking at every engine.
+        self._behind: set[int] = set()
+        self._switchable: set[int] = set()
         self.evaluator: int | None = None
         self.evaluating: set[str] = set()
         self.evaluated_version = 0
@@ -66,10 +73,15 @@ class Versions:
 
     def joined(self, engine: int, wire: Wire | None, serving: int | None) -> None:
         self.engines[engine] = EngineVersions(wire, serving, -1 if serving is None else serving)
+        self.busy[None] += 1
+        self._set(engine, None)
 
     def left(self, engine: int) -> bool:
         """Returns whether a broadcast is waiting for it."""
-        state = self.engines.pop(engine, None)
+        if state := self.engines.pop(engine, None):
+            self.busy[state.busy] -= 1
+        self._behind.discard(engine)
+        self._switchable.discard(engine)
         if engine == self.evaluator:
             unfinished, self.evaluator, self.evaluating = self.evaluating, None, set()
             self._schedule(self.evaluated_version, unfinished)
@@ -77,9 +89,10 @@ class Versions:
 
     def sender_left(self) -> None:
         self._sends.clear()
-        for engine in self.engines.values():
+        for index, engine in self.engines.items():
             if engine.busy == "awaiting":
-                engine.busy, engine.offered = None, -1
+                engine.offered = -1
+                self._set(index, None)
 
     def published(self, version: int, *, last: bool) -> None:
         """The trainer holds `version`. Saying so twice does no harm."""
@@ -96,7 +109,7 @@ class Versions:
         """The sender is ready for this engine. Returns whether the engine is waiting for that."""
         waiting = engine in self.engines and self.engines[engine].busy == "awaiting"
         if waiting:
-            self.engines[engine].busy = "fetching"
+            self._set(engine, "fetching")
         return waiting
 
     def sent(self) -> None:
@@ -104,17 +117,20 @@ class Versions:
 
     def fetched(self, engine: int, version: int) -> None:
         state = self.engines[engine]
-        state.spare, state.busy, state.failures = version, None, 0
+        state.spare, state.failures = version, 0
+        self._set(engine, None)
 
     def fetch_failed(self, engine: int) -> int:
         """Returns how many have failed in a row."""
         state = self.engines[engine]
-        state.busy, state.offered, state.failures = None, -1, state.failures + 1
+        state.offered, state.failures = -1, state.failures + 1
+        self._set(engine, None)
         return state.failures
 
     def switched(self, engine: int, version: int) -> None:
         state = self.engines[engine]
-        state.serving, state.spare, state.busy = version, None, None
+        state.serving, state.spare = version, None
+        self._set(engine, None)
 
     def evaluated(self, name: str) -> None:
         self.evaluating.discard(name)
@@ -131,13 +147,13 @@ class Versions:
     @property
     def moving(self) -> int | None:
         """The version that is on its way to the engines, if any."""
-        busy = any(each.busy for each in self.engines.values())
+        busy = self.busy[None] < len(self.engines)
         return self._staged if self._filling or self._sends or busy else None
 
     def wants_staging(self, generating: bool) -> bool:
         """Whether an engine has a use for the trainer's weights."""
-        behind = any(each.offered < self._latest for each in self.engines.values())
-        return self._staged < self._latest and behind and (generating or bool(self._due))
+        useful = self._staged < self._latest and (generating or bool(self._due))
+        return useful and any(each.offered < self._latest for each in self.engines.values())
 
     # Decisions
 
@@ -148,8 +164,18 @@ class Versions:
         commands = [*self._evaluate(), *self._switch(), *(self._send() if can_send else [])]
         if can_stage and self._buffer_is_free():
             self._filling, self._staged = True, self._latest
+            self._behind = {n for n, each in self.engines.items() if each.offered < self._staged}
             commands.append(Command("stage", self._staged))
         return commands
+
+    def _set(self, index: int, busy: Busy | None) -> None:
+        """Every change to an engine ends here."""
+        engine = self.engines[index]
+        self.busy[engine.busy] -= 1
+        self.busy[busy] += 1
+        engine.busy = busy
+        _include(self._behind, index, engine.offered < self._staged)
+        _include(self._switchable, index, engine.spare is not None and busy is None)
 
     def _schedule(self, version: int, names: set[str]) -> None:
         if names := {name for name in names if self.done.get(name, -1) < version}:
@@ -171,19 +197,22 @@ class Versions:
         return [Command("evaluate", engine.serving, (self.evaluator,), sets)]
 
     def _switch(self) -> list[Command]:
-        commands = []
+        commands, ready = [], {index: self.engines[index] for index in sorted(self._switchable)}
         # Loading a file stops a server for a while, and the others generate meanwhile.
-        loading = any(e.busy == "switching" and not e.wire for e in self.engines.values())
-        for index, engine in self.engines.items():
+        loading = any(not each.wire for each in ready.values()) and any(
+            each.busy == "switching" and not each.wire for each in self.engines.values()
+        )
+        for index, engine in ready.items():
             held = (index == self.evaluator and self.evaluating) or (loading and not engine.wire)
-            if engine.spare is not None and engine.busy is None and not held:
-                engine.busy, loading = "switching", loading or not engine.wire
+            if engine.spare is not None and not held:
+                loading = loading or not engine.wire
+                self._set(index, "switching")
                 commands.append(Command("switch", engine.spare, (index,)))
         return commands
 
     def _send(self) -> list[Command]:
         audiences: dict[tuple[Wire | None, bool], list[int]] = defaultdict(list)
-        for index in [] if self._filling else self._behind():
+        for index in [] if self._filling else sorted(self._behind):
             engine = self.engines[index]
             alone = (
                 bool(self._intervals) and index == self.evaluator and not engine.has_spare_buffer
@@ -194,14 +223,12 @@ class Versions:
         for members in audiences.values():
             engines = [self.engines[index] for index in members]
             if all(each.busy is None and each.spare not in self._due for each in engines):
-                for engine in engines:
-                    engine.spare, engine.busy, engine.offered = None, "awaiting", self._staged
-                commands.append(Command("send", self._staged, tuple(sorted(members))))
+                for index, engine in zip(members, engines, strict=True):
+                    engine.spare, engine.offered = None, self._staged
+                    self._set(index, "awaiting")
+                commands.append(Command("send", self._staged, tuple(members)))
         self._sends += commands
         return commands
-
-    def _behind(self) -> list[int]:
-        return [index for index, each in self.engines.items() if each.offered < self._staged]
 
     def _is_pinned(self, index: int) -> bool:
         """It evaluates, and could not fetch without serving."""
@@ -209,6 +236,10 @@ class Versions:
         return evaluates and not self.engines[index].has_spare_buffer
 
     def _buffer_is_free(self) -> bool:
-        behind = self._behind()
+        behind = self._behind
         skippable = self._staged not in self._due and all(map(self._is_pinned, behind))
         return not self._filling and not self._sends and (not behind or skippable)
+
+
+def _include(members: set[int], index: int, belongs: bool) -> None:
+    (members.add if belongs else members.discard)(index)

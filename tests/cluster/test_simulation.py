@@ -28,7 +28,7 @@ def test_the_promises_hold_under_crashes_zombies_and_a_bad_network(base, block):
 
 
 def _ignore_gaps(self, frames):
-    return self._codec.decode(frames[:-1])
+    return self._codec.read(frames)[1]
 
 
 PLANTED = {

@@ -1,65 +1,216 @@
+import asyncio
 import random
+import subprocess
+import sys
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+import zmq
 
-from tailrace.core.records import Payload, Segment
+from tailrace.core.errors import RunError
+from tailrace.core.records import Episode, Group, Outcome, Payload, Score, Segment, Trajectory
+from tailrace.dataflow import bus
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.bus import Hub, Link, Peer
-from tailrace.dataflow.wire import MAX_FRAME_BYTES, Codec, WireError
+from tailrace.dataflow.bus import PACKET_BYTES, AsyncLink, Channel, Hub, Link, Peer
+from tailrace.dataflow.wire import MAX_FRAME_BYTES, OWN_FRAME_BYTES, VERSION, Codec, WireError
+
+WORKER = Peer("rollout", 2)
+LARGE = Payload(random.Random(0).randbytes(OWN_FRAME_BYTES))
 
 
-def append(sequence, tokens=(5, 6, 7)):
-    logprobs = Payload.of_floats([-1.5] * len(tokens))
-    return m.Append(3, 1, 0, 0, Segment(sequence, 2, Payload.of_ids(tokens), logprobs))
+def append(sequence, tokens=3):
+    arrays = Payload(b"\5\0\0\0" * tokens), Payload(b"\0\0\xc0\xbf" * tokens)
+    return m.Append(3, 1, 0, 0, Segment(sequence, 2, *arrays))
 
 
-def test_token_arrays_travel_as_raw_frames():
-    frames = Codec().encode(append(0))
-    assert frames[1] == bytes([5, 0, 0, 0, 6, 0, 0, 0, 7, 0, 0, 0])
-    assert Codec().decode(frames) == append(0)
+@pytest.fixture
+def address(tmp_path):
+    return f"ipc://{tmp_path}/bus"
 
 
-def test_another_version_and_an_oversized_frame_are_refused():
-    header, *payloads = Codec().encode(append(0))
+def heard(hub, count):
+    messages = []
+    while len(messages) < count:
+        packets = hub.receive(30)
+        assert {peer for peer, _ in packets} == {WORKER}
+        messages += (message for _, packet in packets for message in packet)
+    return messages
+
+
+# The wire
+
+
+def test_arrays_travel_as_raw_bytes_and_a_large_one_as_a_frame():
+    message = m.Referred(0, [Payload.of_ids([5, 6]), LARGE])
+    head, array = frames = Codec().encode(message)
+    assert bytes([5, 0, 0, 0, 6, 0, 0, 0]) in head
+    assert array == LARGE.data
+    assert Codec().decode(frames) == message
+
+
+def test_small_arrays_may_add_up_to_more_than_a_frame():
+    small = Payload(LARGE.data[4:])
+    message = m.Referred(0, [small] * (MAX_FRAME_BYTES // len(small.data) + 1))
+    frames = Codec().encode(message)
+    assert max(map(len, frames)) <= MAX_FRAME_BYTES
+    assert Codec().decode(frames) == message
+
+
+def test_another_version_is_refused():
+    (head,) = Codec().encode(append(0))
     with pytest.raises(WireError, match="another version"):
-        Codec().decode([b"\x02" + header[1:], *payloads])
+        Codec().decode([b"\x01" + head[1:]])
+
+
+@pytest.mark.parametrize(
+    "oversized",
+    [
+        lambda: m.Referred(0, [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4))]),
+        lambda: m.Part(bytes(MAX_FRAME_BYTES)),
+    ],
+)
+def test_an_oversized_message_is_refused_and_spares_the_rest_of_its_packet(oversized):
+    codec, sound = Codec(), [append(0), m.Referred(1, [LARGE])]
+    codec.add(sound[0])
     with pytest.raises(WireError, match="limit"):
-        Codec().encode(m.Begin(0, 1, 0, 0, "policy", Payload(bytes(MAX_FRAME_BYTES + 4))))
+        codec.add(oversized())
+    codec.add(sound[1])
+    assert Codec().read(codec.take(7)) == (7, sound)
 
 
-def test_damaged_bytes_give_a_message_or_a_wire_error():
+def damaged(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice([0, 1, 1, 4, 1000])] = rng.randbytes(rng.choice([0, 1, 1, 4]))
+    return bytes(data)
+
+
+def test_any_bytes_give_messages_or_a_wire_error():
     rng, codec = random.Random(0), Codec()
-    header, *payloads = codec.encode(append(0))
+    outcome = Outcome(Score(1.0, {"a": 2.0}), True, readable=Payload(b"{}  "))
+    episode = Episode([Trajectory("policy", LARGE, [append(0).segment])], outcome)
+    samples = [append(1), m.Scored(3, 1, 0, outcome), m.Lease(0, [Group(0, 0, [episode])], True)]
+    (packet,) = Channel(codec).pack(samples)
+    head, array = map(bytes, packet)
     refused = 0
-    for _ in range(3000):
-        damaged = bytearray(header[: rng.randint(len(header) - 2, len(header))])
-        damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-        try:
-            assert isinstance(codec.decode([bytes(damaged), *payloads]), m.Message)
-        except WireError:
-            refused += 1
-    assert refused > 1500
+    for _ in range(4000):
+        noise = rng.randbytes(rng.choice([0, 1, 8, 64, 1000]))
+        for frames in (
+            [noise] * rng.randint(0, 2),
+            [VERSION + noise],
+            [head[: rng.randrange(len(head))] + noise, array],
+            [head[:14] + noise[:1] * 5000],
+            [damaged(rng, head), *rng.choice([[], [array], [array], [noise]])],
+        ):
+            try:
+                assert all(isinstance(each, m.Message) for each in codec.read(frames)[1])
+            except WireError:
+                refused += 1
+    assert 15_000 < refused < 20_000
+    assert codec.read(packet) == (0, samples)
 
 
-def test_a_full_queue_pushes_back_and_loses_nothing(tmp_path):
-    address, count = f"ipc://{tmp_path}/bus", 400
-    tokens = list(range(8000))
+def test_a_repeat_is_dropped_and_all_after_a_loss_is_a_gap():
+    sender, receiver = Channel(Codec()), Channel(Codec())
+    first, _, third, fourth = (p for n in range(4) for p in sender.pack([append(n), m.Pull()]))
+    assert receiver.unpack(first) == [append(0), m.Pull()]
+    assert receiver.unpack(first) == []
+    assert receiver.unpack(third) == receiver.unpack(fourth) == [m.Gap()]
 
-    def produce(link):
-        for sequence in range(count):
-            link.send(append(sequence, tokens))
 
-    with (
-        closing(Hub(address, queue=4)) as hub,
-        closing(Link(address, Peer("rollout", 2), queue=4)) as link,
-    ):
-        producer = threading.Thread(target=produce, args=[link])
+# The sockets
+
+
+@pytest.mark.parametrize(
+    ("identity", "frame", "error"),
+    [
+        (b"rollout 2  policy", VERSION + b"nonsense, mostly", "from rollout 2: malformed message"),
+        (b"rollout 2  policy", b"", "from rollout 2: .* another version"),
+        (b"rollout two  policy", b"", "calls itself b'rollout two  policy', which names no role"),
+        (b"\xff", b"", "names no role"),
+    ],
+)
+def test_the_hub_names_the_sender_of_what_it_cannot_read(address, identity, frame, error):
+    with closing(Hub(address)) as hub, zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.routing_id, socket.linger = identity, 0
+        socket.connect(address)
+        socket.send(frame)
+        with pytest.raises(WireError, match=error):
+            hub.receive(30)
+
+
+def test_a_link_is_ready_until_a_packet_is_read_to_its_end(address):
+    with closing(Hub(address)) as hub, closing(Link(address, WORKER)) as link:
+        link.send(m.Pull())
+        heard(hub, 1)
+        hub.send([(WORKER, m.Switch(1)), (Peer("gone"), m.Noted()), (WORKER, m.Switch(2))])
+        assert link.receive(30) == m.Switch(1)
+        assert link.ready(0)
+        assert link.receive(0) == m.Switch(2)
+        assert not link.ready(0)
+
+
+def test_a_full_queue_pushes_back_and_loses_nothing(address):
+    messages = [append(sequence, tokens=8000) for sequence in range(400)]
+    with closing(Hub(address, queue=4)) as hub, closing(Link(address, WORKER, queue=4)) as link:
+        producer = threading.Thread(target=lambda: list(map(link.send, messages)))
         producer.start()
-        producer.join(1)
+        producer.join(0.5)
         assert producer.is_alive()
-        received = [hub.receive(30) for _ in range(count)]
+        assert heard(hub, len(messages)) == messages
         producer.join()
-    assert {peer for peer, _ in received} == {Peer("rollout", 2)}
-    assert [message.segment.sequence for _, message in received] == list(range(count))
+
+
+def test_what_tasks_send_in_one_turn_is_one_packet(address):
+    messages, orders = [append(n) for n in range(50)], [m.Switch(n) for n in range(3)]
+
+    async def talk(hub):
+        with closing(AsyncLink(address, WORKER)) as link:
+            await asyncio.gather(*map(link.send, messages))
+            assert await asyncio.to_thread(hub.receive, 30) == [(WORKER, messages)]
+            hub.send((WORKER, each) for each in orders[:2])
+            hub.send([(WORKER, orders[2])])
+            assert [await link.receive() for _ in orders] == orders
+
+    with closing(Hub(address)) as hub:
+        asyncio.run(talk(hub))
+
+
+def test_a_task_waits_at_a_full_queue_and_its_message_outlives_it(address):
+    sent = []
+
+    async def produce(link):
+        for sequence in range(200):
+            sent.append(append(sequence, PACKET_BYTES // 16))
+            await link.send(sent[-1])
+
+    async def talk(hub):
+        with closing(AsyncLink(address, WORKER, queue=2)) as link:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(produce(link), 0.3)
+            assert await asyncio.to_thread(heard, hub, len(sent)) == sent
+
+    with closing(Hub(address, queue=2)) as hub:
+        asyncio.run(talk(hub))
+
+
+def test_a_task_does_not_wait_for_ever(address, monkeypatch):
+    monkeypatch.setattr(bus, "SEND_TIMEOUT_S", 0.05)
+
+    async def talk():
+        with closing(AsyncLink(address, WORKER, queue=2)) as link:
+            for sequence in range(10):
+                await link.send(append(sequence))
+                await asyncio.sleep(0)
+
+    with pytest.raises(RunError, match="the coordinator has stopped reading"):
+        asyncio.run(talk())
+
+
+def test_the_benchmark_s_trajectories_cross_the_real_coordinator_intact():
+    """Its consumer compares every byte, and counts each trajectory once."""
+    code = "from benchmarks.bus.compare import *; assert through_tailrace(200, 64, 3, 0.1)"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

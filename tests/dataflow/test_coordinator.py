@@ -219,3 +219,42 @@ def test_a_silent_worker_or_a_hung_engine_loses_its_group_to_another(tiny, tmp_p
     assert (loss.index, cause in loss.cause) == (0, True)
     ((other, again),) = orders
     assert (other.number, again.group.episodes[0].trajectories[0].tokens()) == (1, [7, 8])
+
+
+def writes_of(assign, episode, reward):
+    head = assign.group.id, assign.attempt, episode
+    arrays = Payload.of_ids([7, 8]), Payload.of_floats([-1, -1])
+    return [
+        m.Begin(*head, 0, "policy", Payload.of_ids([1])),
+        *(m.Append(*head, 0, Segment(sequence, 0, *arrays)) for sequence in range(3)),
+        m.Scored(*head, Outcome(Score(reward), True)),
+    ]
+
+
+def test_what_is_heard_together_is_answered_once_with_its_tokens_on_disk(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path)
+    for worker, assign in roles.assigned:
+        roles.coordinator.hear(worker, writes_of(assign, 0, 0.0) + writes_of(assign, 1, 1.0), now=1)
+    ((peer, lease),) = roles.coordinator.answer()
+    assert (peer, [group.id for group in lease.groups], lease.last) == (TRAINER, [0, 1], True)
+    assert lease.groups[1].episodes[1].trajectories[0].tokens() == [7, 8] * 3
+    assert roles.run_dir.generated() == 24
+
+
+def test_the_tokens_of_a_group_are_counted_on_disk_before_its_line_is_written(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path)
+    worker, assign = roles.assigned[0]
+    roles.coordinator.hear(worker, writes_of(assign, 0, 1.0) + writes_of(assign, 1, 1.0), now=1)
+    assert json.loads(roles.run_dir.groups.read_text())["dropped_tokens"] == 12
+    assert roles.run_dir.generated() == 12
+
+
+def test_a_worker_that_is_given_up_in_mid_packet_is_heard_no_further(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path)
+    worker, assign = roles.assigned[0]
+    before, after = writes_of(assign, 0, 0.0), writes_of(assign, 1, 1.0)
+    scoring = m.Load(0, 0, 3, 0, 0, 0)
+    roles.coordinator.hear(worker, [*before, scoring, m.Gap(), *after, scoring], now=1)
+    _noted, (other, again) = roles.coordinator.answer()
+    assert (other.number, [each.length for each in again.group.episodes]) == (1, [6, 0])
+    assert roles.coordinator.status().stages["reward"] == "idle"

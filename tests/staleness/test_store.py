@@ -34,3 +34,16 @@ def test_a_resend_changes_nothing(store):
 def test_a_gap_in_the_segments_is_an_error(store):
     with pytest.raises(ValueError, match="missing"):
         store.append(7, 0, 0, segment(1, 0, [5]))
+
+
+def test_compacting_joins_only_neighbours_of_one_version(store):
+    parts = [(4, [5, 6]), (4, [7]), (None, [8]), (None, [9]), (4, [10]), (5, [11]), (5, [12])]
+    for sequence, (version, tokens) in enumerate(parts):
+        store.append(7, 0, 0, segment(sequence, version, tokens))
+    store.compact(7)
+    assert store[7].episodes[0].trajectories[0].segments == [
+        segment(0, 4, [5, 6, 7]),
+        segment(1, None, [8, 9]),
+        segment(2, 4, [10]),
+        segment(3, 5, [11, 12]),
+    ]

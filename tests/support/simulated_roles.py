@@ -31,13 +31,20 @@ class Role:
 
     def __init__(self, world, peer):
         self.world, self.peer, self.rng = world, peer, world.rng
-        self.up, self.down, self.tasks = deque(), deque(), []
+        self.up, self.down, self.tasks, self.unsent = deque(), deque(), [], []
         self.own_end, self.hub_end = Channel(CODEC), Channel(CODEC)
         self.frozen_until = 0
         world.roles[peer] = self
 
     def say(self, message):
-        self.world.carry(self, self.up, self.own_end.pack(message))
+        self.unsent.append(message)
+        if self.rng.random() < 0.5:
+            self.flush()
+
+    def flush(self):
+        messages, self.unsent = self.unsent, []
+        for frames in self.own_end.pack(messages):
+            self.world.carry(self, self.up, frames)
 
 
 class Worker(Role):

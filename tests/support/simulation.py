@@ -112,7 +112,7 @@ class World:
     def post(self, outbox):
         for peer, message in outbox:
             if role := self.roles.get(peer):
-                self.carry(role, role.down, role.hub_end.pack(message))
+                self.carry(role, role.down, *role.hub_end.pack([message]))
         return [message for peer, message in outbox if peer == COMMAND]
 
     def is_replaced(self, peer):
@@ -121,24 +121,28 @@ class World:
 
     def act(self):
         role = self.rng.choice(list(self.roles.values()))
-        for _ in range(self.rng.randint(0, 6)):
-            if role.up and (message := role.hub_end.unpack(role.up.popleft())):
-                self.tell(role.peer, message)
+        role.flush()
+        for _ in range(min(len(role.up), self.rng.randint(0, 6))):
+            self.coordinator.hear(role.peer, role.hub_end.unpack(role.up.popleft()), self.now)
+            # A busy coordinator hears several roles before it answers any.
+            if self.rng.random() < 0.5:
+                self.post(self.coordinator.answer())
         if role.frozen_until > self.now:
             return
         for _ in range(min(len(role.down), self.rng.randint(0, 4))):
-            message = role.own_end.unpack(role.down.popleft())
-            if isinstance(message, m.Gap):
-                del self.roles[role.peer]
-                return
-            if message and not (isinstance(role, Sender) and self.is_replaced(role.peer)):
-                role.hears(message)
+            for message in role.own_end.unpack(role.down.popleft()):
+                if isinstance(message, m.Gap):
+                    del self.roles[role.peer]
+                    return
+                if not (isinstance(role, Sender) and self.is_replaced(role.peer)):
+                    role.hears(message)
         for task in self.rng.sample(role.tasks, min(len(role.tasks), 2)):
             if next(task, StopIteration) is StopIteration:
                 role.tasks.remove(task)
 
     def supervise(self):
         self.now += 0.5
+        self.post(self.coordinator.answer())
         self.post(self.coordinator.tick(self.now))
         for role in self.roles.values():
             if isinstance(role, Worker) and role.frozen_until <= self.now:
