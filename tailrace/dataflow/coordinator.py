@@ -181,7 +181,7 @@ class Coordinator:
             return
         if lane.from_role(peer, message, self._now):
             self._progress_at = self._now
-        self._undecided |= not isinstance(message, m.Load)
+        self._undecided |= not isinstance(message, m.Load | m.Fetch)
         if peer.role == "rollout":
             self._reporters.add(peer.number)
         # At once, or the policies would disagree on whose writes count.
