@@ -1,4 +1,4 @@
-"""A simulation of five schedules on 64 GPUs, and of ours from 8 to 1,024. See docs/benchmarks.md."""
+"""Simulates five schedules on 64 GPUs, and ours on 8 to 1,024. See docs/benchmarks.md."""
 
 import time
 from dataclasses import replace
@@ -55,7 +55,7 @@ def schedules():
 
     yield SYNCHRONOUS, False, colocated(1)
     yield "one-step overlap", True, lambda *where: rivals.one_step_overlap(JOB, *where)
-    for surplus in (1.25, 1.5, 2, 3):
+    for surplus in (1.5, 2, 2.25, 2.5, 3, 4):
         yield f"APRIL, {surplus} batches", False, colocated(surplus)
     for lag in (1, 2, 3, 4):
         yield f"AReaL, lag {lag}", True, admission(lag, streams=False)

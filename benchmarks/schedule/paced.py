@@ -1,4 +1,4 @@
-"""The planner's forecasts against real processes, paced by its cost model. See docs/benchmarks.md."""
+"""The planner against real processes that its cost model paces. See docs/benchmarks.md."""
 
 import json
 import multiprocessing.connection
@@ -11,10 +11,11 @@ import msgspec
 
 from benchmarks.report import parser_of, report
 from benchmarks.schedule import paced_roles
+from tailrace.cluster.simulator.fitting import fit
 from tailrace.cluster.simulator.scenario import Lengths, Scenario
 from tailrace.cluster.simulator.simulation import Layout, simulate
 from tailrace.core.plan import Launch
-from tailrace.core.rundir import RunDir, read_lines
+from tailrace.core.rundir import FORMAT, RunDir, read_lines, write_json
 from tailrace.dataflow.service import run_coordinator
 
 JOB = Scenario(
@@ -39,6 +40,7 @@ CASES = [
     (Layout(ranks=3, engines=5, bound=4), "wait"),
     (Layout(ranks=3, engines=5, bound=1), "mask"),
 ]
+FITTED_CASE = 1
 FORECAST_SEED, RUN_SEED = 0, 1
 DEADLINE_S = 120
 
@@ -51,18 +53,25 @@ def plan_of(model, scenario, layout):
         model,
         train__steps=scenario.steps,
         train__groups_per_step=scenario.groups_per_step,
+        train__ranks=layout.ranks,
         rollout__group_size=scenario.group_size,
+        engine__max_sequences=scenario.max_sequences,
         staleness__bound=layout.bound,
         staleness__straggler=scenario.straggler,
         checkpoint__every=0,
     )
-    return msgspec.structs.replace(plan, engines=plan.engines * layout.engines)
+    engines, cap = plan.engines * layout.engines, scenario.max_new_tokens
+    return msgspec.structs.replace(plan, engines=engines, max_new_tokens=cap)
 
 
-def measure(plan, scenario, layout):
-    """Trained tokens a second, from the coordinator's own `metrics.jsonl`."""
-    with tempfile.TemporaryDirectory() as folder:
-        launch = Launch(plan, f"ipc://{folder}/bus", folder, folder, time.time())
+def run(folder, model, scenario, layout):
+    """Leaves a run directory in `folder`, and returns the lines of its `metrics.jsonl`."""
+    run_dir, plan = RunDir(folder), plan_of(model, scenario, layout)
+    folder.mkdir()
+    write_json(run_dir.description, {"format": FORMAT, "plan": plan})
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory() as scratch:
+        launch = Launch(plan, f"ipc://{scratch}/bus", str(folder), scratch, time.time())
         roles = [
             (paced_roles.run_trainer, scenario, layout.ranks),
             (run_coordinator, 0),
@@ -79,38 +88,50 @@ def measure(plan, scenario, layout):
             for process in filter(lambda each: each.pid, processes):
                 process.kill()
                 process.join()
-        steps = [json.loads(line) for line in read_lines(RunDir(folder).metrics)]
+    steps = [json.loads(line) for line in read_lines(run_dir.metrics)]
     if len(steps) != scenario.steps:
         raise SystemExit(f"the run ended after {len(steps)} of {scenario.steps} steps")
+    return steps
+
+
+def measure(folder, model, layout, rule):
+    steps = run(folder, model, replace(JOB, straggler=rule), layout)
     return sum(each["trained_tokens"] for each in steps) / sum(each["step_s"] for each in steps)
+
+
+def predict(scenario, layout, rule):
+    job = replace(scenario, steps=JOB.steps, straggler=rule)
+    return simulate(job, layout, Lengths(job, FORECAST_SEED)).tokens_per_s
 
 
 def main():
     from tests.support.models import make_model
 
-    arguments, rows = parser_of(__doc__).parse_args(), {}
-    print(f"{'':38}measured  predicted  ratio  with the run's own lengths")
-    with tempfile.TemporaryDirectory() as folder:
-        model = make_model(Path(folder))
-        for layout, rule in CASES:
-            job = replace(JOB, straggler=rule)
-            measured = measure(plan_of(model, job, layout), job, layout)
-            predicted, informed = (
-                simulate(job, layout, Lengths(job, seed)).tokens_per_s
-                for seed in (FORECAST_SEED, RUN_SEED)
-            )
-            name = f"{layout.ranks} + {layout.engines} GPUs, bound {layout.bound}, {rule}"
-            rows[name] = {
-                "measured": round(measured),
-                "predicted": round(predicted),
-                "ratio": round(predicted / measured, 3),
-                "ratio_with_same_lengths": round(informed / measured, 3),
-            }
-            print("{:38}{:8,}{:11,}{:7.3f}{:7.3f}".format(name, *rows[name].values()), flush=True)
-    ratios = {name: each["ratio"] for name, each in rows.items()}
-    worst = max(ratios.values(), key=lambda each: abs(each - 1))
-    panels = {"Predicted over measured tokens/s": ratios}
-    report({"ratio": worst, "runs": rows}, arguments.plot, panels)
+    parser = parser_of(__doc__)
+    parser.add_argument("--runs", type=Path, help="keep the run directories in this new folder")
+    arguments, rows = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        model, runs = make_model(Path(scratch)), arguments.runs or Path(scratch, "runs")
+        runs.mkdir()
+        speeds = [measure(runs / str(n), model, *case) for n, case in enumerate(CASES)]
+        fitted = fit(runs / str(FITTED_CASE)).scenario
+    print(f"{'tokens/s':30}measured  predicted  ratio  from a fit")
+    for (layout, rule), measured in zip(CASES, speeds, strict=True):
+        name = f"{layout.ranks} + {layout.engines} GPUs, bound {layout.bound}, {rule}"
+        predicted = predict(JOB, layout, rule)
+        rows[name] = {
+            "measured": round(measured),
+            "predicted": round(predicted),
+            "ratio": round(predicted / measured, 3),
+            "fitted_ratio": round(predict(fitted, layout, rule) / measured, 3),
+        }
+        print("{:30}{:8,}{:11,}{:7.3f}{:12.3f}".format(name, *rows[name].values()))
+    worst = {
+        key: max((each[key] for each in rows.values()), key=lambda ratio: abs(ratio - 1))
+        for key in ("ratio", "fitted_ratio")
+    }
+    panels = {"Predicted over measured tokens/s": {name: e["ratio"] for name, e in rows.items()}}
+    report(worst | {"runs": rows}, arguments.plot, panels)
 
 
 if __name__ == "__main__":

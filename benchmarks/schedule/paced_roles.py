@@ -7,18 +7,23 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+import msgspec
+
 from tailrace.cluster.simulator.scenario import Lengths
-from tailrace.core.metrics import UpdateMetrics
+from tailrace.cluster.watch.overview import Overview
+from tailrace.core.metrics import SampleLine, UpdateMetrics
 from tailrace.core.records import (
     POLICY,
     FileSource,
     Outcome,
+    Passage,
     Payload,
     Score,
     Segment,
     WeightLayout,
     WeightUpdate,
 )
+from tailrace.core.rundir import RunDir, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer, peer_of
 
@@ -57,7 +62,7 @@ class Worker:
                 self.obey(self.link.receive())
             if self.running or self.queue:
                 self.decode()
-            if time.monotonic() > self.beat_at:
+            if time.monotonic() > self.beat_at or idle == bool(self.running or self.queue):
                 self.beat_at = time.monotonic() + HEARTBEAT_S
                 self.link.send(m.Load(len(self.running), len(self.queue), 0, self.steps, 0, 0))
 
@@ -101,9 +106,15 @@ class Worker:
             if not each.missing or each.unsent == self.segment_tokens:
                 self.flush([each])
             if not each.missing:
-                outcome = Outcome(Score(float(each.episode)), finished=True)
-                self.link.send(m.Scored(each.group, each.attempt, each.episode, outcome))
+                self.score(each)
         self.running = [each for each in self.running if each.missing]
+
+    def score(self, each):
+        passages = [Passage("", self.version, self.lengths[each.group][each.episode])]
+        line = SampleLine(0, 0, 0, "", "", passages, None, {}, finished=True, failure="")
+        readable = Payload.of_json(msgspec.json.encode(line))
+        outcome = Outcome(Score(float(each.episode)), finished=True, readable=readable)
+        self.link.send(m.Scored(each.group, each.attempt, each.episode, outcome))
 
     def flush(self, sequences):
         for each in sequences:
@@ -131,20 +142,32 @@ def run_sender(launch, scenario):
 
 def run_trainer(launch, scenario, ranks):
     """One process for all ranks, as only the first is on the bus. It ends with the last step."""
-    link, version = Link(launch.address, Peer("trainer")), 0
+    link, version, train_s = Link(launch.address, Peer("trainer")), 0, 0.0
     link.send(m.Pull())
     while True:
         match link.receive():
             case m.Lease(_, groups, last):
                 tokens = sum(episode.length for group in groups for episode in group.episodes)
+                began = time.monotonic()
                 time.sleep(tokens / (ranks * scenario.train_tokens_per_s))
+                train_s += time.monotonic() - began
                 if last:
-                    version += 1
-                    link.send(m.Commit(UPDATE))
+                    link.send(m.Commit(msgspec.structs.replace(UPDATE, train_s=train_s)))
+                    version, train_s = version + 1, 0.0
                     continue
             case m.Stage(wanted=True):
                 time.sleep(scenario.publish_s)
                 link.send(m.Staged(version, "", LAYOUT))
             case m.Export():
+                write_status(launch)
                 return
         link.send(m.Pull())
+
+
+def write_status(launch):
+    """The coordinator's totals, as `tailrace train` leaves them."""
+    link = Link(launch.address, Peer("command"))
+    link.send(m.Watch())
+    totals = link.receive().status.totals
+    overview = Overview(phase="done", started_at=0, updated_at=0, counters=totals)
+    write_json(RunDir(launch.run_dir).status, overview)

@@ -5,58 +5,95 @@ from typing import Annotated, Any
 
 import typer
 
+from tailrace.cluster.simulator.scenario import Scenario
 from tailrace.cmd.common import reporting
-from tailrace.core.errors import InputError
 
 app = typer.Typer()
+_EXAMPLE = Scenario()
 
 
-def _load(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="The job (by default, the run's or as shown)")
+def _option(panel: str, text: str, default: object) -> Any:
+    title = f"{panel} (with RUN_DIR, the defaults are that run's)"
+    return typer.Option(help=f"{text} Default: {default}.", rich_help_panel=title)
 
 
-def _cost(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Costs (by default, fitted or as shown)")
+def _job(text: str, default: object) -> Any:
+    return _option("The job", text, default)
+
+
+def _cost(text: str, default: float) -> Any:
+    return _option("Costs", text, f"{default:g}")
 
 
 @app.command()
 def plan(
-    gpus: Annotated[int, typer.Option(help="For the trainer and the engines; 2 to 2,048.")],
+    gpus: Annotated[int, typer.Option(help="GPUs for the trainer and the engines: 2 to 2,048.")],
     run: Annotated[
-        Path | None, typer.Argument(metavar="[RUN_DIR]", help="Fit lengths and costs to this run.")
+        Path | None,
+        typer.Argument(metavar="RUN_DIR", help="Fit lengths and costs to this run (optional)."),
     ] = None,
-    max_bound: Annotated[int, typer.Option(help="The highest bound to consider.")] = 4,
-    min_ranks: Annotated[int, typer.Option(help="The fewest that the model fits on.")] = 1,
-    steps: Annotated[int, typer.Option(help="How many to simulate.")] = 30,
-    seed: Annotated[int, typer.Option(help="Of the lengths.")] = 0,
-    plot: Annotated[Path, typer.Option(help="A PNG, SVG or PDF file to write.")] = Path("plan.png"),
+    max_bound: Annotated[int, typer.Option(help="The highest staleness bound to consider.")] = 4,
+    min_ranks: Annotated[int, typer.Option(help="The fewest GPUs that can train the model.")] = 1,
+    steps: Annotated[int, typer.Option(help="Training steps to simulate.")] = _EXAMPLE.steps,
+    seed: Annotated[int, typer.Option(help="Seed for the answers' lengths.")] = 0,
+    plot: Annotated[Path, typer.Option(help="The plot's file: PNG, SVG, PDF.")] = Path("plan.png"),
     no_plot: Annotated[bool, typer.Option("--no-plot", help="Write no file.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    groups_per_step: Annotated[int | None, _load("Prompts a step (128).")] = None,
-    group_size: Annotated[int | None, _load("Answers a prompt (8).")] = None,
-    straggler: Annotated[str | None, _load("wait or mask (wait).")] = None,
-    median_tokens: Annotated[float | None, _load("Of log-normal lengths (2000).")] = None,
-    sigma: Annotated[float | None, _load("The deviation of their logarithm (0.9).")] = None,
-    max_new_tokens: Annotated[int | None, _load("Where an answer is cut (16384).")] = None,
-    max_sequences: Annotated[int | None, _load("That an engine decodes at once (128).")] = None,
-    tensor_parallel: Annotated[int | None, _load("GPUs an engine (1).")] = None,
-    decode_ms: Annotated[float | None, _cost("Of a decode step (8).")] = None,
-    sequence_ms: Annotated[float | None, _cost("And for each of its sequences (0.12).")] = None,
-    train_tokens_per_s: Annotated[float | None, _cost("Of one rank (6000).")] = None,
-    publish_s: Annotated[float | None, _cost("The trainer's, to hand over weights (0).")] = None,
-    update_s: Annotated[float | None, _cost("Until the engines serve them (2).")] = None,
-    pause_share: Annotated[float | None, _cost("Of that, with decoding stopped (1).")] = None,
+    groups_per_step: Annotated[
+        int | None, _job("Prompts in a step.", _EXAMPLE.groups_per_step)
+    ] = None,
+    group_size: Annotated[int | None, _job("Answers to a prompt.", _EXAMPLE.group_size)] = None,
+    straggler: Annotated[
+        str | None, _job("wait for a late group, or mask its old tokens.", _EXAMPLE.straggler)
+    ] = None,
+    median_tokens: Annotated[
+        float | None, _job("Median of the answers' log-normal lengths.", _EXAMPLE.median_tokens)
+    ] = None,
+    sigma: Annotated[
+        float | None, _job("Standard deviation of the lengths' logarithm.", _EXAMPLE.sigma)
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, _job("Length at which an answer is cut.", _EXAMPLE.max_new_tokens)
+    ] = None,
+    max_sequences: Annotated[
+        int | None, _job("Sequences that an engine decodes at once.", _EXAMPLE.max_sequences)
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None, _job("GPUs of one engine.", _EXAMPLE.tensor_parallel)
+    ] = None,
+    decode_ms: Annotated[
+        float | None, _cost("Fixed time of a decode step.", _EXAMPLE.decode_ms)
+    ] = None,
+    sequence_ms: Annotated[
+        float | None, _cost("Time that each sequence adds to it.", _EXAMPLE.sequence_ms)
+    ] = None,
+    train_tokens_per_s: Annotated[
+        float | None, _cost("Generated tokens that one GPU trains.", _EXAMPLE.train_tokens_per_s)
+    ] = None,
+    publish_s: Annotated[
+        float | None, _cost("The trainer's time to hand over its weights.", _EXAMPLE.publish_s)
+    ] = None,
+    update_s: Annotated[
+        float | None, _cost("Time from then until the engines serve them.", _EXAMPLE.update_s)
+    ] = None,
+    pause_share: Annotated[
+        float | None, _cost("Share of that without decoding, 0 to 1.", _EXAMPLE.pause_share)
+    ] = None,
 ) -> None:
-    """Simulate a job, and recommend how to split the GPUs and which staleness bound to set."""
+    """Simulate a job, and recommend how to split the GPUs and which staleness bound to set.
+
+    It needs no GPU and no model. For example:
+
+    tailrace plan --gpus 64                       with example costs
+    tailrace plan --gpus 64 --median-tokens 500   with shorter answers
+    tailrace plan --gpus 64 runs/gsm8k            with the lengths and costs of that run
+    """
     options = dict(locals())
     from tailrace.cluster.simulator import planner
-    from tailrace.cluster.simulator.scenario import Scenario
 
     given = {n: options[n] for n in Scenario.__dataclass_fields__ if options.get(n) is not None}
     with reporting():
-        if straggler not in (None, "wait", "mask"):
-            raise InputError(f"--straggler must be wait or mask, not {straggler}")
-        picture = None if no_plot else plot.expanduser()
+        picture = None if no_plot else plot
         planner.plan(
             planner.Request(gpus, run, max_bound, min_ranks, seed, picture, as_json, given)
         )

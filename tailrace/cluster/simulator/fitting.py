@@ -52,6 +52,7 @@ class _Description(Struct):
 class _Step(Struct):
     step_s: _Seconds
     train_s: _Seconds
+    generated_tokens: _Total
     trained_tokens: _Total
     masked_tokens: _Total
 
@@ -94,9 +95,9 @@ class Fit:
 
 
 def fit(path: Path) -> Fit:
-    run_dir = RunDir(path.expanduser())
-    if run_dir.path.is_file():
-        raise InputError(f"{path} is a file; name a run's folder")
+    run_dir = RunDir(path)
+    if not run_dir.path.is_dir():
+        raise InputError(f"{path} is no folder; name a run's, or none to use the example costs")
     recipe, plan = read_description(run_dir).recipe, _read(run_dir.description, _Description).plan
     steps = list(_lines(run_dir.metrics, _Step))
     if len(steps) < MIN_STEPS:
@@ -104,8 +105,9 @@ def fit(path: Path) -> Fit:
             f"{run_dir.metrics} has {counted(len(steps), 'step')}, and a fit needs {MIN_STEPS}"
         )
     groups = list(deque(_lines(run_dir.groups, _Group), LATEST_GROUPS))
-    counters, notes = _read(run_dir.status, _Status).counters, _left_out(recipe, plan, groups)
-    layout = Layout(recipe.train.ranks, len(plan.engines), recipe.fresh_bound)
+    notes = _left_out(recipe, plan, groups)
+    layout = Layout(recipe.train.ranks, len(plan.engines), max(0, recipe.fresh_bound))
+    counters = _counters(run_dir, steps, layout, notes)
     scenario = Scenario(
         groups_per_step=recipe.train.groups_per_step,
         group_size=recipe.rollout.group_size,
@@ -163,6 +165,14 @@ def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
     return notes
 
 
+def _counters(run_dir: RunDir, steps: list[_Step], layout: Layout, notes: list[str]) -> _Counters:
+    if run_dir.status.exists():
+        return _read(run_dir.status, _Status).counters
+    notes.append("The run has no status.json, so its engines are taken to have always decoded.")
+    seconds = {"engine": {"generating": layout.engines * sum(each.step_s for each in steps)}}
+    return _Counters(sum(each.generated_tokens for each in steps), 0, seconds)
+
+
 def _training_rate(run_dir: RunDir, steps: list[_Step]) -> float:
     """The first step is left out, since it warms up."""
     tokens = sum(each.trained_tokens + each.masked_tokens for each in steps[1:])
@@ -210,8 +220,8 @@ def _with_updates(
     scenario: Scenario, counters: _Counters, layout: Layout, notes: list[str]
 ) -> Scenario:
     if not counters.weight_syncs:
-        notes.append("The run sent no weights, so the time of an update is not fitted.")
-        return scenario
+        notes.append("The run timed no weight update, so one costs nothing without --update-s.")
+        return replace(scenario, update_s=0.0)
 
     def each_update(role: str, activity: str) -> float:
         return counters.seconds.get(role, {}).get(activity, 0.0) / counters.weight_syncs
@@ -225,7 +235,7 @@ def _with_updates(
 def _decoding_s_per_token(run_dir: RunDir, counters: _Counters) -> float:
     seconds = counters.seconds.get("engine", {}).get("generating", 0.0)
     if not (seconds and counters.generated_tokens):
-        raise InputError(f"{run_dir.status} has no generation that took time; fit a longer run")
+        raise InputError(f"{run_dir.path} has no generation that took time; fit a longer run")
     return seconds / counters.generated_tokens
 
 

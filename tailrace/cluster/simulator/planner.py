@@ -11,7 +11,7 @@ from tailrace.cluster.simulator import report
 from tailrace.cluster.simulator.fitting import Fit, fit
 from tailrace.cluster.simulator.limits import check_options, check_size
 from tailrace.cluster.simulator.scenario import Scenario
-from tailrace.cluster.simulator.search import advise
+from tailrace.cluster.simulator.search import advise, splits
 from tailrace.cluster.watch.terminal import say
 from tailrace.core.errors import InputError
 
@@ -35,17 +35,21 @@ class Request:
 def plan(request: Request) -> None:
     search = {"gpus": request.gpus, "max_bound": request.max_bound, "min_ranks": request.min_ranks}
     check_options(search | request.given)
+    if (straggler := request.given.get("straggler")) not in (None, "wait", "mask"):
+        raise InputError(f"--straggler must be wait or mask, not {straggler}")
     if request.plot:
         _check_plot(request.plot)
     fitted = fit(request.run) if request.run else None
     scenario = _settle(fitted, request.given)
+    options = splits(request.gpus, scenario.tensor_parallel, request.min_ranks)
+    say([] if request.as_json else report.premises(scenario, fitted))
     if scenario.sequences > _SLOW_SEQUENCES:
-        print("This takes minutes; fewer --steps take less.", file=sys.stderr)
-    advice = advise(scenario, seed=request.seed, **search)
+        print("This may take minutes; fewer --steps take less.", file=sys.stderr)
+    advice = advise(scenario, options, request.max_bound, request.seed)
     if request.as_json:
         print(json.dumps(report.as_json(scenario, advice, fitted)))
     else:
-        say(report.as_lines(scenario, advice, fitted))
+        say(report.findings(scenario, advice))
     if request.plot:
         report.draw(advice, request.gpus, request.plot)
         say([] if request.as_json else ["", f"The plot is in {request.plot}."])

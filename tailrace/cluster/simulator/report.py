@@ -41,9 +41,12 @@ def as_json(scenario: Scenario, advice: Advice, fit: Fit | None) -> dict[str, An
     }
 
 
-def as_lines(scenario: Scenario, advice: Advice, fit: Fit | None) -> list[str]:
-    lines = [*_assumptions(scenario), "", *_origin(fit), ""]
-    lines.append("  bound  ranks  engines   tokens/s  mean age  masked  trainer busy  engines busy")
+def premises(scenario: Scenario, fit: Fit | None) -> list[str]:
+    return [*_assumptions(scenario), "", *_origin(fit), ""]
+
+
+def findings(scenario: Scenario, advice: Advice) -> list[str]:
+    lines = ["  bound  ranks  engines   tokens/s  mean age  masked  trainer busy  engines busy"]
     for each in advice.best:
         lines.append(
             f"{'*' if each is advice.recommended else ' '} {each.layout.bound:5}"
@@ -57,7 +60,7 @@ def as_lines(scenario: Scenario, advice: Advice, fit: Fit | None) -> list[str]:
         "",
         f"Recommended: {_in_words(layout)}, for {chosen.tokens_per_s:,.0f} tokens a second.",
         f"It is the lowest bound within {1 - NEARLY:.0%} of the best up to --max-bound "
-        f"{advice.best[-1].layout.bound}. In a recipe:",
+        f"{advice.best[-1].layout.bound}. For `tailrace train`:",
         "",
         f"  {' '.join(overrides(scenario, layout))}",
     ]
@@ -107,6 +110,8 @@ def draw(advice: Advice, gpus: int, path: Path) -> None:
     axes.plot(chosen.layout.ranks, chosen.tokens_per_s, "k*", markersize=12, label="recommended")
     axes.set_title(f"Simulated on {gpus:,} GPUs: {_in_words(chosen.layout)}", fontsize=10)
     axes.set(xlabel="GPUs that train", ylabel="trained tokens a second", ylim=(0, None))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params("x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)

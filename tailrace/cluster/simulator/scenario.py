@@ -15,7 +15,7 @@ class Scenario:
     steps: int = 30
     straggler: Literal["wait", "mask"] = "wait"
 
-    median_tokens: float = 2000.0
+    median_tokens: float = 2000
     sigma: float = 0.9
     max_new_tokens: int = 16_384
     recorded: tuple[tuple[int, ...], ...] = ()

@@ -12,7 +12,7 @@ from tailrace.core.errors import InputError
 MAX_RANKS = 1024
 BOUNDS = (0, 1, 2, 3, 4, 6, 8, 12, 16)
 NEARLY = 0.95
-"""A lower bound is worth the rest of the throughput."""
+"""Of the best throughput. Fresher tokens are worth the rest."""
 _COARSENESS = 0.06
 
 
@@ -24,8 +24,9 @@ class Advice:
     tried: list[Forecast]
 
 
-def advise(scenario: Scenario, gpus: int, max_bound: int, min_ranks: int, seed: int) -> Advice:
-    options, lengths = splits(gpus, scenario.tensor_parallel, min_ranks), Lengths(scenario, seed)
+def advise(scenario: Scenario, options: list[tuple[int, int]], max_bound: int, seed: int) -> Advice:
+    """`options` are from `splits`. All of them meet the same lengths."""
+    lengths = Lengths(scenario, seed)
     tried: list[Forecast] = []
 
     def forecast(bound: int, ranks: int, engines: int) -> Forecast:
@@ -48,8 +49,8 @@ def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tupl
             kept.append((ranks, engines))
     if not kept:
         raise InputError(
-            f"--gpus {gpus} is too few for {min_ranks} to train (--min-ranks) and "
-            f"{tensor_parallel} for an engine (--tensor-parallel)"
+            f"--gpus {gpus} cannot be split into {min_ranks} to {MAX_RANKS:,} ranks (--min-ranks) "
+            f"and engines of {tensor_parallel} each (--tensor-parallel)"
         )
     return kept
 
