@@ -71,7 +71,7 @@ def run(folder, model, scenario, layout):
     write_json(run_dir.description, {"format": FORMAT, "plan": plan})
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as scratch:
-        launch = Launch(plan, f"ipc://{scratch}/bus", str(folder), scratch, time.time())
+        launch = Launch(plan, f"ipc://{scratch}/bus", scratch, str(folder), time.time())
         roles = [
             (paced_roles.run_trainer, scenario, layout.ranks),
             (run_coordinator, 0),
