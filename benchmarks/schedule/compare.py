@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from benchmarks.report import OURS, THEIRS, draw_bars, figure_of, parser_of, report
@@ -35,7 +35,9 @@ class Result(NamedTuple):
     ranks: int | None
     """None where all GPUs do both."""
     tokens_per_s: float
-    worst_age: int
+    worst_ages: list[int]
+    """Of each draw of lengths, in rising order."""
+    mean_age: float
     masked_share: float
 
 
@@ -60,7 +62,7 @@ def schedules():
     for lag in (1, 2, 3, 4):
         yield f"AReaL, lag {lag}", True, admission(lag, streams=False)
         yield f"AReaL, lag {lag}, streamed", True, admission(lag, streams=True)
-    for bound in (0, 1, 2, 4, 8):
+    for bound in (0, 1, 2, 3, 4, 5, 6, 8):
         yield f"Tailrace, bound {bound}, wait", True, ours(JOB, bound)
     yield MASK, True, ours(JOB, straggler="mask")
     yield NO_PAUSE, True, ours(JOB, pause_share=0)
@@ -74,15 +76,16 @@ def compare(seeds):
     """The split is chosen on lengths of its own, and all schedules then meet the same others."""
     trial, *draws = (Lengths(JOB, seed) for seed in range(seeds + 1))
     results = {}
-    print(f"{'simulated on 64 GPUs':46}  ranks   tokens/s  ratio  worst age  masked")
+    print(f"{'simulated on 64 GPUs':46}  ranks   tokens/s  ratio  mean age  masked  worst ages")
     for name, is_split, schedule in schedules():
         ranks = best_ranks(schedule, GPUS, trial) if is_split else None
         runs = [schedule(ranks, GPUS - (ranks or 0), each) for each in draws]
-        speed, age = fmean(e.tokens_per_s for e in runs), max(e.worst_age for e in runs)
-        masked = fmean(each.masked_share for each in runs)
-        results[name] = Result(ranks, round(speed), age, round(masked, 4))
+        speed, worst = fmean(e.tokens_per_s for e in runs), sorted(e.worst_age for e in runs)
+        age, masked = fmean(e.mean_age for e in runs), fmean(e.masked_share for e in runs)
+        results[name] = Result(ranks, round(speed), worst, round(age, 2), round(masked, 4))
         ratio = speed / results[SYNCHRONOUS].tokens_per_s
-        print(f"{name:46}{ranks or 'all':>7}{speed:11,.0f}{ratio:7.2f}{age:11}{masked:8.1%}")
+        figures = f"{speed:11,.0f}{ratio:7.2f}{age:10.1f}{masked:8.1%}"
+        print(f"{name:46}{ranks or 'all':>7}{figures} ", *worst, flush=True)
     return results
 
 
@@ -109,7 +112,8 @@ def scale(results):
 
 
 def best_within_the_bound(results, family):
-    rows = (n for n, e in results.items() if n.startswith(family) and e.worst_age <= BOUND)
+    """A rival guarantees no age, so it counts if it keeps the bound in most draws."""
+    rows = (n for n, e in results.items() if n.startswith(family) and median(e.worst_ages) <= BOUND)
     return max(rows, key=lambda name: results[name].tokens_per_s)
 
 
@@ -117,8 +121,8 @@ def draw(path, results, scaling):
     figure, (bars, *lines) = figure_of(1 + len(scaling), height=3.2)
     rest = [best_within_the_bound(results, family) for family in ("APRIL", "AReaL")]
     shown = [SYNCHRONOUS, "one-step overlap", *rest, WAIT, MASK]
-    speeds = {f"{n} ({results[n].worst_age})": results[n].tokens_per_s for n in shown}
-    draw_bars(bars, "Simulated tokens/s, 64 GPUs (worst age)", speeds)
+    speeds = {f"{n} ({median(results[n].worst_ages):g})": results[n].tokens_per_s for n in shown}
+    draw_bars(bars, "Simulated tokens/s, 64 GPUs\n(median worst age)", speeds)
     for axes, (title, by_size) in zip(lines, scaling.items(), strict=True):
         for name, style in ((MASK, "--"), (WAIT, "-"), (SYNCHRONOUS, "-")):
             colour = THEIRS if name == SYNCHRONOUS else OURS

@@ -40,7 +40,6 @@ CASES = [
     (Layout(ranks=3, engines=5, bound=4), "wait"),
     (Layout(ranks=3, engines=5, bound=1), "mask"),
 ]
-FITTED_CASE = 1
 FORECAST_SEED, RUN_SEED = 0, 1
 DEADLINE_S = 120
 
@@ -104,6 +103,10 @@ def predict(scenario, layout, rule):
     return simulate(job, layout, Lengths(job, FORECAST_SEED)).tokens_per_s
 
 
+def worst(ratios):
+    return max(ratios, key=lambda each: abs(each - 1))
+
+
 def main():
     from tests.support.models import make_model
 
@@ -114,24 +117,22 @@ def main():
         model, runs = make_model(Path(scratch)), arguments.runs or Path(scratch, "runs")
         runs.mkdir()
         speeds = [measure(runs / str(n), model, *case) for n, case in enumerate(CASES)]
-        fitted = fit(runs / str(FITTED_CASE)).scenario
-    print(f"{'tokens/s':30}measured  predicted  ratio  from a fit")
+        fits = [fit(runs / str(n)).scenario for n in range(len(CASES))]
+    print(f"{'tokens/s':30}measured  predicted  ratio  from the fit of each run")
     for (layout, rule), measured in zip(CASES, speeds, strict=True):
         name = f"{layout.ranks} + {layout.engines} GPUs, bound {layout.bound}, {rule}"
-        predicted = predict(JOB, layout, rule)
+        predicted, *fitted = (predict(each, layout, rule) for each in (JOB, *fits))
         rows[name] = {
             "measured": round(measured),
             "predicted": round(predicted),
             "ratio": round(predicted / measured, 3),
-            "fitted_ratio": round(predict(fitted, layout, rule) / measured, 3),
+            "fitted_ratios": [round(each / measured, 3) for each in fitted],
         }
-        print("{:30}{:8,}{:11,}{:7.3f}{:12.3f}".format(name, *rows[name].values()))
-    worst = {
-        key: max((each[key] for each in rows.values()), key=lambda ratio: abs(ratio - 1))
-        for key in ("ratio", "fitted_ratio")
-    }
-    panels = {"Predicted over measured tokens/s": {name: e["ratio"] for name, e in rows.items()}}
-    report(worst | {"runs": rows}, arguments.plot, panels)
+        print("{:30}{:8,}{:11,}{:7.3f}  {}".format(name, *rows[name].values()))
+    ratios = {name: each["ratio"] for name, each in rows.items()}
+    fitted_ratio = worst(ratio for each in rows.values() for ratio in each["fitted_ratios"])
+    result = {"ratio": worst(ratios.values()), "fitted_ratio": fitted_ratio, "runs": rows}
+    report(result, arguments.plot, {"Predicted over measured tokens/s": ratios})
 
 
 if __name__ == "__main__":
