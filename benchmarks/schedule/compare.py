@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.report import OURS, THEIRS, draw_bars, figure_of, parser_of, report
@@ -112,8 +112,8 @@ def scale(results):
 
 
 def best_within_the_bound(results, family):
-    """A rival guarantees no age, so it counts if it keeps the bound in most draws."""
-    rows = (n for n, e in results.items() if n.startswith(family) and median(e.worst_ages) <= BOUND)
+    """A rival guarantees no age, so it counts if it keeps the bound in any draw."""
+    rows = (n for n, e in results.items() if n.startswith(family) and e.worst_ages[0] <= BOUND)
     return max(rows, key=lambda name: results[name].tokens_per_s)
 
 
@@ -121,8 +121,9 @@ def draw(path, results, scaling):
     figure, (bars, *lines) = figure_of(1 + len(scaling), height=3.2)
     rest = [best_within_the_bound(results, family) for family in ("APRIL", "AReaL")]
     shown = [SYNCHRONOUS, "one-step overlap", *rest, WAIT, MASK]
-    speeds = {f"{n} ({median(results[n].worst_ages):g})": results[n].tokens_per_s for n in shown}
-    draw_bars(bars, "Simulated tokens/s, 64 GPUs\n(median worst age)", speeds)
+    ages = {n: " or ".join(map(str, sorted(set(results[n].worst_ages)))) for n in shown}
+    speeds = {f"{n} ({ages[n]})": results[n].tokens_per_s for n in shown}
+    draw_bars(bars, "Simulated tokens/s, 64 GPUs\n(worst age in brackets)", speeds)
     for axes, (title, by_size) in zip(lines, scaling.items(), strict=True):
         for name, style in ((MASK, "--"), (WAIT, "-"), (SYNCHRONOUS, "-")):
             colour = THEIRS if name == SYNCHRONOUS else OURS
