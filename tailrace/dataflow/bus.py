@@ -26,6 +26,8 @@ from tailrace.dataflow.messages import Gap, Message
 from tailrace.dataflow.wire import MAX_FRAME_BYTES, Codec, Frames, WireError
 
 QUEUE_PACKETS = 512
+ORDER_PACKETS = 4096
+"""From the hub to one role. A frozen worker may be sent a packet for each of its slots."""
 PACKET_BYTES = 256 << 10
 """A packet of this size takes no further message."""
 RECEIVE_MESSAGES = 1024
@@ -144,6 +146,7 @@ class Hub:
         self._peers: dict[bytes, Peer] = {}
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         _configure(self._socket, queue, HUB_SEND_TIMEOUT_S)
+        self._socket.sndhwm = ORDER_PACKETS
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._socket.bind(address)
