@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -168,17 +168,17 @@ def _add(counts: dict[Any, int], more: dict[Any, int]) -> None:
 
 def _token_ages(episodes: list[Episode], version: int) -> tuple[Counter[int], int]:
     """Policy tokens by age when trained from `version`, and the trajectories that span versions."""
-    ages: Counter[int] = Counter()
+    sizes: defaultdict[int, int] = defaultdict(int)
     continued = 0
     for episode in episodes:
         for trajectory in episode.trajectories:
             versions = set()
             for segment in trajectory.segments:
                 if segment.version is not None:
-                    ages[version - segment.version] += len(segment.tokens)
+                    sizes[segment.version] += len(segment.tokens.data)
                     versions.add(segment.version)
             continued += len(versions) > 1
-    return ages, continued
+    return Counter({version - made: size // 4 for made, size in sizes.items()}), continued
 
 
 def _replayed(groups: list[Group], version: int) -> dict[str, Any]:
@@ -206,7 +206,7 @@ def _group_line(group: Group, state: str, oldest: float = math.inf) -> dict[str,
             for segment in trajectory.segments:
                 if (version := segment.version) is None:
                     continue
-                count = len(segment.tokens)
+                count = len(segment.tokens.data) // 4
                 by_version[version] = by_version.get(version, 0) + count
                 if state == "dropped" or reward is None:
                     fates["dropped_tokens"] += count
