@@ -1,7 +1,7 @@
 """The bus beside TransferQueue and a bare ZeroMQ hop, in trajectories a second.
 
-The cases are taken in turn, and each figure is the median of its rounds. The last line of output
-is one JSON object.
+The cases are taken in turn, and each figure is the median of its rounds. Then comes the cost of a
+ledger decision. The last line of output is one JSON object.
 """
 
 import json
@@ -17,12 +17,13 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.bus import hop, roles
+from benchmarks.bus.decisions import decision_costs
 from benchmarks.bus.workload import GROUP_SIZE, STEP_SIZE
 from benchmarks.report import parser_of, report
 from tailrace.cluster.launch import forks
 from tailrace.dataflow.service import run_coordinator
 
-SHORT, LONG, SEGMENT = 1024, 16_384, 64
+SHORT, LONG, SEGMENT, MANY = 1024, 16_384, 64, 64
 # This process opens no ZeroMQ socket, so it can be forked.
 _FORK = multiprocessing.get_context("fork")
 
@@ -85,25 +86,39 @@ def transfer_queue(python):
 
 def cases_of(peer, tokens):
     """By key, the name and the function. The peer is first, so that its start disturbs no other."""
-    ours = partial(through_tailrace, tokens)
+    ours, theirs = partial(through_tailrace, tokens), partial(peer, tokens)
     return {
-        "transferqueue": ("TransferQueue, a put a group", partial(peer, tokens, GROUP_SIZE)),
-        "transferqueue_step_puts": (
-            "TransferQueue, a put a step",
-            partial(peer, tokens, STEP_SIZE),
-        ),
+        "transferqueue_in_turn": ("TransferQueue, groups in turn", partial(theirs, GROUP_SIZE, 1)),
+        "transferqueue": (f"TransferQueue, {MANY} at once", partial(theirs, GROUP_SIZE, MANY)),
+        "transferqueue_step_puts": ("TransferQueue, whole steps", partial(theirs, STEP_SIZE, MANY)),
         "tailrace": ("Tailrace, one segment", partial(ours, tokens, 1)),
         "tailrace_segments": (f"Tailrace, segments of {SEGMENT}", partial(ours, SEGMENT, 1)),
-        "tailrace_64_producers": ("Tailrace, 64 producers", partial(ours, tokens, 64)),
-        "tailrace_64_producers_segments": ("Tailrace, both", partial(ours, SEGMENT, 64)),
+        "tailrace_64_producers": (f"Tailrace, {MANY} producers", partial(ours, tokens, MANY)),
+        "tailrace_64_producers_segments": ("Tailrace, both", partial(ours, SEGMENT, MANY)),
         "bare_hop": ("one bare ZeroMQ hop", partial(through_one_hop, tokens)),
+    }
+
+
+def result_of(rates, costs):
+    """`ratio` is against the faster way of putting groups into TransferQueue."""
+    short = rates[SHORT]
+    theirs = max(short["transferqueue"], short["transferqueue_in_turn"])
+    return {
+        "ratio": round(short["tailrace"] / theirs, 1),
+        "ratio_segments": round(short["tailrace_segments"] / theirs, 1),
+        "ratio_step_puts": round(short["tailrace"] / short["transferqueue_step_puts"], 1),
+        "tokens_per_s": short["tailrace"] * SHORT,
+        "tokens_per_s_segments": short["tailrace_segments"] * SHORT,
+        "trajectories_per_s": rates,
+        "decision_growth": round(max(each[100_000] / each[1_000] for each in costs.values()), 2),
+        "decision_us": costs,
     }
 
 
 def main():
     parser = parser_of(__doc__)
     parser.add_argument("--peer-python", required=True, help="an interpreter with TransferQueue")
-    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=1.5, help="of each measurement")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each case")
     args = parser.parse_args()
     if "GLIBC_TUNABLES" not in os.environ:
@@ -119,22 +134,17 @@ def main():
                     runs[tokens][key].append(rate := measure(args.seconds))
                     print(f"{tokens:,} tokens, {name}: {rate:,.0f} a second", flush=True)
     rates = {n: {key: round(median(each)) for key, each in run.items()} for n, run in runs.items()}
-    short = rates[SHORT]
-    result = {
-        "ratio": round(short["tailrace"] / short["transferqueue"], 1),
-        "ratio_segments": round(short["tailrace_segments"] / short["transferqueue"], 1),
-        "ratio_step_puts": round(short["tailrace"] / short["transferqueue_step_puts"], 1),
-        "tokens_per_s": short["tailrace"] * SHORT,
-        "tokens_per_s_segments": short["tailrace_segments"] * SHORT,
-        "trajectories_per_s": rates,
-    }
+    costs = decision_costs()
     panels = {
         f"Trajectories of {n:,} tokens a second": {
             cases[n][key][0]: rate for key, rate in each.items()
         }
         for n, each in rates.items()
     }
-    report(result, args.plot, panels)
+    panels["Microseconds a ledger decision, by groups in flight"] = {
+        f"Tailrace, {rule}, {n:,}": cost for rule, each in costs.items() for n, cost in each.items()
+    }
+    report(result_of(rates, costs), args.plot, panels)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What a decision of the ledger costs as the groups in flight grow. See docs/benchmarks.md."""
 
 import gc
-import json
 import random
 import time
 
@@ -49,9 +48,3 @@ def decision_costs():
         return round(1e6 * sum(runs) / len(runs), 1)
 
     return {rule: {n: cost(n, rule == "mask") for n in REPEATS} for rule in ("wait", "mask")}
-
-
-if __name__ == "__main__":
-    costs = decision_costs()
-    ratio = max(each[100_000] / each[1_000] for each in costs.values())
-    print(json.dumps({"ratio": round(ratio, 2), "microseconds": costs}))
