@@ -53,6 +53,12 @@ def test_its_overrides_are_keys_of_a_recipe(plan, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_it_says_when_a_step_is_too_small_for_the_gpus(plan):
+    hint = "more --groups-per-step"
+    assert hint in plan(*SMALL, "--no-plot", "--gpus", 64).stdout
+    assert hint not in plan(*SMALL, "--no-plot", "--train-tokens-per-s", 10).stdout
+
+
 def test_a_stored_run_is_fitted_and_options_replace_what_was_fitted(plan):
     answer = json.loads(plan(STORED, "--json", "--no-plot", "--update-s", 7).stdout)
     scenario, run = answer["scenario"], answer["run"]

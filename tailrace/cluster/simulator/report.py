@@ -10,6 +10,8 @@ from tailrace.cluster.simulator.search import NEARLY, Advice
 from tailrace.cluster.simulator.simulation import Layout
 from tailrace.core.errors import counted
 
+_MOSTLY_IDLE = 0.25
+
 
 def overrides(scenario: Scenario, layout: Layout) -> list[str]:
     """What a recipe must have for the forecast to be about it."""
@@ -55,6 +57,9 @@ def findings(scenario: Scenario, advice: Advice) -> list[str]:
             f"{each.trainer_busy:14.0%}{each.engines_busy:14.0%}"
         )
     chosen, layout = advice.recommended, advice.recommended.layout
+    has_spare_ranks = layout.ranks > min(each.layout.ranks for each in advice.tried)
+    if has_spare_ranks and chosen.trainer_busy < _MOSTLY_IDLE:
+        lines += ["", "Long answers keep the trainer waiting; more --groups-per-step would use it."]
     return [
         *lines,
         "",
