@@ -107,6 +107,7 @@ def test_a_fit_recovers_the_costs_and_lengths_worked_by_hand(run):
         ("--plot plan.txt", "ends in .png"),
         ("--plot nowhere/plan.png", "cannot be written"),
         ("nowhere", "nowhere is no folder"),
+        ("x" * 5000, "File name too long"),
         (".", "has no run.json"),
         ("run --max-new-tokens 99", "says nothing of answers over 12"),
     ],

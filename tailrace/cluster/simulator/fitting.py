@@ -24,6 +24,7 @@ from tailrace.core.rundir import RunDir, read_lines
 MIN_STEPS = 3
 LATEST_GROUPS = 4096
 """Answers grow as a model learns, so the latest say most about the next run."""
+_RESOLUTION_S = 0.001
 
 T = TypeVar("T")
 _Seconds = Annotated[float, Meta(ge=0, le=10**12)]
@@ -177,7 +178,7 @@ def _training_rate(run_dir: RunDir, steps: list[_Step]) -> float:
     """The first step is left out, since it warms up."""
     tokens = sum(each.trained_tokens + each.masked_tokens for each in steps[1:])
     seconds = sum(each.train_s for each in steps[1:])
-    if not (tokens and seconds and any(each.step_s for each in steps)):
+    if not tokens or min(seconds, sum(each.step_s for each in steps)) < _RESOLUTION_S:
         raise InputError(f"{run_dir.metrics} has no training that took time; fit a longer run")
     return tokens / seconds
 
@@ -234,7 +235,7 @@ def _with_updates(
 
 def _decoding_s_per_token(run_dir: RunDir, counters: _Counters) -> float:
     seconds = counters.seconds.get("engine", {}).get("generating", 0.0)
-    if not (seconds and counters.generated_tokens):
+    if seconds < _RESOLUTION_S or not counters.generated_tokens:
         raise InputError(f"{run_dir.path} has no generation that took time; fit a longer run")
     return seconds / counters.generated_tokens
 

@@ -13,7 +13,7 @@ from tailrace.cluster.simulator.limits import check_options, check_size
 from tailrace.cluster.simulator.scenario import Scenario
 from tailrace.cluster.simulator.search import advise, splits
 from tailrace.cluster.watch.terminal import say
-from tailrace.core.errors import InputError
+from tailrace.core.errors import InputError, describe
 
 PICTURES = (".png", ".svg", ".pdf")
 _SLOW_SEQUENCES = 100_000
@@ -37,9 +37,12 @@ def plan(request: Request) -> None:
     check_options(search | request.given)
     if (straggler := request.given.get("straggler")) not in (None, "wait", "mask"):
         raise InputError(f"--straggler must be wait or mask, not {straggler}")
-    if request.plot:
-        _check_plot(request.plot)
-    fitted = fit(request.run) if request.run else None
+    try:
+        if request.plot:
+            _check_plot(request.plot)
+        fitted = fit(request.run) if request.run else None
+    except OSError as error:
+        raise InputError(describe(error)) from None
     scenario = _settle(fitted, request.given)
     options = splits(request.gpus, scenario.tensor_parallel, request.min_ranks)
     say([] if request.as_json else report.premises(scenario, fitted))
