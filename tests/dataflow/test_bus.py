@@ -153,6 +153,17 @@ def test_a_link_is_ready_until_a_packet_is_read_to_its_end(address):
         assert not link.ready(0)
 
 
+def test_the_hub_does_not_wait_for_a_frozen_worker_with_many_slots(address, monkeypatch):
+    monkeypatch.setattr(bus, "HUB_SEND_TIMEOUT_S", 5)
+    orders = [m.Assign(Group(n, n, [Episode()] * 8), 1) for n in range(3000)]
+    with closing(Hub(address)) as hub, closing(Link(address, WORKER, queue=1)) as link:
+        link.send(m.Pull())
+        heard(hub, 1)
+        for order in orders:
+            hub.send([(WORKER, order)])
+        assert [link.receive(30) for _ in orders] == orders
+
+
 def test_a_full_queue_pushes_back_and_loses_nothing(address):
     messages = [append(sequence, tokens=8000) for sequence in range(400)]
     with closing(Hub(address, queue=4)) as hub, closing(Link(address, WORKER, queue=4)) as link:
