@@ -1,7 +1,7 @@
 """The bus beside TransferQueue and a bare ZeroMQ hop, in trajectories a second.
 
-The cases are taken in turn, and each figure is the median of its rounds. Then comes the cost of a
-ledger decision. The last line of output is one JSON object.
+Each figure is the median of its rounds. Then comes the cost of a ledger decision. The last line of
+output is one JSON object.
 """
 
 import json
@@ -10,9 +10,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +26,16 @@ from tailrace.cluster.launch import forks
 from tailrace.dataflow.service import run_coordinator
 
 SHORT, LONG, SEGMENT, MANY = 1024, 16_384, 64, 64
+NAMES = {
+    "tailrace": "Tailrace, one segment",
+    "tailrace_segments": f"Tailrace, segments of {SEGMENT}",
+    "tailrace_64_producers": f"Tailrace, {MANY} producers",
+    "tailrace_64_producers_segments": "Tailrace, both",
+    "bare_hop": "one bare ZeroMQ hop",
+    "transferqueue_in_turn": "TransferQueue, groups in turn",
+    "transferqueue": f"TransferQueue, {MANY} groups at once",
+    "transferqueue_step_puts": "TransferQueue, whole steps",
+}
 # This process opens no ZeroMQ socket, so it can be forked.
 _FORK = multiprocessing.get_context("fork")
 
@@ -63,7 +75,7 @@ def through_one_hop(tokens, seconds):
 
 @contextmanager
 def transfer_queue(python):
-    """Gives a function that measures it. Its cluster idles in between."""
+    """Gives a function that measures it."""
     command, root = (
         [Path(python).absolute(), "-m", "benchmarks.bus.peer"],
         Path(__file__).parents[2],
@@ -84,19 +96,32 @@ def transfer_queue(python):
         yield measure
 
 
-def cases_of(peer, tokens):
-    """By key, the name and the function. The peer is first, so that its start disturbs no other."""
-    ours, theirs = partial(through_tailrace, tokens), partial(peer, tokens)
+def peer_cases(peer, tokens):
     return {
-        "transferqueue_in_turn": ("TransferQueue, groups in turn", partial(theirs, GROUP_SIZE, 1)),
-        "transferqueue": (f"TransferQueue, {MANY} at once", partial(theirs, GROUP_SIZE, MANY)),
-        "transferqueue_step_puts": ("TransferQueue, whole steps", partial(theirs, STEP_SIZE, MANY)),
-        "tailrace": ("Tailrace, one segment", partial(ours, tokens, 1)),
-        "tailrace_segments": (f"Tailrace, segments of {SEGMENT}", partial(ours, SEGMENT, 1)),
-        "tailrace_64_producers": (f"Tailrace, {MANY} producers", partial(ours, tokens, MANY)),
-        "tailrace_64_producers_segments": ("Tailrace, both", partial(ours, SEGMENT, MANY)),
-        "bare_hop": ("one bare ZeroMQ hop", partial(through_one_hop, tokens)),
+        "transferqueue_in_turn": partial(peer, tokens, GROUP_SIZE, 1),
+        "transferqueue": partial(peer, tokens, GROUP_SIZE, MANY),
+        "transferqueue_step_puts": partial(peer, tokens, STEP_SIZE, MANY),
     }
+
+
+def own_cases(tokens):
+    return {
+        "tailrace": partial(through_tailrace, tokens, tokens, 1),
+        "tailrace_segments": partial(through_tailrace, tokens, SEGMENT, 1),
+        "tailrace_64_producers": partial(through_tailrace, tokens, tokens, MANY),
+        "tailrace_64_producers_segments": partial(through_tailrace, tokens, SEGMENT, MANY),
+        "bare_hop": partial(through_one_hop, tokens),
+    }
+
+
+def rates_of(cases_of, rounds, seconds):
+    """By length and case. The cases take turns, so that a slow moment costs each one round."""
+    runs = {tokens: defaultdict(list) for tokens in (SHORT, LONG)}
+    for _, tokens in product(range(rounds), runs):
+        for key, measure in cases_of(tokens).items():
+            runs[tokens][key].append(rate := measure(seconds))
+            print(f"{tokens:,} tokens, {NAMES[key]}: {rate:,.0f} a second", flush=True)
+    return {n: {key: round(median(each)) for key, each in run.items()} for n, run in runs.items()}
 
 
 def result_of(rates, costs):
@@ -105,6 +130,7 @@ def result_of(rates, costs):
     theirs = max(short["transferqueue"], short["transferqueue_in_turn"])
     return {
         "ratio": round(short["tailrace"] / theirs, 1),
+        "ratio_in_turn": round(short["tailrace"] / short["transferqueue_in_turn"], 1),
         "ratio_segments": round(short["tailrace_segments"] / theirs, 1),
         "ratio_step_puts": round(short["tailrace"] / short["transferqueue_step_puts"], 1),
         "tokens_per_s": short["tailrace"] * SHORT,
@@ -125,20 +151,14 @@ def main():
         # Roles run with the launcher's setting of the allocator. Every side gets it.
         tunables = {"GLIBC_TUNABLES": forks._ENVIRONMENT["GLIBC_TUNABLES"]}
         os.execve(sys.executable, sys.orig_argv, os.environ | tunables)
+    ours = rates_of(own_cases, args.rounds, args.seconds)
+    # Only now, since even an idle Ray cluster takes a share of the cores.
     with transfer_queue(args.peer_python) as peer:
-        cases = {tokens: cases_of(peer, tokens) for tokens in (SHORT, LONG)}
-        runs = {tokens: {key: [] for key in each} for tokens, each in cases.items()}
-        for _ in range(args.rounds):
-            for tokens, each in cases.items():
-                for key, (name, measure) in each.items():
-                    runs[tokens][key].append(rate := measure(args.seconds))
-                    print(f"{tokens:,} tokens, {name}: {rate:,.0f} a second", flush=True)
-    rates = {n: {key: round(median(each)) for key, each in run.items()} for n, run in runs.items()}
+        theirs = rates_of(partial(peer_cases, peer), args.rounds, args.seconds)
+    rates = {tokens: ours[tokens] | theirs[tokens] for tokens in ours}
     costs = decision_costs()
     panels = {
-        f"Trajectories of {n:,} tokens a second": {
-            cases[n][key][0]: rate for key, rate in each.items()
-        }
+        f"Trajectories of {n:,} tokens a second": {NAMES[key]: each[key] for key in each}
         for n, each in rates.items()
     }
     panels["Microseconds a ledger decision, by groups in flight"] = {
