@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import stat
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import zmq
@@ -75,6 +77,31 @@ def test_an_engine_joins_with_the_key_outlasts_a_rollback_and_is_drained(job, tm
     result = audit(job.dir)
     assert (result.problems, result.tokens["dropped"]) == ([], 0)
     assert_logprobs_match_the_exports(job)
+
+
+def test_an_engine_without_the_runs_disk_reads_deltas_of_bf16_weights(job):
+    job.start(ENDLESS, "model.dtype=bfloat16", "train.lr=1e-6").wait_for_step(2)
+    environment = os.environ | {"TAILRACE_TEST_JOB": job.marker, "TMPDIR": "/tmp"}
+    guest = subprocess.Popen(
+        command("join", job.dir), stdout=subprocess.PIPE, text=True, env=environment
+    )
+    try:
+        logs = Path(re.search(r"logs in (\S+)\. ", guest.stdout.readline())[1])
+
+        def log():
+            return "".join(each.read_text() for each in logs.iterdir())
+
+        job.wait_for(lambda: log().count("read a delta") >= 3)
+        count = len(job.lines("groups"))
+        job.wait_for(lambda: 1 in engines_since(job, count))
+        assert "reading the whole" not in log()
+        guest.send_signal(signal.SIGINT)
+        assert guest.wait(60) == 0
+    finally:
+        guest.kill()
+    job.process.terminate()
+    job.finish(status=143)
+    assert (job.lines("restarts"), audit(job.dir).problems) == ([], [])
 
 
 def test_a_worker_that_keeps_dying_ends_the_job_with_the_first_cause(job):

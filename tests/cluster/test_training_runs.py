@@ -54,6 +54,7 @@ def test_reward_rises_within_the_bound(job, bound):
     [
         ("qwen3", 0.6, 2, "collective"),
         ("gpt2", 1.5, 1, "file"),
+        ("llama", 1.0, 2, "shared"),
         slow("qwen3", 0.6, 2, "file"),
         slow("gpt2", 1.5, 1, "collective"),
         slow("llama", 1.0, 1, "collective"),

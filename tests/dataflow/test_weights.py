@@ -12,6 +12,8 @@ from tailrace.dataflow.weights.collective import Broadcaster
 from tailrace.dataflow.weights.files import write_weights
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
+from tailrace.dataflow.weights.shared import Lender
+from tailrace.dataflow.weights.staging import create_staging
 from tailrace.engines.conformance.bench import file_update
 from tailrace.engines.conformance.models import load_plain
 
@@ -53,6 +55,20 @@ def test_a_broadcast_reaches_every_engine_in_buckets_over_loopback(dtype, monkey
         "127.0.0.1",
         "::ffff:127.0.0.1",
     }
+
+
+def test_shared_weights_are_lent_until_every_engine_has_copied_them(tmp_path):
+    sent, target = weights(), weights(fill=False)
+    path, staging = create_staging(sent.layout, CPU)
+    staging.fill(sent.tensors)
+    lender = Lender([0, 1], path, str(tmp_path), timeout_s=0.3)
+    Receiver(1).fetch(WeightUpdate(1, sent.layout, sent.checksum(), lender.sources[0]), target)
+    assert torch.equal(target.data, sent.data)
+    with pytest.raises(RunError, match="engine 1 did not copy"):
+        lender.send(staging)
+    staging.tensors["b"][0] += 1
+    with pytest.raises(RunError, match="checksum"):
+        Receiver(1).fetch(WeightUpdate(1, sent.layout, sent.checksum(), lender.sources[1]), target)
 
 
 def test_an_engine_that_never_joins_is_named():
