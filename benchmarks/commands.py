@@ -8,10 +8,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
 
 import psutil
 import yaml
 
+from tailrace.cluster.launch.forks import ENVIRONMENT
 from tailrace.cluster.watch.trace import MAX_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
@@ -53,6 +55,11 @@ def update_seconds(run_dir):
     """Of each version: from the optimizer's step until the last engine says that it serves it."""
     spans = recent_spans(run_dir / "trace.json", MAX_BYTES)
     return [each.end - each.start for each in spans if each.role == "sender"]
+
+
+def launchers_allocator():
+    """Processes that start in this context keep freed memory, as the roles of a run do."""
+    return patch.dict(os.environ, GLIBC_TUNABLES=ENVIRONMENT["GLIBC_TUNABLES"])
 
 
 def apart(function, *arguments):

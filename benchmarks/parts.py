@@ -67,13 +67,15 @@ def generate_rate(model, prompts, limit, stop_ids):
 
 
 def matrix_rate(device, dtype, size):
-    """Operations a second in the best of ten products of random square matrices."""
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    repeats, times = 10 if a.is_cuda else 1, []
-    for _ in range(10):
+    """Operations a second in the best of many products of random square matrices."""
+    a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    products, times = [lambda: torch.mm(a, b, out=out)], []
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    for product in products * 10:
         began = time.monotonic()
-        for _ in range(repeats):
-            product = a @ b
-        product[0, 0].item()
-        times.append((time.monotonic() - began) / repeats)
+        for _ in range(10):
+            result = product()
+        result[0, 0].item()
+        times.append((time.monotonic() - began) / 10)
     return 2 * size**3 / min(times)

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import parts
-from benchmarks.commands import apart, measure, metrics_of, train
+from benchmarks.commands import apart, launchers_allocator, measure, metrics_of, train
 from benchmarks.report import parser_of, report
 from benchmarks.rewards import lottery
 from tailrace.models.hub import find_weights
@@ -92,7 +92,7 @@ def continuous_batching(plan, prompts):
 
 def limit(plan):
     """The machine's matrix rate, and the tokens a second that it would generate and train."""
-    rate = parts.matrix_rate("cpu", torch.float32, 2048)
+    rate = parts.matrix_rate("cpu", torch.float32, 1024)
     return {
         "gflops": round(rate / 1e9),
         "tokens_per_s": round(rate / 8 / (plan.memory.weights / 4)),
@@ -103,7 +103,7 @@ def main():
     parser = parser_of(__doc__)
     parser.add_argument("data", type=Path, help="the folder of GSM8K's train.jsonl")
     parser.add_argument("--trl-python", required=True, help="an interpreter that has TRL")
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     if not (source := args.data / "train.jsonl").is_file():
         parser.error(f"there is no {source}; give DATA=DIR")
@@ -120,8 +120,9 @@ def main():
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         recipe = recipe_of(model, folder / "rows.jsonl", args.steps)
         plan, decoders = parts.plan_of(recipe), (generate, continuous_batching, builtin_engine)
-        ceiling = apart(limit, plan)
-        alone = {each.__name__: apart(each, plan, prompts) for each in decoders}
+        with launchers_allocator():
+            ceiling = apart(limit, plan)
+            alone = {each.__name__: apart(each, plan, prompts) for each in decoders}
         ours = {DEFAULT_BOUND: apart(in_tailrace, recipe, folder, DEFAULT_BOUND)}
         trl = apart(in_trl, recipe, folder, rows, args.trl_python)["tokens_per_s"]
         ours |= {bound: apart(in_tailrace, recipe, folder, bound) for bound in (0, 4)}

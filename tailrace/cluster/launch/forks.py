@@ -24,7 +24,7 @@ START_TIMEOUT_S = 600.0
 _MAX_SOCKET_FOLDER = 30
 
 # The user's own settings win.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTHONUNBUFFERED": "1",
@@ -66,7 +66,7 @@ class Forks:
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env=_ENVIRONMENT | os.environ,
+                env=ENVIRONMENT | os.environ,
                 # Out of the terminal's reach: Ctrl-C is for the command to handle.
                 start_new_session=True,
             )
