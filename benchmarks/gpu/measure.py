@@ -67,6 +67,7 @@ def prepare(folder):
         "reward": {"fn": f"{lottery.__file__}:reward"},
         "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": ANSWER},
         "train": {"groups_per_step": GROUPS, "steps": STEPS, "lr": 1e-6},
+        "engine": {"cuda_graphs": True},
         "cluster": {"gpus": 1} if ON_GPU else {},
         "checkpoint": {"every": 0},
     }

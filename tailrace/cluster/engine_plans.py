@@ -27,6 +27,7 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
                 on_update=config.on_update or abilities.on_update[0],
                 max_sequences=config.max_sequences or (64 if on_cpu else 256),
                 prefill_tokens=config.prefill_tokens,
+                cuda_graphs=config.cuda_graphs,
                 python=config.python,
                 url=url,
                 tensor_parallel=config.tensor_parallel,

@@ -189,6 +189,7 @@ class EngineSetConfig(Section, frozen=True):
     on_update: OnUpdate | None = None
     max_sequences: Size | None = None
     prefill_tokens: Count = 2048
+    cuda_graphs: bool = False
     python: Text | None = None
     urls: tuple[Text, ...] = ()
     tensor_parallel: Processes = 1

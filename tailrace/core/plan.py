@@ -73,6 +73,7 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     on_update: OnUpdate
     max_sequences: int
     prefill_tokens: int = 2048
+    cuda_graphs: bool = False
     python: str | None = None
     url: str | None = None
     """Of a running server to attach to."""

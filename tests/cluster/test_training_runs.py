@@ -196,8 +196,11 @@ def test_only_the_adapter_is_sent_and_exported(job, others):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
-def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance):
+@pytest.mark.parametrize(("transport", "graphs"), [("file", "false"), ("shared", "true")])
+def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance, transport, graphs):
     job.run(
+        f"weights.transport={transport}",
+        f"engine.cuda_graphs={graphs}",
         "model.device=cuda",
         f"model.dtype={dtype}",
         "reward.fn=reward.py:early_letters",
@@ -210,5 +213,5 @@ def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance):
     )
     last = job.lines("metrics")[-1]
     assert last["reward_mean"] > 0.6
-    assert last["weights_transport"] == "shared"
+    assert last["weights_transport"] == transport
     assert_logprobs_match_the_exports(job, tolerance=tolerance)

@@ -15,6 +15,10 @@ class TestBuiltinOnCuda(Conformance):
     kind, device = "builtin", "cuda:0"
 
 
+class TestBuiltinUnderGraphs(TestBuiltinOnCuda):
+    settings: ClassVar = {"cuda_graphs": True}
+
+
 @pytest.mark.servers
 class TestSGLang(Conformance):
     kind = "sglang"

@@ -19,12 +19,13 @@ from tailrace.engines.conformance.models import END, load_plain, perturbed, plai
 from tailrace.engines.protocol import Request
 from tests.support.plans import plan_for, spec_for
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda", "graphs"))]
 
 
 class Loop:
     def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu"):
-        plan = plan_for(folder, model__device=device, model__dtype="float32")
+        model = {"model__device": "cpu" if device == "cpu" else "cuda", "model__dtype": "float32"}
+        plan = plan_for(folder, **model, engine__cuda_graphs=device == "graphs")
         self.runner = Runner(spec_for(plan))
         self.scheduler = Scheduler(slots, prefill, stop_ids)
         self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}

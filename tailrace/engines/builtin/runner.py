@@ -35,6 +35,7 @@ class Runner:
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
+        self._wants_graphs = spec.engine.cuda_graphs and self._device.type == "cuda"
         self._graphs: Graphs | None = None
         self._decoder.verify(lambda sequences: self._probe(spec, sequences))
 
@@ -83,7 +84,7 @@ class Runner:
         return self._decoder.logits(hidden[sampled_at])
 
     def _record_graphs(self) -> None:
-        if self._device.type == "cuda":
+        if self._wants_graphs:
             self._graphs = Graphs(self._decoder, self.cache)
             for weights in (self._spare, self._serving):
                 self._point_model_at(weights)
