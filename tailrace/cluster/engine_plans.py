@@ -105,10 +105,8 @@ def choose_transport(
         raise InputError(f'weights.transport="{transport}" {obstacle}; unset it')
     if transport is None:
         # A running server is probably on the one GPU, although it may be on another that is hidden.
-        fast: Transport = "shared" if gpus == 1 else "collective"
-        smaller = takes_adapter("file") and not takes_adapter(fast)
-        crowded = fast == "shared" and recipe.train.offload_optimizer
-        transport = "file" if obstacles[fast] or smaller or crowded else fast
+        smaller = takes_adapter("file") and not takes_adapter("collective")
+        transport = "file" if obstacles["collective"] or smaller or gpus == 1 else "collective"
     return transport, takes_adapter(transport)
 
 

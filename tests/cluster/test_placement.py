@@ -29,8 +29,8 @@ def on_gpus(model, gpus, **overrides):
 @pytest.mark.parametrize(
     ("gpus", "overrides", "trainers", "engines", "transport"),
     [
-        (1, {}, [0], [[0]], "shared"),
-        (1, {"train__offload_optimizer": True}, [0], [[0]], "file"),
+        (1, {}, [0], [[0]], "file"),
+        (1, {"weights__transport": "shared"}, [0], [[0]], "shared"),
         (4, {"engine__count": 2}, [0], [[1], [2]], "collective"),
         (1, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "file"),
         (2, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "collective"),
