@@ -42,7 +42,7 @@ def load_recipe(source: RecipeSource, overrides: Overrides = (), cwd: Path | Non
     for key, value in pairs:
         _merge(tree, {key: value}, cwd)
     recipe = decode_recipe(with_presets(_with_inheritance(tree)))
-    if not recipe.eval_sets() and "eval" in tree["data"]:
+    if not recipe.eval_sets() and "eval" in (tree.get("data") or {}):
         # data.eval=null turns evaluation off, settings and all.
         recipe = replace(recipe, eval=EvalConfig())
     if reason := conflict(recipe):

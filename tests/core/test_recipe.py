@@ -87,6 +87,8 @@ def test_a_mistake_names_the_key_and_the_remedy(override, message):
     ("name", "content", "message"),
     [
         ("r.toml", b"", "model.name is required"),
+        ("r.toml", b'model.name = "org/m"', "data.train is required"),
+        ("r.yaml", b"model: {name: org/m}\ndata:\n", "data.train is required"),
         ("r.toml", b"[model\n", "line 1"),
         ("r.toml", "a = 1".encode("utf-16"), "save it as UTF-8"),
         ("r.toml", b"#" * (2 << 20), "larger than 1 MiB"),
