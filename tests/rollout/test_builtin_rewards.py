@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 from tailrace.core.records import Sample
@@ -16,6 +17,7 @@ from tailrace.rollout.rewards.builtin import BUILT_IN, answer_problem
         ("\\boxed{\\frac{1}{2}}", 0.5, 1),
         ("The answer is $\\sqrt{2}$", "\\sqrt{2}", 1),
         ("The answer is 0.0000001", 1e-7, 1),
+        ("It is 2.5", np.float64(2.5), 1),
         ("She has 72 clips.", "48 + 24 = 72 of 96\n#### 72", 1),
         ("x+1", "x+1", 1),
         ("So \\boxed{New York}.", "New York", 1),

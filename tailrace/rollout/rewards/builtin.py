@@ -42,7 +42,7 @@ def math_score(text: str, answer: str | float) -> float:
 
 def _as_text(answer: str | float) -> str:
     # str(1e-7) would be read as a product with Euler's number.
-    return f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer).strip()
+    return f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer).strip()
 
 
 def _as_number(answer: str | float) -> Decimal | None:
