@@ -106,6 +106,11 @@ class Score(Struct, frozen=True):
     """The fields that are no numbers."""
     traceback: str = ""
 
+    def fields(self) -> dict[str, Any]:
+        """As a function would return them. No extra or note takes the place of the reward."""
+        reward = {"reward": self.reward}
+        return reward | self.extras | self.notes | reward
+
 
 class Rejection(Struct, frozen=True):
     """Why a scored group is not trained."""

@@ -20,7 +20,6 @@ from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import Prompts
 from tailrace.rollout.generation import Generator
 from tailrace.rollout.readable import sample_line, with_score
-from tailrace.rollout.rewards.results import fields_of
 from tailrace.rollout.rewards.scoring import Classify, Rewards
 from tailrace.rollout.tape import Tape
 from tailrace.rollout.tasks import run_together
@@ -128,7 +127,7 @@ class Player:
         if number == 0 or score.failure or self._plan.recipe.run.record_samples:
             line = sample_line(self._tokenizers, problem.row, question, sample, tape.record)
             if played.score and not played.has_failed:
-                line = replace(line, episode_score=fields_of(played.score))
+                line = replace(line, episode_score=played.score.fields())
             readable = Payload.of_json(msgspec.json.encode(with_score(line, score)))
         return Outcome(
             score=replace(score, traceback=""),

@@ -19,8 +19,7 @@ def rejection(group: Group, algorithm: AlgorithmConfig) -> Rejection | None:
     if algorithm.filter != "equal_rewards":
         return None
     name = algorithm.filter_on or "reward"
-    sound = (each for each in scores + baselines if each.reward is not None)
-    fields = [{"reward": each.reward, **each.extras, **each.notes} for each in sound]
+    fields = [each.fields() for each in scores + baselines if each.reward is not None]
     if len(values := {each[name] for each in fields if name in each}) > 1:
         return None
     if not values:

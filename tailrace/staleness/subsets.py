@@ -47,5 +47,4 @@ class Subset:
     def _fields(self, outcome: Outcome, length: int) -> dict[str, Any]:
         score = outcome.score
         passed = score.reward is not None and score.reward >= self._config.pass_reward
-        own = {"reward": score.reward, "passed": passed, "length": length, "events": outcome.events}
-        return {**score.extras, **score.notes, **own}
+        return score.fields() | {"passed": passed, "length": length, "events": outcome.events}

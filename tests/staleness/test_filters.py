@@ -21,3 +21,9 @@ def test_a_filter_compares_any_field_of_the_scored_samples(field, detail):
     group = Group(0, 0, [Episode([], Outcome(each, True)) for each in scores])
     found = rejection(group, AlgorithmConfig(filter="equal_rewards", filter_on=field))
     assert found.detail.endswith(detail) if detail else found is None
+
+
+def test_a_part_named_reward_does_not_hide_the_sum_from_the_filter():
+    scores = [Score(1.0 + n, {"reward": 1.0, "format": n}) for n in range(2)]
+    group = Group(0, 0, [Episode([], Outcome(each, True)) for each in scores])
+    assert rejection(group, AlgorithmConfig(filter="equal_rewards")) is None

@@ -38,11 +38,6 @@ def failed(detail: str) -> Score:
     return Score(None, failure="error", detail=detail)
 
 
-def fields_of(score: Score) -> dict[str, Any]:
-    """As a function would return them."""
-    return {"reward": score.reward, **score.extras, **score.notes}
-
-
 def combine(parts: Mapping[str, tuple[float, Score]]) -> Score:
     """The weighted sum, which fails if any part did. A part's name leads those of its fields."""
     extras: dict[str, float] = {}

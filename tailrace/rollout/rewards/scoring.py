@@ -8,7 +8,7 @@ from tailrace.core.config import Recipe, RewardPart
 from tailrace.core.errors import LastingError
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
-from tailrace.rollout.rewards.results import combine, failed, fields_of
+from tailrace.rollout.rewards.results import combine, failed
 from tailrace.rollout.tasks import run_together
 
 # Rows that may time out with no score in between: before the first score, and after it.
@@ -73,7 +73,7 @@ class Rewards:
 
     async def judge(self, scores: list[Score], row: int) -> Rejection | None:
         """What the user's own filter makes of a whole group."""
-        group = [fields_of(each) for each in scores if each.reward is not None]
+        group = [each.fields() for each in scores if each.reward is not None]
         if not self._filter or not group:
             return None
         verdict = (await self._pool.call(None, group))[0]
