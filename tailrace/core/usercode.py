@@ -15,6 +15,8 @@ from tailrace.core.errors import InputError, LastingError, describe, shorten, su
 from tailrace.core.records import Score
 
 MAX_TRACEBACK_CHARACTERS = 4000
+MAX_TRACEBACKS = 100
+"""In a process's log, which would otherwise grow for as long as some row fails."""
 
 
 def load(key: str, name: str, built_in: Iterable[str] = ()) -> Callable[..., Any]:
@@ -87,13 +89,21 @@ def failure(error: BaseException) -> Score:
     return Score(None, failure="error", detail=describe(error) + place, traceback=trace)
 
 
-def number(key: str, result: Any) -> float:
+def finite(value: Any) -> float | None:
+    """None for anything but a finite number."""
+    if isinstance(value, str | bytes):
+        return None
     try:
-        if not isinstance(result, str) and math.isfinite(value := float(result)):
-            return value
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise misshapen(key, result, "a finite number")
+        number = float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def number(key: str, result: Any) -> float:
+    if (value := finite(result)) is None:
+        raise misshapen(key, result, "a finite number")
+    return value
 
 
 def numbers(key: str, result: Any, count: int) -> list[float]:

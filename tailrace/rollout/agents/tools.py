@@ -20,7 +20,6 @@ from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.python_tool import python_tool
 
 MAX_RESULT_CHARACTERS = 1 << 20
-MAX_TRACEBACKS = 100
 
 
 class _Tool:
@@ -108,7 +107,7 @@ class Tools:
                 return f"Error: {name} took over {self._timeout_s:g} s"
             events["tool_error"] += 1
             self._tracebacks += 1
-            if self._tracebacks <= MAX_TRACEBACKS:
+            if self._tracebacks <= usercode.MAX_TRACEBACKS:
                 traceback.print_exc(file=sys.stderr)
             return f"Error: {describe(error)}"
         return shorten(result, MAX_RESULT_CHARACTERS)

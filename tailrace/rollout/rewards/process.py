@@ -21,9 +21,6 @@ from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.results import failed
 from tailrace.rollout.rewards.styles import BATCHED, RewardFunction
 
-MAX_TRACEBACKS = 100
-"""In the log, which would otherwise grow for as long as some row fails."""
-
 
 class Load(Struct, frozen=True, tag=True):
     config: RewardConfig
@@ -93,7 +90,7 @@ def serve(pipe: Pipe[Any]) -> None:
             else:
                 scores = functions[call.part].score(values, runner)
             for text in {each.traceback for each in scores} - {""}:
-                if next(errors) < MAX_TRACEBACKS:
+                if next(errors) < usercode.MAX_TRACEBACKS:
                     print(text, file=sys.stderr)
             # An alarm that the function left set would strike another sample.
             signal.alarm(0)

@@ -1,6 +1,5 @@
 """What a reward may return, and the sum of several."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ from msgspec.structs import replace
 
 from tailrace.core.errors import shorten
 from tailrace.core.records import Score
+from tailrace.core.usercode import finite
 
 MAX_EXTRAS, MAX_NOTES, MAX_NOTE_CHARACTERS = 256, 32, 4000
 
@@ -17,7 +17,7 @@ def score_of(result: Any, may_abstain: bool = False, more: Mapping[str, Any] = {
     if result is None and may_abstain:
         return Score(None)
     fields = dict(result) if isinstance(result, Mapping) else {"reward": result}
-    reward = _finite(fields.pop("reward" if "reward" in fields else "score", None))
+    reward = finite(fields.pop("reward" if "reward" in fields else "score", None))
     if reward is None:
         return failed(
             f"it returned {shorten(repr(result), 80)}; a reward is a finite number, "
@@ -25,7 +25,7 @@ def score_of(result: Any, may_abstain: bool = False, more: Mapping[str, Any] = {
         )
     extras, notes = {}, {}
     for key, value in {**more, **fields}.items():
-        if (number := _finite(value)) is not None:
+        if (number := finite(value)) is not None:
             extras[shorten(str(key), 100)] = number
         elif value is not None:
             notes[shorten(str(key), 100)] = shorten(str(value), MAX_NOTE_CHARACTERS)
@@ -52,13 +52,3 @@ def combine(parts: Mapping[str, tuple[float, Score]]) -> Score:
         score_of(sum(terms)) if terms else failed("every reward returned None")
     )
     return replace(whole, extras=extras, notes=notes)
-
-
-def _finite(value: Any) -> float | None:
-    if isinstance(value, str | bytes):
-        return None
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return None
-    return number if math.isfinite(number) else None
