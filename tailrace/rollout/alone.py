@@ -19,12 +19,10 @@ from tailrace.core.rundir import RunDir, append_lines
 from tailrace.dataflow.examples import write_evaluation
 from tailrace.engines.protocol import Engine
 from tailrace.models.classifier import load_classifiers
-from tailrace.models.tokenizer import Tokenizer
-from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.engines import make_engines, start_engines
-from tailrace.rollout.episodes import Player
+from tailrace.rollout.episodes import Player, chat_of
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.readable import PROMPT_CHARACTERS, with_score
 from tailrace.rollout.rewards.relay import exchange_of
@@ -80,10 +78,8 @@ def rescore(request: Rescoring, index: int) -> bool:
 
 class _Rescorer:
     def __init__(self, request: Rescoring) -> None:
-        self._request, recipe, data = request, request.recipe, request.recipe.data
-        self._tokenizer = Tokenizer(request.model_folder, data.chat, data.chat_template_args)
-        program = load_program(recipe.agent)
-        self._chat = Chat(self._tokenizer, recipe.agent, program.tools.schemas if program else [])
+        self._request, recipe = request, request.recipe
+        self._chat = chat_of(recipe, request.model_folder, load_program(recipe.agent))
         on_gpu = recipe.model.device != "cpu" and torch.cuda.is_available()
         self._rewards = Rewards(recipe, _classify_here(recipe.reward, "cuda" if on_gpu else "cpu"))
         self._datasets = {name: Dataset.of(recipe, name) for name in (None, *recipe.eval_sets())}
@@ -130,5 +126,5 @@ class _Rescorer:
         return Sample(
             *(line.text, line.tokens, line.finished, item.row, line.messages, line.stop_reason),
             *(line.info, item.answer, item.source, item.prompt, ids),
-            prompt_text=self._tokenizer.decode(ids, special=True),
+            prompt_text=self._chat.tokenizer.decode(ids, special=True),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from tailrace.core.config import Recipe
 from tailrace.core.errors import shorten
 from tailrace.core.plan import Plan
 from tailrace.core.records import POLICY, Example, Outcome, Payload, Sampling, Score
@@ -14,7 +15,7 @@ from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.conversation import Conversation, Played
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.program import Program, load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import Prompts
@@ -36,13 +37,12 @@ class Problem:
 
 class Player:
     def __init__(self, plan: Plan, classify: Classify) -> None:
-        self._plan, recipe, data = plan, plan.recipe, plan.recipe.data
-        self._tokenizer = Tokenizer(plan.model.folder, data.chat, data.chat_template_args)
+        self._plan, recipe = plan, plan.recipe
         program = load_program(recipe.agent)
-        self._chat = Chat(self._tokenizer, recipe.agent, program.tools.schemas if program else [])
-        self._others = [(each, _chat_of(each)) for each in plan.others]
+        self._chat = chat_of(recipe, plan.model.folder, program)
+        self._others = [(each, chat_of(each.recipe, each.model.folder)) for each in plan.others]
         self.agent = Agent(program, recipe.agent) if program else None
-        self._tokenizers = {POLICY: self._tokenizer} | {
+        self._tokenizers = {POLICY: self._chat.tokenizer} | {
             p.policy: c.tokenizer for p, c in self._others
         }
         self.rewards = Rewards(recipe, classify)
@@ -141,7 +141,7 @@ class Player:
         )
 
 
-def _chat_of(plan: Plan) -> Chat:
-    data = plan.recipe.data
-    tokenizer = Tokenizer(plan.model.folder, data.chat, data.chat_template_args)
-    return Chat(tokenizer, plan.recipe.agent, [])
+def chat_of(recipe: Recipe, folder: str, program: Program | None = None) -> Chat:
+    """For the model in `folder`, with the program's tools."""
+    tokenizer = Tokenizer(folder, recipe.data.chat, recipe.data.chat_template_args)
+    return Chat(tokenizer, recipe.agent, program.tools.schemas if program else [])

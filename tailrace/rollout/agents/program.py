@@ -46,7 +46,7 @@ def _wants(function: Callable[..., Any], config: AgentConfig) -> dict[str, str |
     """For each parameter, the episode's attribute to pass; None is the episode itself."""
     names = [name for name in inspect.signature(function).parameters if name not in config.args]
     wants: dict[str, str | None] = {name: name for name in names if name in _OFFERED}
-    if "episode" in names or (len(names) and "base_url" not in wants and names[0] not in wants):
+    if "episode" in names or (names and "base_url" not in wants and names[0] not in wants):
         wants["episode" if "episode" in names else names[0]] = None
     if None not in wants.values() and "base_url" not in wants:
         raise InputError(f"agent.fn: {config.fn} must take the episode, or base_url")
