@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tailrace.core.config import RewardConfig, RewardPart
 from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.records import Exchange, Score
-from tailrace.models.description import context_length
+from tailrace.models.description import context_length, load_config
 from tailrace.models.hub import find_model, find_weights
 
 BATCH_TOKENS = 8192
@@ -20,10 +20,7 @@ BATCH_TOKENS = 8192
 def read_config(key: str, part: RewardPart) -> tuple[Any, int | None]:
     """With the index of `part.label`. Loads no weights."""
     folder = find_model(str(part.model), f"{key}.model")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers has no common base for a config it cannot read.
-        raise InputError(f"{key}.model: cannot read {folder}: {describe(error)[:300]}") from None
+    config = load_config(str(folder), {}, f"{key}.model")
     kind = (config.architectures or ["no classifier"])[0]
     if not kind.endswith("ForSequenceClassification"):
         raise InputError(f"{key}.model: {part.model} is {kind}; it needs a sequence classifier")

@@ -13,12 +13,12 @@ from tailrace.core.errors import InputError, describe, suggestion
 _NO_CONTEXT_LIMIT = 1 << 20
 
 
-def load_config(folder: str, overrides: Mapping[str, Any]) -> Any:
+def load_config(folder: str, overrides: Mapping[str, Any], key: str = "model.name") -> Any:
     """The model's config with `model.overrides` applied, as if the file had said so."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no common base for a config it cannot read.
-        raise InputError(f"model.name: cannot read {folder}: {describe(error)[:300]}") from None
+        raise InputError(f"{key}: cannot read {folder}: {describe(error)[:300]}") from None
     if not overrides:
         return config
     values = config.to_dict()
