@@ -3,7 +3,6 @@
 import bisect
 import json
 import mmap
-import os
 import zlib
 from collections.abc import Sequence
 from itertools import accumulate
@@ -66,7 +65,7 @@ class Arrow(Table):
     def fingerprint(self) -> int:
         checksum = 0
         with self._original.open("rb") as file:
-            while block := os.read(file.fileno(), 1 << 22):
+            while block := file.read(1 << 22):
                 checksum = zlib.crc32(block, checksum)
         return checksum
 

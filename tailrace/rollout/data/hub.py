@@ -38,10 +38,8 @@ def _prepare(name: str, source: Source) -> list[str]:
     try:
         if saved:
             loaded = datasets.load_from_disk(name)
-        elif source.split:
-            loaded = datasets.load_dataset(name, source.subset, split=_plain(source))
         else:
-            loaded = datasets.load_dataset(name, source.subset)
+            loaded = datasets.load_dataset(name, source.subset, split=_plain(source))
     except InputError:
         raise
     except Exception as error:  # It raises whatever its readers and its HTTP library do.

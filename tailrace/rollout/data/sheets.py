@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, BinaryIO, TextIO
 
 from tailrace.core.errors import InputError, shorten
@@ -39,7 +40,7 @@ def _rows(name: str, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
     if declared := re.match(r'"?sep=(.)', first):
         skipped, first = skipped + 1, next(file, "")
     delimiter = declared[1] if declared else _delimiter(name, first)
-    reader = csv.reader(_lines(first, file), delimiter=delimiter, strict=True)
+    reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
     line = skipped + 1
     try:
         header = _header(name, next(reader, []))
@@ -48,11 +49,6 @@ def _rows(name: str, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
                 yield line, _row(f"{name} line {line}", header, cells, delimiter)
     except csv.Error as error:
         raise InputError(f"{name} line {line}: broken quotes ({error})") from None
-
-
-def _lines(first: str, rest: TextIO) -> Iterator[str]:
-    yield first
-    yield from rest
 
 
 def _delimiter(name: str, header: str) -> str:
