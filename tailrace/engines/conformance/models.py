@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-PAD, START, END, UNKNOWN = 0, 1, 2, 3
+PAD, START, END = 0, 1, 2
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "user", "assistant", *"abcdefghijklmnopqrstuvwxyz"]
 VOCABULARY = 40  # More than the tokenizer has, as in many real models.
 TEMPLATE = (

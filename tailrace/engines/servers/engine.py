@@ -200,9 +200,11 @@ class ServerEngine(Engine):
 
     async def _cause_of(self, error: TailraceError) -> TailraceError:
         """The server's end, which may take a moment to show, says more than a lost connection."""
+        if not self._process:
+            return error
         for _ in range(20 if isinstance(error, Unreachable) else 1):
-            if not self._process or (failure := self._process.failure()):
-                return failure if self._process and failure else error
+            if failure := self._process.failure():
+                return failure
             await asyncio.sleep(_POLL_S)
         return error
 
