@@ -1,4 +1,4 @@
-"""Keeping child processes from outliving their parents."""
+"""Child processes, which must not outlive their parents, and this machine's ports and cores."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""What a rollout is made of: groups, episodes, trajectories and segments."""
+"""Groups, episodes, trajectories and segments; their scores; and updates of weights."""
 
 from array import array
 from collections.abc import Iterator, Sequence
