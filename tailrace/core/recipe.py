@@ -71,12 +71,13 @@ def recipe_name(source: RecipeSource) -> str:
 
 def find_recipe(source: str | os.PathLike[str]) -> Path:
     """That file, or the recipe of that name that comes with the package."""
-    path, package = Path(source).expanduser(), Path(__file__).parents[1]
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on "~nobody"
+    package = Path(__file__).parents[1]
     # The second folder is where a checkout keeps them.
     folders = [folder / "recipes" for folder in (package, package.parent)]
     shipped = [place / f"{path}.toml" for each in folders for place in (each, each / path)]
     for candidate in [path, *(shipped if path.name == str(path) else [])]:
-        if candidate.exists() and not candidate.is_dir():
+        if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 - and this on long names
             return candidate
     raise InputError(f"recipe {path}: no such file")
 

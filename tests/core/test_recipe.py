@@ -117,3 +117,9 @@ def test_one_override_turns_evaluation_off():
 def test_the_reference_describes_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
     assert [key for key in recipe_keys() if f"`{key}" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/r.toml", "x" * 300], ids=["home", "long"])
+def test_a_recipe_that_cannot_exist_is_no_such_file(name):
+    with pytest.raises(InputError, match="no such file"):
+        load_recipe(name)
