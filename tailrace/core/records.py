@@ -1,4 +1,4 @@
-"""What a rollout is made of: groups, episodes, trajectories and segments."""
+"""Groups, episodes, trajectories and segments; their scores; and updates of weights."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -105,6 +105,11 @@ class Score(Struct, frozen=True):
     notes: dict[str, str] = {}
     """The fields that are no numbers."""
     traceback: str = ""
+
+    def fields(self) -> dict[str, Any]:
+        """As a function would return them. No extra or note takes the place of the reward."""
+        reward = {"reward": self.reward}
+        return reward | self.extras | self.notes | reward
 
 
 class Rejection(Struct, frozen=True):

@@ -87,6 +87,8 @@ def test_a_mistake_names_the_key_and_the_remedy(override, message):
     ("name", "content", "message"),
     [
         ("r.toml", b"", "model.name is required"),
+        ("r.toml", b'model.name = "org/m"', "data.train is required"),
+        ("r.yaml", b"model: {name: org/m}\ndata:\n", "data.train is required"),
         ("r.toml", b"[model\n", "line 1"),
         ("r.toml", "a = 1".encode("utf-16"), "save it as UTF-8"),
         ("r.toml", b"#" * (2 << 20), "larger than 1 MiB"),
@@ -115,3 +117,9 @@ def test_one_override_turns_evaluation_off():
 def test_the_reference_describes_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
     assert [key for key in recipe_keys() if f"`{key}" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["~no-such-user/r.toml", "x" * 300], ids=["home", "long"])
+def test_a_recipe_that_cannot_exist_is_no_such_file(name):
+    with pytest.raises(InputError, match="no such file"):
+        load_recipe(name)
