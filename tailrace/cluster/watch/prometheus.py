@@ -1,7 +1,7 @@
 """Runs as Prometheus metrics. `docs/monitoring.md` lists them."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
@@ -9,12 +9,12 @@ from prometheus_client.registry import Collector
 
 from tailrace.cluster.watch.overview import Overview
 from tailrace.core.metrics import is_waiting
+from tailrace.core.records import FailureKind
 
 Labels = dict[str, str]
 
 _AGE_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64)
-_DROP_REASONS = ("filtered", "reward_failed", "timeout", "error", "stale", "too_long")
-_FAILURE_KINDS = ("error", "timeout", "crash")
+_DROP_REASONS = ("filtered", "reward_failed", "timeout", "error", "stale", "too_long", "unused")
 _RESTARTED_ROLES = ("all", "rollout", "sender", "reference", "classifier")
 _COUNTERS = {
     "generated_tokens": "Tokens generated for training.",
@@ -116,7 +116,7 @@ def _samples(run: Overview) -> Iterator[_Sample]:
     yield from _by("groups", "state", run.groups)
     yield from _by("eval_reward_mean", "set", run.evals)
     yield from _by("dropped_groups", "reason", counters.drops, _DROP_REASONS)
-    yield from _by("reward_failures", "kind", counters.reward_failures, _FAILURE_KINDS)
+    yield from _by("reward_failures", "kind", counters.reward_failures, get_args(FailureKind))
     yield from _by("episodes", "stop_reason", counters.stop_reasons)
     yield from _by("episode_events", "event", counters.events)
     if run.last_step:
