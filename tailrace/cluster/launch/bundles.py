@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tailrace.cluster.launch.crew import Fault, Place
+from tailrace.cluster.launch.crew import Fault, Place, place_of
 from tailrace.cluster.launch.station import News, Orders, Station, Surroundings
 from tailrace.core.errors import InputError, KilledError, TailraceError, shorten
 from tailrace.core.metrics import RoleProcess
@@ -46,7 +46,7 @@ class Bundle:
 
     def kill(self, place: Place) -> None:
         self.places.discard(place)
-        self.processes = [each for each in self.processes if _place_of(each) != place]
+        self.processes = [each for each in self.processes if place_of(each) != place]
         if self._starts.pop(place, None) is None and self._actor:
             self._kills.append(place)
 
@@ -74,7 +74,7 @@ class Bundle:
         self.unplaced_since = None
         # What was killed or started again since the call is no longer the subject of its answer.
         running = self.places - self._starts.keys()
-        self.processes = [each for each in news.processes if _place_of(each) in running]
+        self.processes = [each for each in news.processes if place_of(each) in running]
         return [fault for fault in news.faults if fault[0] in running]
 
     def close(self) -> Any:
@@ -101,7 +101,3 @@ class Bundle:
         return [
             (p, KilledError(f"{p[0]} {p[1]} lost {node} ({type(error).__name__})")) for p in lost
         ]
-
-
-def _place_of(process: RoleProcess) -> Place:
-    return "rollout" if process.role == "engine" else process.role, process.index

@@ -16,6 +16,11 @@ def new_life() -> str:
     return secrets.token_hex(4)
 
 
+def place_of(process: RoleProcess) -> Place:
+    """An engine has its worker's."""
+    return "rollout" if process.role == "engine" else process.role, process.index
+
+
 class Crew(Protocol):
     lives: dict[Place, str]
     """Of the roles that were started and have not ended."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tailrace.cluster.launch.crew import Crew, Fault, Place
+from tailrace.cluster.launch.crew import Crew, Fault, Place, place_of
 from tailrace.cluster.launch.forks import Forks, exit_error
 from tailrace.cluster.launch.forkserver import Exited
 from tailrace.core.errors import KilledError, RunError
@@ -81,8 +81,7 @@ class LocalCrew(Crew):
         for each in stopped:
             if now - self._stopped_since[each.pid] > self._frozen_s:
                 cause = f"was frozen for {self._frozen_s:g} s (cluster.heartbeat_timeout_s)"
-                place = ("rollout" if each.role == "engine" else each.role), each.index
-                yield place, KilledError(f"{each.role} {each.index} {cause}")
+                yield place_of(each), KilledError(f"{each.role} {each.index} {cause}")
 
 
 def _is_stopped(pid: int) -> bool:

@@ -266,10 +266,6 @@ def _give_back(bundles: list[Bundle]) -> None:
         remove_placement_group(group)
 
 
-def _total(needs: list[dict[str, float]]) -> Counter[str]:
-    return sum(map(Counter, needs), Counter())
-
-
 def _could_fit(needs: list[dict[str, float]]) -> bool:
     """On the cluster as it is, if nothing else ran there."""
     nodes = [Counter(each["Resources"]) for each in ray.nodes() if each["Alive"]]
@@ -281,4 +277,5 @@ def _could_fit(needs: list[dict[str, float]]) -> bool:
 
 
 def _words(needs: list[dict[str, float]]) -> str:
-    return " and ".join(counted(count, name) for name, count in _total(needs).items())
+    total: Counter[str] = sum(map(Counter, needs), Counter())
+    return " and ".join(counted(count, name) for name, count in total.items())
