@@ -79,7 +79,7 @@ class Shift:
         self._draining: set[int] = set()
         course.version = course.other_versions = 0
 
-    def run(self) -> Status:
+    def run(self) -> None:
         try:
             for place in _places(self._plan):
                 self._start(place, self._launch.life)
@@ -87,7 +87,6 @@ class Shift:
                 self._check(POLL_S)
             if status.phase == "stopped" and (status.failure or self._course.failure):
                 raise Collapse(Failure(status.failure, lasting=status.lasting).error())
-            return status
         except Collapse:
             self._crew.kill(*self._crew.lives)
             shutil.rmtree(self._launch.scratch, ignore_errors=True)

@@ -12,15 +12,14 @@ from tailrace.cluster.shift import Collapse, Course, Observer, Shift
 from tailrace.cluster.signals import Interrupted
 from tailrace.core.checkpoint import checkpoints
 from tailrace.core.errors import InputError, RunError, TailraceError
-from tailrace.core.metrics import Status
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir
 
 
 def supervise(
     crew: Crew, launch: Launch, signals: list[int], observer: Observer, again: str
-) -> Status:
-    """Returns the last status of a run that is done, or that a signal has stopped.
+) -> None:
+    """Returns when the run is done, or a signal has stopped it.
 
     After a signal or a lasting fault the trainer writes a checkpoint if it can; then the fault is
     raised. A second signal raises Interrupted at once. `again` says in words how to resume.
