@@ -80,7 +80,7 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
 
             gpus = stack.enter_context(attached(recipe.cluster.address))
             request = replace(request, cluster_gpus=gpus)
-        plan = plan_with_weights(forks, request)
+        plan = _plan_with_weights(forks, request)
         if not claimed:
             stack.enter_context(run_dir.claim())
         door = stack.enter_context(open_door(run_dir, recipe.cluster.listen))
@@ -110,7 +110,13 @@ def _describe(run_dir: RunDir, plan: Plan, metrics_url: str) -> None:
             write_json(folder.description, head | {"plan": each})
 
 
-def plan_with_weights(forks: Forks, request: PlanRequest) -> Plan:
+def plan_as_guest(forks: Forks, recipe: Recipe) -> Plan:
+    """For an engine on this machine, without a trainer."""
+    request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False, guest=True)
+    return _plan_with_weights(forks, request)
+
+
+def _plan_with_weights(forks: Forks, request: PlanRequest) -> Plan:
     """A plan that can be run: this machine then has the model's weights."""
     plan, *others = map(_with_weights, _plan(forks, request).cast)
     reward = request.recipe.reward

@@ -8,17 +8,16 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.api import plan_with_weights
+from tailrace.cluster.api import plan_as_guest
 from tailrace.cluster.door import Visitor
 from tailrace.cluster.launch.forks import Forks
 from tailrace.cluster.launch.local import LocalCrew
 from tailrace.cluster.patience import Patience
-from tailrace.cluster.preflight import check_quickly
 from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.watch.overview import read_overview
 from tailrace.cluster.watch.terminal import say
 from tailrace.core.errors import InputError, RunError, TailraceError
-from tailrace.core.plan import Launch, Plan, PlanRequest
+from tailrace.core.plan import Launch, Plan
 from tailrace.core.recipe import load_recipe
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
@@ -133,8 +132,7 @@ class _Guest:
         recipe = load_recipe(
             tree | alone | {"cluster": {"threads": tree["cluster"]["threads"]}}, self._overrides
         )
-        request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False, guest=True)
-        here = plan_with_weights(self._forks, request)
+        here = plan_as_guest(self._forks, recipe)
         for key, fingerprint in plan.fingerprints.items():
             if here.fingerprints[key] != fingerprint:
                 raise InputError(f"{key} has other contents here than in the run")

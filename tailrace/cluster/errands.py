@@ -7,12 +7,11 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.api import plan_with_weights
+from tailrace.cluster.api import plan_as_guest
 from tailrace.cluster.launch.forks import Forks
-from tailrace.cluster.preflight import check_quickly
 from tailrace.cluster.resume import read_description
 from tailrace.cluster.watch.terminal import say
-from tailrace.cluster.watch.wording import answer_line, eval_line
+from tailrace.cluster.watch.wording import answer_line, eval_line, set_lines
 from tailrace.core.config import (
     AutoscaleConfig,
     ClusterConfig,
@@ -26,7 +25,7 @@ from tailrace.core.config import (
 from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.locations import TASKS
 from tailrace.core.metrics import EvalMetrics, SampleLine
-from tailrace.core.plan import Launch, PlanRequest, Rescoring
+from tailrace.core.plan import Launch, Rescoring
 from tailrace.core.recipe import load_recipe, recipe_name
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir, read_lines, unpublished, unused, write_json
@@ -44,14 +43,12 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
     with Forks() as forks:
-        request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False, guest=True)
-        plan = replace(plan_with_weights(forks, request), frozen=True)
+        plan = replace(plan_as_guest(forks, recipe), frozen=True)
         for each in plan.cast:
             folder.of(each.policy).logs.mkdir(parents=True)
         write_json(folder.path / _RECIPE, recipe)
-        sets = (f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals)
         warnings = (f"warning: {each}" for each in plan.warnings)
-        say([f"model    {recipe.model.name}", *sets, *warnings, ""])
+        say([f"model    {recipe.model.name}", *set_lines(plan), *warnings, ""])
         launch = Launch(plan, "", str(forks.scratch), str(folder.path), started_at)
         log = folder.log("rollout", 0)
         results = forks.run("evaluator", launch, list[EvalMetrics], TIMEOUT_S, log)

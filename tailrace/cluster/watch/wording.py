@@ -46,7 +46,7 @@ def plan_lines(plan: Plan) -> list[str]:
         f"model    {recipe.model.name} ({plan.model.dtype}{lora})",
         f"data     {_listed(files)}, {plan.rows:,} rows; reward {_listed(rewards) or 'own'}",
         *([f"agent    {_listed(filter(None, acting))}; {limits}"] if agent.is_set else []),
-        *(f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals),
+        *set_lines(plan),
         f"train    {plan.steps:,} steps of {recipe.train.groups_per_step} prompts x "
         f"{recipe.rollout.group_size} samples, up to {plan.max_new_tokens} new tokens, "
         f"rate {plan.lr:g}, staleness bound {recipe.staleness.bound}",
@@ -55,6 +55,10 @@ def plan_lines(plan: Plan) -> list[str]:
         *(f"warning: {each}" for each in plan.warnings),
         *(line for each in plan.others for line in _policy_lines(each)),
     ]
+
+
+def set_lines(plan: Plan) -> list[str]:
+    return [f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals]
 
 
 def _policy_lines(plan: Plan) -> list[str]:
