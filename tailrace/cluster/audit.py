@@ -132,9 +132,7 @@ class _Auditor:
         ends = Counter(each.group for each in groups)
         for group in (group for group, count in ends.items() if count > 1):
             self._problem(f"group {group} has ended {ends[group]} times")
-        room = (
-            recipe.staleness.bound + 1
-        ) * recipe.train.groups_per_step + recipe.train.step_tokens
+        room = (self._bound + 1) * recipe.train.groups_per_step + recipe.train.step_tokens
         issued = min(max(ends, default=-1) + 1, len(ends) + room + 1)
         sampler = Sampler(plan.rows, epochs=None, shuffle=recipe.data.shuffle, seed=recipe.run.seed)
         width = recipe.sampling.width

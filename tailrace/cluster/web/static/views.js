@@ -14,6 +14,7 @@ const MEANINGS = {
   red: "loading, saving", grey: "waiting",
 };
 
+const hasEnded = (run) => ["done", "stopped", "failed"].includes(run.phase);
 const pill = (state) => html("span", { class: `pill ${state}` }, state);
 const counts = (values) =>
   Object.entries(values).filter(([, n]) => n).map(([name, n]) => `${number(n)} ${name}`).join(", ");
@@ -45,13 +46,12 @@ function showHeading(job) {
 
 function showTiles(run) {
   const step = run.last_step, { counters } = run;
-  const live = !["done", "stopped", "failed"].includes(run.phase);
   const tile = (name, value, note) =>
     html("div", { class: "card" }, html("span", { class: "faint" }, name), html("b", {}, value),
       html("span", { class: "faint" }, note));
-  const tokens = (name, rate, count) => live
-    ? tile(`${name}/s`, number(rate), `${number(count)} tokens`)
-    : tile(`${name} tokens`, number(count), "");
+  const tokens = (name, rate, count) => hasEnded(run)
+    ? tile(`${name} tokens`, number(count), "")
+    : tile(`${name}/s`, number(rate), `${number(count)} tokens`);
   const filtered = step && step.reward_mean !== step.reward_mean_unfiltered;
   show(
     "tiles",
@@ -130,9 +130,8 @@ function showAges({ counters: { token_ages: ages }, bound }) {
 }
 
 function showStages(run) {
-  const ended = ["done", "stopped", "failed"].includes(run.phase);
   const rows = {
-    ...(ended ? {} : run.stages),
+    ...(hasEnded(run) ? {} : run.stages),
     "groups": counts(run.groups),
     "failed rewards": counts(run.counters.reward_failures),
   };
