@@ -141,6 +141,19 @@ def result_of(rates, costs):
     }
 
 
+def panels_of(rates, costs):
+    panels = {
+        f"{tokens:,} tokens: trajectories/s": {NAMES[key]: rate for key, rate in each.items()}
+        for tokens, each in rates.items()
+    }
+    panels["A ledger decision: microseconds"] = {
+        f"Tailrace, {rule}, {groups:,} groups": cost
+        for rule, each in costs.items()
+        for groups, cost in each.items()
+    }
+    return panels
+
+
 def main():
     parser = parser_of(__doc__)
     parser.add_argument("--peer-python", required=True, help="an interpreter with TransferQueue")
@@ -157,14 +170,7 @@ def main():
         theirs = rates_of(partial(peer_cases, peer), args.rounds, args.seconds)
     rates = {tokens: ours[tokens] | theirs[tokens] for tokens in ours}
     costs = decision_costs()
-    panels = {
-        f"Trajectories of {n:,} tokens a second": {NAMES[key]: each[key] for key in each}
-        for n, each in rates.items()
-    }
-    panels["Microseconds a ledger decision, by groups in flight"] = {
-        f"Tailrace, {rule}, {n:,}": cost for rule, each in costs.items() for n, cost in each.items()
-    }
-    report(result_of(rates, costs), args.plot, panels)
+    report(result_of(rates, costs), args.plot, panels_of(rates, costs))
 
 
 if __name__ == "__main__":
