@@ -146,7 +146,7 @@ class Hub:
         self._peers: dict[bytes, Peer] = {}
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         _configure(self._socket, queue, HUB_SEND_TIMEOUT_S)
-        self._socket.sndhwm = ORDER_PACKETS
+        self._socket.setsockopt(zmq.SNDHWM, ORDER_PACKETS)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._socket.bind(address)
