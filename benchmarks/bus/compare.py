@@ -146,7 +146,7 @@ def panels_of(rates, costs):
         f"{tokens:,} tokens: trajectories/s": {NAMES[key]: rate for key, rate in each.items()}
         for tokens, each in rates.items()
     }
-    panels["A ledger decision: microseconds"] = {
+    panels["Ledger decision: µs"] = {
         f"Tailrace, {rule}, {groups:,} groups": cost
         for rule, each in costs.items()
         for groups, cost in each.items()
