@@ -162,7 +162,7 @@ def main():
     args = parser.parse_args()
     if "GLIBC_TUNABLES" not in os.environ:
         # Roles run with the launcher's setting of the allocator. Every side gets it.
-        tunables = {"GLIBC_TUNABLES": forks._ENVIRONMENT["GLIBC_TUNABLES"]}
+        tunables = {"GLIBC_TUNABLES": forks.ENVIRONMENT["GLIBC_TUNABLES"]}
         os.execve(sys.executable, sys.orig_argv, os.environ | tunables)
     ours = rates_of(own_cases, args.rounds, args.seconds)
     # Only now, since even an idle Ray cluster takes a share of the cores.
