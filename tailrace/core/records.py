@@ -31,7 +31,7 @@ Wire = Literal["flat", "sglang", "vllm"]
 
 
 class Payload:
-    """An array of 4-byte numbers that crosses the bus as a raw frame, unread on the way."""
+    """An array of 4-byte numbers that crosses the bus as raw bytes, unread on the way."""
 
     __slots__ = ("data",)
 
@@ -63,7 +63,7 @@ class Payload:
         return isinstance(other, Payload) and self.data == other.data
 
 
-class Segment(Struct, frozen=True):
+class Segment(Struct, frozen=True, gc=False):
     """A run of tokens from one source: one version of the policy, or the environment (None)."""
 
     sequence: int

@@ -89,9 +89,7 @@ class Journal:
         for group, seen in zip(groups, trained_as, strict=True):
             oldest = 0 if seen is group else step - 1 - self._bound
             lines.append(_group_line(group, "committed", oldest) | {"step": step})
-        episodes = [
-            episode for group in trained_as for episode in group.episodes if episode.use == "train"
-        ]
+        episodes = [each for group in trained_as for each in group.episodes if each.use == "train"]
         trained = [episode for episode in episodes if episode.reward is not None]
         outcomes = [episode.outcome for episode in trained if episode.outcome]
         rewards = [each.score.reward for each in outcomes if each.score.reward is not None]

@@ -22,7 +22,7 @@ from tailrace.core.records import (
 )
 
 
-class Message(Struct, frozen=True, tag=True, array_like=True):
+class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
     pass
 
 

@@ -58,7 +58,8 @@ class Curriculum(Sampler):
 
     def observe(self, group: Group, version: int) -> None:
         self._version = version
-        self.estimates.observe(group.row, group.sampled_rewards(), version)
+        if self.estimates.are_kept:
+            self.estimates.observe(group.row, group.sampled_rewards(), version)
 
     def observe_waste(self, group: Group, version: int) -> None:
         """A row that cannot be trained must not stay as tempting as an unknown one."""

@@ -31,6 +31,7 @@ class Estimates:
             name: array("f", saved[name].data) if name in saved else array("f", [start]) * rows
             for name, start in _arrays(recipe).items()
         }
+        self.are_kept = bool(self._arrays)
 
     def saved(self) -> dict[str, Payload]:
         return {name: Payload(each.tobytes()) for name, each in self._arrays.items()}

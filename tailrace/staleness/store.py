@@ -22,7 +22,7 @@ class Store:
 
     def open(self, group: int, row: int, size: int, baseline: bool = False) -> None:
         episodes = [Episode() for _ in range(size)] + [Episode(use="baseline")] * baseline
-        self.restore(Group(group, row, episodes))
+        self._groups[group], self._unscored[group] = Group(group, row, episodes), len(episodes)
 
     def restore(self, group: Group) -> None:
         self._groups[group.id] = group

@@ -34,8 +34,10 @@ class Subset:
 
     def choose(self, group: Group) -> None:
         """Marks the others as spare."""
+        if not (keep := self._config.keep):
+            return
         scored = [(e, e.outcome) for e in group.episodes if e.outcome and e.reward is not None]
-        if not (keep := self._config.keep) or len(scored) <= keep:
+        if len(scored) <= keep:
             return
         result = self._choose([self._fields(outcome, e.length) for e, outcome in scored], keep)
         kept = set(usercode.numbers("sampling.subset", result, keep))

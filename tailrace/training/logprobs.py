@@ -36,13 +36,16 @@ def pack_logprobs(
     device = decoder.device
     order = np.argsort(pack.sources, kind="stable")
     sources, rows = np.unique(pack.sources[order], return_inverse=True)
-    chunks = hidden[torch.tensor(sources, device=device)].split(chunk_tokens)
+    # The short chunk comes first, since all but the last are computed twice.
+    starts = [0, *range(len(sources) % chunk_tokens or chunk_tokens, len(sources), chunk_tokens)]
+    sizes = np.diff([*starts, len(sources)]).tolist()
+    chunks = hidden[torch.tensor(sources, device=device)].split(sizes)
     results = []
-    for number, chunk in enumerate(chunks):
-        inside = rows // chunk_tokens == number
-        picks = np.stack([rows[inside] % chunk_tokens, pack.targets[order][inside]])
+    for start, chunk in zip(starts, chunks, strict=True):
+        inside = (start <= rows) & (rows < start + len(chunk))
+        picks = np.stack([rows[inside] - start, pack.targets[order][inside]])
         arguments = chunk, torch.tensor(picks, device=device)
-        if number == len(chunks) - 1:
+        if start == starts[-1]:
             # The backward pass starts with the last chunk, so that one's logits can stay.
             results.append(score(*arguments))
         else:

@@ -16,6 +16,7 @@ from tailrace.models.description import layers_of
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import TreeAttention
 from tailrace.training.flex import FlexTreeAttention
+from tailrace.training.linear import speed_up_linear_layers
 from tailrace.training.logprobs import pack_logprobs
 from tailrace.training.packing import Pack, Sequence, pack
 from tailrace.training.sharding import Root, gather, shard
@@ -36,6 +37,8 @@ class Network:
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same adapter.
         self.decoder = Decoder(plan.model, team.device, dtype, self.lora)
+        if team.device.type == "cpu" and self._compute == torch.float32:
+            speed_up_linear_layers(self.decoder.model)
         self._root = Root(self.decoder.model)
         if frozen:
             self._root.requires_grad_(False)

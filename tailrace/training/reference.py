@@ -28,13 +28,12 @@ def run_reference(launch: Launch, index: int) -> None:
             link.send(m.Referred(group.id, refer(network, group, plan.micro_batch_tokens)))
 
 
-@torch.no_grad()
 def refer(network: Network, group: Group, max_tokens: int) -> list[Payload]:
     """An array for each of the group's trajectories."""
     trajectories = [each for episode in group.episodes for each in episode.trajectories]
     values = {Sequence.of(each, 0.0): b"" for each in trajectories}
     for packed in pack(values, max_tokens):
-        logprobs = network.score(packed)[0].cpu().numpy()
+        logprobs = network.logprobs(packed).cpu().numpy()
         ends = np.cumsum([len(each.trained) for each in packed.sequences])
         for sequence, part in zip(packed.sequences, np.split(logprobs, ends[:-1]), strict=True):
             values[sequence] = part.tobytes()
