@@ -83,15 +83,20 @@ def written(tensors, dtype, folder):
 
 
 def pause(recipe, folder):
-    """With one sequence under way, so that a decode step is as short as it can be."""
+    """With one sequence under way, so that a decode step is as short as it can be.
+
+    The pause is the engine's own count. The gaps between tokens also show what fetching costs.
+    """
     plan = parts.plan_of(recipe, rollout__max_new_tokens=2000)
     tensors = dict(parts.load_model(plan).named_parameters())
     weights, source = written(tensors, "float32", folder / "own"), FileSource(str(folder / "own"))
 
+    arrivals = []
+
     async def decode(engine):
         while True:
             async for _ in engine.generate(Request([1, 100, 200], 2000, Sampling(), 0)):
-                pass
+                arrivals.append(time.monotonic())
 
     async def run():
         async with parts.running_engine(plan) as engine:
@@ -100,14 +105,21 @@ def pause(recipe, folder):
             steps, began = engine.health().work_done, time.monotonic()
             await asyncio.sleep(2)
             step_s = (time.monotonic() - began) / (engine.health().work_done - steps)
+            arrivals.clear()
             for version in range(1, REPEATS + 1):
                 await engine.fetch(
                     WeightUpdate(version, weights.layout, weights.checksum(), source)
                 )
                 await engine.switch(version)
             decoding.cancel()
-            pause_s = engine.health().paused_s / REPEATS
-            return {"pause_ms": round(1000 * pause_s, 2), "decode_step_ms": round(1000 * step_s, 1)}
+            gaps = [later - earlier for earlier, later in pairwise(arrivals)]
+            seconds = {
+                "pause_ms": engine.health().paused_s / REPEATS,
+                "decode_step_ms": step_s,
+                "median_gap_while_fetching_ms": median(gaps),
+                "longest_gap_while_fetching_ms": max(gaps),
+            }
+            return {key: round(1000 * each, 2) for key, each in seconds.items()}
 
     return asyncio.run(run())
 

@@ -15,7 +15,6 @@ from tailrace.core.errors import InputError, describe
 from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.models.description import load_config, refusal
 from tailrace.models.lora import add_adapter, published_name
-from tailrace.models.norms import fuse_norms
 
 _NAME = "tailrace"
 _UNSERVED_ARGUMENTS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
@@ -81,8 +80,6 @@ class Decoder:
             # It makes a new plan for every shape, and here no two passes have the same.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.model: Any = _load(plan, dtype)
-        if device.type == "cuda":
-            fuse_norms(self.model)
         if lora:
             add_adapter(self.model, lora)
         self._config = self.model.config.get_text_config()

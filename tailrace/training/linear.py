@@ -22,8 +22,9 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 
 def linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    rows: Tensor = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight)
-    outputs = rows.view(*inputs.shape[:-1], -1)
+    product: Any = _Product
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs: Tensor = product.apply(rows, layer.weight).view(*inputs.shape[:-1], -1)
     return outputs if layer.bias is None else outputs + layer.bias
 
 

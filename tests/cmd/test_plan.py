@@ -110,6 +110,7 @@ def test_a_fit_recovers_the_costs_and_lengths_worked_by_hand(run):
         ("x" * 5000, "File name too long"),
         (".", "has no run.json"),
         ("run --max-new-tokens 99", "says nothing of answers over 12"),
+        ("run --max-new-tokens 99 --sigma 1", "says nothing of answers over 12"),
     ],
     ids=lambda text: text[:24],
 )

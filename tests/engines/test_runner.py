@@ -11,6 +11,7 @@ from transformers import DynamicCache
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.cache import KVCache
+from tailrace.engines.builtin.graphs import donors_are_ready
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler
@@ -126,6 +127,18 @@ def test_weights_that_arrived_damaged_are_never_served(tiny, tmp_path):
     assert loop.logprobs[0] == pytest.approx(
         plain_logprobs(plain, [1, 5], loop.tokens[0]), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(("ids", "ready"), [([1, 2, 3, 8, 9], True), ([1, 2, 3, 7, 9], False)])
+def test_a_graph_never_copies_what_a_donor_computes_in_the_same_step(ids, ready):
+    alone, together = (Scheduler(4, 64, ()) for _ in range(2))
+    for scheduler in (alone, together):
+        scheduler.submit(0, Request([1, 2, 3], 9, Sampling(), 0))
+    alone.advance(alone.schedule(), [(7, 0.0)])
+    for scheduler in (alone, together):
+        scheduler.submit(1, Request(ids, 9, Sampling(), 0))
+    assert donors_are_ready(alone.schedule()) == ready
+    assert not donors_are_ready(together.schedule())
 
 
 @pytest.mark.gpu

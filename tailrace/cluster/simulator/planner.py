@@ -70,7 +70,8 @@ def _settle(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
     scenario = replace(base, **given)
     if given.keys() & {"median_tokens", "sigma"}:
         scenario = replace(scenario, recorded=())
-    if scenario.recorded and scenario.max_new_tokens > base.max_new_tokens:
+    longer = scenario.max_new_tokens > base.max_new_tokens
+    if base.recorded and longer and not given.keys() >= {"median_tokens", "sigma"}:
         raise InputError(
             f"the run says nothing of answers over {base.max_new_tokens:,} tokens; with a higher "
             "--max-new-tokens, give --median-tokens and --sigma"

@@ -11,6 +11,8 @@ from tailrace.cluster.simulator.simulation import Layout
 from tailrace.core.errors import counted
 
 _MOSTLY_IDLE = 0.25
+_CYCLES = 4
+"""A steady run has at least so many times the steps that can be under way at once."""
 
 
 def overrides(scenario: Scenario, layout: Layout) -> list[str]:
@@ -24,6 +26,7 @@ def overrides(scenario: Scenario, layout: Layout) -> list[str]:
         "engine.max_sequences": scenario.max_sequences,
         "train.groups_per_step": scenario.groups_per_step,
         "rollout.group_size": scenario.group_size,
+        "rollout.max_new_tokens": scenario.max_new_tokens,
     }
     return [f"{key}={value}" for key, value in values.items()]
 
@@ -60,6 +63,10 @@ def findings(scenario: Scenario, advice: Advice) -> list[str]:
     has_spare_ranks = layout.ranks > min(each.layout.ranks for each in advice.tried)
     if has_spare_ranks and chosen.trainer_busy < _MOSTLY_IDLE:
         lines += ["", "Long answers keep the trainer waiting; more --groups-per-step would use it."]
+    if scenario.steps < _CYCLES * (advice.best[-1].layout.bound + 1):
+        lines += ["", "So few --steps are mostly start and end, which understates high bounds."]
+    if scenario.tensor_parallel > 1:
+        lines += ["", "Tensor parallelism needs SGLang or vLLM; give their --decode-ms with it."]
     return [
         *lines,
         "",

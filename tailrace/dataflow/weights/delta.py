@@ -19,7 +19,7 @@ from tailrace.core.errors import RunError, describe
 SUFFIX = ".delta"
 BLOCK_WORDS = 1 << 22
 MAX_CHANGED = 0.3
-"""Beyond this share of the words, as in fp32, a delta saves too little to be worth its time."""
+"""Beyond this share of the words, a delta saves too little to be worth its time."""
 _HEADER, _LENGTH = struct.Struct("<QI"), struct.Struct("<I")
 
 

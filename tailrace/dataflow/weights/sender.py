@@ -79,7 +79,8 @@ class _Sender:
         if folder.exists():
             return folder
         # Only an engine that came later can be on another host, and read over the bus.
-        base = self._written if max(order.engines) >= len(self._plan.engines) else None
+        came_later = max(order.engines) >= len(self._plan.engines)
+        base = self._written if came_later and weights.layout.dtype != "float32" else None
         self._remove_all_but(base)
         write_weights(weights, folder, self._config)
         if base is not None:

@@ -20,8 +20,17 @@ MAX_PREFILL_READS = 1 << 20
 """The kernel reads a history once for each token, so beyond this plain attention is faster."""
 
 
+def donors_are_ready(step: Step) -> bool:
+    """What a donor computes in this very step can only be copied layer by layer."""
+    held = dict(enumerate(step.positions[: step.decoding]))
+    held |= {each.slot: each.start for each in step.prefills}
+    lent = ((each.donor, each.start) for each in step.prefills if each.donor is not None)
+    return all(length <= held.get(donor, length) for donor, length in lent)
+
+
 class Graphs:
     def __init__(self, decoder: Decoder, cache: KVCache) -> None:
+        """Made before any fetch, which its trial of the model would disturb."""
         self._decoder, self._cache = decoder, cache
         self._sizes = [8, 32, 64, 128]
         while self._sizes[-1] < cache.slots + PREFILL_TOKENS:
@@ -33,7 +42,7 @@ class Graphs:
         self._recordable = self._never_waits()
 
     def record(self, buffer: int) -> None:
-        """For the weights that the model points at, which `buffer` names."""
+        """For the present cache, and the weights that the model points at, named `buffer`."""
         self._inputs[2] = -1
         for size in reversed(self._sizes) if self._recordable else ():
             graph = torch.cuda.CUDAGraph()
@@ -47,13 +56,8 @@ class Graphs:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def serves(self, step: Step) -> bool:
-        if len(step.tokens) > self._sizes[-1]:
-            return False
-        # What a donor computes in this very step can only be copied layer by layer.
-        starts = {each.slot: each.start for each in step.prefills}
-        lent = (each for each in step.prefills if each.donor is not None)
-        ready = all(each.start <= starts.get(each.donor or 0, each.start) for each in lent)
-        return ready and sum(step.positions[step.decoding :]) <= MAX_PREFILL_READS
+        short = sum(step.positions[step.decoding :]) <= MAX_PREFILL_READS
+        return len(step.tokens) <= self._sizes[-1] and short and donors_are_ready(step)
 
     def hidden(self, step: Step, buffer: int) -> Tensor:
         """`[at least the step's tokens, width]`, valid until the next call."""

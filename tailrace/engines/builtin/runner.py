@@ -12,6 +12,7 @@ from tailrace.engines.builtin.attention import CachedAttention
 from tailrace.engines.builtin.cache import KVCache, Shapes
 from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.linear import speed_up_linear_layers
+from tailrace.engines.builtin.norms import fuse_norms
 from tailrace.engines.builtin.sampling import Draw, draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec, Request
@@ -26,6 +27,9 @@ class Runner:
         self.version = 0
         self._device = torch.device(spec.devices[0])
         self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora)
+        self._wants_graphs = spec.engine.cuda_graphs and self._device.type == "cuda"
+        if self._wants_graphs:
+            fuse_norms(self._decoder.model)
         speed_up_linear_layers(self._decoder.model.to(self._device))
         self._parameters = self._decoder.parameters()
         layout = layout_of(self._parameters, spec.model.dtype)
@@ -35,7 +39,6 @@ class Runner:
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
-        self._wants_graphs = spec.engine.cuda_graphs and self._device.type == "cuda"
         self._graphs: Graphs | None = None
         self._decoder.verify(lambda sequences: self._probe(spec, sequences))
 
@@ -85,7 +88,7 @@ class Runner:
 
     def _record_graphs(self) -> None:
         if self._wants_graphs:
-            self._graphs = Graphs(self._decoder, self.cache)
+            self._graphs = self._graphs or Graphs(self._decoder, self.cache)
             for weights in (self._spare, self._serving):
                 self._point_model_at(weights)
                 self._graphs.record(weights.data.data_ptr())
