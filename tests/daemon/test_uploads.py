@@ -1,4 +1,4 @@
-"""A job's files, from the sender's disk to the daemon's."""
+"""A job's files, from the sender's disk to the daemon's, and its results on the way back."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+from tailrace.cluster.client.client import without_bulk
 from tailrace.cluster.client.parcel import MAX_CODE_FILE_BYTES, Parcel
 from tailrace.cluster.daemon.uploads import Uploads
 from tailrace.core.errors import InputError
@@ -67,3 +68,21 @@ def test_only_plain_files_within_the_upload_are_unpacked(tmp_path, uploads, name
     with pytest.raises(InputError, match=r"no plain|no relative path"):
         uploads.add(archive)
     assert list(tmp_path.rglob("*")) == [uploads.path]
+
+
+def test_a_download_has_the_latest_weights_of_every_policy():
+    wanted = [
+        "metrics.jsonl",
+        "exports/version-10/model.safetensors",
+        "policies/checker/metrics.jsonl",
+        "policies/checker/exports/version-4/model.safetensors",
+        "policies/done/final/model.safetensors",
+    ]
+    bulk = [
+        "exports/version-9/model.safetensors",
+        "checkpoints/version-10/manifest.json",
+        "policies/checker/exports/version-2/model.safetensors",
+        "policies/checker/weights/version-4/model.safetensors",
+        "policies/done/exports/version-7/model.safetensors",
+    ]
+    assert without_bulk(wanted + bulk) == wanted

@@ -2,6 +2,7 @@
 
 import http.client
 import ipaddress
+import math
 import os
 import re
 import shutil
@@ -43,6 +44,8 @@ POLL_S = 0.5
 ANSWER_S, SUBMIT_S = 60.0, 900.0
 OUTAGE_S = 60.0
 """How long `wait` and `logs` outlast a daemon that is being restarted."""
+_PLACE = re.compile(r"(policies/[^/]+/|)(?:exports/version-(\d+)|([^/]+))")
+"""In a run directory: a policy's folder, and then an export's version or another name."""
 _BULKY = ("checkpoints", "exports", "weights")
 
 
@@ -144,13 +147,7 @@ class Client:
         names = [each.path for each in self._ask("GET", f"/jobs/{job}/files", list[FileEntry])]
         if not names:
             raise InputError(f"job {job} has no results: it is {found.state}")
-        if not everything:
-            latest = f"exports/version-{found.run.version}/" if found.run else "final/"
-            latest = "final/" if any(name.startswith("final/") for name in names) else latest
-            places = ((name, re.sub(r"^policies/[^/]+/", "", name)) for name in names)
-            names = [
-                n for n, own in places if own.split("/")[0] not in _BULKY or n.startswith(latest)
-            ]
+        names = names if everything else without_bulk(names)
         return [self._fetch(job, name, within(target, name)) for name in names]
 
     def _upload(self, parcel: Parcel) -> str:
@@ -250,6 +247,20 @@ class Client:
                 f"{self.url} is no Tailrace daemon: it answers {error.code} {error.reason}"
             )
         return (InputError if error.code < 500 else RunError)(detail)
+
+
+def without_bulk(names: list[str]) -> list[str]:
+    """Of a run's files. Each policy keeps `final/`, or else its newest export."""
+    places = {name: found.groups() for name in names if (found := _PLACE.match(name))}
+    newest: dict[str, float] = {}
+    for policy, version, other in places.values():
+        if version or other == "final":
+            newest[policy] = max(newest.get(policy, 0), int(version) if version else math.inf)
+    return [
+        name
+        for name, (policy, version, other) in places.items()
+        if (int(version) == newest[policy] if version else other not in _BULKY)
+    ]
 
 
 def _variables(names: Iterable[str], given: Mapping[str, str] | None) -> dict[str, str]:
