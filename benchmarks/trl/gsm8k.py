@@ -103,7 +103,7 @@ def main():
     parser = parser_of(__doc__)
     parser.add_argument("data", type=Path, help="the folder of GSM8K's train.jsonl")
     parser.add_argument("--trl-python", required=True, help="an interpreter that has TRL")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     if not (source := args.data / "train.jsonl").is_file():
         parser.error(f"there is no {source}; give DATA=DIR")

@@ -89,7 +89,7 @@ class Placement(Struct, frozen=True):
     """The devices of each engine; none for a server that is already running."""
     transport: Transport
     threads: int
-    """Of each trainer rank and of each engine."""
+    """The most of each trainer rank and of each engine."""
     spare: tuple[str, ...] = ()
     """The GPUs that are left for engines that are added."""
     max_engines: int = 1

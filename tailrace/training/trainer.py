@@ -16,6 +16,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
 from tailrace.dataflow.weights.flat import layout_of
 from tailrace.dataflow.weights.staging import create_staging
+from tailrace.models.threads import Threads
 from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
@@ -24,7 +25,6 @@ from tailrace.training.team import Team
 
 def run_trainer(launch: Launch, index: int) -> None:
     placement, train = launch.plan.placement, launch.plan.recipe.train
-    torch.set_num_threads(placement.threads)
     team = Team(torch.device(placement.trainers[index]), index, train.ranks)
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
@@ -37,6 +37,7 @@ class _Trainer:
     def __init__(self, launch: Launch, team: Team) -> None:
         plan = self._plan = launch.plan
         self._team, self._config, self._run_dir = team, plan.recipe.run, RunDir(launch.run_dir)
+        self._threads = Threads(plan.placement.threads)
         self._learner = Learner(plan, team)
         self._network = self._learner.network
         self._exporter = Exporter(self._network, plan)
@@ -84,7 +85,9 @@ class _Trainer:
 
     def _train(self, lease: m.Lease) -> m.Message | None:
         """Returns the next order."""
+        self._threads.fit()
         for _ in self._learner.learn(lease.groups, lease.last, lease.replays):
+            self._threads.fit()
             if self._learner.can_abandon and (halt := self._receive(wait=False)):
                 return halt
             self._send(m.Working())

@@ -7,8 +7,6 @@ import time
 import traceback
 from collections.abc import Callable
 
-import torch
-
 from tailrace.core.errors import Failure, RunError
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, name_process
@@ -16,6 +14,7 @@ from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.scheduler import Scheduler
 from tailrace.engines.protocol import EngineSpec, Health
+from tailrace.models.threads import Threads
 
 
 def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None:
@@ -23,7 +22,6 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
     name_process("engine")
     pipe: Pipe[m.Command] = Pipe(connection, m.Command)
     try:
-        torch.set_num_threads(spec.threads)
         _Loop(spec, pipe).run()
     except EOFError:
         return
@@ -35,7 +33,7 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
 
 class _Loop:
     def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
-        self._spec, self._pipe = spec, pipe
+        self._spec, self._pipe, self._threads = spec, pipe, Threads(spec.threads)
         self._runner = Runner(spec)
         slots = self._runner.slots
         self._scheduler = Scheduler(slots, spec.engine.prefill_tokens, spec.model.stop_ids)
@@ -50,6 +48,7 @@ class _Loop:
             events = self._scheduler.advance(step, self._runner.run(step))
             self._steps += 1
             self._report(events)
+            self._threads.fit()
 
     def _obey(self, command: m.Command) -> None:
         match command:
