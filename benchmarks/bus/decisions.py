@@ -3,12 +3,13 @@
 import gc
 import random
 import time
+from statistics import median
 
 from tailrace.staleness.ledger import Ledger
 from tailrace.staleness.sampler import Sampler
 
 REPEATS = {1_000: 30, 10_000: 3, 100_000: 1}
-BOUND, SLOTS = 5, 25
+BOUND, SLOTS, ROUNDS = 5, 25, 5
 
 
 def full_ledger(groups, mask):
@@ -41,10 +42,17 @@ def seconds_per_decision(groups, mask, seed):
 
 
 def decision_costs():
-    """Microseconds a decision, as `{"wait": {groups in flight: cost}, "mask": {...}}`."""
+    """Microseconds a decision, as `{"wait": {groups in flight: cost}, "mask": {...}}`.
+
+    Each is the median of its rounds, in which the sizes take turns.
+    """
 
     def cost(groups, mask):
         runs = [seconds_per_decision(groups, mask, seed) for seed in range(REPEATS[groups])]
         return round(1e6 * sum(runs) / len(runs), 1)
 
-    return {rule: {n: cost(n, rule == "mask") for n in REPEATS} for rule in ("wait", "mask")}
+    def costs(mask):
+        rounds = [{n: cost(n, mask) for n in REPEATS} for _ in range(ROUNDS)]
+        return {n: median(each[n] for each in rounds) for n in REPEATS}
+
+    return {"wait": costs(mask=False), "mask": costs(mask=True)}
