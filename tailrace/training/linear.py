@@ -3,6 +3,7 @@
 torch multiplies by MKL, which leaves those units unused on AMD's processors. oneDNN uses them.
 """
 
+import os
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,16 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 1 << 16
 """For a smaller layer, oneDNN's planning for each new shape costs more than it saves."""
+KEPT_PLANS = 64
+"""Enough for a micro-batch. The next has other shapes, and the default of 1,024 costs gigabytes."""
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     if is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        # oneDNN's cache and torch's own, each of which reads its variable at the first product.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, str(KEPT_PLANS))
         for layer in model.modules():
             if type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS:
                 layer.forward = partial(linear, layer)  # type: ignore[method-assign]
