@@ -2,7 +2,6 @@
 
 import http.client
 import ipaddress
-import math
 import os
 import re
 import shutil
@@ -252,14 +251,15 @@ class Client:
 def without_bulk(names: list[str]) -> list[str]:
     """Of a run's files. Each policy keeps `final/`, or else its newest export."""
     places = {name: found.groups() for name in names if (found := _PLACE.match(name))}
-    newest: dict[str, float] = {}
-    for policy, version, other in places.values():
-        if version or other == "final":
-            newest[policy] = max(newest.get(policy, 0), int(version) if version else math.inf)
+    finished = {policy for policy, _, other in places.values() if other == "final"}
+    newest: dict[str, int] = {}
+    for policy, version, _ in places.values():
+        if version and policy not in finished:
+            newest[policy] = max(newest.get(policy, 0), int(version))
     return [
         name
         for name, (policy, version, other) in places.items()
-        if (int(version) == newest[policy] if version else other not in _BULKY)
+        if (int(version) == newest.get(policy) if version else other not in _BULKY)
     ]
 
 
