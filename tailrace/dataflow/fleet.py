@@ -110,9 +110,7 @@ class Fleet:
         return m.Standing("working")
 
     def is_idle(self, index: int) -> bool:
-        state = self.versions.engines.get(index)
-        evaluates = index == self.versions.evaluator and self.versions.evaluating
-        return not (self._ledger.running_on(index) or (state and state.busy) or evaluates)
+        return not self._ledger.running_on(index) and self.versions.is_idle(index)
 
     def move_weights(self, now: float, can_stage: bool) -> bool:
         """Returns whether the trainer is to stage its weights."""

@@ -85,7 +85,7 @@ class Versions:
         if engine == self.evaluator:
             unfinished, self.evaluator, self.evaluating = self.evaluating, None, set()
             self._schedule(self.evaluated_version, unfinished)
-        return bool(state and state.wire) and any(engine in each.engines for each in self._sends)
+        return bool(state and state.wire) and self._is_sending_to(engine)
 
     def sender_left(self) -> None:
         self._sends.clear()
@@ -154,6 +154,15 @@ class Versions:
         """Whether an engine has a use for the trainer's weights."""
         useful = self._staged < self._latest and (generating or bool(self._due))
         return useful and any(each.offered < self._latest for each in self.engines.values())
+
+    def is_idle(self, engine: int) -> bool:
+        """Whether it can leave and disturb nothing. Its fetch may end before the send does."""
+        busy = engine in self.engines and self.engines[engine].busy
+        evaluates = engine == self.evaluator and self.evaluating
+        return not (busy or evaluates or self._is_sending_to(engine))
+
+    def _is_sending_to(self, engine: int) -> bool:
+        return any(engine in each.engines for each in self._sends)
 
     # Decisions
 

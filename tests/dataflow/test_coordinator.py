@@ -23,7 +23,7 @@ UPDATE = UpdateMetrics(
 
 
 class Roles:
-    def __init__(self, model, folder, **overrides):
+    def __init__(self, model, folder, wire=None, **overrides):
         settings = {
             "engine__count": 2,
             "rollout__group_size": 2,
@@ -41,7 +41,7 @@ class Roles:
         self.assigned, self.leases, self.orders = [], [], []
         self.say(SENDER, m.SenderReady())
         for index in range(2):
-            self.say(Peer("rollout", index), m.WorkerReady(4, []))
+            self.say(Peer("rollout", index), m.WorkerReady(4, [], wire=wire))
         self.say(TRAINER, m.Pull())
 
     def say(self, peer, message):
@@ -184,6 +184,27 @@ def test_a_stop_reaches_the_trainer_in_mid_step_and_a_commit_that_crosses_it_cou
     _, save, export = roles.orders
     assert (save.snapshot.version, export) == (1, m.Export(final=False))
     assert roles.coordinator.status().phase == "stopped"
+
+
+@pytest.mark.parametrize("order", ["sent fetched", "fetched sent", "fetched switched sent"])
+def test_draining_an_engine_in_mid_broadcast_costs_no_other_role(tiny, tmp_path, order):
+    roles, worker = Roles(tiny(), tmp_path, wire="flat"), Peer("rollout", 1)
+    for each in roles.assigned:
+        roles.complete(*each)
+    for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
+        roles.say(TRAINER, message)
+    roles.say(Peer("command"), m.Inquire(1, drain=True))
+    events = {
+        "sent": (SENDER, m.Sent()),
+        "fetched": (worker, m.Fetched(1)),
+        "switched": (worker, m.Switched(1)),
+    }
+    for name in order.split():
+        assert not roles.lane.roster.losses
+        roles.say(*events[name])
+    if order == "fetched sent":
+        roles.say(*events["switched"])
+    assert {peer: loss.cause for peer, loss in roles.lane.roster.losses.items()} == {worker: ""}
 
 
 def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
