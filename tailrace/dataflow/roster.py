@@ -11,6 +11,7 @@ from tailrace.core.metrics import Loss
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 
+_SILENT_S = 5.0
 _NO_LOAD = m.Load(0, 0, 0, 0, 0, 0)
 
 
@@ -35,6 +36,8 @@ class Roster:
         """Of the run's own roles, those that are yet to report."""
         self.workers: dict[int, Worker] = {}
         self.draining: set[int] = set()
+        self.silent: set[int] = set()
+        """Workers that have missed several heartbeats, but are not given up yet."""
         # Sums over the workers' loads, kept so that a heartbeat costs the same in any fleet.
         self.requests = self.scoring = self.acting = 0
         self.losses: dict[Peer, Loss] = {}
@@ -72,6 +75,7 @@ class Roster:
         if role == "rollout" and number in self.workers:
             self._recount(self.workers.pop(number).load, _NO_LOAD)
             self.draining.discard(number)
+            self.silent.discard(number)
         if cause and (role == "sender" or (role == "rollout" and number < self.own_engines)):
             self.absent.add(place)
 
@@ -80,6 +84,7 @@ class Roster:
         worker = self.workers[number]
         before, worker.load, worker.heard_at = worker.load, load, now
         self._recount(before, load)
+        self.silent.discard(number)
         if load.work_done != before.work_done or not worker.has_requests:
             worker.worked_at = now
         return (load.work_done, load.scored) != (before.work_done, before.scored)
@@ -96,6 +101,8 @@ class Roster:
         for number, worker in list(self.workers.items()):
             if number in updating:
                 worker.worked_at = now
+            if now - worker.heard_at > _SILENT_S:
+                self.silent.add(number)
             if now - worker.heard_at > silence:
                 yield number, f"sent no heartbeat for {silence:g} s (cluster.heartbeat_timeout_s)"
             elif now - worker.worked_at > idleness:

@@ -60,6 +60,9 @@ def holdup(activity: Activity, versions: Versions) -> str:
         stage = "rollout"
     elif activity.trainer not in ("pulling", "committed", "exported"):
         stage = "trainer"
+    elif activity.roster.silent:
+        # What it last reported is out of date, and an update waits for it too.
+        stage = "rollout"
     elif not decoding and (busy := _busy_stage(activity)):
         stage = busy
     elif versions.evaluating:
@@ -108,9 +111,10 @@ def _weights_await_evaluation(versions: Versions) -> bool:
 
 
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    if silent := activity.roster.silent:
+        return f"no heartbeat from {_engines(silent)}"
     if groups := ledger.counts[State.GENERATING] - len(activity.reference):
-        engines = [str(index) for index in sorted(versions.engines) if ledger.running_on(index)]
-        where = f"engine {', '.join(engines)}" if len(engines) < 5 else f"{len(engines)} engines"
+        where = _engines({index for index in versions.engines if ledger.running_on(index)})
         return f"generating {counted(groups, 'group')} on {where}"
     if absent := activity.roster.absent:
         return f"waiting for {', '.join(sorted(map(str, absent)))} to start"
@@ -119,6 +123,12 @@ def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     if ledger.needs_engines:
         return "waiting for newer weights (at the staleness bound)"
     return "done"
+
+
+def _engines(indices: set[int]) -> str:
+    if len(indices) >= 5:
+        return f"{len(indices)} engines"
+    return f"engine {', '.join(map(str, sorted(indices)))}"
 
 
 def _trainer(activity: Activity, ledger: Ledger) -> str:

@@ -158,6 +158,25 @@ def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
     assert (roles.coordinator.phase == "stopped") == (reached == 2), "a live trainer gets to save"
 
 
+@pytest.mark.parametrize("seeming", ["reward", "weights"])
+def test_a_stall_is_put_down_to_a_silent_worker_until_it_is_heard(tiny, tmp_path, seeming):
+    roles = Roles(tiny(), tmp_path)
+    if seeming == "weights":
+        for each in roles.assigned:
+            roles.complete(*each)
+        for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
+            roles.say(TRAINER, message)
+    load = m.Load(0, 0, int(seeming == "reward"), 0, 0, 0)
+    roles.say(Peer("rollout", 1), load)
+    for now in range(1, 11):
+        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 0, 0, 0, 0), now)
+        roles.coordinator.tick(now)
+    status = roles.coordinator.status()
+    assert (status.holdup, status.stages["rollout"]) == ("rollout", "no heartbeat from engine 1")
+    roles.coordinator.handle(Peer("rollout", 1), load, now=10)
+    assert roles.coordinator.status().holdup == seeming
+
+
 def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
     for scored in range(5):
