@@ -220,6 +220,8 @@ class Status(Struct, frozen=True):
     working: list[int]
     """The engines that have made tokens."""
     version: int
+    all_trained: bool
+    """No step is left: only the last checkpoint, export and evaluations."""
     groups: dict[str, int]
     totals: Totals
     stages: dict[str, str]

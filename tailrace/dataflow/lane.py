@@ -57,6 +57,7 @@ class Lane:
             losses=list(self.roster.losses.values()),
             working=[n for n, each in workers.items() if each.load.work_done],
             version=self.ledger.version,
+            all_trained=self.ledger.done,
             groups={state.value: count for state, count in self.ledger.counts.items()},
             totals=journal.totals,
             stages=self.stages(),

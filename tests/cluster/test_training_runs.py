@@ -43,6 +43,7 @@ def test_reward_rises_within_the_bound(job, bound):
     else:
         assert max(ages) > 0
     assert "step 45/45" in job.out
+    assert " the bottleneck: " in job.out
     assert "before [" in job.out
     assert "after  [" in job.out
     assert "\x1b" not in job.out

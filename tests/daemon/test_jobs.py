@@ -57,13 +57,15 @@ def test_the_commands_take_a_job_from_another_machine_to_its_results(job, new_da
     assert "step 2" in command("logs", 1, "--follow")
     ended = command("wait", 1, "--json")
     assert (ended["state"], ended["run"]["last_step"]["reward_mean"]) == ("done", len(SECRET))
-    assert "is the bottleneck" in command("status", 1)
+    # Which stage it names, if any, depends on the machine.
+    verdict = f": done\n{ended['summary']}\n"
+    assert verdict in command("status", 1)
     assert [each["id"] for each in command("jobs", "--json")] == [1]
     command("download", 1)
     results = daemon.folder / "job-1"
     assert (results / "final/model.safetensors").exists()
     assert not (results / "checkpoints").exists()
-    assert "is the bottleneck" in command("status", results)
+    assert verdict in command("status", results)
 
     stored = [p for p in daemon.folder.rglob("*") if p.is_file() and p != daemon.home / "token"]
     public += [path.read_text(errors="replace") for path in stored]

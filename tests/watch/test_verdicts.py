@@ -1,12 +1,18 @@
 """What the bottleneck's sentence and the autoscaler make of where the time went."""
 
+import copy
+
 import pytest
 
 from tailrace.cluster.autoscaler import Autoscaler
-from tailrace.cluster.watch.bottleneck import limit_of
+from tailrace.cluster.watch.bottleneck import find_bottleneck, limit_of
+from tailrace.cluster.watch.progress import Progress
 from tailrace.cluster.watch.shares import Shares
 from tailrace.core.config import AutoscaleConfig
 from tailrace.core.metrics import Status, Totals
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.lane import TRAINER
+from tests.support.roles import UPDATE, Roles
 
 
 def minute(training, rest, engines_busy):
@@ -40,6 +46,30 @@ def status(version, engines, seconds):
 def test_the_bottleneck_is_named_with_its_remedy(seconds, stage, words):
     found = limit_of(Shares(seconds, {}))
     assert (found.stage, words in found.sentence) == (stage, True)
+
+
+def test_the_checkpoint_that_ends_a_run_is_not_its_bottleneck(tiny, tmp_path):
+    roles, progress = Roles(tiny(), tmp_path, train__steps=1, checkpoint__every=None), Progress()
+
+    def watch_at(now):
+        roles.now = now
+        roles.coordinator.tick(now)
+        progress.update(copy.deepcopy(roles.coordinator.status()), stopping=False)
+
+    watch_at(1)
+    watch_at(2)
+    for each in roles.assigned:
+        roles.complete(*each)
+    watch_at(6)
+    for message in (m.Commit(UPDATE), m.Pull()):
+        roles.say(TRAINER, message)
+    assert [type(each) for each in roles.orders] == [m.Save]
+    watch_at(15)
+    shares = progress.shares_of_training()
+    assert shares.by_role["trainer"] == {"waiting for rollout": 0.2, "training": 0.8}
+    assert limit_of(shares).stage == "trainer"
+    live = find_bottleneck(progress.status, Shares(progress.counters.seconds, {}), 5)
+    assert live == ("", "Finishing: no step is left; checkpoint: writing.")
 
 
 @pytest.mark.parametrize(

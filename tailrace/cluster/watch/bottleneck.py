@@ -46,6 +46,7 @@ _CAUSES = {
     ),
 }
 _OWN_PART = {"waiting for weights": "publishing", "waiting for checkpoint": "saving"}
+_LAST_STAGES = ("checkpoint", "evaluation")
 _STALL_REMEDIES = {
     "reward": "see logs/rollout-*.log, and lower reward.timeout_s",
     "agent": "see logs/rollout-*.log, and lower agent.tool_timeout_s or agent.timeout_s",
@@ -76,6 +77,9 @@ def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck
         remedy = _STALL_REMEDIES.get(stage, "see logs/rollout-*.log")
         doing = f"{stage} ({status.stages[stage]})"
         return Bottleneck(stage, f"Stalled for {status.quiet_s:.0f} s in {doing}; {remedy}.")
+    if status.all_trained:
+        left = (f"; {n}: {status.stages[n]}" for n in _LAST_STAGES if n in status.stages)
+        return Bottleneck("", f"Finishing: no step is left{''.join(left)}.")
     if not shares.by_role.get("trainer"):
         return Bottleneck("", "Starting the first step.")
     return limit_of(shares)

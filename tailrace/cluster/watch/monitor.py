@@ -11,7 +11,6 @@ from tailrace.cluster.watch.bottleneck import limit_of
 from tailrace.cluster.watch.loggers import Loggers, Point, eval_point, step_point
 from tailrace.cluster.watch.overview import Overview, read_overview
 from tailrace.cluster.watch.progress import Progress, since_1970
-from tailrace.cluster.watch.shares import Shares
 from tailrace.cluster.watch.terminal import View
 from tailrace.cluster.watch.trace import Trace
 from tailrace.cluster.watch.wording import restart_line, summary_lines
@@ -121,8 +120,7 @@ class Monitor:
             return overview.at_rest("failed", describe(error))
         if overview.phase != "done":
             return overview.at_rest("stopped", "Stopped.")
-        first = self.progress.first_counters or overview.counters
-        if not (shares := Shares(overview.counters.seconds, first.seconds)).by_role:
+        if not (shares := self.progress.shares_of_training()).by_role.get("trainer"):
             return overview.at_rest("done", "Done.")
         stage, sentence = limit_of(shares)
         return replace(overview.at_rest("done", sentence), bottleneck=stage, shares=shares.by_role)

@@ -29,8 +29,10 @@ class Progress:
         self.last_evals: dict[str, EvalMetrics] = {}
         self.restarts = Counter(earlier.restarts if earlier else {})
         self.counters = earlier.counters if earlier else Totals()
-        self.first_counters: Totals | None = None
+        self._first_counters: Totals | None = None
         """As they stood when the roles were first all there."""
+        self._last_counters: Totals | None = None
+        """As they last stood with a step to come."""
         self._totals: Totals | None = None if earlier else Totals()
         self._window: deque[tuple[float, Totals]] = deque()
 
@@ -62,11 +64,19 @@ class Progress:
         now, window = time.monotonic(), self._window
         if is_loading(status):
             window.clear()
-        elif not window or now - window[-1][0] >= 1:
-            self.first_counters = self.first_counters or self.counters
+            return
+        if not status.all_trained:
+            self._first_counters = self._first_counters or self.counters
+            self._last_counters = self.counters
+        if not window or now - window[-1][0] >= 1:
             window.append((now, self.counters))
             while now - window[0][0] > max(WINDOW_S, WINDOW_STEPS * self._step_s):
                 window.popleft()
+
+    def shares_of_training(self) -> Shares:
+        """Without the start and the end, which every run has and no remedy shortens."""
+        first, last = self._first_counters or Totals(), self._last_counters or Totals()
+        return Shares(last.seconds, first.seconds)
 
     @property
     def _step_s(self) -> float:

@@ -1,0 +1,77 @@
+"""The real coordinator, with a test in the place of the other roles."""
+
+from tailrace.core.checkpoint import Account, Snapshot
+from tailrace.core.metrics import UpdateMetrics
+from tailrace.core.records import Outcome, Payload, Score, Segment
+from tailrace.core.rundir import RunDir
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Peer
+from tailrace.dataflow.coordinator import Coordinator
+from tailrace.dataflow.journal import Journal
+from tailrace.dataflow.lane import TRAINER, Seed
+from tests.support.plans import plan_for
+
+SENDER, REFERENCE = Peer("sender"), Peer("reference")
+UPDATE = UpdateMetrics(
+    **dict.fromkeys(UpdateMetrics.__struct_fields__, 0) | {"nonfinite": False},
+)
+
+
+class Roles:
+    def __init__(self, model, folder, wire=None, **overrides):
+        settings = {
+            "engine__count": 2,
+            "rollout__group_size": 2,
+            "train__groups_per_step": 2,
+            "staleness__bound": 0,
+            "checkpoint__every": 0,
+            "algorithm__filter": "equal_rewards",
+        }
+        self.run_dir = RunDir(folder)
+        plan = plan_for(model, **settings | overrides)
+        self.coordinator = Coordinator(
+            [Seed(plan, Journal(self.run_dir, plan, Account()), Snapshot())], now=0
+        )
+        (self.lane,) = self.coordinator.lanes
+        self.assigned, self.leases, self.orders, self.now = [], [], [], 1
+        self.say(SENDER, m.SenderReady())
+        for index in range(2):
+            self.say(Peer("rollout", index), m.WorkerReady(4, [], wire=wire))
+        self.say(TRAINER, m.Pull())
+
+    def say(self, peer, message):
+        for to, answer in self.coordinator.handle(peer, message, self.now):
+            if isinstance(answer, m.Assign):
+                self.assigned.append((to, answer))
+            elif isinstance(answer, m.Halt | m.Save | m.Export):
+                self.orders.append(answer)
+            elif isinstance(answer, m.Lease):
+                self.leases.append(answer)
+                if not answer.last:
+                    self.say(TRAINER, m.Pull())
+        counts = self.lane.ledger.counts
+        assert sum(counts.values()) == self.lane.ledger.admitted
+        assert len(self.lane.groups.store) == len(self.lane.ledger.entries)
+
+    def generate(self, worker, assign, episode=0):
+        head = assign.group.id, assign.attempt, episode, 0
+        self.say(worker, m.Begin(*head, "policy", Payload.of_ids([1])))
+        segment = Segment(0, 0, Payload.of_ids([7, 8]), Payload.of_floats([-1, -1]))
+        self.say(worker, m.Append(*head, segment))
+
+    def complete(self, worker, assign, rewards=(0.0, 1.0)):
+        for episode, reward in enumerate(rewards):
+            self.generate(worker, assign, episode)
+            score = Score(reward, {}, "error" if reward is None else None, "it raised")
+            self.say(
+                worker, m.Scored(assign.group.id, assign.attempt, episode, Outcome(score, True))
+            )
+
+    def lose(self, worker, assign, way):
+        if way == "filtered":
+            self.complete(worker, assign, (1.0, 1.0))
+        elif way == "reward_failed":
+            self.complete(worker, assign, (None, None))
+        else:
+            detail = f"cause {assign.group.id}"
+            self.say(worker, m.Abandon(assign.group.id, assign.attempt, way, detail, False))
