@@ -73,18 +73,29 @@ def _forms(kind: inspect.Type) -> list[inspect.Type]:
     return [each for each in kinds if not isinstance(each, inspect.NoneType)]
 
 
-def _check_keys(value: Any, kind: inspect.Type, prefix: str) -> None:
+def _check_keys(value: Any, kind: inspect.Type, prefix: str, given_name: str = "") -> None:
+    """`given_name` is that of this section, if the user chose it."""
     if not isinstance(value, dict) or not isinstance(kind, inspect.StructType | inspect.DictType):
         return
     for name, item in value.items():
         child = _child(kind, name)
         if child is None:
-            key = prefix + name
+            path = [name]
             while isinstance(item, dict) and item:
                 inner, item = next(iter(item.items()))
-                key += f".{inner}"
-            raise InputError(f"unknown key {shorten(key, 100)}{_nearest(key, kind, prefix)}")
-        _check_keys(item, child, f"{prefix}{name}.")
+                path.append(inner)
+            key = prefix + ".".join(path)
+            hint = _split_name(given_name, path, kind) or _nearest(key, kind, prefix)
+            raise InputError(f"unknown key {shorten(key, 100)}{hint}")
+        _check_keys(item, child, f"{prefix}{name}.", name * isinstance(kind, inspect.DictType))
+
+
+def _split_name(start: str, path: list[str], section: inspect.Type) -> str:
+    """A dot divides keys even within quotes, so `"v1.5".data` arrives as `v1`, `5`, `data`."""
+    known = next((at for at, name in enumerate(path) if _child(section, name)), None)
+    if not start or known is None:
+        return ""
+    return f"; a name cannot have a dot, so write {shorten('_'.join([start, *path[:known]]), 60)}"
 
 
 def _nearest(key: str, section: inspect.Type, prefix: str) -> str:

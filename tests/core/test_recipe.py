@@ -57,6 +57,8 @@ def test_overrides_are_typed():
         ("algorithm.momentum=1", "algorithm.momentum; docs/recipe.md lists the keys"),
         ("train.group_size=3", "did you mean rollout.group_size?"),
         ("eval.sets.a.smaples=2", "did you mean eval.sets.a.samples?"),
+        ("eval.sets={'v1.5'={samples=2}}", "a name cannot have a dot, so write v1_5"),
+        ("reward.parts.a.b.c.weight=2", "a name cannot have a dot, so write a_b_c"),
         ("eval.sets.a.samples=2", "eval.sets.a.data is required"),
         ("train.steps=0", "train.steps must be a whole number at least 1"),
         ("train.steps=2.5", "train.steps must be a whole number"),
