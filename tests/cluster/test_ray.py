@@ -1,9 +1,12 @@
 """The Ray launcher, on a real cluster."""
 
+import re
+
 import pytest
 
 from tailrace.cluster.audit import audit
 from tailrace.core.rundir import RunDir
+from tests.support.daemon import fetch
 from tests.support.processes import addresses
 from tests.support.ray_cluster import RayCluster
 from tests.support.runs import assert_logprobs_match_the_exports
@@ -77,6 +80,8 @@ def test_jobs_queue_for_a_cluster_and_a_killed_one_frees_it(cluster, job, new_da
     id = daemon.submit(job, *options, env=secret)
     daemon.wait_for(lambda: "too busy for 2 CPUs" in daemon.client.status(id).summary)
     assert daemon.client.status(id).state == "queued"
+    counted = re.findall(r'tailrace_jobs{state="(\w+)"} 1', fetch(f"{daemon.url}/metrics")[1])
+    assert counted == ["queued"]
 
     job.process.kill()
     ended = daemon.client.wait(id, 360)

@@ -64,10 +64,15 @@ class Queue:
     def metrics(self) -> bytes:
         with self._lock:
             counts = dict.fromkeys(get_args(State), 0) | self._store.counts()
-        since = time.time() - SCRAPED_FOR_S
+            active, ended = self._store.active(), self._store.ended(50)
+        since, jobs = time.time() - SCRAPED_FOR_S, [_as_it_stands(e.job) for e in active + ended]
+        # One that waits for room on a cluster is stored as running, and shown as queued.
+        for entry, job in zip(active, jobs, strict=False):
+            counts[entry.job.state] -= 1
+            counts[job.state] += 1
         runs = [
             ({"job_id": str(job.id), "job_name": job.name}, job.run)
-            for job in self.jobs(50)
+            for job in jobs
             if job.run and (job.ended_at or since) >= since
         ]
         return exposition(runs, counts)
