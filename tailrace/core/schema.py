@@ -73,41 +73,49 @@ def _forms(kind: inspect.Type) -> list[inspect.Type]:
     return [each for each in kinds if not isinstance(each, inspect.NoneType)]
 
 
-def _check_keys(value: Any, kind: inspect.Type, prefix: str, given_name: str = "") -> None:
-    """`given_name` is that of this section, if the user chose it."""
+def _check_keys(value: Any, kind: inspect.Type, prefix: str, own: tuple[str, ...] = ()) -> None:
+    """`own` are the keys of the set, part or policy that this section is in."""
     if not isinstance(value, dict) or not isinstance(kind, inspect.StructType | inspect.DictType):
         return
     for name, item in value.items():
-        child = _child(kind, name)
+        child, inside = _child(kind, name), f"{prefix}{name}."
         if child is None:
             path = [name]
             while isinstance(item, dict) and item:
                 inner, item = next(iter(item.items()))
                 path.append(inner)
             key = prefix + ".".join(path)
-            hint = _split_name(given_name, path, kind) or _nearest(key, kind, prefix)
+            hint = _nearest(key, kind, prefix, own) + _split_name(path, kind, prefix, own)
             raise InputError(f"unknown key {shorten(key, 100)}{hint}")
-        _check_keys(item, child, f"{prefix}{name}.", name * isinstance(kind, inspect.DictType))
+        is_named = isinstance(kind, inspect.DictType)
+        _check_keys(item, child, inside, tuple(recipe_keys(child, inside)) if is_named else own)
 
 
-def _split_name(start: str, path: list[str], section: inspect.Type) -> str:
-    """A dot divides keys even within quotes, so `"v1.5".data` arrives as `v1`, `5`, `data`."""
-    known = next((at for at, name in enumerate(path) if _child(section, name)), None)
-    if not start or known is None:
-        return ""
-    return f"; a name cannot have a dot, so write {shorten('_'.join([start, *path[:known]]), 60)}"
-
-
-def _nearest(key: str, section: inspect.Type, prefix: str) -> str:
-    if usual := _ELSEWHERE.get(key.split(".")[-1]):
-        return f"; did you mean {usual}?"
+def _nearest(key: str, section: inspect.Type, prefix: str, own: tuple[str, ...]) -> str:
+    first, *_ = key.removeprefix(prefix).split(".")
+    fields = section.fields if isinstance(section, inspect.StructType) else ()
+    tables = [field.name for field in fields if isinstance(field.type, inspect.DictType)]
+    if prefix + first != key and (table := suggestion(first, tables, prefix)):
+        return table
     # The right name in the wrong section is a likelier mistake than a typo.
-    moved = [known for known in recipe_keys() if known.split(".")[-1] == key.split(".")[-1]]
-    if moved:
-        return f"; did you mean {' or '.join(moved)}?"
+    last = key.split(".")[-1]
+    for keys in (own, tuple(recipe_keys())):
+        if moved := [
+            each for each in keys if f".{each}".endswith(f".{_ELSEWHERE.get(last, last)}")
+        ]:
+            return f"; did you mean {' or '.join(moved)}?"
     # Within the section, whose name would otherwise make every key look alike.
     known = sorted(each.removeprefix(prefix) for each in recipe_keys(section, prefix))
     return suggestion(key.removeprefix(prefix), known, prefix) or "; docs/recipe.md lists the keys"
+
+
+def _split_name(path: list[str], section: inspect.Type, prefix: str, own: tuple[str, ...]) -> str:
+    """A dot divides keys even within quotes, so `"v1.5".data` arrives as `v1`, `5`, `data`."""
+    known = next((at for at, name in enumerate(path) if _child(section, name)), None)
+    if known is None or own != tuple(recipe_keys(section, prefix)):
+        return ""
+    name = ".".join([prefix.split(".")[-2], *path[:known]])
+    return f" (If {shorten(name, 60)} is a name, write it without a dot.)"
 
 
 def _check_values(value: Any, kind: inspect.Type, key: str) -> None:
