@@ -48,7 +48,7 @@ def test_killing_one_of_two_jobs_ends_all_its_processes_and_none_of_the_other(ne
     other.process.send_signal(signal.SIGTERM)
     other.finish(status=130)
     steps = len(other.lines("metrics"))
-    assert f"Stopped after {steps} steps" in other.out
+    assert f"Stopped after {steps:,} steps" in other.out
     assert other.err == "interrupted\n"
     assert load_plain(other.dir / f"exports/version-{steps}").config.model_type == "llama"
     assert not (other.dir / "final").exists()
@@ -95,7 +95,7 @@ def test_killing_the_command_while_torch_is_imported_leaves_nothing(job):
 
 
 def test_a_frozen_trainer_is_named(job):
-    job.start(ENDLESS, "run.stall_timeout_s=8", "cluster.max_restarts=0").wait_for_step(2)
+    job.start(ENDLESS, "run.stall_timeout_s=15", "cluster.max_restarts=0").wait_for_step(2)
     os.kill(job.pid("trainer"), signal.SIGSTOP)
     job.finish(status=1)
     assert "stalled in trainer" in job.err

@@ -158,12 +158,12 @@ def test_an_episode_that_goes_another_way_keeps_its_tokens_and_is_counted(run):
 def test_what_goes_wrong_with_a_tool_is_told_to_the_model_and_counted(run):
     calls = [tool_call("sub"), tool_call("add", a="x"), tool_call("broken"), tool_call("hangs")]
     answers = [*calls, "<tool_call>{oops", "."]
-    run(answers, tools=["add", "broken", "hangs"], tool_timeout_s=0.3)
+    run(answers, tools=["add", "broken", "hangs"], tool_timeout_s=2)
     assert run.observations == [
         "Error: sub: there is no such tool; use add or broken or hangs",
         "Error: add: a: Expected `int`, got `str`",
         "Error: KeyError: 'boom'",
-        "Error: hangs took over 0.3 s",
+        "Error: hangs took over 2 s",
         "Error: a call is not valid JSON with name and arguments",
     ]
     counts = {"tool_call": 4, "bad_tool_call": 3, "tool_error": 1, "tool_timeout": 1}

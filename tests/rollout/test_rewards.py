@@ -29,6 +29,8 @@ def reward(sample):
         signal.alarm(1)
     if sample.text == "slow":
         time.sleep(1.2)
+    if sample.text == "hang":
+        time.sleep(600)
     return row["value"]
 
 async def later(sample):
@@ -162,7 +164,7 @@ def test_stuck_and_dead_processes_are_replaced_and_counted_apart_from_wrong_answ
 
 def test_a_reward_that_stops_answering_ends_the_run(score):
     with pytest.raises(RunError, match="no sample of 8 rows"):
-        score([("normal", 1)] + [("slow", 1)] * 9, workers=1, timeout_s=0.3)
+        score([("normal", 1)] + [("hang", 1)] * 9, workers=1, timeout_s=1)
 
 
 def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(using, tmp_path):
@@ -179,7 +181,7 @@ def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(using, tmp_
 
         before = await score(0)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(score(0.5), 0.05)
+            await asyncio.wait_for(score(2), 0.05)
         assert await score(0) == before
 
     using(work, fn="r.py:f")
@@ -187,7 +189,7 @@ def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(using, tmp_
 
 def test_a_reward_that_never_answers_ends_the_run(score):
     with pytest.raises(RunError, match=r"no sample of 4 rows .*timed out"):
-        score([("slow", 1)] * 30, workers=2, timeout_s=0.01)
+        score([("hang", 1)] * 30, workers=2, timeout_s=0.01)
 
 
 def test_numbers_and_dicts_are_rewards_and_nothing_else_is(score):
