@@ -71,7 +71,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:,g} {noun}{'s' * (number != 1)}"
+    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
 def printable(text: str) -> str:

@@ -132,6 +132,8 @@ def _engines(indices: set[int]) -> str:
 
 
 def _trainer(activity: Activity, ledger: Ledger) -> str:
+    if ledger.done and activity.trainer == "pulling":
+        return "has no step left"
     step = ledger.version + 1
     waiting = "a straggler" if ledger.counts[State.READY] else "rollouts"
     leased = counted(ledger.counts[State.LEASED], "group")

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace.cluster.autoscaler import Autoscaler
 from tailrace.cluster.watch.bottleneck import find_bottleneck, limit_of
@@ -10,9 +11,11 @@ from tailrace.cluster.watch.progress import Progress
 from tailrace.cluster.watch.shares import Shares
 from tailrace.core.config import AutoscaleConfig
 from tailrace.core.metrics import Status, Totals
+from tailrace.core.records import WeightLayout
 from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.lane import TRAINER
-from tests.support.roles import UPDATE, Roles
+from tests.support.roles import SENDER, UPDATE, Roles
 
 
 def minute(training, rest, engines_busy):
@@ -48,28 +51,59 @@ def test_the_bottleneck_is_named_with_its_remedy(seconds, stage, words):
     assert (found.stage, words in found.sentence) == (stage, True)
 
 
-def test_the_checkpoint_that_ends_a_run_is_not_its_bottleneck(tiny, tmp_path):
-    roles, progress = Roles(tiny(), tmp_path, train__steps=1, checkpoint__every=None), Progress()
+class Watched(Roles):
+    def watch(self, progress, after_s):
+        self.now += after_s
+        self.coordinator.tick(self.now)
+        progress.update(copy.deepcopy(self.coordinator.status()), stopping=False)
 
-    def watch_at(now):
-        roles.now = now
-        roles.coordinator.tick(now)
-        progress.update(copy.deepcopy(roles.coordinator.status()), stopping=False)
+    def train(self, progress, steps):
+        """Each waits 1 s for its rollouts, and computes for 4."""
+        self.watch(progress, 0)
+        for version in range(1, steps + 1):
+            self.watch(progress, 1)
+            for each in self.assigned[-2:]:
+                self.complete(*each)
+            self.watch(progress, 4)
+            self.say(TRAINER, m.Commit(UPDATE))
+            if not self.lane.ledger.done:
+                self.say(TRAINER, m.Staged(version, "", WeightLayout("float32", ())))
+                self.say(SENDER, m.Sent())
+                for index in range(2):
+                    self.say(Peer("rollout", index), m.Fetched(version))
+                    self.say(Peer("rollout", index), m.Switched(version))
+            self.say(TRAINER, m.Pull())
+        self.watch(progress, 0)
 
-    watch_at(1)
-    watch_at(2)
-    for each in roles.assigned:
-        roles.complete(*each)
-    watch_at(6)
-    for message in (m.Commit(UPDATE), m.Pull()):
-        roles.say(TRAINER, message)
+
+@pytest.mark.parametrize(
+    ("steps", "shares"), [(4, {"waiting for rollout": 0.2, "training": 0.8}), (2, None)]
+)
+def test_a_runs_verdict_is_of_enough_steps_and_not_of_its_last_checkpoint(
+    tiny, tmp_path, steps, shares
+):
+    roles = Watched(tiny(), tmp_path, train__steps=steps, checkpoint__every=None)
+    roles.train(progress := Progress(), steps)
     assert [type(each) for each in roles.orders] == [m.Save]
-    watch_at(15)
-    shares = progress.shares_of_training()
-    assert shares.by_role["trainer"] == {"waiting for rollout": 0.2, "training": 0.8}
-    assert limit_of(shares).stage == "trainer"
-    live = find_bottleneck(progress.status, Shares(progress.counters.seconds, {}), 5)
-    assert live == ("", "Finishing: no step is left; checkpoint: writing.")
+    roles.watch(progress, 9)
+    assert progress.shares_of_training().by_role.get("trainer") == shares
+    last, recent = progress.status, Shares(progress.counters.seconds, {})
+    left = f"trainer copying version {steps} for a checkpoint; checkpoint writing"
+    assert find_bottleneck(last, recent, 5) == ("", f"Finishing: {left}.")
+    shared = replace(last, others={"checker": replace(last, all_trained=False)})
+    assert "still training: checker" in find_bottleneck(shared, recent, 5).sentence
+
+
+def test_loading_after_a_rollback_is_no_part_of_the_verdict(tiny, tmp_path):
+    progress, roles = Progress(), Watched(tiny(), tmp_path, train__steps=9)
+    roles.train(progress, 3)
+    roles.lane.activity.trainer = "loading"
+    roles.lane.timeline.note(roles.now, ())
+    roles.watch(progress, 0)
+    roles.watch(progress, 9)
+    roles.say(TRAINER, m.Pull())
+    roles.watch(progress, 0)
+    assert progress.shares_of_training().of("trainer", "training") == 0.8
 
 
 @pytest.mark.parametrize(

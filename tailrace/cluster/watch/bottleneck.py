@@ -32,12 +32,12 @@ _CAUSES = {
     "waiting for evaluation": (
         "evaluation",
         "Evaluation is the bottleneck: the trainer waits {share} of the time for it; "
-        "raise eval.every, lower eval.limit, or add an engine.",
+        "lower eval.limit, add an engine, or raise eval.every if it is set.",
     ),
     "waiting for weights": (
         "weights",
-        "Sending weights is the bottleneck: it takes {share} of the trainer's time; raise "
-        "train.groups_per_step, or send less with lora.rank.",
+        "Sending or exporting weights is the bottleneck: it takes {share} of the trainer's time; "
+        "raise train.groups_per_step, use lora.rank, or raise run.export_every if it is set.",
     ),
     "waiting for checkpoint": (
         "checkpoint",
@@ -46,7 +46,6 @@ _CAUSES = {
     ),
 }
 _OWN_PART = {"waiting for weights": "publishing", "waiting for checkpoint": "saving"}
-_LAST_STAGES = ("checkpoint", "evaluation")
 _STALL_REMEDIES = {
     "reward": "see logs/rollout-*.log, and lower reward.timeout_s",
     "agent": "see logs/rollout-*.log, and lower agent.tool_timeout_s or agent.timeout_s",
@@ -78,11 +77,17 @@ def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck
         doing = f"{stage} ({status.stages[stage]})"
         return Bottleneck(stage, f"Stalled for {status.quiet_s:.0f} s in {doing}; {remedy}.")
     if status.all_trained:
-        left = (f"; {n}: {status.stages[n]}" for n in _LAST_STAGES if n in status.stages)
-        return Bottleneck("", f"Finishing: no step is left{''.join(left)}.")
+        return Bottleneck("", _what_is_left(status))
     if not shares.by_role.get("trainer"):
         return Bottleneck("", "Starting the first step.")
     return limit_of(shares)
+
+
+def _what_is_left(status: Status) -> str:
+    if others := [name for name, each in status.others.items() if not each.all_trained]:
+        return f"The first policy has taken its steps; still training: {', '.join(others)}."
+    stages = (name for name in ("trainer", "checkpoint", "evaluation") if name in status.stages)
+    return f"Finishing: {'; '.join(f'{name} {status.stages[name]}' for name in stages)}."
 
 
 def limit_of(shares: Shares) -> Bottleneck:

@@ -8,7 +8,7 @@ import msgspec
 from tailrace.cluster.watch.bottleneck import find_bottleneck, is_loading
 from tailrace.cluster.watch.overview import Overview, advanced
 from tailrace.cluster.watch.shares import Shares
-from tailrace.core.metrics import EvalMetrics, Span, Status, StepMetrics, Totals
+from tailrace.core.metrics import EvalMetrics, Seconds, Span, Status, StepMetrics, Totals
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, read_lines
 
@@ -29,10 +29,9 @@ class Progress:
         self.last_evals: dict[str, EvalMetrics] = {}
         self.restarts = Counter(earlier.restarts if earlier else {})
         self.counters = earlier.counters if earlier else Totals()
-        self._first_counters: Totals | None = None
-        """As they stood when the roles were first all there."""
-        self._last_counters: Totals | None = None
-        """As they last stood with a step to come."""
+        self._training: Seconds = {}
+        """Between statuses in which the roles were all there, with a step to come."""
+        self._training_steps = 0
         self._totals: Totals | None = None if earlier else Totals()
         self._window: deque[tuple[float, Totals]] = deque()
 
@@ -52,6 +51,7 @@ class Progress:
         self.last_evals[result.name] = result
 
     def update(self, status: Status, stopping: bool) -> None:
+        was_training, spent = self.status and _is_training(self.status), self.counters.seconds
         self.status, self.stopping = status, stopping
         for step in status.new_steps:
             self.first_step, self.last_step = self.first_step or step, step
@@ -61,22 +61,20 @@ class Progress:
             self._evaluated(result)
         self.counters = advanced(self.counters, status.totals, self._totals or status.totals)
         self._totals = status.totals
+        if was_training and _is_training(status):
+            self._training = advanced(self._training, self.counters.seconds, spent)
+            self._training_steps += len(status.new_steps)
         now, window = time.monotonic(), self._window
         if is_loading(status):
             window.clear()
-            return
-        if not status.all_trained:
-            self._first_counters = self._first_counters or self.counters
-            self._last_counters = self.counters
-        if not window or now - window[-1][0] >= 1:
+        elif not window or now - window[-1][0] >= 1:
             window.append((now, self.counters))
             while now - window[0][0] > max(WINDOW_S, WINDOW_STEPS * self._step_s):
                 window.popleft()
 
     def shares_of_training(self) -> Shares:
-        """Without the start and the end, which every run has and no remedy shortens."""
-        first, last = self._first_counters or Totals(), self._last_counters or Totals()
-        return Shares(last.seconds, first.seconds)
+        """Without loading and the end, which no remedy shortens. Empty after too few steps."""
+        return Shares(self._training if self._training_steps >= WINDOW_STEPS else {}, {})
 
     @property
     def _step_s(self) -> float:
@@ -112,6 +110,10 @@ class Progress:
             last_step=self.last_step,
             evals={name: each.reward_mean for name, each in self.last_evals.items()},
         )
+
+
+def _is_training(status: Status) -> bool:
+    return not (is_loading(status) or status.all_trained)
 
 
 def since_1970(span: Span, launch: Launch) -> Span:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from tailrace.cluster.watch.overview import Overview
 from tailrace.cluster.watch.progress import Progress
 from tailrace.core.config import Recipe
-from tailrace.core.errors import shorten
+from tailrace.core.errors import counted, shorten
 from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
 from tailrace.core.plan import Plan
 from tailrace.core.records import Example
@@ -47,7 +47,7 @@ def plan_lines(plan: Plan) -> list[str]:
         f"data     {_listed(files)}, {plan.rows:,} rows; reward {_listed(rewards) or 'own'}",
         *([f"agent    {_listed(filter(None, acting))}; {limits}"] if agent.is_set else []),
         *set_lines(plan),
-        f"train    {plan.steps:,} steps of {recipe.train.groups_per_step} prompts x "
+        f"train    {counted(plan.steps, 'step')} of {recipe.train.groups_per_step} prompts x "
         f"{recipe.rollout.group_size} samples, up to {plan.max_new_tokens} new tokens, "
         f"rate {plan.lr:g}, staleness bound {recipe.staleness.bound}",
         f"method   {_methods(recipe)}",
@@ -150,7 +150,7 @@ def restart_line(restart: Restart) -> str:
         return f"warning: {restart.cause}; replacing it"
     return (
         f"Resuming from version {restart.version}, since {restart.cause}; rolled back: "
-        f"{restart.rolled_back_steps} steps, {restart.rolled_back_tokens:,} tokens."
+        f"{counted(restart.rolled_back_steps, 'step')}, {restart.rolled_back_tokens:,} tokens."
     )
 
 
@@ -177,7 +177,7 @@ def summary_lines(
     totals, elapsed_s = status.totals, overview.updated_at - overview.started_at
     lines = [
         "",
-        f"{'Done' if status.phase == 'done' else 'Stopped'} after {last.step} steps in "
+        f"{'Done' if status.phase == 'done' else 'Stopped'} after {counted(last.step, 'step')} in "
         f"{duration(elapsed_s)}; {totals.trained_tokens:,} tokens trained, the oldest of age "
         f"{max(totals.token_ages)}.",
         f"  training reward: {first.reward_mean:.3f} -> {last.reward_mean:.3f}",
