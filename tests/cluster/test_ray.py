@@ -41,13 +41,16 @@ def test_a_run_on_four_nodes_outlasts_the_loss_of_an_engines_node_and_of_a_ranks
     job.start(
         RAY,
         "engine={count=2, on_update='recompute'}",
-        "train={steps=40, ranks=2}",
-        "reward.fn=reward.py:gated",
+        "train={steps=100000, ranks=2}",
+        "reward.fn=reward.py:paced",
         "staleness.bound=2",
         "checkpoint.every=2",
         "run={export_every=1, record_samples=true}",
         env=cluster.env,
     ).wait_for_step(3)
+    # The run does not wait for an engine whose node is slow.
+    job.wait_for(lambda: {line["engine"] for line in job.lines("groups")} == {0, 1})
+    job.wait_for(lambda: sum(each["role"] == "rollout" for each in job.roles()) == 2)
     places = [node("trainer", 0), node("trainer", 1), node("rollout", 0), node("rollout", 1)]
     assert sorted(places) == ["a", "b", "c", "d"]
     assert node("sender") == places[0]
@@ -61,9 +64,9 @@ def test_a_run_on_four_nodes_outlasts_the_loss_of_an_engines_node_and_of_a_ranks
     cluster.remove(places[1])
     cluster.add("e", cpus=2)
     job.wait_for(lambda: "all" in restarted())
-    (job.folder / "released").touch()
-    job.finish()
-    assert job.step() == 40
+    job.wait_for_step(job.step() + 4)
+    job.process.terminate()
+    job.finish(status=143)
     assert not audit(job.dir).problems
     assert_logprobs_match_the_exports(job)
     assert not roles_on(cluster)

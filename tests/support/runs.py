@@ -35,10 +35,6 @@ def paced(sample):
     time.sleep(0.2)
     return varied(sample)
 
-def gated(sample):
-    time.sleep(0 if os.path.exists("released") else 0.1)
-    return varied(sample)
-
 def raises_on_one_row(sample):
     return varied(sample) + 0 / (sample.row["number"] - 5)
 

@@ -45,7 +45,7 @@ from tailrace.core.records import role_of, split_role
 from tailrace.core.rundir import RunDir
 
 PATIENCE_S = 10.0
-"""A role that has no room for so long is said to be waiting."""
+"""A role that has not started after so long is warned of."""
 _ASK_EVERY_S = 0.25
 _CALLS_A_SECOND = 500
 _COORDINATOR = "coordinator", 0
@@ -224,9 +224,12 @@ class RayCrew(Crew):
             waited = now - (bundle.unplaced_since or now)
             if place in self.lives and waited > min(PATIENCE_S, limit):
                 self._unplaced.append(place)
-                wants = f"{place[0]} {place[1]} has no node with {_words([bundle.needs])} free"
+                wants = (
+                    f"{place[0]} {place[1]} has not started: its node is slow, "
+                    f"or none has {_words([bundle.needs])} free"
+                )
                 if place not in known:
-                    self._warn(f"{wants}; it waits for one")
+                    self._warn(wants)
                 # A run goes on without an engine, and stalls without any.
                 if split_role(place[0])[0] == "trainer" and waited > limit:
                     cause = f"after {limit:g} s (cluster.placement_timeout_s), {wants}"
