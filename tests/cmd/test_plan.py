@@ -92,6 +92,28 @@ def test_a_fit_recovers_the_costs_and_lengths_worked_by_hand(run):
     assert (seen.publish_s, seen.update_s, seen.pause_share) == approx((0.1, 0.4, 0.25))
 
 
+@pytest.mark.parametrize("waited_s", [0, 27])
+def test_a_fit_that_misses_its_own_run_says_so_and_names_the_wait(run, waited_s):
+    """Each step decodes its 20 tokens for 0.9 s and trains them for 0.1."""
+    description = json.loads((run / "run.json").read_text())
+    description["plan"]["recipe"]["staleness"]["bound"] = 0
+    write_json(run / "run.json", description)
+    for name in ("metrics.jsonl", "groups.jsonl"):
+        (run / name).unlink()
+    step = {"trained_tokens": 20, "masked_tokens": 0, "generated_tokens": 20, "train_s": 0.1}
+    append_lines(run / "metrics.jsonl", [step | {"step_s": 1 + waited_s / 3}] * 3)
+    group = {"group": 0, "state": "committed", "rewards": [0, 1], "tokens_by_version": {"0": 10}}
+    append_lines(run / "groups.jsonl", [group | {"engine": int(waited_s > 0)}])
+    trainer = {"training": 0.3, "waiting for rollout": 2.7, "waiting for reward": waited_s}
+    seconds = {"trainer": trainer, "engine": {"generating": 2.7}}
+    counters = {"generated_tokens": 60, "weight_syncs": 0, "seconds": seconds}
+    write_json(run / "status.json", {"counters": counters})
+    seen = fit(run)
+    assert seen.simulated_tokens_per_s == approx(20, rel=0.02)
+    for words in ("over 15% from the run", "90% of its time waiting for the reward", "added"):
+        assert any(words in each for each in seen.notes) == bool(waited_s)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -109,6 +131,7 @@ def test_a_fit_recovers_the_costs_and_lengths_worked_by_hand(run):
         ("nowhere", "nowhere is no folder"),
         ("x" * 5000, "File name too long"),
         (".", "has no run.json"),
+        ("run --median-tokens 2000", "above the cut at 12 tokens; give --max-new-tokens"),
         ("run --max-new-tokens 99", "says nothing of answers over 12"),
         ("run --max-new-tokens 99 --sigma 1", "says nothing of answers over 12"),
     ],

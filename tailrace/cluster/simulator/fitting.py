@@ -16,6 +16,7 @@ from tailrace.cluster.resume import read_description
 from tailrace.cluster.simulator.limits import check_size, most_steps
 from tailrace.cluster.simulator.scenario import Lengths, Scenario
 from tailrace.cluster.simulator.simulation import Layout, simulate
+from tailrace.cluster.watch.shares import Shares
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError, counted, describe
 from tailrace.core.fields import Count, Natural, Processes, Size
@@ -24,7 +25,10 @@ from tailrace.core.rundir import RunDir, read_lines
 MIN_STEPS = 3
 LATEST_GROUPS = 4096
 """Answers grow as a model learns, so the latest say most about the next run."""
+TOLERANCE = 0.15
+"""A fit that is further from its own run says so."""
 _RESOLUTION_S = 0.001
+_UNSIMULATED_WAITS = ("reward", "agent", "reference", "evaluation", "checkpoint")
 
 T = TypeVar("T")
 _Seconds = Annotated[float, Meta(ge=0, le=10**12)]
@@ -63,6 +67,7 @@ class _Group(Struct):
     state: str
     rewards: list[float | None]
     tokens_by_version: dict[int, Natural]
+    engine: int = 0
 
 
 class _Passage(Struct):
@@ -125,6 +130,8 @@ def fit(path: Path) -> Fit:
     short = _with_decoding(short, layout, _decoding_s_per_token(run_dir, counters))
     measured = sum(each.trained_tokens for each in steps) / sum(each.step_s for each in steps)
     simulated = simulate(short, layout, Lengths(short, 0)).tokens_per_s
+    if abs(simulated - measured) > TOLERANCE * measured:
+        notes.append(_misfit(counters))
     return Fit(replace(short, steps=scenario.steps), layout, measured, simulated, notes)
 
 
@@ -156,6 +163,7 @@ def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
         "a budget of tokens": recipe.train.step_tokens,
         "evaluations": recipe.eval_sets(),
         "several sets of engines": recipe.engine.sets,
+        "engines added on the way": any(each.engine >= len(plan.engines) for each in groups),
         "further policies": recipe.policies,
     }
     notes = []
@@ -164,6 +172,14 @@ def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
     if "cpu" in plan.placement.trainers:
         notes.append("The run was on CPUs, so a GPU here stands for one of its processes.")
     return notes
+
+
+def _misfit(counters: _Counters) -> str:
+    warning = f"The simulation is over {TOLERANCE:.0%} from the run, so the plan may be as far off."
+    trainer = Shares(counters.seconds, {})
+    share, stage = max((trainer.of("trainer", f"waiting for {e}"), e) for e in _UNSIMULATED_WAITS)
+    cause = f" The trainer spent {share:.0%} of its time waiting for the {stage} stage."
+    return warning + cause * (share > TOLERANCE)
 
 
 def _counters(run_dir: RunDir, steps: list[_Step], layout: Layout, notes: list[str]) -> _Counters:

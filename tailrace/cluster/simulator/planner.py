@@ -76,5 +76,10 @@ def _settle(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
             f"the run says nothing of answers over {base.max_new_tokens:,} tokens; with a higher "
             "--max-new-tokens, give --median-tokens and --sigma"
         )
+    if "max_new_tokens" not in given and given.get("median_tokens", 0) > scenario.max_new_tokens:
+        raise InputError(
+            f"--median-tokens is above the cut at {scenario.max_new_tokens:,} tokens; "
+            "give --max-new-tokens too"
+        )
     check_size(scenario)
     return scenario
