@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from tailrace.cluster.autoscaler import Autoscaler
 from tailrace.cluster.watch.bottleneck import find_bottleneck, limit_of
+from tailrace.cluster.watch.monitor import Monitor
 from tailrace.cluster.watch.progress import Progress
 from tailrace.cluster.watch.shares import Shares
 from tailrace.core.config import AutoscaleConfig
 from tailrace.core.metrics import Status, Totals
+from tailrace.core.plan import Launch
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
@@ -92,6 +94,31 @@ def test_a_runs_verdict_is_of_enough_steps_and_not_of_its_last_checkpoint(
     assert find_bottleneck(last, recent, 5) == ("", f"Finishing: {left}.")
     shared = replace(last, others={"checker": replace(last, all_trained=False)})
     assert "still training: checker" in find_bottleneck(shared, recent, 5).sentence
+
+
+def test_the_wait_for_the_first_rollouts_is_no_verdict(tiny, tmp_path):
+    progress, roles = Progress(), Watched(tiny(), tmp_path, train__steps=9)
+    launch = Launch(roles.lane.plan, "", "", "", 0)
+    roles.watch(progress, 0)
+    roles.watch(progress, 2)
+    early = progress.overview(launch)
+    assert early.shares["trainer"] == {"waiting for rollout": 1}
+    assert (early.bottleneck, early.summary.split(";")[0]) == ("", "Too early for a verdict")
+    roles.train(progress, 1)
+    assert "the bottleneck" in progress.overview(launch).summary
+
+
+def test_a_stopped_run_has_the_verdict_of_its_steps(tiny, tmp_path):
+    roles = Watched(tiny(), tmp_path, train__steps=9)
+    launch = Launch(roles.lane.plan, "", "", str(tmp_path), 0)
+    with Monitor(launch, print, live=False) as monitor:
+        roles.train(monitor.progress, 3)
+        roles.say(Peer("command"), m.Stop(export=False))
+        roles.coordinator.tick(roles.now + 60)
+        monitor.update(roles.coordinator.status(), stopping=True)
+    ended = monitor.overview
+    assert (ended.phase, ended.bottleneck) == ("stopped", "trainer")
+    assert "computes 80% of the time" in ended.summary
 
 
 def test_loading_after_a_rollback_is_no_part_of_the_verdict(tiny, tmp_path):

@@ -79,7 +79,7 @@ def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck
     if status.all_trained:
         return Bottleneck("", _what_is_left(status))
     if not shares.by_role.get("trainer"):
-        return Bottleneck("", "Starting the first step.")
+        return Bottleneck("", f"Too early for a verdict; trainer {status.stages['trainer']}.")
     return limit_of(shares)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, Self
 
 from msgspec.structs import replace
 
@@ -118,12 +118,11 @@ class Monitor:
         overview = self.overview
         if isinstance(error, Exception):
             return overview.at_rest("failed", describe(error))
-        if overview.phase != "done":
-            return overview.at_rest("stopped", "Stopped.")
+        phase: Literal["done", "stopped"] = "done" if overview.phase == "done" else "stopped"
         if not (shares := self.progress.shares_of_training()).by_role.get("trainer"):
-            return overview.at_rest("done", "Done.")
+            return overview.at_rest(phase, f"{phase.capitalize()}.")
         stage, sentence = limit_of(shares)
-        return replace(overview.at_rest("done", sentence), bottleneck=stage, shares=shares.by_role)
+        return replace(overview.at_rest(phase, sentence), bottleneck=stage, shares=shares.by_role)
 
     def _write(self) -> None:
         spans, self._spans, self._written_at = self._spans, [], time.monotonic()

@@ -61,7 +61,7 @@ class Progress:
             self._evaluated(result)
         self.counters = advanced(self.counters, status.totals, self._totals or status.totals)
         self._totals = status.totals
-        if was_training and _is_training(status):
+        if was_training and _is_training(status) and not stopping:
             self._training = advanced(self._training, self.counters.seconds, spent)
             self._training_steps += len(status.new_steps)
         now, window = time.monotonic(), self._window
@@ -86,7 +86,9 @@ class Progress:
         began, before = self._window[0] if self._window else (0.0, counters)
         seconds = max(time.monotonic() - began, 1.0)
         shares = Shares(counters.seconds, before.seconds)
-        bottleneck = find_bottleneck(status, shares, self._step_s)
+        # Until its first step a trainer waits for rollouts, whatever limits the run later.
+        telling = shares if self.rewards else Shares({}, {})
+        bottleneck = find_bottleneck(status, telling, self._step_s)
         return Overview(
             phase=status.phase,
             started_at=launch.started_at,
