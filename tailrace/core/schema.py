@@ -13,6 +13,9 @@ from tailrace.core.errors import InputError, shorten, suggestion
 _ROOT = inspect.type_info(Recipe)
 # What other trainers call our keys.
 _ELSEWHERE = {
+    "model.path": "model.name",
+    "model_name_or_path": "model.name",
+    "data.path": "data.train",
     "learning_rate": "train.lr",
     "batch_size": "train.groups_per_step",
     "max_steps": "train.steps",
@@ -99,10 +102,9 @@ def _nearest(key: str, section: inspect.Type, prefix: str, own: tuple[str, ...])
         return table
     # The right name in the wrong section is a likelier mistake than a typo.
     last = key.split(".")[-1]
+    ours = _ELSEWHERE.get(key) or _ELSEWHERE.get(last, last)
     for keys in (own, tuple(recipe_keys())):
-        if moved := [
-            each for each in keys if f".{each}".endswith(f".{_ELSEWHERE.get(last, last)}")
-        ]:
+        if moved := [each for each in keys if f".{each}".endswith(f".{ours}")]:
             return f"; did you mean {' or '.join(moved)}?"
     # Within the section, whose name would otherwise make every key look alike.
     known = sorted(each.removeprefix(prefix) for each in recipe_keys(section, prefix))

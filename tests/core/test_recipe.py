@@ -55,6 +55,8 @@ def test_overrides_are_typed():
         ("trian.steps=3", "unknown key trian.steps; did you mean train.steps?"),
         ("train.learning_rate=1", "did you mean train.lr?"),
         ("algorithm.momentum=1", "algorithm.momentum; docs/recipe.md lists the keys"),
+        ("model.path=m", "did you mean model.name?"),
+        ("data.path=d", "did you mean data.train?"),
         ("train.group_size=3", "did you mean rollout.group_size?"),
         ("eval.sets.a.smaples=2", "did you mean eval.sets.a.samples?"),
         ("eval.sets={'v1.5'={samples=2}}", "If v1.5 is a name, write it without a dot"),
