@@ -9,16 +9,25 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import torch
 
+from tailrace.engines.builtin.runner import REHEARSAL
 from tests.support.daemon import Daemon
+from tests.support.gpu import ON_GPU
 from tests.support.models import make_model
 from tests.support.runs import Job
 
 torch.set_num_threads(1)
 
 
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    """Without a GPU, a test that is meant for one takes the GPU's paths on the CPU."""
+    os.environ.pop(REHEARSAL, None)
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        os.environ[REHEARSAL] = "1"
 
 
 @pytest.fixture(scope="session")

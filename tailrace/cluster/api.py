@@ -20,7 +20,7 @@ from tailrace.cluster.supervisor import supervise
 from tailrace.cluster.watch.monitor import Monitor
 from tailrace.cluster.watch.progress import Progress
 from tailrace.cluster.watch.terminal import say
-from tailrace.cluster.watch.wording import memory_lines, plan_lines
+from tailrace.cluster.watch.wording import fit_lines, memory_lines, plan_lines
 from tailrace.cluster.web.own import OwnServer
 from tailrace.core.config import Recipe
 from tailrace.core.errors import RunError
@@ -76,15 +76,15 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
         # These run while torch is imported.
         request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False)
         if recipe.cluster.launcher == "ray":
-            from tailrace.cluster.launch.ray import attached
+            from tailrace.cluster.launch.ray import attached, smallest_gpu
 
             gpus = stack.enter_context(attached(recipe.cluster.address))
-            request = replace(request, cluster_gpus=gpus)
+            request = replace(request, cluster_gpus=gpus, cluster_gpu_bytes=smallest_gpu())
         plan = _plan_with_weights(forks, request)
         if not claimed:
             stack.enter_context(run_dir.claim())
         door = stack.enter_context(open_door(run_dir, recipe.cluster.listen))
-        tell([*plan_lines(plan), f"output   {run_dir.path}", *server.lines(), ""])
+        tell([*plan_lines(plan), *fit_lines(plan), f"output   {run_dir.path}", *server.lines(), ""])
         if (start := prepare(run_dir, plan, tell)).finished:
             tell([f"This run is finished. Weights: {run_dir.final}"])
         else:
@@ -110,9 +110,16 @@ def _describe(run_dir: RunDir, plan: Plan, metrics_url: str) -> None:
             write_json(folder.description, head | {"plan": each})
 
 
-def plan_as_guest(forks: Forks, recipe: Recipe) -> Plan:
-    """For an engine on this machine, without a trainer."""
-    request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False, guest=True)
+def check_fit(recipe: Recipe, folder: Path) -> None:
+    """Raises InputError unless the job fits this machine's GPUs. It takes a few seconds."""
+    with Forks() as forks:
+        _plan(forks, PlanRequest(recipe, str(folder), thorough=False))
+
+
+def plan_as_guest(forks: Forks, recipe: Recipe, scores: bool = False) -> Plan:
+    """For an engine on this machine, without a trainer; with the reward models if it `scores`."""
+    folder = str(check_quickly(recipe))
+    request = PlanRequest(recipe, folder, thorough=False, guest=True, scores=scores)
     return _plan_with_weights(forks, request)
 
 

@@ -9,7 +9,7 @@ from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.engines.registry import engine_class
 from tailrace.engines.servers.process import installed_version
 
-_LAUNCH_SETTINGS = ("python", "tensor_parallel", "args")
+_LAUNCH_SETTINGS = ("python", "tensor_parallel", "args", "cache_tokens")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -33,6 +33,7 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
                 tensor_parallel=config.tensor_parallel,
                 args=config.args,
                 start_timeout_s=config.start_timeout_s,
+                cache_tokens=config.cache_tokens,
             )
             for url in urls or [None] * (config.count or 1)
         ]
@@ -96,14 +97,16 @@ def choose_transport(
         able = (transport in each.abilities.adapters and not each.url for each in engines)
         return recipe.lora.rank > 0 and all(able)
 
-    transport = recipe.weights.transport
+    transport, built_in = recipe.weights.transport, all(e.kind == "builtin" for e in engines)
     obstacles: dict[Transport | None, str | None] = {
         "collective": _broadcast_obstacle(engines, gpus),
         "shared": _sharing_obstacle(recipe, engines, gpus),
     }
     if obstacle := obstacles.get(transport):
         raise InputError(f'weights.transport="{transport}" {obstacle}; unset it')
-    if transport is None:
+    if transport is None and gpus == 1 and not obstacles["shared"] and built_in:
+        transport = "shared"
+    elif transport is None:
         # A running server is probably on the one GPU, although it may be on another that is hidden.
         smaller = takes_adapter("file") and not takes_adapter("collective")
         transport = "file" if obstacles["collective"] or smaller or gpus == 1 else "collective"

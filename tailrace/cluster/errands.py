@@ -43,7 +43,7 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
     with Forks() as forks:
-        plan = replace(plan_as_guest(forks, recipe), frozen=True)
+        plan = replace(plan_as_guest(forks, recipe, scores=True), frozen=True)
         for each in plan.cast:
             folder.of(each.policy).logs.mkdir(parents=True)
         write_json(folder.path / _RECIPE, recipe)

@@ -19,6 +19,14 @@ def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
     wanted, device = recipe.cluster.gpus, recipe.model.device
     if device == "cpu":
         return 0
+    if recipe.cluster.gpu_memory_gb and not (wanted or visible):
+        if not checking:
+            raise InputError(
+                'cluster.gpu_memory_gb is set, but torch sees no GPU; set model.device="cpu" to '
+                "run without"
+            )
+        needed = gpus_needed(recipe)
+        return 1 if needed == 2 else needed  # A trainer and one engine can share a GPU.
     if wanted and wanted > visible and not checking:
         remedy = "lower it" if visible else 'set model.device="cpu" to run without'
         raise InputError(f"cluster.gpus={wanted}, but torch sees {visible}; {remedy}")

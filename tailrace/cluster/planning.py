@@ -1,14 +1,16 @@
 """From a recipe to a plan: the checks and defaults that need the model's config and tokenizer."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from msgspec import to_builtins
 from msgspec.structs import replace
 
+from tailrace.cluster.budget import Budget, check_caches, overfull
 from tailrace.cluster.engine_plans import choose_transport, plan_engines
+from tailrace.cluster.gpu_size import gpu_size
 from tailrace.cluster.lengths import DEFAULT_NEW_TOKENS, Lengths
 from tailrace.cluster.memory import estimate_memory
 from tailrace.cluster.method_checks import check_length_buffer, check_methods
@@ -20,17 +22,20 @@ from tailrace.cluster.placement import (
     side_by_side,
     threads_each,
 )
-from tailrace.cluster.preflight import check_reward
+from tailrace.cluster.preflight import check_reward, needs_weights
+from tailrace.cluster.remedies import refusal
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError
-from tailrace.core.plan import EnginePlan, EvalPlan, Memory, ModelPlan, Placement, Plan, PlanRequest
+from tailrace.core.plan import EvalPlan, ModelPlan, Placement, Plan, PlanRequest
 from tailrace.core.processes import available_cores
+from tailrace.core.recipe import load_recipe
 from tailrace.core.records import Sampling
 from tailrace.engines.registry import engine_class
 from tailrace.models.classifier import parameter_count
 from tailrace.models.description import (
     architecture,
     head_size,
+    key_heads,
     load_config,
     skeleton,
     stop_ids,
@@ -41,6 +46,10 @@ from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.staleness.estimates import check_rows
 
+_CPU_MICRO_BATCH = 768
+_SCORING_BYTES = 2 << 30
+"""An allowance for the activations of the reward models."""
+
 
 def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     recipe = request.recipe
@@ -49,7 +58,9 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     plans = [_plan_one(request)]
     for name, own in recipe.policies.items():
         try:
-            folder = str(find_model(own.model.name))
+            folder = str(
+                find_model(own.model.name, with_weights=needs_weights(recipe, request.thorough))
+            )
             plan = _plan_one(
                 replace(request, recipe=recipe.of(name), folder=folder, guest=own.frozen)
             )
@@ -70,15 +81,42 @@ def _gpus(request: PlanRequest, recipe: Recipe) -> int:
 def _plan_one(request: PlanRequest) -> Plan:
     recipe = request.recipe
     check_methods(recipe)
-    visible, on_ray = torch.cuda.device_count(), request.cluster_gpus is not None
     gpus = _gpus(request, recipe)
-    on_cpu = gpus == 0
-    engines = plan_engines(recipe, on_cpu)
-    placement, sends_adapter = _place(recipe, engines, gpus, request.guest)
-    config = load_config(request.folder, recipe.model.overrides)
-    shape = skeleton(config)
-    if gpus <= visible:
-        for engine in dict.fromkeys(engines):
+    shape = skeleton(load_config(request.folder, recipe.model.overrides))
+    plan, longest_trained = _draft(request, shape, gpus)
+    check_caches(plan)
+    models = recipe.reward.models().items() if request.scores or not request.guest else ()
+    parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
+    if not gpus:
+        beside = plan.memory.reference * bool(recipe.algorithm.kl_coef) + 4 * parameters
+        return replace(plan, memory=replace(plan.memory, beside_trainer=beside))
+
+    gpu, warnings = gpu_size(request, gpus)
+    try:
+        find_model(recipe.model.name)
+    except InputError as error:
+        warnings.append(f"{error}; a run will need the weights")
+    budget = Budget(gpu, shape, longest_trained, parameters and 2 * parameters + _SCORING_BYTES)
+
+    def replan(changes: dict[str, Any]) -> Plan:
+        changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
+        roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.guest)
+        lora = plan_lora(changed.lora, shape)
+        return budget.fit(
+            _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
+        )
+
+    if overfull(fitted := budget.fit(plan)):
+        raise refusal(recipe, fitted, replan)
+    return replace(fitted, warnings=(*fitted.warnings, *warnings))
+
+
+def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
+    """The plan before it is fitted to any GPUs, and the length of its longest trained sample."""
+    recipe, config, on_cpu = request.recipe, shape.config, gpus == 0
+    roles = _roles(recipe, gpus, request.guest)
+    if gpus <= torch.cuda.device_count():
+        for engine in dict.fromkeys(roles["engines"]):
             engine_class(engine.kind).check_installed(engine)
     lora = plan_lora(recipe.lora, shape)
     tokenizer = Tokenizer(request.folder, recipe.data.chat, recipe.data.chat_template_args)
@@ -99,19 +137,13 @@ def _plan_one(request: PlanRequest) -> Plan:
     check_rows(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     check_length_buffer(recipe, lengths.episode_tokens or new_tokens)
-    tokens = _micro_batch_tokens(recipe, longest_trained, on_cpu)
-    memory = estimate_memory(shape, model, lora, recipe.train, tokens)
-    if not request.guest:
-        memory = replace(memory, beside_trainer=_beside_trainer(recipe, memory, on_cpu))
-    return Plan(
+    tokens = _micro_batch_tokens(recipe, longest_trained)
+    plan = Plan(
         recipe=recipe,
         model=model,
         lora=lora,
-        sends_adapter=sends_adapter,
-        engines=engines,
-        placement=placement,
-        memory=memory,
-        warnings=(*lengths.warnings, *(() if on_ray else _warnings(memory, gpus, visible))),
+        memory=estimate_memory(shape, model, lora, recipe.train, tokens),
+        warnings=tuple(lengths.warnings),
         evals=tuple(evals),
         fingerprints={"data.train": data.fingerprint()},
         rows=len(data),
@@ -122,12 +154,23 @@ def _plan_one(request: PlanRequest) -> Plan:
         micro_batch_tokens=tokens,
         attention=_attention(recipe, config, on_cpu),
         max_episode_tokens=lengths.episode_tokens,
+        **roles,
     )
+    return _with_cache_sizes(plan, shape), longest_trained
 
 
-def _place(
-    recipe: Recipe, engines: tuple[EnginePlan, ...], gpus: int, guest: bool
-) -> tuple[Placement, bool]:
+def _with_cache_sizes(plan: Plan, shape: Any) -> Plan:
+    # A key head is never split between an engine's GPUs.
+    token, heads = plan.memory.sequence // plan.model.longest, key_heads(shape.config)
+    sized = (
+        replace(e, cached_token_bytes=token // min(e.tensor_parallel, heads)) for e in plan.engines
+    )
+    return replace(plan, engines=tuple(sized))
+
+
+def _roles(recipe: Recipe, gpus: int, guest: bool) -> dict[str, Any]:
+    """The fields of a plan that say where its roles run, and how weights pass between them."""
+    engines = plan_engines(recipe, on_cpu=gpus == 0)
     trainers, devices = assign_devices(0 if guest else recipe.train.ranks, engines, gpus)
     transport, sends_adapter = choose_transport(recipe, engines, gpus)
     cluster, cores = recipe.cluster, recipe.cluster.cpus or available_cores()
@@ -136,7 +179,7 @@ def _place(
     spare = tuple(name for index in range(gpus) if (name := f"cuda:{index}") not in taken)
     limit = engine_limit(recipe, gpus, len(spare), cores)
     placement = Placement(trainers, devices, transport, cluster.threads or threads, spare, limit)
-    return placement, sends_adapter
+    return {"engines": engines, "placement": placement, "sends_adapter": sends_adapter}
 
 
 def _attention(recipe: Recipe, config: Any, on_cpu: bool) -> Literal["blocks", "flex"]:
@@ -144,23 +187,6 @@ def _attention(recipe: Recipe, config: Any, on_cpu: bool) -> Literal["blocks", "
         raise InputError('train.attention="flex" needs a GPU; unset it')
     # The smallest that the flex kernel takes.
     return recipe.train.attention or ("blocks" if on_cpu or head_size(config) < 16 else "flex")
-
-
-def _warnings(memory: Memory, gpus: int, visible: int) -> Iterator[str]:
-    if gpus > visible:
-        yield (
-            f"planned for cluster.gpus={gpus}, and this machine has {visible}; "
-            "whether the engines are installed was not checked"
-        )
-    elif gpus:
-        needed = memory.trainer + memory.beside_trainer + memory.weights * (gpus == 1)
-        total = torch.cuda.get_device_properties(0).total_memory
-        if needed > total:
-            yield (
-                f"the trainer's GPU may need {needed >> 30} GiB, and has {total >> 30}; "
-                "try train.activation_checkpointing, train.offload_optimizer, lora.rank or more "
-                "train.ranks"
-            )
 
 
 def default_rate(config: Any, lora: bool) -> float:
@@ -176,14 +202,14 @@ def _duration(recipe: Recipe, rows: int) -> tuple[int | None, int]:
     return epochs, min(limit for limit in (train.steps, available) if limit)
 
 
-def _micro_batch_tokens(recipe: Recipe, longest: int, on_cpu: bool) -> int:
+def _micro_batch_tokens(recipe: Recipe, longest: int) -> int:
     given = recipe.train.micro_batch_tokens
     if given is not None and given < longest:
         raise InputError(
             f"train.micro_batch_tokens={given} is less than the longest sample, {longest} tokens "
             "with its prompt; raise it, or lower rollout.max_new_tokens"
         )
-    return given or max(longest, 768 if on_cpu else 8192)
+    return given or max(longest, _CPU_MICRO_BATCH)
 
 
 def _eval_plan(name: str, recipe: Recipe, lengths: Lengths) -> EvalPlan:
@@ -201,9 +227,3 @@ def _eval_plan(name: str, recipe: Recipe, lengths: Lengths) -> EvalPlan:
         max_new_tokens=new_tokens or DEFAULT_NEW_TOKENS,
         pass_reward=setting("pass_reward", 1.0),
     )
-
-
-def _beside_trainer(recipe: Recipe, memory: Memory, on_cpu: bool) -> int:
-    models = recipe.reward.models().items()
-    parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
-    return memory.reference * bool(recipe.algorithm.kl_coef) + parameters * (4 if on_cpu else 2)

@@ -35,18 +35,25 @@ def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
         raise InputError('cluster.launcher="ray" needs its package: pip install ray')
     check_loggers(recipe.metrics)
     check_data(recipe, thorough)
-    return find_model(recipe.model.name)
+    return find_model(recipe.model.name, with_weights=needs_weights(recipe, thorough))
 
 
-def check_before_queueing(recipe: Recipe) -> None:
-    """All that can be known of a job in about a second."""
+def needs_weights(recipe: Recipe, checking: bool) -> bool:
+    """A check for GPUs that the recipe describes may be for another machine, which has them."""
+    described = recipe.cluster.gpus or recipe.cluster.gpu_memory_gb
+    return not (checking and described and recipe.model.device != "cpu")
+
+
+def check_before_queueing(recipe: Recipe) -> Path:
+    """All that can be known of a job in about a second. Returns the model's folder."""
     for key, engines in recipe.engine_sets().items():
         engine_point(engines.kind, f"{key}.kind")
     if recipe.run.dir:
         RunDir(recipe.run.dir).check_usable()
-    check_quickly(recipe)
+    folder = check_quickly(recipe)
     check_reward(recipe, call=False)
     load_program(recipe.agent)
+    return folder
 
 
 def check_data(recipe: Recipe, thorough: bool) -> None:

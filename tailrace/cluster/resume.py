@@ -36,6 +36,8 @@ _SAFE = (
     *("agent.*timeout_s", "agent.tool_concurrency", "agent.python_memory_mb"),
 )
 _FINGERPRINTED = ("model.name", "data.train", "data.mix.*.data")
+_UNREMARKED = ("run.dir", "train.activation_checkpointing", *_FINGERPRINTED)
+"""Checkpointing is chosen anew for the GPUs at hand, and changes no result."""
 _FIXED = (
     "train.groups_per_step",
     "run.seed",
@@ -161,7 +163,7 @@ def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
     for key in sorted(before.keys() | after.keys()):
         old, new = (_without_folders(key, each.get(key)) for each in (before, after))
         plain = plain_key(key)
-        if old == new or any(fnmatchcase(plain, each) for each in ("run.dir", *_FINGERPRINTED)):
+        if old == new or any(fnmatchcase(plain, each) for each in _UNREMARKED):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
         if plain in _FIXED or not any(fnmatchcase(plain, pattern) for pattern in _SAFE):

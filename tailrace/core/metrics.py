@@ -246,3 +246,7 @@ class Status(Struct, frozen=True):
     """The stage that the others are waiting for."""
     others: dict[str, "Status"] = {}
     """Of the further policies."""
+    crowding: str = ""
+    """A warning, once an engine has had to run fewer sequences than the recipe asks for."""
+    first_evaluation: bool = False
+    """Version 0 is being evaluated, which happens once."""

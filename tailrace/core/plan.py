@@ -11,6 +11,8 @@ from tailrace.core.records import POLICY, Sampling, Wire
 from tailrace.core.rundir import RunDir
 
 LOOPBACK = "127.0.0.1"
+GPU_MARGIN = 0.1
+"""The share of each GPU that a plan leaves free, for fragmentation and what it cannot foresee."""
 
 
 class LoraPlan(Struct, frozen=True):
@@ -37,6 +39,10 @@ class ModelPlan(Struct, frozen=True):
         """The longest sequence that every engine takes, with room for what was not foreseen."""
         return min(self.context, 2 * self.longest + 1024)
 
+    def cache_for(self, sequences: int) -> int:
+        """The tokens of a KV cache in which so many sequences never wait for room."""
+        return max(self.reach, sequences * self.longest) + 16 * sequences
+
 
 class EvalPlan(Struct, frozen=True):
     name: str
@@ -62,7 +68,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     starts_loaded: bool = True
     """It serves version 0 after `start`. Otherwise that version is sent like any other."""
     settings: tuple[str, ...] = ()
-    """Which of `python`, `urls`, `tensor_parallel` and `args` it obeys."""
+    """Which of `python`, `urls`, `tensor_parallel`, `args` and `cache_tokens` it obeys."""
 
 
 class EnginePlan(Struct, frozen=True, kw_only=True):
@@ -80,6 +86,10 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     tensor_parallel: int = 1
     args: tuple[str, ...] = ()
     start_timeout_s: float = 1800.0
+    cache_tokens: int | None = None
+    """The size of its KV cache. None leaves that to the engine, which has its devices to itself."""
+    cached_token_bytes: int = 0
+    """What one token takes of that cache, on each of its devices."""
 
 
 class Placement(Struct, frozen=True):
@@ -95,6 +105,18 @@ class Placement(Struct, frozen=True):
     max_engines: int = 1
 
 
+class GpuSize(Struct, frozen=True):
+    """The memory of the smallest GPU that a run may be given."""
+
+    bytes: int
+    source: str
+    """How it is known, in words."""
+
+    @property
+    def usable(self) -> int:
+        return int(self.bytes * (1 - GPU_MARGIN))
+
+
 class Memory(Struct, frozen=True):
     """Estimates of the bytes needed on one device."""
 
@@ -105,7 +127,18 @@ class Memory(Struct, frozen=True):
     sequence: int
     """The keys and values of the longest sequence."""
     beside_trainer: int = 0
-    """The reference policy and the reward models, as far as the run has them."""
+    """On a CPU: the reference policy and the reward models, as far as the run has them."""
+    gpu: GpuSize | None = None
+    """None on a CPU, which leaves the rest empty."""
+    loads: dict[str, dict[str, int]] = {}
+    """What each differently used GPU holds, part by part."""
+    chosen: dict[str, int | bool] = {}
+    """The keys that the recipe leaves open, with the values that make the job fit."""
+
+    def others_beside(self, *parts: str) -> int:
+        """The bytes of all else on the GPU that holds the first of these parts."""
+        load = next((each for each in self.loads.values() if parts[0] in each), {})
+        return sum(size for name, size in load.items() if name not in parts)
 
 
 class Plan(Struct, frozen=True):
@@ -168,6 +201,10 @@ class PlanRequest(Struct, frozen=True):
     """Only an engine will run here."""
     cluster_gpus: int | None = None
     """How many the Ray cluster has, if the roles will run there."""
+    cluster_gpu_bytes: int | None = None
+    """The memory of its smallest, if a node has told."""
+    scores: bool = False
+    """A guest runs the reward models too."""
 
 
 class Rescoring(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tailrace.core.checkpoint import Snapshot
+from tailrace.core.errors import counted
 from tailrace.core.plan import Plan
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
@@ -29,6 +30,8 @@ class Fleet:
         self.staged: m.Staged | None = None
         self._groups, self._ledger, self._journal, self._post = groups, groups.ledger, journal, post
         self._send_began = 0.0
+        self.crowding = ""
+        """The first sign that an engine's KV cache keeps it from running all that it may."""
 
     def tell(self, role: str, number: int, message: m.Message) -> None:
         self._post(self.roster.address(role, number), message)
@@ -68,6 +71,16 @@ class Fleet:
                 self._journal.evaluated(metrics, samples, now)
             case m.Gap():
                 self.lose(peer.role, engine, "lost a message on the bus")
+
+    def resize(self, engine: int, load: m.Load) -> None:
+        """Follows an engine's slots, which depend on how long its sequences are."""
+        if load.slots:
+            self._ledger.engine_resized(engine, load.slots)
+        if load.crowded and not self.crowding:
+            self.crowding = (
+                f"engine {engine} runs {counted(load.crowded, 'sequence')} at once, fewer than "
+                "engine.max_sequences, since its KV cache (engine.cache_tokens) is full"
+            )
 
     def lose(self, role: str, number: int, cause: str) -> None:
         """Takes back all that the role held. Without a cause, it is not to be replaced."""

@@ -73,6 +73,8 @@ class Lane:
             open_spans=self.timeline.open_spans(now),
             quiet_s=quiet_s,
             holdup=self.holdup(),
+            crowding=self.fleet.crowding,
+            first_evaluation=bool(self.versions.evaluating) and not self.versions.evaluated_version,
         )
 
     def stages(self) -> dict[str, str]:
@@ -102,6 +104,7 @@ class Lane:
                 self.journal.totals.eval_tokens += message.eval_tokens
                 before = self.roster.workers[peer.number].load
                 self.journal.totals.engine_pause_s += message.paused_s - before.paused_s
+                self.fleet.resize(peer.number, message)
                 return self.roster.reported(peer.number, message, now)
             case m.Pull() if peer.role == "classifier":
                 self.groups.classifying.queue.pulled()

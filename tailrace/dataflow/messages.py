@@ -130,6 +130,10 @@ class Load(Message, frozen=True):
     paused_s: float = 0.0
     acting: int = 0
     """Agents' episodes that are under way."""
+    slots: int = 0
+    """As in `WorkerReady`, for now; 0 changes nothing."""
+    crowded: int = 0
+    """How many sequences run, if more wait only because the KV cache is full."""
 
 
 class Noted(Message, frozen=True):

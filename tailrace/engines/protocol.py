@@ -74,6 +74,8 @@ class Health(Struct, frozen=True):
     """Rises whenever tokens are made, so that a slow engine is told from a stalled one."""
     paused_s: float = 0.0
     """How long, in all, updates have kept it from decoding."""
+    slots: int | None = None
+    """How many requests it can run at once just now, if that may be below `max_sequences`."""
 
 
 class RequestError(RunError):

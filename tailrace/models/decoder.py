@@ -16,7 +16,7 @@ from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.models.description import load_config, refusal
 from tailrace.models.lora import add_adapter, published_name
 
-_NAME = "tailrace"
+ATTENTION_NAME = "tailrace"
 _UNSERVED_ARGUMENTS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
 
 
@@ -63,7 +63,7 @@ def _attend(
     return tailrace_attention(id(module), query, key, value, scale, sliding_window or 0), None
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(ATTENTION_NAME, _attend)
 
 
 class Decoder:
@@ -90,7 +90,7 @@ class Decoder:
         )
         self._logit_cap = getattr(self._config, "final_logit_softcapping", None)
         self._plain_attention = self.model.config._attn_implementation
-        self.model.set_attn_implementation(_NAME)
+        self.model.set_attn_implementation(ATTENTION_NAME)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that learn, under the names by which they are sent."""
@@ -136,7 +136,7 @@ class Decoder:
             raise refusal(self.model.config, describe(error)) from error
         self.model.set_attn_implementation(self._plain_attention)
         output = self.model(torch.tensor(sequences, device=self.device), return_dict=True)
-        self.model.set_attn_implementation(_NAME)
+        self.model.set_attn_implementation(ATTENTION_NAME)
         expected = output.logits[:, -1].float().log_softmax(-1)
         if not expected.isfinite().all():
             raise InputError("model.name: the model's own output is not finite")

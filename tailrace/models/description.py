@@ -113,6 +113,12 @@ def head_size(config: Any) -> int:
     return size
 
 
+def key_heads(config: Any) -> int:
+    text = config.get_text_config()
+    count: int = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return count
+
+
 def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", 0) or _NO_CONTEXT_LIMIT
 

@@ -11,8 +11,11 @@ _METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 
 
-def find_model(name: str, key: str = "model.name") -> Path:
-    """The folder with the model's config and tokenizer. No weights are downloaded."""
+def find_model(name: str, key: str = "model.name", with_weights: bool = True) -> Path:
+    """The folder with the model's config and tokenizer. No weights are downloaded.
+
+    `with_weights` refuses a folder of the user's that has none.
+    """
     if not Path(name).is_absolute():
         return _snapshot(key, name, _METADATA, _has_metadata)
     folder = Path(name)
@@ -20,7 +23,7 @@ def find_model(name: str, key: str = "model.name") -> Path:
         raise InputError(f"{key}: {folder} is not a folder")
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}: {folder} has no config.json")
-    if not _has_weights(folder):
+    if with_weights and not _has_weights(folder):
         raise InputError(f"{key}: {folder} has no model.safetensors, or lacks a shard of it")
     return folder
 

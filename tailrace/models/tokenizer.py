@@ -84,3 +84,27 @@ class Tokenizer:
     def defang(self, text: str) -> str:
         """Text in which nothing is a special token, so that it cannot end or begin a turn."""
         return self._marker.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+
+
+class TextStream:
+    """The text of a growing list of ids, piece by piece, at a cost that does not grow with it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decode = tokenizer.decode
+        self._seen = self._read = 0
+        self._before: Sequence[int] = []
+        """The last piece's ids. They are decoded again, since they decide on the next's space."""
+
+    def more(self, ids: Sequence[int]) -> str:
+        """What `ids` add to the text so far. While a letter lacks some of its bytes, nothing."""
+        if len(ids) == self._seen:
+            return ""
+        self._seen, fresh = len(ids), ids[self._read :]
+        text = self._decode([*self._before, *fresh])
+        # A letter has four bytes at most, so a long run of broken ones stays broken.
+        if text.endswith("\ufffd") and not text.endswith("\ufffd" * 8):
+            return ""
+        self._read = len(ids)
+        if new := text[len(self._decode(self._before)) :]:
+            self._before = fresh
+        return new

@@ -44,6 +44,8 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
     shared = any(each in placement.engines[index] for each in placement.trainers)
     staging = plan.memory.weights * (placement.transport == "shared" and not plan.sends_adapter)
     others = plan.memory.trainer + plan.memory.beside_trainer + staging
+    if plan.memory.gpu:
+        others = plan.memory.others_beside(f"{plan.engines[index].kind} engine", "KV cache")
     return EngineSpec(
         index=index,
         engine=plan.engines[index],

@@ -46,12 +46,10 @@ class Host:
 
     async def greet(self, processes: list[RoleProcess]) -> None:
         recipe = self._plan.recipe
-        # Twice what the engine runs at once, so that it stays full while groups are being scored.
-        slots = -(-2 * self._settings.max_sequences // recipe.rollout.group_size)
         # A run that starts from a checkpoint has another version 0 than the model's folder.
         loaded = self._settings.abilities.starts_loaded and not recipe.checkpoint.start_from
         version, ranks = 0 if loaded else None, self._engine.ranks()
-        await self.link.send(m.WorkerReady(slots, processes, version, self._wire, ranks))
+        await self.link.send(m.WorkerReady(self._slots(), processes, version, self._wire, ranks))
 
     def obey(self, order: m.Message, tasks: asyncio.TaskGroup) -> None:
         match order:
@@ -95,6 +93,11 @@ class Host:
                 if self._busy() != busy:
                     break
 
+    def _slots(self) -> int:
+        """Groups for twice what the engine runs at once, so it stays full while some are scored."""
+        sequences = self._engine.health().slots or self._settings.max_sequences
+        return -(-2 * sequences // self._plan.recipe.rollout.group_size)
+
     def _busy(self) -> tuple[bool, bool]:
         health = self._engine.health()
         return health.running + health.queued > 0, self._player.rewards.pending > 0
@@ -105,4 +108,6 @@ class Host:
         new, self._reported_eval_tokens = tokens - self._reported_eval_tokens, tokens
         engine, agent = (health.running, health.queued), self._player.agent
         done = health.work_done, self._player.rewards.scored
-        return m.Load(*engine, scoring, *done, new, health.paused_s, agent.playing if agent else 0)
+        acting, most = agent.playing if agent else 0, self._settings.max_sequences
+        crowded = health.running if (health.slots or most) < min(most, sum(engine)) else 0
+        return m.Load(*engine, scoring, *done, new, health.paused_s, acting, self._slots(), crowded)

@@ -108,6 +108,11 @@ class Ledger:
         """An engine can run `slots` groups at once."""
         self._occupancy.join(engine, version, slots)
 
+    def engine_resized(self, engine: int, slots: int) -> None:
+        """Its sequences have grown or shrunk. It keeps the groups that it has."""
+        if engine in self._engines:
+            self._occupancy.resize(engine, slots)
+
     def engine_switched(self, engine: int, version: int) -> None:
         self._occupancy.switch(engine, version)
 

@@ -72,6 +72,12 @@ class Occupancy:
         self.engines[index].version = version
         self._rank(index)
 
+    def resize(self, index: int, slots: int) -> None:
+        """One that is drained stays so."""
+        if self.engines[index].slots not in (0, slots):
+            self.engines[index].slots = slots
+            self._rank(index)
+
     def drain(self, index: int) -> None:
         self.engines[index].slots = 0
         self._rank(index)

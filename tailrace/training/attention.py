@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.models.decoder import masked_attention
+from tailrace.models.devices import to_device
 from tailrace.training.packing import Pack
 
 MIN_BLOCK_TOKENS = 256
@@ -28,10 +29,10 @@ class TreeAttention:
             seen.append(
                 np.concatenate([ancestors, np.arange(start, min(start + self._block, size))])
             )
-        self._seen = torch.tensor(np.concatenate(seen), device=device)
+        self._seen = to_device(np.concatenate(seen), device)
         self._sizes = [len(each) for each in seen]
-        self._positions = torch.tensor(pack.positions, device=device)
-        self._subtree_ends = torch.tensor(pack.subtree_ends, device=device)
+        self._positions = to_device(pack.positions, device)
+        self._subtree_ends = to_device(pack.subtree_ends, device)
         self._masks: dict[int, list[Tensor]] = {}
 
     def __call__(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from tailrace.models.devices import to_device
 from tailrace.training.packing import Pack
 
 BLOCK = 128
@@ -24,8 +25,8 @@ class FlexTreeAttention:
         # Padded to whole blocks, and to two, for which the same compiled kernel always serves.
         self._size = max(2, -(-len(pack.tokens) // BLOCK)) * BLOCK
         padding = np.arange(len(pack.tokens), self._size)
-        self._ends = torch.tensor(np.concatenate([pack.subtree_ends, padding + 1]), device=device)
-        self._positions = torch.tensor(np.concatenate([pack.positions, padding]), device=device)
+        self._ends = to_device(np.concatenate([pack.subtree_ends, padding + 1]), device)
+        self._positions = to_device(np.concatenate([pack.positions, padding]), device)
         self._masks: dict[int, BlockMask] = {}
 
     def __call__(
@@ -48,7 +49,7 @@ class FlexTreeAttention:
         """Which blocks are seen, wholly or in part, follows from their first and last ends."""
         ends, positions = self._ends, self._positions
         # A tensor, so that another window is no other kernel.
-        reach = torch.tensor(window or self._size, device=ends.device)
+        reach = ends.new_full((), window or self._size)
 
         def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             near = positions[query] - positions[key] < reach

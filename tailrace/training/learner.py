@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +15,13 @@ from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import Plan
 from tailrace.core.records import Episode, Group
 from tailrace.core.seeds import derive_seed
+from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
 from tailrace.training.losses import kl
 from tailrace.training.network import Network
 from tailrace.training.objective import Objective
 from tailrace.training.optimizer import Optimizer, rate_factor
-from tailrace.training.packing import Pack, Sequence, pack, share_out
+from tailrace.training.packing import Pack, Sequence, pack, share_out, split_off_full
 from tailrace.training.team import Team
 from tailrace.training.tokens import Tokens
 
@@ -28,18 +31,18 @@ _Judged = list[tuple[Episode, float]]
 """A group's episodes, with their advantages."""
 
 
-@dataclass(slots=True)
+@dataclass
 class _Sums:
-    """Of one rank's micro-batches."""
+    """Of one rank's micro-batches. What is computed on the device stays there for the step."""
 
     scored_tokens: float = 0
     packed_tokens: float = 0
     micro_batches: float = 0
-    loss: float = 0.0
-    clipped: float = 0.0
-    masked: float = 0.0
-    gap: float = 0.0
-    kl: float = 0.0
+    loss: Any = 0.0
+    clipped: Any = 0.0
+    masked: Any = 0.0
+    gap: Any = 0.0
+    kl: Any = 0.0
     seconds: float = 0.0
 
 
@@ -71,6 +74,8 @@ class Learner:
         self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._team)
         self._sums, self._counts = _Sums(), _Counts()
         self._held: dict[int, _Judged] = {}
+        self._left_over: list[Sequence] = []
+        """Counted into the open update, and waiting for enough others to fill a micro-batch."""
         self._norms: list[float | None] = []
         self._nonfinite_in_a_row = 0
 
@@ -90,7 +95,8 @@ class Learner:
     ) -> Iterator[Pack | None]:
         """Takes groups into the step, and yields each micro-batch once this rank has computed it.
 
-        An algorithm that needs the whole batch holds them until the `last` have come.
+        Until the `last` have come, it computes only full micro-batches; an algorithm that needs
+        the whole batch computes none.
         """
         fresh = {each.id: self._judged(each) for each in groups}
         self._held |= fresh | {each.id: self._judged(each) for each in replays}
@@ -103,12 +109,15 @@ class Learner:
         if self._algorithm.normalize_batch:
             normal = iter(grpo([advantage for each in judged for _, advantage in each]))
             judged = [[(episode, next(normal)) for episode, _ in each] for each in judged]
-        parts = [_sequences(judged[n::updates]) for n in range(min(updates, len(judged)))]
-        yield from self._learn_in_parts(parts)
+        parts = [_sequences(judged[n::updates]) for n in range(min(updates, len(judged)) or 1)]
+        yield from self._learn_in_parts(parts, last)
+        began = time.monotonic()
+        wait_for(self._team.device)  # Or a GPU's work would be timed as a wait for rollouts.
+        self._sums.seconds += time.monotonic() - began
 
-    def _learn_in_parts(self, parts: list[list[Sequence]]) -> Iterator[Pack | None]:
+    def _learn_in_parts(self, parts: list[list[Sequence]], last: bool) -> Iterator[Pack | None]:
         """Each part is for an update of its own. The last is left open."""
-        packs, proximal = list(map(self._packs, parts)), {}
+        packs, proximal = [self._packs(each, last) for each in parts], {}
         for packed in (each for part in packs[1:] for each in part):
             if self._objective.needs_proximal:
                 began = time.monotonic()
@@ -127,7 +136,7 @@ class Learner:
         """Makes the next version. An update whose gradient is not finite is left out."""
         self._update()
         lr, counts, norms = self._rate(), self._counts, self._norms
-        sums = _Sums(*self._team.total(list(astuple(self._sums))))
+        sums = _Sums(*self._team.total(list(map(float, vars(self._sums).values()))))
         self._sums, self._counts, self._norms = _Sums(), _Counts(), []
         self.version += 1
         finite = [each for each in norms if each is not None]
@@ -159,9 +168,11 @@ class Learner:
                 )
         return self._estimate(group)
 
-    def _packs(self, sequences: list[Sequence]) -> list[Pack | None]:
-        needed, team = (each for each in sequences if each.advantage or not self._skip), self._team
-        return list(share_out(needed, self._plan.micro_batch_tokens, team.rank, team.size))
+    def _packs(self, sequences: list[Sequence], last: bool) -> list[Pack | None]:
+        team, tokens = self._team, self._plan.micro_batch_tokens
+        needed = self._left_over + [each for each in sequences if each.advantage or not self._skip]
+        due, self._left_over = (needed, []) if last else split_off_full(needed, tokens, team.size)
+        return list(share_out(due, tokens, team.rank, team.size))
 
     def _count(self, sequences: list[Sequence]) -> None:
         counts, lengths = self._counts, [len(each.trained) for each in sequences]
@@ -185,14 +196,14 @@ class Learner:
         losses, clipped, masked = self._objective(tokens)
         losses = losses - algorithm.entropy_coef * entropies
         if algorithm.kl_coef:
-            divergence = kl(logprobs, logprobs.new_tensor(packed.reference), algorithm)
+            divergence = kl(logprobs, to_device(packed.reference, logprobs.device), algorithm)
             losses = losses + algorithm.kl_coef * divergence
-            sums.kl += divergence.sum().item()
+            sums.kl += divergence.detach().sum()
         loss = (losses * self._objective.shares(tokens)).sum()
-        sums.loss += loss.item()
+        sums.loss += loss.detach()
         sums.clipped += clipped
         sums.masked += masked
-        sums.gap += tokens.drift.abs().sum().item()
+        sums.gap += tokens.drift.abs().sum()
         sums.scored_tokens += len(logprobs)
         sums.packed_tokens += len(packed.tokens)
         sums.micro_batches += 1
@@ -201,20 +212,21 @@ class Learner:
     def _tokens(
         self, packed: Pack, logprobs: Tensor, entropies: Tensor, proximal: Tensor | None
     ) -> Tokens:
-        sampled, device = logprobs.new_tensor(packed.logprobs), logprobs.device
+        device = logprobs.device
+        sampled = to_device(packed.logprobs, device)
         proximal = logprobs.detach() if proximal is None else proximal
-        lengths = torch.tensor([len(each.trained) for each in packed.sequences])
+        lengths = [len(each.trained) for each in packed.sequences]
         place = self.version, self._team.rank, int(self._sums.micro_batches)
-        rng = torch.Generator().manual_seed(derive_seed(self._plan.recipe.run.seed, "loss", *place))
+        rng = np.random.default_rng(derive_seed(self._plan.recipe.run.seed, "loss", *place))
         return Tokens(
             logprobs=logprobs,
             sampled=sampled,
             proximal=proximal,
             old=sampled if self._algorithm.correction == "ratio" else proximal,
-            advantages=logprobs.new_tensor(packed.advantages),
+            advantages=to_device(packed.advantages, device),
             entropies=entropies.detach(),
-            sequence=torch.repeat_interleave(lengths).to(device),
-            noise=torch.rand(len(sampled), generator=rng).to(device),
+            sequence=to_device(np.repeat(np.arange(len(lengths)), lengths), device),
+            noise=to_device(rng.random(len(sampled), np.float32), device),
         )
 
     def _rate(self) -> float:

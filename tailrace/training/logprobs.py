@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tailrace.models.decoder import Decoder
+from tailrace.models.devices import to_device
 from tailrace.training.packing import Pack
 
 
@@ -39,16 +40,16 @@ def pack_logprobs(
     # The short chunk comes first, since all but the last are computed twice.
     starts = [0, *range(len(sources) % chunk_tokens or chunk_tokens, len(sources), chunk_tokens)]
     sizes = np.diff([*starts, len(sources)]).tolist()
-    chunks = hidden[torch.tensor(sources, device=device)].split(sizes)
+    chunks = hidden[to_device(sources, device)].split(sizes)
     results = []
     for start, chunk in zip(starts, chunks, strict=True):
         inside = (start <= rows) & (rows < start + len(chunk))
         picks = np.stack([rows[inside] - start, pack.targets[order][inside]])
-        arguments = chunk, torch.tensor(picks, device=device)
+        arguments = chunk, to_device(picks, device)
         if start == starts[-1]:
             # The backward pass starts with the last chunk, so that one's logits can stay.
             results.append(score(*arguments))
         else:
             results.append(checkpoint(score, *arguments, use_reentrant=False))
-    both = torch.cat(results, dim=1)[:, torch.tensor(np.argsort(order), device=device)]
+    both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
     return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.

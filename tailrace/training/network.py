@@ -13,6 +13,7 @@ from tailrace.core.plan import Plan
 from tailrace.core.records import Probe
 from tailrace.models.decoder import Decoder
 from tailrace.models.description import layers_of
+from tailrace.models.devices import to_device
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import TreeAttention
 from tailrace.training.flex import FlexTreeAttention
@@ -123,7 +124,7 @@ class Network:
 
     def _hidden(self, packed: Pack) -> Tensor:
         device = self._team.device
-        tokens, positions = torch.tensor(np.stack([packed.tokens, packed.positions]), device=device)
+        tokens, positions = to_device(np.stack([packed.tokens, packed.positions]), device)
         return self.decoder.hidden(tokens, positions, self._attention(packed, device))
 
     def _last_logits(self, prompts: list[list[int]]) -> Tensor:

@@ -18,10 +18,10 @@ from tailrace.training.tokens import Tokens
 class Terms(NamedTuple):
     losses: Tensor
     """`[tokens]`."""
-    clipped: int
-    """The tokens whose gradient the loss took away."""
-    masked: int
-    """Those that a correction or a mask left out."""
+    clipped: Tensor
+    """The number of tokens whose gradient the loss took away."""
+    masked: Tensor
+    """The number that a correction or a mask left out."""
 
 
 class Objective:
@@ -53,12 +53,12 @@ class Objective:
             factor = torch.stack(factors).prod(0)
         (slopes,) = torch.autograd.grad(losses.sum(), tokens.logprobs, retain_graph=True)
         clipped = (slopes == 0) & (tokens.advantages != 0)
-        return Terms(losses * factor, int(clipped.sum()), int((factor == 0).sum()))
+        return Terms(losses * factor, clipped.sum(), (factor == 0).sum())
 
     def shares(self, tokens: Tokens) -> Tensor | float:
         """What each token counts for in the sum over an update."""
         if self._config.aggregate == "sequence_mean":
-            return 1 / tokens.sequence.bincount()[tokens.sequence].to(tokens.sampled.dtype)
+            return 1 / tokens.sequence_sum(torch.ones_like(tokens.sampled))
         return 1.0
 
     def divisor(self, lengths: list[int], limit: int) -> int:

@@ -89,29 +89,51 @@ def share_out(
 
     Ranks wait for each other after each, so the largest is made as small as it can be.
     """
-    # Big-endian bytes sort as the ids do.
-    ordered = sorted(
-        (each for each in sequences if len(each.trained)),
-        key=lambda each: each.inputs.astype(">u4").tobytes(),
-    )
-    lengths = [len(each.inputs) for each in ordered]
-    shared = [0, *(_common_prefix(a.inputs, b.inputs) for a, b in pairwise(ordered))]
+    tree = _Sorted(sequences)
+    count = math.ceil(len(tree.cut(max_tokens)) / ranks) * ranks
+    limit = bisect_left(range(max_tokens), True, key=lambda limit: len(tree.cut(limit)) <= count)
+    runs = tree.cut(limit)
+    for number in range(rank, count, ranks):
+        yield tree.pack(runs[number]) if number < len(runs) else None
 
-    def cut(limit: int) -> list[range]:
+
+def split_off_full(
+    sequences: Iterable[Sequence], max_tokens: int, ranks: int
+) -> tuple[list[Sequence], list[Sequence]]:
+    """The sequences that fill whole rounds of micro-batches on all ranks, and those left over."""
+    tree = _Sorted(sequences)
+    runs = tree.cut(max_tokens)
+    # The last micro-batch is the only one that may have room for more.
+    end = runs[(len(runs) - 1) // ranks * ranks].start if runs else 0
+    return tree.sequences[:end], tree.sequences[end:]
+
+
+class _Sorted:
+    """The sequences with trained tokens, in the order that puts common prefixes side by side."""
+
+    def __init__(self, sequences: Iterable[Sequence]) -> None:
+        # Big-endian bytes sort as the ids do.
+        self.sequences = sorted(
+            (each for each in sequences if len(each.trained)),
+            key=lambda each: each.inputs.astype(">u4").tobytes(),
+        )
+        inputs = [each.inputs for each in self.sequences]
+        self._lengths = list(map(len, inputs))
+        self._shared = [0, *(_common_prefix(*each) for each in pairwise(inputs))]
+
+    def cut(self, limit: int) -> list[range]:
+        """Runs of sequences, each as long as fits in `limit` packed tokens."""
         starts: list[int] = []
         size = 0
-        for index, length in enumerate(lengths):
-            size += length - shared[index]
+        for index, length in enumerate(self._lengths):
+            size += length - self._shared[index]
             if not starts or size > limit:
                 starts.append(index)
                 size = length
-        return [range(*each) for each in pairwise([*starts, len(lengths)])]
+        return [range(*each) for each in pairwise([*starts, len(self._lengths)])]
 
-    count = math.ceil(len(cut(max_tokens)) / ranks) * ranks
-    runs = cut(bisect_left(range(max_tokens), True, key=lambda limit: len(cut(limit)) <= count))
-    for number in range(rank, count, ranks):
-        run = runs[number] if number < len(runs) else None
-        yield _build([(ordered[n], shared[n] * (n > run[0])) for n in run]) if run else None
+    def pack(self, run: range) -> Pack:
+        return _build([(self.sequences[n], self._shared[n] * (n > run[0])) for n in run])
 
 
 def _common_prefix(first: Ints, second: Ints) -> int:

@@ -38,9 +38,12 @@ class Tokens:
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean over its sequence."""
-        lengths = self.sequence.bincount()
-        sums = torch.zeros_like(lengths, dtype=values.dtype).index_add(0, self.sequence, values)
-        return (sums / lengths)[self.sequence]
+        return self.sequence_sum(values) / self.sequence_sum(torch.ones_like(values))
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its sequence."""
+        # A place for each token is more than enough, and counting the sequences would stall a GPU.
+        return torch.zeros_like(values).index_add(0, self.sequence, values)[self.sequence]
 
 
 def bounded_exp(values: Tensor) -> Tensor:

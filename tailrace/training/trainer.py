@@ -16,6 +16,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
 from tailrace.dataflow.weights.flat import layout_of
 from tailrace.dataflow.weights.staging import create_staging
+from tailrace.models.devices import limit_memory
 from tailrace.models.threads import Threads
 from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
@@ -26,6 +27,7 @@ from tailrace.training.team import Team
 def run_trainer(launch: Launch, index: int) -> None:
     placement, train = launch.plan.placement, launch.plan.recipe.train
     team = Team(torch.device(placement.trainers[index]), index, train.ranks)
+    limit_memory(team.device, launch.plan.memory.others_beside("trainer"))
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
         team.meet(store, train.shard_size or train.ranks, train.timeout_s)

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 import tailrace
 from tailrace.engines.conformance.models import END
+from tests.support.gpu import KIND
 from tests.support.models import cached_plain, make_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved, slow
 
@@ -202,7 +203,7 @@ def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance, transpor
     job.run(
         f"weights.transport={transport}",
         f"engine.cuda_graphs={graphs}",
-        "model.device=cuda",
+        f"model.device={KIND}",
         f"model.dtype={dtype}",
         "reward.fn=reward.py:early_letters",
         "engine.on_update=recompute",

@@ -16,6 +16,7 @@ from tailrace.dataflow.weights.shared import Lender
 from tailrace.dataflow.weights.staging import create_staging
 from tailrace.engines.conformance.bench import file_update
 from tailrace.engines.conformance.models import load_plain
+from tests.support.gpu import DEVICE
 
 CPU = torch.device("cpu")
 
@@ -118,8 +119,8 @@ def test_fused_experts_are_written_as_transformers_saves_them(tiny, tmp_path):
 @pytest.mark.parametrize("wire", ["flat", "sglang", "vllm"])
 def test_each_wire_sets_up_nccl_and_sends(wire):
     # NCCL takes one rank a GPU, so the sender is alone.
-    sender, sent = Broadcaster(wire, {}, torch.device("cuda:0"), timeout_s=60), weights("bfloat16")
+    sender, sent = Broadcaster(wire, {}, torch.device(DEVICE), timeout_s=60), weights("bfloat16")
     sender.send(sent)
-    tensor = torch.arange(4.0, device="cuda")
+    tensor = torch.arange(4.0, device=DEVICE)
     sender._group.broadcast(tensor)
     assert tensor.tolist() == [0, 1, 2, 3]

@@ -3,6 +3,7 @@ from typing import ClassVar
 import pytest
 
 from tailrace.engines.conformance.suite import Conformance
+from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.servers import PYTHONS
 
 
@@ -12,7 +13,8 @@ class TestBuiltin(Conformance):
 
 @pytest.mark.gpu
 class TestBuiltinOnCuda(Conformance):
-    kind, device = "builtin", "cuda:0"
+    kind, device = "builtin", DEVICE
+    updates = 200 if ON_GPU else 20
 
 
 class TestBuiltinUnderGraphs(TestBuiltinOnCuda):

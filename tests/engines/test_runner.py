@@ -1,7 +1,9 @@
 """The built-in engine's scheduler and tensors, in this process."""
 
+import contextlib
 import random
 from collections import Counter, defaultdict
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -10,25 +12,35 @@ from transformers import DynamicCache
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.cache import KVCache
-from tailrace.engines.builtin.graphs import donors_are_ready
+from tailrace.engines.builtin import graphs, runner
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
-from tailrace.engines.builtin.scheduler import Scheduler
 from tailrace.engines.conformance.bench import file_update
 from tailrace.engines.conformance.models import END, load_plain, perturbed, plain_logprobs
 from tailrace.engines.protocol import Request
+from tests.support.gpu import KIND, ON_GPU, RecordedGraph, graph_calls
 from tests.support.plans import plan_for, spec_for
 
 DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda", "graphs"))]
 
 
 class Loop:
-    def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu"):
-        model = {"model__device": "cpu" if device == "cpu" else "cuda", "model__dtype": "float32"}
-        plan = plan_for(folder, **model, engine__cuda_graphs=device == "graphs")
-        self.runner = Runner(spec_for(plan))
-        self.scheduler = Scheduler(slots, prefill, stop_ids)
+    def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu", cache=None):
+        model = {"device": "cpu" if device == "cpu" else KIND, "dtype": "float32"}
+        engine = {"max_sequences": slots, "prefill_tokens": prefill, "cache_tokens": cache}
+        plan = plan_for(
+            folder, model=model, engine=engine, engine__cuda_graphs=device in ("graphs", "kernels")
+        )
+        spec = spec_for(replace(plan, model=replace(plan.model, stop_ids=stop_ids)))
+        with contextlib.ExitStack() as stack:
+            if device == "graphs" and not ON_GPU:
+                stack.enter_context(
+                    patch.object(
+                        graphs, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
+                    )
+                )
+            self.runner = Runner(spec)
+        self.scheduler = self.runner.scheduler()
         self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
         self.computed = 0
 
@@ -62,7 +74,9 @@ def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, 
             requests.append(Request(ids, rng.randint(1, 20), sampling, seed=len(requests)))
             loop.scheduler.submit(len(requests) - 1, requests[-1])
         loop.run(rng.randint(0, 5))
+    replays = RecordedGraph.replays
     loop.run()
+    assert (RecordedGraph.replays > replays) == (device == "graphs" and not ON_GPU)
     plain = load_plain(tiny(name))
     for number, request in enumerate(requests):
         tokens = loop.tokens[number]
@@ -108,9 +122,10 @@ def test_after_a_switch_only_running_requests_may_use_old_keys(tiny, tmp_path, r
     assert loop.logprobs[1] == pytest.approx(plain_logprobs(new, prompt, loop.tokens[1]), abs=1e-4)
 
     tokens, cache = loop.tokens[0], DynamicCache()
+    # By position, since the versions of transformers give the cache different names.
     with torch.no_grad():
-        (new if recompute else old)(torch.tensor([prompt + tokens[:2]]), cache=cache)
-        logits = new(torch.tensor([tokens[2:-1]]), cache=cache).logits[0]
+        (new if recompute else old)(torch.tensor([prompt + tokens[:2]]), None, None, cache)
+        logits = new(torch.tensor([tokens[2:-1]]), None, None, cache).logits[0]
     expected = plain_logprobs(old, prompt, tokens[:3])
     expected += logits.log_softmax(-1)[range(5), tokens[3:]].tolist()
     assert loop.logprobs[0] == pytest.approx(expected, abs=1e-4)
@@ -129,40 +144,60 @@ def test_weights_that_arrived_damaged_are_never_served(tiny, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("ids", "ready"), [([1, 2, 3, 8, 9], True), ([1, 2, 3, 7, 9], False)])
-def test_a_graph_never_copies_what_a_donor_computes_in_the_same_step(ids, ready):
-    alone, together = (Scheduler(4, 64, ()) for _ in range(2))
-    for scheduler in (alone, together):
-        scheduler.submit(0, Request([1, 2, 3], 9, Sampling(), 0))
-    alone.advance(alone.schedule(), [(7, 0.0)])
-    for scheduler in (alone, together):
-        scheduler.submit(1, Request(ids, 9, Sampling(), 0))
-    assert donors_are_ready(alone.schedule()) == ready
-    assert not donors_are_ready(together.schedule())
+@pytest.mark.parametrize("device", DEVICES)
+def test_sequences_that_outgrow_the_cache_wait_and_go_on_as_if_they_had_not(tiny, device):
+    requests = [Request([1, 4 + n // 4] * 9, 60, Sampling(), seed=n) for n in range(8)]
+    tight, roomy = (Loop(tiny(), stop_ids=(), device=device, cache=n) for n in (280, None))
+    for loop in (tight, roomy):
+        for number, request in enumerate(requests):
+            loop.scheduler.submit(number, request)
+    # Three of full length would fill it.
+    assert tight.scheduler.slots(78) < 4
+    tight.run(2)
+    assert tight.scheduler.running == tight.scheduler.slots(78) == 8
+    tight.run(55)
+    assert tight.scheduler.running == tight.scheduler.slots(78) == 3
+    for loop in (tight, roomy):
+        loop.run()
+    assert tight.tokens == roomy.tokens
+    for number in range(8):
+        assert tight.logprobs[number] == pytest.approx(roomy.logprobs[number], abs=2e-4)
+
+
+def test_a_cpus_cache_gives_back_what_ended_sequences_have_written(tiny):
+    loop, written = Loop(tiny(), stop_ids=(), cache=150), []
+    # Each long prompt comes into another slot, behind one more short sequence.
+    for number in range(4):
+        loop.scheduler.submit(2 * number, Request([4 + number], 14, Sampling(), 0))
+        loop.scheduler.submit(2 * number + 1, Request([10 + number] * 60, 2, Sampling(), 0))
+        loop.run(3)
+        written.append(sum(loop.runner.cache.written))
+    loop.run()
+    assert max(written) < 1.25 * 150 + 62 < 4 * 62 + 4
+    assert written != sorted(written)
+    expected = plain_logprobs(load_plain(tiny()), [4], loop.tokens[0])
+    assert loop.logprobs[0] == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [0, 100])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
-def test_the_kernels_attend_to_each_tokens_own_history(window, dtype, tolerance):
-    from tailrace.engines.builtin.kernels import KernelAttention
+def test_the_engine_on_its_kernels_has_the_logprobs_of_plain_transformers(tiny, monkeypatch):
+    kernels = pytest.importorskip("tailrace.engines.builtin.kernels")
+    monkeypatch.setattr(runner, "token_attention", lambda *_: kernels.KernelAttention)
+    monkeypatch.setattr(kernels, "PROGRAMS", 1)  # The interpreter takes its time for each.
+    loop, prompt = Loop(tiny("mistral"), stop_ids=(), device="kernels"), list(range(4, 19))
+    for number in range(2):
+        loop.scheduler.submit(number, Request(prompt, 4, Sampling(), number))
+    loop.run()
+    for number in range(2):
+        expected = plain_logprobs(load_plain(tiny("mistral")), prompt, loop.tokens[number])
+        assert loop.logprobs[number] == pytest.approx(expected, abs=2e-4)
 
-    torch.manual_seed(0)
-    places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
-    shapes = (6, 24), (2, 24), (2, 40)
-    query, key, value = (torch.randn(1, h, 5, size, dtype=dtype).cuda() for h, size in shapes)
-    cache = KVCache({0: (key[0, :, 0], value[0, :, 0])}, slots=3, length=2000)
-    keys, values = (each.normal_().clone() for each in cache.layers[0])
-    attention = KernelAttention(cache, *torch.tensor(places).T.contiguous().cuda())
-    output = attention(0, query, key, value, 0.3, window)[0]
-    for n, (slot, position) in enumerate(places[:-1]):
-        keys[slot, :, position], values[slot, :, position] = key[0, :, n], value[0, :, n]
-        seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
-        k, v = (each[slot, :, seen].float().repeat_interleave(3, 0) for each in (keys, values))
-        odds = (0.3 * (k * query[0, :, n, None]).sum(-1, keepdim=True)).softmax(1)
-        torch.testing.assert_close(output[n].float(), (odds * v).sum(1), atol=tolerance, rtol=0)
-    assert not output[-1].any()
-    assert all(map(torch.equal, (keys, values), cache.layers[0]))
+
+def test_a_token_without_probability_is_not_drawn_when_the_sums_are_rounded(monkeypatch):
+    rounded = torch.tensor([[0.25, 0.2500001, 1.0]])
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda *_: rounded)
+    draws = draw(torch.tensor([[0.25, 0, 0.75]]).log(), [Sampling()], [[0.7499999, 0.9]])
+    assert [token for token, _ in draws] == [2, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 """Flex attention's mask. Its kernel needs a GPU, but which blocks it visits does not."""
 
+import contextlib
 import random
 
 import pytest
 import torch
+from torch.distributed._tools.mem_tracker import MemTracker
 
+from benchmarks.memory.trace import faking
 from tailrace.training.attention import TreeAttention
 from tailrace.training.flex import BLOCK, FlexTreeAttention
 from tailrace.training.packing import Sequence, pack
+from tests.support.gpu import DEVICE, ON_GPU
 
 CPU = torch.device("cpu")
 
@@ -45,11 +49,24 @@ def test_flex_attention_equals_the_blocked_one_and_skips_no_visible_block(window
 @pytest.mark.gpu
 def test_a_long_pack_takes_far_less_memory_than_its_square():
     (packed,) = pack([Sequence.ending_in([1] * 32_769)], 10**9)
-    inputs = [
-        torch.randn(1, 2, 32_768, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        for _ in range(3)
-    ]
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    FlexTreeAttention(packed, torch.device("cuda"))(0, *inputs, 0.125, 0).sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 32_768**2 / 2
+    # Without a GPU the kernel is a stand-in, which leaves the mask and the padding to be measured.
+    with contextlib.nullcontext() if ON_GPU else faking(None, 1):
+        inputs = [
+            torch.randn(1, 2, 32_768, 64, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+            for _ in range(3)
+        ]
+        with peak_memory() as peak:
+            attention = FlexTreeAttention(packed, torch.device(DEVICE))
+            attention(0, *inputs, 0.125, 0).sum().backward()
+    assert 0 < peak() < 32_768**2 / 2
+
+
+@contextlib.contextmanager
+def peak_memory():
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield lambda: torch.cuda.max_memory_allocated() - before
+    else:
+        with MemTracker() as tracker:
+            yield lambda: tracker.get_tracker_snapshot("peak")[CPU]["Total"]

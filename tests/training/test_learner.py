@@ -3,6 +3,7 @@ import math
 import peft
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tailrace.core.errors import RunError
@@ -14,6 +15,7 @@ from tailrace.training.learner import Learner
 from tailrace.training.network import Network
 from tailrace.training.reference import refer
 from tailrace.training.team import Team
+from tests.support.gpu import KIND, ON_GPU, dense_flex
 from tests.support.learning import accumulate, awkward_groups, episode, naive_loss
 from tests.support.models import make_model
 from tests.support.plans import plan_for
@@ -201,12 +203,16 @@ def test_an_adapter_learns_and_merges_as_under_plain_peft(tiny, tmp_path, name):
 @pytest.mark.parametrize("name", ["qwen3", "mistral"])
 @pytest.mark.parametrize("kernel", ["flex", "blocks"])
 @pytest.mark.parametrize(("dtype", "similarity"), [("float32", 0.9999), ("bfloat16", 0.97)])
-def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(tmp_path, name, kernel, dtype, similarity):
+def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(
+    tmp_path, monkeypatch, name, kernel, dtype, similarity
+):
+    if not ON_GPU:
+        monkeypatch.setattr("tailrace.training.flex._kernel", lambda _: dense_flex)
     plain = load_plain(make_model(tmp_path, name, head_dim=64))
     groups = awkward_groups(plain, noise=0)
     naive_loss(plain, groups)[0].backward()
-    model = {"device": "cuda", "dtype": dtype}
-    learner = Learner(plan_for(tmp_path, model=model, train__attention=kernel))
+    plan = plan_for(tmp_path, model={"device": KIND, "dtype": dtype})
+    learner = Learner(replace(plan, attention=kernel))
     accumulate(learner, groups)
     got, expected = (
         torch.cat([each.grad.flatten().cpu() for each in parameters])

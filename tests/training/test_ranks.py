@@ -15,6 +15,7 @@ from tailrace.training.learner import Learner
 from tailrace.training.packing import Sequence, share_out
 from tailrace.training.sharding import gather, local
 from tailrace.training.team import Team
+from tests.support.gpu import KIND
 from tests.support.learning import accumulate, awkward_groups, naive_loss
 from tests.support.plans import plan_for
 
@@ -89,7 +90,7 @@ def test_ranks_give_the_gradient_and_the_steps_of_one(tiny, tmp_path, name, trai
         "micro_batch_tokens": 32,
         "logit_chunk_tokens": 7,
     }
-    model = {"device": "cuda" if train["ranks"] == 1 else "cpu", "dtype": "float32"}
+    model = {"device": KIND if train["ranks"] == 1 else "cpu", "dtype": "float32"}
     plan = plan_for(tiny(name), train=train | settings, model=model)
     gradients, steps, weights, idle, held = on_ranks(learn, plan, tmp_path, groups)
 

@@ -33,7 +33,7 @@ def admit(submission: Submission, folder: JobFolder, machine: Machine) -> tuple[
     order = replace(order, overrides={"run.env": names, **share})
     store_variables(folder, submission.env)
     write_json(folder.order, order)
-    runners.check(folder)
+    runners.check(folder, machine.gpus[:gpus])
     job = Job(
         id=0,
         name=order.name,

@@ -1,4 +1,7 @@
-"""A job's process: it checks the job or trains it, and writes down how that ended."""
+"""A job's process, which writes down how it ended.
+
+Its action is to `train` the job, to `check` it, or to check it and also `fit` it to its GPUs.
+"""
 
 import os
 import re
@@ -19,8 +22,12 @@ def _run(action: str, folder: JobFolder) -> Exit:
     try:
         order = msgspec.json.decode(folder.order.read_bytes(), type=Order)
         os.chdir(folder.files / order.cwd)
-        if action == "check":
-            check_before_queueing(folder.recipe(order))
+        if action != "train":
+            model = check_before_queueing(recipe := folder.recipe(order))
+            if action == "fit":
+                from tailrace.cluster.api import check_fit
+
+                check_fit(recipe, model)
         else:
             from tailrace.cluster.api import run
 
@@ -42,7 +49,7 @@ def _run(action: str, folder: JobFolder) -> Exit:
 
 def main() -> None:
     action, folder, number = sys.argv[1], JobFolder(Path(sys.argv[2])), int(sys.argv[3])
-    if action == "check":
+    if action != "train":
         die_with_parent(number)
     else:
         os.set_inheritable(number, False)

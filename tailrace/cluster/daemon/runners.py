@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -39,9 +40,13 @@ class Runners:
         self._children = [each for each in self._children if each.poll() is None]
 
 
-def check(folder: JobFolder) -> None:
-    """Raises InputError for a job that cannot run. Its code is imported, so never in the daemon."""
-    child = _spawn("check", folder, os.getpid(), {})
+def check(folder: JobFolder, gpus: Sequence[str]) -> None:
+    """Raises InputError for a job that cannot run, or would not fit GPUs such as these.
+
+    Its code is imported, so never in the daemon.
+    """
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+    child = _spawn("fit" if gpus else "check", folder, os.getpid(), visible)
     try:
         status = child.wait(CHECK_TIMEOUT_S)
     except subprocess.TimeoutExpired:

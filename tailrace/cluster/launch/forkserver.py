@@ -20,6 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.core.errors import Failure
+from tailrace.core.oom import explained
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import (
     adopt_orphans,
@@ -86,7 +87,7 @@ class _Server:
             os._exit(status)
 
     def _run(self, start: Start) -> int:
-        output, status = None, 0
+        role, output, status = split_role(start.role)[0], None, 0
         try:
             log = os.open(start.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             os.dup2(log, 1)
@@ -94,12 +95,12 @@ class _Server:
             os.close(log)
             name_process(start.role)
             allow_fork()
-            kind, function = self._roles[split_role(start.role)[0]]
+            kind, function = self._roles[role]
             output = function(msgspec.json.decode(start.argument, type=kind), start.index)
         except Exception as error:  # The command reports it in one line; the log has the rest.
             with contextlib.suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
-            output, status = Failure.of(error), 1
+            output, status = Failure.of(explained(error, role)), 1
         self._output(os.getpid()).write_bytes(msgspec.json.encode(output))
         return status
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -22,7 +23,9 @@ from typing import Any
 import ray
 import zmq
 from msgspec.structs import replace
+from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tailrace.cluster.launch.bundles import Bundle
 from tailrace.cluster.launch.crew import Crew, Fault, Place
@@ -64,6 +67,28 @@ def attached(address: str | None) -> Iterator[int]:
     finally:
         if own:
             ray.shutdown()
+
+
+def smallest_gpu() -> int | None:
+    """The bytes of the attached cluster's smallest GPU; None if no node tells in time."""
+
+    def ask() -> list[int]:
+        # Ray knows only a GPU's model, some of which come in two sizes.
+        query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        try:
+            return [int(mib) << 20 for mib in subprocess.check_output(query, timeout=20).split()]
+        except (OSError, ValueError, subprocess.SubprocessError):
+            return []
+
+    task: Any = ray.remote(num_cpus=0, max_retries=0)(ask)
+    nodes = (e["NodeID"] for e in ray.nodes() if e["Alive"] and e["Resources"].get("GPU"))
+    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+    calls = [task.options(scheduling_strategy=each).remote() for each in places]
+    sizes: list[int] = []
+    for call in ray.wait(calls, num_returns=len(calls), timeout=30)[0] if calls else ():
+        with contextlib.suppress(RayError):
+            sizes += ray.get(call)
+    return min(sizes, default=None)
 
 
 def _attach(address: str) -> None:

@@ -78,6 +78,8 @@ def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck
         return Bottleneck(stage, f"Stalled for {status.quiet_s:.0f} s in {doing}; {remedy}.")
     if status.all_trained:
         return Bottleneck("", _what_is_left(status))
+    if status.first_evaluation:
+        return Bottleneck("", f"Evaluating the starting model; trainer {status.stages['trainer']}.")
     if not shares.by_role.get("trainer"):
         return Bottleneck("", f"Too early for a verdict; trainer {status.stages['trainer']}.")
     return limit_of(shares)

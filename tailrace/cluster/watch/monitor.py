@@ -43,7 +43,7 @@ class Monitor:
         self._view = View(launch, self.progress) if live else None
         self._trace = Trace(self._run_dir.trace)
         self._spans: list[Span] = []
-        self._written_at = 0.0
+        self._written_at, self._told_of_crowding = 0.0, False
         self._others = {
             each.policy: Monitor(launch.of(each.policy), tell, live=False)
             for each in launch.plan.trained[1:]
@@ -90,6 +90,9 @@ class Monitor:
     def update(self, status: Status, stopping: bool) -> None:
         self.progress.update(status, stopping)
         self.overview = self.progress.overview(self._launch)
+        if status.crowding and not self._told_of_crowding:
+            self._told_of_crowding = True
+            self.warn(status.crowding)
         self._spans += [since_1970(each, self._launch) for each in status.new_spans]
         for point in [*map(step_point, status.new_steps), *map(eval_point, status.new_evals)]:
             self._loggers.write(point)

@@ -65,7 +65,7 @@ class Progress:
             self._training = advanced(self._training, self.counters.seconds, spent)
             self._training_steps += len(status.new_steps)
         now, window = time.monotonic(), self._window
-        if is_loading(status):
+        if is_loading(status) or status.first_evaluation:
             window.clear()
         elif not window or now - window[-1][0] >= 1:
             window.append((now, self.counters))
@@ -73,7 +73,7 @@ class Progress:
                 window.popleft()
 
     def shares_of_training(self) -> Shares:
-        """Without loading and the end, which no remedy shortens. Empty after too few steps."""
+        """Without what happens once: loading, the first evaluation, the end. Empty if too short."""
         return Shares(self._training if self._training_steps >= WINDOW_STEPS else {}, {})
 
     @property
@@ -115,7 +115,7 @@ class Progress:
 
 
 def _is_training(status: Status) -> bool:
-    return not (is_loading(status) or status.all_trained)
+    return not (is_loading(status) or status.first_evaluation or status.all_trained)
 
 
 def since_1970(span: Span, launch: Launch) -> Span:

@@ -1,15 +1,16 @@
 """A plan, a step and a finished run as plain lines of text."""
 
+import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tailrace.cluster.watch.overview import Overview
 from tailrace.cluster.watch.progress import Progress
 from tailrace.core.config import Recipe
 from tailrace.core.errors import counted, shorten
 from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
-from tailrace.core.plan import Plan
+from tailrace.core.plan import GPU_MARGIN, Plan
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir
 
@@ -92,10 +93,7 @@ def _listed(places: Iterable[str]) -> str:
 
 
 def memory_lines(plan: Plan) -> list[str]:
-    def size(count: float) -> str:
-        return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
-
-    memory = plan.memory
+    memory, size = plan.memory, _size
     parts = [f"each trainer rank {size(memory.trainer)}"]
     if plan.recipe.algorithm.kl_coef:
         parts.append(f"the reference {size(memory.reference)}")
@@ -107,7 +105,44 @@ def memory_lines(plan: Plan) -> list[str]:
             f"and {size(sequence / engine.tensor_parallel)} a sequence"
         )
     unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
-    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *unasked]
+    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *fit_lines(plan), *unasked]
+
+
+def fit_lines(plan: Plan) -> list[str]:
+    """How the job was fitted to its GPUs. On a CPU there is nothing to say."""
+    memory, lines = plan.memory, []
+    if gpu := memory.gpu:
+        free = f"{GPU_MARGIN:.0%} is kept free"
+        lines.append(f"gpus     {gpu.bytes / 2**30:.4g} GiB each ({gpu.source}), of which {free}")
+        lines += [f"         {name} holds {load_text(load)}" for name, load in memory.loads.items()]
+    if memory.chosen:
+        lines.append(f"chosen   {settings_text(memory.chosen)}")
+    for engine in dict.fromkeys(plan.engines):
+        longest = plan.model.longest
+        if engine.cache_tokens and (count := engine.cache_tokens // longest) < engine.max_sequences:
+            lines.append(
+                f"cache    a {engine.kind} engine has room for {counted(count, 'sequence')} of "
+                f"{longest:,} tokens, the longest, or up to {engine.max_sequences} shorter ones"
+            )
+    for each in plan.others:
+        if own := fit_lines(each):
+            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in own)]
+    return lines
+
+
+def load_text(load: Mapping[str, int]) -> str:
+    parts = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in load.items())
+    return f"{sum(load.values()) / 2**30:,.1f} GiB ({parts})"
+
+
+def settings_text(settings: Mapping[str, object]) -> str:
+    """As overrides on the command line."""
+    values = (v if isinstance(v, str) else json.dumps(v) for v in settings.values())
+    return " ".join(f"{key}={value}" for key, value in zip(settings, values, strict=True))
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
 
 
 def step_line(step: StepMetrics, steps: int) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import TensorInfo, WeightLayout
+from tailrace.models.devices import wait_for
 
 BUCKET_BYTES = 256 << 20
 _ALIGN_ELEMENTS = 64
@@ -79,8 +80,7 @@ class FlatWeights:
 
     def wait(self) -> None:
         """Until this thread's copies on the device are done, which other processes cannot tell."""
-        if self.data.is_cuda:
-            torch.cuda.current_stream(self.data.device).synchronize()
+        wait_for(self.data.device)
 
     def buckets(self) -> tuple[torch.Tensor, ...]:
         return torch.split(self.data, BUCKET_BYTES)

@@ -70,6 +70,6 @@ def _driver(device: torch.device, name: str, *arguments: object) -> None:
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, ctypes.byref(text))
         raise RunError(
-            f"cannot share weights on {device}: {(text.value or b'').decode()} ({name}); "
+            f"cannot share the weights on {device}: {(text.value or b'').decode()} ({name}); "
             'set weights.transport="file"'
         )

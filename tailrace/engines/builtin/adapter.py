@@ -13,7 +13,7 @@ from tailrace.core.processes import child_context, describe_exit, ended
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.process import run_engine
-from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request
+from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
 
 
 class _Stream:
@@ -36,7 +36,10 @@ class _Stream:
 
 class BuiltinEngine(Engine):
     abilities = Abilities(
-        on_update=("keep", "recompute"), broadcast="flat", adapters=("collective", "shared", "file")
+        on_update=("keep", "recompute"),
+        broadcast="flat",
+        adapters=("collective", "shared", "file"),
+        settings=("cache_tokens",),
     )
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -52,7 +55,7 @@ class BuiltinEngine(Engine):
         self._unsent: dict[int, Request] = {}
         self._streams: dict[int, _Stream] = {}
         self._answers: dict[str, asyncio.Future[TailraceError | None]] = {}
-        self._health = Health()
+        self._health, self._cache_tokens = Health(), 0
         self._failure: TailraceError | None = None
 
     async def start(self) -> None:
@@ -64,6 +67,11 @@ class BuiltinEngine(Engine):
         if self._failure:
             raise self._failure
         request.check(self._spec.model.context)
+        if (tokens := len(request.ids) + request.max_new_tokens) > self._cache_tokens:
+            raise RequestError(
+                f"a sequence of up to {tokens:,} tokens does not fit the KV cache of "
+                f"{self._cache_tokens:,}; raise engine.cache_tokens, or set data.max_prompt_tokens"
+            )
         number = next(self._numbers)
         stream = self._streams[number] = _Stream()
         if not self._unsent:
@@ -139,7 +147,10 @@ class BuiltinEngine(Engine):
             answer.set_result(failure)
         return failure
 
-    def _deliver(self, reply: m.Progress | m.Done) -> None:
+    def _deliver(self, reply: m.Started | m.Progress | m.Done) -> None:
+        if isinstance(reply, m.Started):
+            self._cache_tokens = reply.cache_tokens
+            return
         if isinstance(reply, m.Done):
             error = reply.failure.error() if reply.failure else None
             self._answers.pop(reply.action).set_result(error)

@@ -1,4 +1,4 @@
-"""Attention over the KV cache in plain torch, for any device and any step."""
+"""Attention over the KV cache of a CPU, which it reads where it lies."""
 
 import math
 
@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tailrace.engines.builtin.cache import KVCache
+from tailrace.engines.builtin.cache import SlotCache
 from tailrace.engines.builtin.scheduler import Prefill, Step
 from tailrace.models.decoder import masked_attention
 
 
-class CachedAttention:
+class SlotAttention:
     """The attention of one step: it stores the new keys and values, and attends."""
 
-    def __init__(self, cache: KVCache, step: Step, device: torch.device) -> None:
-        self._cache, self._step, self._device = cache, step, device
-        self._slots = torch.arange(step.decoding, device=device)
-        self._positions = torch.tensor(step.positions, device=device)
+    def __init__(self, cache: SlotCache, step: Step, positions: Tensor) -> None:
+        self._cache, self._step, self._positions = cache, step, positions
+        self._slots = torch.arange(step.decoding)
         self._decode_positions = self._positions[: step.decoding]
         self._decode_length = max(step.positions[: step.decoding], default=0) + 1
         self._masks: dict[tuple[int, int], Tensor] = {}
@@ -74,10 +73,15 @@ class CachedAttention:
     def _mask(self, at: int, count: int, length: int, window: int, dtype: torch.dtype) -> Tensor:
         """`[count, length]`, to be added to the scores of the step's tokens from `at` on."""
         if (at, window) not in self._masks:
-            back = self._positions[at : at + count, None] - torch.arange(
-                length, device=self._device
-            )
-            hidden = (back < 0) | (back >= window) if window else back < 0
-            mask = torch.zeros(hidden.shape, dtype=dtype, device=self._device)
-            self._masks[at, window] = mask.masked_fill_(hidden, -math.inf)
+            positions = self._positions[at : at + count]
+            self._masks[at, window] = causal_mask(positions, length, window, dtype)
         return self._masks[at, window]
+
+
+def causal_mask(positions: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
+    """`[tokens, length]`, to be added to the scores of tokens that stand at these positions."""
+    keys = torch.arange(length, device=positions.device)
+    hidden = keys > positions[:, None]
+    if window:
+        hidden |= keys <= positions[:, None] - window
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)

@@ -1,4 +1,7 @@
-"""The KV cache."""
+"""The KV cache of a CPU: a row of full length for each slot, so attention copies nothing.
+
+Its memory is mapped, and so is taken only as it is written. `paged.py` has the cache of a GPU.
+"""
 
 import math
 import mmap
@@ -8,44 +11,63 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tailrace.engines.builtin.scheduler import Copy
+from tailrace.engines.builtin.scheduler import Copy, Step
 
 BLOCK_TENSORS = 16
-"""So many lie in one block: a row moves in few copies, and growing needs little spare memory."""
+"""So many lie in one block: a row moves in few copies, and rebuilding needs little spare memory."""
+SLACK = 1.25
+"""What ended sequences have written is given back when it makes the cache this much too large."""
+_MAP_NORESERVE = 0x4000
 
 Shapes = Mapping[int, tuple[Tensor, Tensor]]
 """For each layer, one token's key and value: `[heads, size]` each."""
 
 
-class KVCache:
+def alike(shapes: Shapes) -> dict[tuple[torch.Size, torch.dtype], list[tuple[int, int]]]:
+    """The keys and values that can lie in one tensor, each as its layer and 0 or 1."""
+    groups = defaultdict(list)
+    for layer, pair in shapes.items():
+        for side, like in enumerate(pair):
+            groups[like.shape, like.dtype].append((layer, side))
+    return groups
+
+
+class SlotCache:
     """`layers` has each layer's keys and values, as `[slots, heads, length, size]`."""
 
-    def __init__(self, shapes: Shapes, slots: int, length: int) -> None:
-        self.shapes, self.slots, self.length = shapes, slots, length
+    def __init__(self, shapes: Shapes, slots: int, length: int, tokens: int) -> None:
+        """It holds `tokens` in all, and grows for a sequence that is longer than `length`."""
+        self._shapes, self._length, self._tokens = shapes, length, tokens
+        self.written = [0] * slots
+        """For each slot, how many of its tokens have taken memory."""
         self.layers: dict[int, list[Tensor]] = {layer: list(pair) for layer, pair in shapes.items()}
-        alike = defaultdict(list)
-        for layer, pair in shapes.items():
-            for side, like in enumerate(pair):
-                alike[like.shape, like.dtype].append((layer, side))
         self._members = [
             places[start : start + BLOCK_TENSORS]
-            for places in alike.values()
+            for places in alike(shapes).values()
             for start in range(0, len(places), BLOCK_TENSORS)
         ]
         self._blocks = [self._allocate(members) for members in self._members]
 
-    def reserve(self, length: int) -> bool:
-        """Makes room for a sequence longer than any foreseen. Returns whether the tensors moved."""
-        if length <= self.length:
-            return False
-        held, self.length = self.length, length + length // 4
-        for number, members in enumerate(self._members):
-            block = self._allocate(members)
-            block[..., :held, :] = self._blocks[number]
-            self._blocks[number] = block
-        return True
+    def prepare(self, step: Step) -> None:
+        """Moves and branches the step's rows, and makes room for its tokens."""
+        self._copy(step.copies)
+        longest = max(step.positions) + 1
+        if longest > self._length or sum(self.written) > SLACK * self._tokens:
+            self._length = self._length if longest <= self._length else longest + longest // 4
+            self._rebuild(step.held)
+        for slot, length in enumerate(step.held):
+            self.written[slot] = max(self.written[slot], length)
 
-    def copy(self, copies: Sequence[Copy]) -> None:
+    def _rebuild(self, held: list[int]) -> None:
+        """Moves what is still needed to new memory."""
+        for number, members in enumerate(self._members):
+            old, new = self._blocks[number], self._allocate(members)
+            for slot, length in enumerate(held):
+                new[:, slot, :, :length] = old[:, slot, :, :length]
+            self._blocks[number] = new
+        self.written = [0] * len(self.written)
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
         """As if all sources were read before a target is written: rows may swap places."""
         targets = {each.target for each in copies}
         for block in self._blocks if copies else ():
@@ -56,15 +78,12 @@ class KVCache:
                 block[:, each.target, :, : each.length] = row
 
     def _allocate(self, members: list[tuple[int, int]]) -> Tensor:
-        like = self.shapes[members[0][0]][members[0][1]]
-        shape = (len(members), self.slots, like.shape[0], self.length, like.shape[1])
+        like = self._shapes[members[0][0]][members[0][1]]
+        shape = (len(members), len(self.written), like.shape[0], self._length, like.shape[1])
         # Zeros, because a masked NaN would still spoil a sum.
-        if like.device.type == "cpu":
-            # Mapped pages take memory only once they are written.
-            memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=mmap.MAP_PRIVATE)
-            block = torch.frombuffer(memory, dtype=like.dtype).view(shape)
-        else:
-            block = like.new_zeros(shape)
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=flags)
+        block = torch.frombuffer(memory, dtype=like.dtype).view(shape)
         for (layer, side), tensor in zip(members, block, strict=True):
             self.layers[layer][side] = tensor
         return block

@@ -1,8 +1,9 @@
 # mypy: disable-error-code="import-not-found, import-untyped, untyped-decorator"
-"""Attention over the KV cache on a GPU, as Triton kernels that a CUDA graph can hold.
+"""Attention over the paged KV cache, as Triton kernels that a CUDA graph can hold.
 
-Each token says where it stands: a slot and a position. Both are read on the device, so one launch
-serves any mix of sequences, and reads only what each has cached. Slot -1 is padding.
+Each token says where it stands: a slot and a position. Both are read on the device, as is the table
+of pages, so one launch serves any mix of sequences and reads only what each has cached. Slot -1 is
+padding.
 """
 
 import torch
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.engines.builtin.cache import KVCache
+from tailrace.engines.builtin.paged import PAGE, PagedCache
 
 PROGRAMS = 1024
 """With fewer tokens and heads than this, each history is split, so that the GPU is still full."""
@@ -18,28 +19,30 @@ MAX_SPLITS = 16
 
 
 class KernelAttention:
-    def __init__(self, cache: KVCache, slots: Tensor, positions: Tensor) -> None:
-        self._cache, self._places = cache, (slots, positions)
+    """Each token over its own slot's history. It needs no bound on the histories' lengths."""
+
+    def __init__(self, cache: PagedCache, slots: Tensor, positions: Tensor, *_: object) -> None:
+        self._cache, self._places = cache, (slots, positions, cache.table, cache.table.shape[1])
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     ) -> Tensor:
         keys, values = self._cache.layers[layer]
-        _, heads, length, key_size = keys.shape
+        heads, key_size = keys.shape[2:]
         _, query_heads, tokens, _ = query.shape
         size, group = values.shape[-1], query_heads // heads
         query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-        sizes = key_size, size, _width(key_size), _width(size)
-        _store[tokens, heads](key, value, keys, values, *self._places, length, *sizes)
+        sizes = PAGE, key_size, size, _width(key_size), _width(size)
+        _store[tokens, heads](key, value, keys, values, *self._places, *sizes)
 
         splits = max(1, min(MAX_SPLITS, PROGRAMS // (tokens * heads)))
         parts = query.new_empty((tokens, query_heads, splits, size), dtype=torch.float32)
         weights = parts.new_empty(parts.shape[:-1])
         block = max(16, min(64, (16 << 10) // (max(sizes) * keys.itemsize)))
-        inputs = query, keys, values, *self._places, length, window or length, scale
+        inputs = query, keys, values, *self._places, window or self._cache.length, scale
         _attend[tokens, heads, splits](*inputs, parts, weights, *sizes, group, _width(group), block)
         output = value.new_empty((1, tokens, query_heads, size))
-        _join[tokens * query_heads,](parts, weights, output, splits, size, sizes[3], MAX_SPLITS)
+        _join[tokens * query_heads,](parts, weights, output, splits, size, sizes[-1], MAX_SPLITS)
         return output
 
 
@@ -48,7 +51,7 @@ def _width(size: int) -> int:
     return max(16, 1 << (size - 1).bit_length())
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["table_width"])
 def _store(
     key: tl.tensor,
     value: tl.tensor,
@@ -56,34 +59,39 @@ def _store(
     values: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    length: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    page: tl.constexpr,
     key_size: tl.constexpr,
     size: tl.constexpr,
     key_width: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
     token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    slot = tl.load(slots + token)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+    own = tl.load(table + slot * table_width + position // page, slot >= 0, 0).to(tl.int64)
     source = token * heads + head
-    target = (slot * heads + head) * length + tl.load(positions + token)
+    target = (own * page + position % page) * heads + head
     k, v = tl.arange(0, key_width), tl.arange(0, width)
     in_key, in_value = (k < key_size) & (slot >= 0), (v < size) & (slot >= 0)
     tl.store(keys + target * key_size + k, tl.load(key + source * key_size + k, in_key), in_key)
     tl.store(values + target * size + v, tl.load(value + source * size + v, in_value), in_value)
 
 
-@triton.jit(do_not_specialize=["length", "window"])
+@triton.jit(do_not_specialize=["table_width", "window"])
 def _attend(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    length: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     parts: tl.tensor,
     weights: tl.tensor,
+    page: tl.constexpr,
     key_size: tl.constexpr,
     size: tl.constexpr,
     key_width: tl.constexpr,
@@ -108,16 +116,16 @@ def _attend(
     g, k, v = tl.arange(0, group_width), tl.arange(0, key_width)[None], tl.arange(0, width)[None]
     rows, real = (token * heads + head) * group + g, g < group
     asked = tl.load(query + rows[:, None] * key_size + k, real[:, None] & (k < key_size), 0.0)
-    history = (slot * heads + head) * length
-    keys, values = keys + history * key_size, values + history * size
     top = tl.full([group_width], -1e30, tl.float32)
     total = tl.zeros([group_width], tl.float32)
     output = tl.zeros([group_width, width], tl.float32)
     for at in range(start, stop, block):
         n = at + tl.arange(0, block)
         seen = (n < stop)[:, None]
-        key = tl.load(keys + n[:, None] * key_size + k, seen & (k < key_size), 0.0)
-        value = tl.load(values + n[:, None] * size + v, seen & (v < size), 0.0)
+        pages = tl.load(table + slot * table_width + n // page, n < stop, 0).to(tl.int64)
+        cells = ((pages * page + n % page) * heads + head)[:, None]
+        key = tl.load(keys + cells * key_size + k, seen & (k < key_size), 0.0)
+        value = tl.load(values + cells * size + v, seen & (v < size), 0.0)
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * scale
         scores = tl.where((n < stop)[None, :], scores, -1e30)
         new_top = tl.maximum(top, tl.max(scores, 1))

@@ -47,6 +47,12 @@ class Progress(_Message, frozen=True):
     health: Health
 
 
+class Started(_Message, frozen=True):
+    """The size of the KV cache, which no request may exceed."""
+
+    cache_tokens: int
+
+
 class Done(_Message, frozen=True):
     """The answer to the start, a fetch or a switch."""
 
@@ -59,4 +65,4 @@ class Died(_Message, frozen=True):
 
 
 Command = Submit | Cancel | Interrupt | Fetch | Switch
-Reply = Progress | Done | Died
+Reply = Started | Progress | Done | Died

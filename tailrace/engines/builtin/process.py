@@ -8,11 +8,11 @@ import traceback
 from collections.abc import Callable
 
 from tailrace.core.errors import Failure, RunError
+from tailrace.core.oom import explained
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, name_process
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
-from tailrace.engines.builtin.scheduler import Scheduler
 from tailrace.engines.protocol import EngineSpec, Health
 from tailrace.models.threads import Threads
 
@@ -27,7 +27,7 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
         return
     except Exception as error:  # The adapter passes it on as the run's first cause.
         traceback.print_exc()
-        pipe.send(m.Died(Failure.of(error)))
+        pipe.send(m.Died(Failure.of(explained(error, "engine"))))
         sys.exit(1)
 
 
@@ -35,11 +35,12 @@ class _Loop:
     def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
         self._spec, self._pipe, self._threads = spec, pipe, Threads(spec.threads)
         self._runner = Runner(spec)
-        slots = self._runner.slots
-        self._scheduler = Scheduler(slots, spec.engine.prefill_tokens, spec.model.stop_ids)
+        self._scheduler = self._runner.scheduler()
         self._steps, self._paused_s = 0, 0.0
 
     def run(self) -> None:
+        self._pipe.send(m.Started(self._runner.cache_tokens))
+        self._report([])
         self._pipe.send(m.Done("start"))
         while True:
             while self._scheduler.idle or self._pipe.ready():
@@ -86,6 +87,8 @@ class _Loop:
 
     def _report(self, events: list[m.Event]) -> None:
         scheduler = self._scheduler
-        version = self._runner.version
-        health = Health(version, scheduler.running, scheduler.queued, self._steps, self._paused_s)
+        version, slots = self._runner.version, scheduler.slots(self._spec.model.longest)
+        health = Health(
+            version, scheduler.running, scheduler.queued, self._steps, self._paused_s, slots
+        )
         self._pipe.send(m.Progress(events, health))

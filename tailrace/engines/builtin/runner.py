@@ -1,5 +1,7 @@
 """The engine's tensors: the model, its two weight buffers and its cache."""
 
+import os
+
 import psutil
 import torch
 from torch import Tensor
@@ -8,39 +10,67 @@ from tailrace.core.errors import InputError, RunError
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
-from tailrace.engines.builtin.attention import CachedAttention
-from tailrace.engines.builtin.cache import KVCache, Shapes
+from tailrace.engines.builtin.attention import SlotAttention
+from tailrace.engines.builtin.cache import Shapes, SlotCache
 from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.linear import speed_up_linear_layers
 from tailrace.engines.builtin.norms import fuse_norms
+from tailrace.engines.builtin.paged import PAGE, PagedCache
+from tailrace.engines.builtin.paged_attention import GatherAttention, PagedAttention, TokenAttention
 from tailrace.engines.builtin.sampling import Draw, draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec, Request
-from tailrace.models.decoder import Decoder
+from tailrace.models.decoder import Attention, Decoder
+from tailrace.models.devices import to_device
 
-CACHE_SHARE_OF_MEMORY = 0.5
-"""Of what the weights, and a trainer on the same device, leave."""
+CACHE_SHARE_OF_MEMORY = 0.4
+"""Unless the plan gives its size: of what the weights, and a trainer on the same device, leave."""
+REHEARSAL = "TAILRACE_REHEARSE_GPU"
+"""With this variable set, an engine on a CPU takes the path of a GPU, for tests."""
+_PROBE_SEQUENCES = 2
+
+
+def token_attention(device: torch.device, graphs: bool) -> TokenAttention:
+    """How single tokens attend to a paged cache."""
+    if graphs and device.type == "cuda":
+        # Triton comes only with a torch that is built for GPUs.
+        from tailrace.engines.builtin.kernels import KernelAttention
+
+        return KernelAttention
+    return GatherAttention
 
 
 class Runner:
+    """Computes the scheduler's steps, and takes new weights meanwhile."""
+
     def __init__(self, spec: EngineSpec) -> None:
-        self.version = 0
+        self.version, self._spec = 0, spec
         self._device = torch.device(spec.devices[0])
         self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora)
-        self._wants_graphs = spec.engine.cuda_graphs and self._device.type == "cuda"
+        self._paged = self._device.type == "cuda" or REHEARSAL in os.environ
+        self._wants_graphs = spec.engine.cuda_graphs and self._paged
         if self._wants_graphs:
             fuse_norms(self._decoder.model)
-        speed_up_linear_layers(self._decoder.model.to(self._device))
         self._parameters = self._decoder.parameters()
         layout = layout_of(self._parameters, spec.model.dtype)
+        # Straight from the host into the buffer, so that a GPU never holds a third copy.
         self._serving = FlatWeights.allocate(layout, self._device)
         self._serving.fill(self._parameters)
         self._point_model_at(self._serving)
+        speed_up_linear_layers(self._decoder.model.to(self._device))
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
         self._graphs: Graphs | None = None
-        self._decoder.verify(lambda sequences: self._probe(spec, sequences))
+        self._decoder.verify(self._probe)
+
+    def scheduler(self) -> Scheduler:
+        """One whose steps fit this runner's cache."""
+        engine, page = self._spec.engine, PAGE if self._paged else 1
+        stop_ids = self._spec.model.stop_ids
+        return Scheduler(
+            engine.max_sequences, engine.prefill_tokens, stop_ids, self.cache_tokens, page
+        )
 
     def run(self, step: Step) -> list[Draw]:
         """A token for each member of each sampled row."""
@@ -74,24 +104,19 @@ class Runner:
 
     @torch.inference_mode()
     def _forward(self, step: Step) -> Tensor:
-        if self.cache.reserve(max(step.positions) + 1):
-            self._record_graphs()
-        self.cache.copy(step.copies)
-        sampled_at = torch.tensor(step.sampled_at, dtype=torch.long, device=self._device)
+        self.cache.prepare(step)
         if self._graphs and self._graphs.serves(step):
             hidden = self._graphs.hidden(step, self._serving.data.data_ptr())
         else:
-            tokens, positions = torch.tensor([step.tokens, step.positions], device=self._device)
-            attention = CachedAttention(self.cache, step, self._device)
-            hidden = self._decoder.hidden(tokens, positions, attention)
-        return self._decoder.logits(hidden[sampled_at])
+            tokens, positions = to_device([step.tokens, step.positions], self._device)
+            hidden = self._decoder.hidden(tokens, positions, self._attention(step, positions))
+        return self._decoder.logits(hidden[to_device(step.sampled_at, self._device, torch.long)])
 
-    def _record_graphs(self) -> None:
-        if self._wants_graphs:
-            self._graphs = self._graphs or Graphs(self._decoder, self.cache)
-            for weights in (self._spare, self._serving):
-                self._point_model_at(weights)
-                self._graphs.record(weights.data.data_ptr())
+    def _attention(self, step: Step, positions: Tensor) -> Attention:
+        if isinstance(self.cache, SlotCache):
+            return SlotAttention(self.cache, step, positions)
+        decode = token_attention(self._device, self._wants_graphs)
+        return PagedAttention(self.cache, step, positions, decode)
 
     def _shapes(self) -> Shapes:
         shapes = {}
@@ -105,13 +130,10 @@ class Runner:
         return shapes
 
     @torch.inference_mode()
-    def _probe(self, spec: EngineSpec, sequences: list[list[int]]) -> Tensor:
+    def _probe(self, sequences: list[list[int]]) -> Tensor:
         """Makes the cache, prefills all but each sequence's last token, then decodes that one."""
-        shapes = self._shapes()
-        self.slots = self._slots_that_fit(spec, shapes)
-        self.cache = KVCache(shapes, max(self.slots, len(sequences)), spec.model.longest)
-        self._record_graphs()
-        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=())
+        self._make_cache()
+        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=(), page=PAGE)
         for number, ids in enumerate(sequences):
             scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
         step = scheduler.schedule()
@@ -119,21 +141,37 @@ class Runner:
         scheduler.advance(step, [(ids[-1], 0.0) for ids in sequences])
         return self._forward(scheduler.schedule())
 
-    def _slots_that_fit(self, spec: EngineSpec, shapes: Shapes) -> int:
+    def _make_cache(self) -> None:
+        engine, model, shapes = self._spec.engine, self._spec.model, self._shapes()
+        self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(shapes)
+        slots = max(engine.max_sequences, _PROBE_SEQUENCES)
+        self.cache: SlotCache | PagedCache
+        if not self._paged:
+            self.cache = SlotCache(shapes, slots, model.longest, self.cache_tokens)
+            return
+        length = min(model.context, self.cache_tokens)
+        self.cache = PagedCache(shapes, slots, length, self.cache_tokens)
+        if self._wants_graphs:
+            self._graphs = Graphs(self._decoder, self.cache, token_attention(self._device, True))
+            for weights in (self._spare, self._serving):
+                self._point_model_at(weights)
+                self._graphs.record(weights.data.data_ptr())
+
+    def _tokens_that_fit(self, shapes: Shapes) -> int:
+        spec, model = self._spec, self._spec.model
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
             memory = psutil.virtual_memory().total
         weights = sum(each.nbytes for each in self._decoder.model.parameters())
         memory -= weights + self._spare.data.nbytes + spec.reserved_bytes
-        per_slot = (
-            sum(each.nbytes for pair in shapes.values() for each in pair) * spec.model.longest
-        )
-        slots = int(memory * CACHE_SHARE_OF_MEMORY) // per_slot
-        if slots <= 0:
+        per_token = sum(each.nbytes for pair in shapes.values() for each in pair)
+        if (tokens := int(memory * CACHE_SHARE_OF_MEMORY) // per_token) < model.longest:
             raise InputError(
-                f"one sequence of {spec.model.longest} tokens needs {per_slot / 2**30:.1f} GiB of "
-                f"KV cache, and weights leave {max(memory, 0) / 2**30:.1f} GiB on {self._device}; "
+                f"one sequence of {model.longest} tokens needs "
+                f"{per_token * model.longest / 2**30:.1f} GiB of KV cache, and weights leave "
+                f"{max(memory, 0) / 2**30:.1f} GiB on {self._device}; "
                 "lower rollout.max_new_tokens, or take a smaller model"
             )
-        return min(spec.engine.max_sequences, slots)
+        # Pages take their memory at once, so no more are made than can be used.
+        return min(tokens, model.cache_for(spec.engine.max_sequences)) if self._paged else tokens

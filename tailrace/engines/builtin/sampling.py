@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
+from tailrace.models.devices import to_device
 
 Draw = tuple[int, float]
 
@@ -19,7 +23,7 @@ def draw(
     drawn: dict[int, list[Draw]] = {}
     for sampling in set(settings):
         rows = [row for row, each in enumerate(settings) if each == sampling]
-        chosen = logits if len(rows) == len(settings) else logits[rows]
+        chosen = logits if len(rows) == len(settings) else logits[to_device(rows, logits.device)]
         drawn.update(zip(rows, _draw(chosen, sampling, [uniforms[r] for r in rows]), strict=True))
     return [each for row in range(len(settings)) for each in drawn[row]]
 
@@ -34,16 +38,29 @@ def _draw(logits: Tensor, sampling: Sampling, uniforms: list[list[float]]) -> li
         cumulative = probabilities.cumsum(-1)
         points = [row + [0.0] * (width - len(row)) for row in uniforms]
         # In (0, total], so the first entry that reaches it has a probability above zero.
-        targets = torch.tensor(points, dtype=torch.float64).neg().add(1).to(cumulative)
+        targets = to_device(1 - np.array(points), logits.device, cumulative.dtype)
         tokens = torch.searchsorted(cumulative, targets * cumulative[:, -1:])
         tokens.clamp_(max=logits.shape[-1] - 1)
-    logprobs = probabilities.gather(1, tokens).log()
-    if not logprobs.isfinite().all():
+    ids, logprobs = _read(tokens, probabilities)
+    if (impossible := np.isneginf(logprobs)).any():
+        # A GPU sums in parallel, so by rounding the sum can rise at a token without probability.
+        likeliest = probabilities.argmax(-1, keepdim=True)
+        ids, logprobs = _read(
+            likeliest.where(to_device(impossible, tokens.device), tokens), probabilities
+        )
+    if not np.isfinite(logprobs).all():
         raise RunError("the model's output is not finite; it may have diverged: lower train.lr")
     return [
-        list(zip(ids[: len(row)], values, strict=False))
-        for row, ids, values in zip(uniforms, tokens.tolist(), logprobs.tolist(), strict=True)
+        list(zip(drawn[: len(row)], values, strict=False))
+        for row, drawn, values in zip(uniforms, ids.tolist(), logprobs.tolist(), strict=True)
     ]
+
+
+def _read(tokens: Tensor, probabilities: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The tokens and their log-probabilities in one copy, the only wait of a step for the GPU."""
+    both = torch.stack([tokens.double(), probabilities.gather(1, tokens).log().double()])
+    ids, logprobs = both.cpu().numpy()
+    return ids.astype(np.int64), logprobs
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:

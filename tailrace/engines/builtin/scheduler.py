@@ -3,17 +3,26 @@
 A row is one token history in the KV cache. Requests share a row for as long as their histories
 are equal, so a group's prompt, and any start that its answers have in common, is computed once.
 A new row copies the longest prefix that another row holds under the current weights.
+
+A request is charged for the tokens that it has, not for those that it may yet make. When the
+running ones outgrow the cache, the newest waits again, and its tokens are later prefilled anew.
 """
 
 import bisect
+import math
 import random
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
 
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.messages import Event
 from tailrace.engines.protocol import End, Request
+
+HEADROOM_TOKENS = 16
+"""A request is let in only if each running one could then still grow by so many."""
 
 
 @dataclass(slots=True)
@@ -35,6 +44,14 @@ class Row:
     slot: int = -1
     current: bool = True
     """Whether all that is cached was computed by the weights being served."""
+
+
+class Waiting(NamedTuple):
+    """A request that is not running: it is new, or has given way when the cache was full."""
+
+    member: Member
+    tokens: list[int]
+    sampling: Sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +76,8 @@ class Step:
     """One forward pass. The first `decoding` tokens belong to slots 0, 1, ...; prefills follow."""
 
     copies: list[Copy] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)
+    """How many tokens each slot holds after the copies. Later slots hold none."""
     decoding: int = 0
     prefills: list[Prefill] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -66,13 +85,30 @@ class Step:
     sampled: list[Row] = field(default_factory=list)
     sampled_at: list[int] = field(default_factory=list)
 
+    @property
+    def slots(self) -> list[int]:
+        """Of each token."""
+        prefilled = ([each.slot] * (each.stop - each.start) for each in self.prefills)
+        return [*range(self.decoding), *chain.from_iterable(prefilled)]
+
 
 class Scheduler:
-    def __init__(self, max_sequences: int, prefill_tokens: int, stop_ids: Collection[int]) -> None:
+    """Decides which requests run, and which of their tokens each forward pass computes."""
+
+    def __init__(
+        self,
+        max_sequences: int,
+        prefill_tokens: int,
+        stop_ids: Collection[int],
+        cache_tokens: float = math.inf,
+        page: int = 1,
+    ) -> None:
+        """Each request must fit in `cache_tokens` alone. Prefixes are lent in whole pages."""
+        self._cache_tokens, self._page = cache_tokens, page
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
         self._stop_ids = frozenset(stop_ids)
         self._rows: list[Row] = []
-        self._queue: deque[tuple[int, Request]] = deque()
+        self._queue: deque[Waiting] = deque()
 
     @property
     def running(self) -> int:
@@ -86,18 +122,25 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._rows and not self._queue
 
+    def slots(self, usual_length: int) -> int:
+        """How many requests can run at once: of the running ones' mean length, or else of this."""
+        length = self._tokens / self.running if self._rows else usual_length
+        fitting = min(self._max_sequences, self._cache_tokens / (length + HEADROOM_TOKENS))
+        return max(1, self.running, int(fitting))
+
     def submit(self, number: int, request: Request) -> None:
-        self._queue.append((number, request))
+        member = Member(number, request.max_new_tokens, random.Random(request.seed))
+        self._queue.append(Waiting(member, request.ids, request.sampling))
 
     def cancel(self, number: int) -> None:
-        self._queue = deque(each for each in self._queue if each[0] != number)
+        self._queue = deque(each for each in self._queue if each.member.request != number)
         for row in self._rows:
             row.members = [member for member in row.members if member.request != number]
         self._rows = [row for row in self._rows if row.members]
 
     def interrupt(self) -> list[Event]:
         numbers = [member.request for row in self._rows for member in row.members]
-        numbers += [number for number, _ in self._queue]
+        numbers += [each.member.request for each in self._queue]
         self._rows, self._queue = [], deque()
         return [Event(number, None, end="interrupted") for number in numbers]
 
@@ -109,11 +152,13 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """The next pass. Its rows count as cached from now on."""
+        self._preempt()
         self._admit()
         decoding = [row for row in self._rows if 0 < row.cached == len(row.tokens) - 1]
         prefilling = [row for row in self._rows if not 0 < row.cached == len(row.tokens) - 1]
         step = Step(decoding=len(decoding))
         step.copies = _place(decoding, 0) + _place(prefilling, len(decoding))
+        step.held = [row.cached for row in sorted(self._rows, key=lambda row: row.slot)]
         for row in sorted(decoding, key=lambda row: row.slot):
             _compute(step, row, row.cached, row.cached + 1)
         if prefilling:
@@ -147,13 +192,32 @@ class Scheduler:
             token, row.members = branches.popitem()
             row.tokens.append(token)
 
+    @property
+    def _tokens(self) -> int:
+        """The most that the rows can hold after the next pass, since any may branch."""
+        return sum(len(row.tokens) * len(row.members) for row in self._rows)
+
+    def _preempt(self) -> None:
+        """The newest requests give way, so the oldest always goes on."""
+        while self._tokens > self._cache_tokens and self.running > 1:
+            running = ((row, member) for row in self._rows for member in row.members)
+            row, member = max(running, key=lambda each: each[1].request)
+            row.members.remove(member)
+            self._queue.appendleft(Waiting(member, list(row.tokens), row.sampling))
+            if not row.members:
+                self._rows.remove(row)
+
     def _admit(self) -> None:
         new: dict[tuple[Sampling, tuple[int, ...]], Row] = {}
-        for _ in range(min(self.queued, self._max_sequences - self.running)):
-            number, request = self._queue.popleft()
-            key = (request.sampling, tuple(request.ids))
-            row = new.setdefault(key, Row(list(request.ids), request.sampling, []))
-            row.members.append(Member(number, request.max_new_tokens, random.Random(request.seed)))
+        running, tokens = self.running, self._tokens
+        while self._queue and running < self._max_sequences:
+            member, ids, sampling = self._queue[0]
+            running, tokens = running + 1, tokens + len(ids)
+            if running > 1 and tokens + running * HEADROOM_TOKENS > self._cache_tokens:
+                break
+            self._queue.popleft()
+            row = new.setdefault((sampling, tuple(ids)), Row(list(ids), sampling, []))
+            row.members.append(member)
         self._rows += new.values()
 
     def _prefill(self, step: Step, rows: list[Row]) -> None:
@@ -166,7 +230,7 @@ class Scheduler:
                 # In sorted order, the longest common prefix is with a neighbour.
                 at = bisect.bisect(donors, row.tokens, key=lambda other: other.tokens)
                 for other in donors[max(at - 1, 0) : at + 1]:
-                    if (shared := _shared_prefix(row, other)) > start:
+                    if (shared := _shared_prefix(row, other) // self._page * self._page) > start:
                         start, donor = shared, other.slot
                 donors.insert(at, row)
             stop = min(len(row.tokens), start + budget)

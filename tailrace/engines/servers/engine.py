@@ -13,8 +13,6 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import ClassVar
 
-import torch
-
 from tailrace.core.errors import InputError, LastingError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
@@ -25,6 +23,8 @@ from tailrace.engines.servers.client import KEY_VARIABLE, Client, Refused, Unrea
 from tailrace.engines.servers.process import ServerProcess, installed_version
 from tailrace.engines.servers.streams import Piece, Streams
 
+SPARE_CACHE_TOKENS = 256
+"""Added to the planned cache, of which a server keeps a few blocks to itself."""
 _POLL_S = 0.25
 _PING_S = 2.0
 _PROBE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}
@@ -46,7 +46,7 @@ def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities
         adapters=("file",),
         temperatures=temperatures,
         starts_loaded=False,
-        settings=("python", "urls", "tensor_parallel", "args"),
+        settings=("python", "urls", "tensor_parallel", "args", "cache_tokens"),
     )
 
 
@@ -305,13 +305,6 @@ class ServerEngine(Engine):
                 "log-probabilities from before the temperature; "
                 f"start it {self.logprob_remedy}"
             )
-
-    def _memory_share(self) -> float | None:
-        """The share of its GPU that the server may take, if it has company there."""
-        if self._on_cpu or not self._spec.reserved_bytes:
-            return None
-        total: int = torch.cuda.get_device_properties(self._spec.devices[0]).total_memory
-        return round(max(0.1, 0.8 * (1 - self._spec.reserved_bytes / total)), 2)
 
     # What differs between servers
 

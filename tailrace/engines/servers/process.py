@@ -12,6 +12,7 @@ from shutil import which
 import psutil
 
 from tailrace.core.errors import InputError, RunError, shorten
+from tailrace.core.oom import out_of_memory
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import (
     describe_exit,
@@ -89,7 +90,10 @@ class ServerProcess:
             return None
         with Path(self._spec.log).open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 65_536))
-            errors = _ERROR_LINE.findall(log.read().decode(errors="replace"))
+            text = log.read().decode(errors="replace")
+        if lack := out_of_memory(text, "engine"):
+            return ended(status, f"{self._name} {lack} (see {self._spec.log})")
+        errors = _ERROR_LINE.findall(text)
         # The last errors are the parents' word that a child has failed.
         causes = [each for each in errors if not re.search("initialization failed|EOFE", each)]
         cause = f"failed: {shorten(causes[-1], 300)}" if causes else describe_exit(status)

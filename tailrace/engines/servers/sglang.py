@@ -13,7 +13,7 @@ from tailrace.dataflow.weights.collective import SGLANG_GROUP
 from tailrace.dataflow.weights.naming import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Refused
-from tailrace.engines.servers.engine import ServerEngine, server_abilities
+from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
 from tailrace.engines.servers.process import installed_version
 from tailrace.engines.servers.streams import Piece
 from tailrace.models.description import changed_settings
@@ -67,8 +67,14 @@ class SGLangEngine(ServerEngine):
         if spec.lora:
             flags += ["--enable-lora", f"--max-lora-rank={spec.lora.rank}"]
             flags += ["--max-loras-per-batch=2", "--lora-target-modules", *spec.lora.targets]
-        if share := self._memory_share():
-            flags.append(f"--mem-fraction-static={share}")
+        tokens = spec.engine.cache_tokens
+        if self._on_cpu and not tokens:
+            tokens = max(2 * context, spec.engine.max_sequences * spec.model.longest)
+        if tokens:
+            flags.append(f"--max-total-tokens={tokens + SPARE_CACHE_TOKENS}")
+        if tokens and not self._on_cpu:
+            # The tokens set its share. This one is of what is free, which changes as others load.
+            flags.append("--mem-fraction-static=0.9")
         settings = {
             # Without it, SGLang finds its own address by way of a public one.
             "SGLANG_HOST_IP": LOOPBACK,
@@ -78,8 +84,7 @@ class SGLangEngine(ServerEngine):
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         }
         if self._on_cpu:
-            tokens = max(2 * context, spec.engine.max_sequences * spec.model.longest)
-            flags += [*_CPU_FLAGS, f"--max-total-tokens={tokens}"]
+            flags += _CPU_FLAGS
             settings["SGLANG_USE_CPU_ENGINE"] = "1"
         return flags, settings
 

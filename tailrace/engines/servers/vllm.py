@@ -11,14 +11,13 @@ from tailrace.core.records import BroadcastSource, WeightUpdate
 from tailrace.dataflow.weights.naming import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Refused
-from tailrace.engines.servers.engine import ServerEngine, server_abilities
+from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
 from tailrace.engines.servers.streams import Piece
 from tailrace.models.description import changed_settings
 
 _CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')
 _CPU_SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # One process fewer, which spares a third of the start.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -61,8 +60,13 @@ class VLLMEngine(ServerEngine):
             rank = min(each for each in _LORA_RANKS if each >= spec.lora.rank)
             flags += ["--enable-lora", f"--max-lora-rank={rank}"]
             settings["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        if share := self._memory_share():
-            flags.append(f"--gpu-memory-utilization={share}")
+        if tokens := spec.engine.cache_tokens:
+            # Left to profile, it would count what other roles allocate meanwhile as its own.
+            size = (tokens + SPARE_CACHE_TOKENS) * spec.engine.cached_token_bytes
+            flags.append(f"--kv-cache-memory-bytes={size}")
+        if tokens and not self._on_cpu:
+            # Now only the share of the GPU that must be free for it to start.
+            flags.append("--gpu-memory-utilization=0.05")
         if spec.weights.transport == "collective":
             backend = "gloo" if self._on_cpu else "nccl"
             flags.append(f"--weight-transfer-config={json.dumps({'backend': backend})}")
@@ -70,7 +74,7 @@ class VLLMEngine(ServerEngine):
                 flags.append("--worker-extension-cls=gloo_transfer.Extension")
         if self._on_cpu:
             flags += [*_CPU_FLAGS, f"--max-num-batched-tokens={spec.engine.prefill_tokens}"]
-            settings |= _CPU_SETTINGS
+            settings |= _CPU_SETTINGS | ({} if tokens else {"VLLM_CPU_KVCACHE_SPACE": "1"})
         return flags, settings
 
     async def _describe(self) -> tuple[str, int]:

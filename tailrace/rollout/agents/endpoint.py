@@ -15,6 +15,7 @@ from aiohttp import web
 from tailrace.core.errors import describe
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.records import POLICY
+from tailrace.models.tokenizer import TextStream
 from tailrace.rollout.agents.chat import OPENING
 from tailrace.rollout.agents.conversation import Conversation
 from tailrace.rollout.agents.episode import Ask, EpisodeOver, Message, Reply
@@ -124,6 +125,8 @@ class _Completion:
         self._body, self._ask, self._generate = body, ask, generate
         self._chat, self._answer = conversation.chat, list[Answer]()
         id = f"chatcmpl-{secrets.token_hex(12)}"
+        self._text = TextStream(self._chat.tokenizer)
+        self._unsent, self._ended = "", False
         self._head = {"id": id, "created": int(time.time()), "model": body.model}
 
     async def whole(self) -> web.Response:
@@ -136,7 +139,7 @@ class _Completion:
     async def stream(self, request: web.Request) -> web.StreamResponse:
         """The headers wait for the first token, so that a refusal is still a status."""
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        task, sent = asyncio.ensure_future(self._generate(self._ask, self._answer.append)), ""
+        task, sent = asyncio.ensure_future(self._generate(self._ask, self._answer.append)), 0
 
         async def send(delta: Message | None, reason: str | None = None, **more: Any) -> None:
             choices = (
@@ -151,13 +154,13 @@ class _Completion:
         try:
             with suppress(ConnectionError):
                 while not (await asyncio.wait([task], timeout=STREAM_EVERY_S))[0]:
-                    if len(text := self._settled()) > len(sent):
-                        await send({"content": text[len(sent) :]})
-                        sent = text
+                    if text := self._settled():
+                        await send({"content": text})
+                        sent += len(text)
                 if response.prepared and task.exception():
                     return response  # The episode is over.
                 message, reason = self._to_wire(task.result())
-                if rest := (message["content"] or "")[len(sent) :]:
+                if rest := (message["content"] or "")[sent:]:
                     await send({"content": rest})
                 for index, call in enumerate(message.get("tool_calls", ())):
                     await send({"tool_calls": [call | {"index": index}]})
@@ -170,14 +173,17 @@ class _Completion:
         return response
 
     def _settled(self) -> str:
-        """The text so far, without what may yet become a tool call, a stop string or a letter."""
-        if not self._answer or (self._ask.tools and not self._chat.is_tagged):
+        """The new text, without what may yet become a tool call, a stop string or a letter."""
+        if self._ended or not self._answer or (self._ask.tools and not self._chat.is_tagged):
             return ""
-        text = self._chat.tokenizer.decode(self._answer[0].tokens).rstrip("\ufffd")
+        self._unsent += self._text.more(self._answer[0].tokens)
         marks = [*self._answer[0].stop, *([OPENING] if self._ask.tools else [])]
-        text = _before(text, marks)
+        text = _before(self._unsent, marks)
+        self._ended = len(text) < len(self._unsent)
         held = (n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n]))
-        return text[: len(text) - max(held, default=0)].rstrip()
+        text = text[: len(text) - max(held, default=0)].rstrip()
+        self._unsent = self._unsent[len(text) :]
+        return text
 
     def _to_wire(self, reply: Reply) -> tuple[Message, str]:
         if not reply.tool_calls:

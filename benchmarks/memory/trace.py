@@ -1,0 +1,163 @@
+"""The real trainer in its GPU settings (bf16, flex attention, FSDP2) on fake tensors.
+
+Fake tensors have shapes and no values, so any size runs anywhere, and reading a value is an error.
+Torch's memory tracker counts them. The other ranks are stood in for by torch's fake process group.
+"""
+
+import contextlib
+import copy
+import warnings
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForCausalLM
+
+from tailrace.core.plan import ModelPlan
+from tailrace.core.recipe import load_recipe
+from tailrace.models.description import skeleton
+from tailrace.models.lora import plan_lora
+from tailrace.training.learner import Learner
+from tailrace.training.network import Network
+from tailrace.training.packing import Sequence, pack
+from tailrace.training.team import Team
+
+CPU = torch.device("cpu")
+
+
+def plan_of(config, tokens, overrides):
+    """As much of a plan as the trainer reads."""
+    base = {"model": {"name": "fake"}, "data": {"train": "arithmetic"}, "reward": {"fn": "exact"}}
+    recipe = load_recipe(base, overrides)
+    return SimpleNamespace(
+        recipe=recipe,
+        model=ModelPlan("", "", {}, recipe.model.dtype or "bfloat16", (), tokens, tokens),
+        lora=plan_lora(recipe.lora, skeleton(config)) if recipe.lora.rank else None,
+        attention=recipe.train.attention or "flex",
+        lr=1e-6,
+        steps=1,
+        max_new_tokens=tokens,
+        max_episode_tokens=0,
+        micro_batch_tokens=tokens,
+    )
+
+
+def full_pack(tokens):
+    """One sequence, all of it trained."""
+    zeros = np.zeros(tokens, np.float32)
+    sequence = Sequence(np.arange(tokens + 1), np.arange(tokens) + 1, zeros, 1.0, zeros)
+    return next(pack([sequence], tokens))
+
+
+@contextlib.contextmanager
+def faking(config, ranks, shard_size=None):
+    """Gives rank 0's team. Models that are loaded inside have this config and fake weights."""
+
+    def load(_, dtype):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+        # Not `to_empty`, which would untie the embeddings.
+        made = {}
+        for module in model.modules():
+            for tensors in (module._parameters, module._buffers):
+                for name, each in tensors.items():
+                    if each is not None:
+                        tensors[name] = made.setdefault(each, _fake_like(each))
+        return model.eval()
+
+    def attend(query, key, value, **_):
+        """Keeps what the compiled kernel does: its inputs, its output, and a number a row."""
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+
+    grouped = torch.nn.functional.grouped_mm
+
+    def grouped_mm(rows, weights, **options):
+        """The fake kernel takes only bf16, and the real one fp32 too."""
+        fallback = torch.ops.transformers.grouped_mm_fallback
+        return (grouped if rows.dtype == torch.bfloat16 else fallback)(rows, weights, **options)
+
+    team = Team(CPU, 0, ranks)
+    team.total = lambda values: values
+    with contextlib.ExitStack() as stack:
+        if ranks > 1:
+            torch.distributed.init_process_group(
+                "fake", store=FakeStore(), world_size=ranks, rank=0
+            )
+            stack.callback(torch.distributed.destroy_process_group)
+            team.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
+        for each in (
+            warnings.catch_warnings(action="ignore"),
+            patch("tailrace.models.decoder._load", load),
+            patch("tailrace.models.decoder.Decoder.verify"),
+            patch("torch.nn.Module.to", _convert),
+            patch("tailrace.training.network.speed_up_linear_layers"),
+            patch("tailrace.training.flex._kernel", lambda _: attend),
+            patch("torch.nn.functional.grouped_mm", grouped_mm),
+            # Or the whole-size tensors by which DTensor works out shapes would be counted.
+            patch("torch.distributed.tensor._sharding_prop.detect_fake_mode", lambda: None),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            stack.enter_context(each)
+        yield team
+
+
+def _fake_like(tensor):
+    fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return torch.nn.Parameter(fake) if isinstance(tensor, torch.nn.Parameter) else fake
+
+
+def _convert(module, *_, dtype=None):
+    """`Module.to`, which cannot swap fake parameters."""
+    for each in module.parameters() if dtype else ():
+        each.data = each.data.to(dtype)
+    return module
+
+
+def trace_trainer(config, plan):
+    """The peak bytes of one rank, in a later micro-batch of a later step and in its update."""
+    train, packed = plan.recipe.train, full_pack(plan.micro_batch_tokens)
+    with faking(config, train.ranks, train.shard_size) as team:
+        learner = Learner(plan, team)
+        learner.state()  # It makes Adam's moments.
+        for each in learner.network.parameters.values():
+            each.grad = torch.zeros_like(each)
+        root, adam = learner.network._root, learner._optimizer._adam
+        if train.ranks > 1:
+            tracker = FSDPMemTracker(root, adam)
+        else:
+            tracker = _whole_model_tracker(root, adam)
+        with _tracking(tracker):
+            learner._backward(packed, None)
+            # The gradient's norm is the one value that an update reads.
+            with patch("torch._subclasses.fake_tensor.FakeTensor.item", lambda _: 1.0):
+                learner._update()
+    return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
+
+
+def trace_reference(config, plan):
+    """The peak bytes of the reference model while it scores a micro-batch."""
+    packed = full_pack(plan.micro_batch_tokens)
+    with faking(config, 1) as team:
+        network = Network(plan, team, frozen=True)
+        with _tracking(_whole_model_tracker(network._root)) as tracker:
+            network.logprobs(packed)
+    return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
+
+
+def _whole_model_tracker(root, *others):
+    tracker = MemTracker()
+    # It would fail to hook the gradients of those that have none.
+    frozen = (each for each in root.parameters() if not each.requires_grad)
+    tracker._param_to_grad_hook_handles.update({each: (Mock(), Mock()) for each in frozen})
+    tracker.track_external(root, *others)
+    return tracker
+
+
+def _tracking(tracker):
+    tracker.memory_tracking.values = list  # A peak for each module would take minutes.
+    return tracker

@@ -1,0 +1,201 @@
+"""Fitting a job into its GPUs' memory: the micro-batch, checkpointing, and the engines' KV caches.
+
+Each GPU's load is the sum of the roles on it, and must leave `GPU_MARGIN` of the GPU free.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from tailrace.cluster.memory import Sizes, estimate_memory
+from tailrace.core.config import Recipe
+from tailrace.core.errors import InputError
+from tailrace.core.plan import EnginePlan, GpuSize, Plan
+from tailrace.dataflow.weights.flat import BUCKET_BYTES
+from tailrace.training.objective import Objective
+
+CONTEXT_BYTES = 1 << 30
+"""What CUDA and its libraries take for each process on a GPU, and NCCL as much again."""
+SHARED, TRAINER = "the GPU", "a trainer's GPU"
+"""Keys of `Memory.loads`. The others are the engines' GPUs."""
+_CHOICES = (
+    *((tokens, False) for tokens in (16_384, 8192, 4096)),
+    *((tokens, True) for tokens in (16_384, 8192, 4096, 2048, 1024)),
+)
+"""Micro-batches and checkpointing, fastest first. Checkpointing costs a third more computation,
+and below 4,096 tokens launching the kernels costs more than that."""
+_SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
+
+Load = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the memory of a job depends on, apart from its plan."""
+
+    gpu: GpuSize
+    skeleton: Any
+    longest_trained: int
+    reward_models: int
+    """The bytes of those that run on the job's GPUs."""
+
+    def fit(self, plan: Plan) -> Plan:
+        """The fastest plan that fits, or else the smallest. `overfull` tells which it is."""
+        fitted = self._fastest(plan)
+        optional = plan.placement.transport == "shared" and not plan.recipe.weights.transport
+        if optional and overfull(fitted):
+            # Files spare the GPU one copy of the weights.
+            return self._fastest(replace(plan, placement=replace(plan.placement, transport="file")))
+        return fitted
+
+    def _fastest(self, plan: Plan) -> Plan:
+        choices = self._choices(plan.recipe)
+        leanest = self._with(plan, *choices[-1])
+        # On a shared GPU, the trainer's speed may cost the engine half of the room for its cache.
+        load = leanest.memory.loads.get(SHARED, {})
+        cache = load.get("KV cache", 0)
+        due = min(cache, (self.gpu.usable - sum(load.values()) + cache) // 2)
+        for choice in choices[:-1]:
+            faster = self._with(plan, *choice)
+            if (
+                not overfull(faster)
+                and faster.memory.loads.get(SHARED, {}).get("KV cache", 0) >= due
+            ):
+                return faster
+        return leanest
+
+    def _choices(self, recipe: Recipe) -> list[tuple[int, bool]]:
+        tokens, checkpointing = (
+            recipe.train.micro_batch_tokens,
+            recipe.train.activation_checkpointing,
+        )
+        choices = (
+            (
+                tokens or max(usual, self.longest_trained),
+                on if checkpointing is None else checkpointing,
+            )
+            for usual, on in _CHOICES
+        )
+        return list(dict.fromkeys(choices))
+
+    def _with(self, plan: Plan, tokens: int, checkpointing: bool) -> Plan:
+        """The plan with this choice for the trainer, and with what that leaves for the engines."""
+        given, placement = plan.recipe, plan.placement
+        recipe = replace(given, train=replace(given.train, activation_checkpointing=checkpointing))
+        entropies = Objective(recipe.algorithm).needs_entropies
+        memory = estimate_memory(
+            self.skeleton, plan.model, plan.lora, recipe.train, tokens, entropies
+        )
+        plan = replace(plan, recipe=recipe, memory=memory, micro_batch_tokens=tokens)
+        loads, chosen = dict[str, Load](), dict[str, int | bool]()
+        if placement.trainers:
+            loads[TRAINER] = self._trainer_load(plan)
+            if given.train.micro_batch_tokens is None:
+                chosen["train.micro_batch_tokens"] = tokens
+            if given.train.activation_checkpointing is None:
+                chosen["train.activation_checkpointing"] = checkpointing
+
+        engines = list(plan.engines)
+        for number, key in enumerate(_set_of_each_engine(recipe)):
+            if devices := placement.engines[number]:
+                shares = devices[0] in placement.trainers
+                company = loads.pop(TRAINER) if shares else {}
+                if not placement.trainers and number == 0 and self.reward_models:
+                    company = {"reward models": self.reward_models}
+                engines[number], load = self._fit_engine(plan, engines[number], company)
+                loads[SHARED if shares else f"a GPU of {key}"] = load
+                if engines[number] != plan.engines[number]:
+                    chosen[f"{key}.cache_tokens"] = engines[number].cache_tokens or 0
+        memory = replace(memory, gpu=self.gpu, loads=loads, chosen=chosen)
+        return replace(plan, engines=tuple(engines), memory=memory)
+
+    def _trainer_load(self, plan: Plan) -> Load:
+        """Of the fuller of two GPUs: the first rank's, with the sender, and the last rank's."""
+        memory, train, transport = plan.memory, plan.recipe.train, plan.placement.transport
+        own = {"trainer": memory.trainer, "CUDA": CONTEXT_BYTES * (1 + (train.ranks > 1))}
+        first: Load = {}
+        if transport == "shared":
+            first = {"staged weights": self._update_bytes(plan), "CUDA": CONTEXT_BYTES}
+        elif transport == "collective":
+            first = {"sender": 2 * BUCKET_BYTES, "CUDA": 2 * CONTEXT_BYTES}
+        last = {"reference": memory.reference} if plan.recipe.algorithm.kl_coef else {}
+        last |= {"reward models": self.reward_models} if self.reward_models else {}
+        last["CUDA"] = CONTEXT_BYTES * len(last)
+        if train.ranks == 1:
+            return _total(own, first, last)
+        return max(_total(own, first), _total(own, last), key=lambda load: sum(load.values()))
+
+    def _fit_engine(self, plan: Plan, engine: EnginePlan, company: Load) -> tuple[EnginePlan, Load]:
+        """Gives it the cache that it can use, or as much of that as fits beside its `company`."""
+        name = f"{engine.kind} engine"
+        if company and (share := _share_in_args(engine)):
+            return engine, _total(
+                company, {name: int(share * self.gpu.bytes), "CUDA": CONTEXT_BYTES}
+            )
+        sizes = Sizes(self.skeleton, plan.model, None)
+        held = plan.memory.weights // engine.tensor_parallel
+        if engine.kind == "builtin":
+            held += self._update_bytes(plan)  # Its spare buffer.
+        held += self._update_bytes(plan) * plan.sends_adapter
+        nccl = plan.placement.transport == "collective" or engine.tensor_parallel > 1
+        own = {name: held + sizes.engine_work(engine), "CUDA": CONTEXT_BYTES * (1 + nccl)}
+        load = _total(company, own)
+
+        token = engine.cached_token_bytes
+        room = (self.gpu.usable - sum(load.values())) // token
+        wanted = plan.model.cache_for(engine.max_sequences)
+        tokens = engine.cache_tokens or max(least_cache(plan, engine), min(wanted, room))
+        # A server that is alone on its GPUs knows better how much of them it can fill.
+        if "cache_tokens" in engine.abilities.settings and (company or engine.kind == "builtin"):
+            engine = replace(engine, cache_tokens=tokens)
+        return engine, _total(load, {"KV cache": tokens * token})
+
+    def _update_bytes(self, plan: Plan) -> int:
+        sizes = Sizes(self.skeleton, plan.model, plan.lora if plan.sends_adapter else None)
+        return sizes.learning * sizes.size
+
+
+def overfull(plan: Plan) -> str | None:
+    """The key in `plan.memory.loads` of the first GPU that has too much."""
+    gpu, loads = plan.memory.gpu, plan.memory.loads.items()
+    return next((name for name, load in loads if gpu and sum(load.values()) > gpu.usable), None)
+
+
+def least_cache(plan: Plan, engine: EnginePlan) -> int:
+    """A server starts only if its whole context fits, and an agent may fill that."""
+    plain = engine.kind == "builtin" and not plan.recipe.agent.is_set
+    return plan.model.longest if plain else plan.model.reach
+
+
+def check_caches(plan: Plan) -> None:
+    for key, engine in zip(_set_of_each_engine(plan.recipe), plan.engines, strict=True):
+        if engine.cache_tokens and engine.cache_tokens < (least := least_cache(plan, engine)):
+            raise InputError(
+                f"{key}.cache_tokens={engine.cache_tokens} is less than one sequence may need; "
+                f"raise it to {least} at least, or lower rollout.max_new_tokens"
+            )
+
+
+def _set_of_each_engine(recipe: Recipe) -> list[str]:
+    sets = recipe.engine_sets().items()
+    return [key for key, each in sets for _ in range(len(each.urls) or each.count or 1)]
+
+
+def _share_in_args(engine: EnginePlan) -> float | None:
+    """The share of its GPU that the user has given a server by a flag of its own."""
+    words = [word for each in engine.args for word in each.split("=", 1)]
+    for flag, value in pairwise(words):
+        if flag.replace("_", "-") in _SHARE_FLAGS:
+            try:
+                return float(value)
+            except ValueError:
+                raise InputError(f"engine.args: {flag} takes a number, not {value!r}") from None
+    return None
+
+
+def _total(*loads: Load) -> Load:
+    """With CUDA's part last."""
+    parts = sorted(dict.fromkeys(n for each in loads for n in each), key=lambda n: n == "CUDA")
+    return {name: sum(each.get(name, 0) for each in loads) for name in parts}

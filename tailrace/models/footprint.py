@@ -1,0 +1,214 @@
+"""The memory that a model's layers allocate, measured by running them on meta tensors.
+
+Meta tensors have shapes and no values, so this takes a moment for any size, needs no weights, and
+holds for whatever a layer computes.
+"""
+
+import copy
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.pytorch_utils import Conv1D
+
+from tailrace.core.plan import LoraPlan
+from tailrace.models.decoder import ATTENTION_NAME
+from tailrace.models.description import head_size, key_heads, layers_of
+from tailrace.models.lora import add_adapter
+
+
+class Footprint(NamedTuple):
+    """The bytes that one layer allocates for a batch of tokens, its input included."""
+
+    kept: int
+    """From the forward pass until the backward pass."""
+    training: int
+    """At the peak of both passes."""
+    inference: int
+    """At the peak of a forward pass without gradients."""
+    cached: int
+    """The keys and values that a KV cache would hold."""
+
+
+class Layer:
+    """One kind of layer of a model, of which it has `count`."""
+
+    def __init__(self, model: Any, layer: nn.Module, count: int, lora: LoraPlan | None) -> None:
+        self.count, self._model, self._layer = count, model, copy.deepcopy(layer)
+        if lora and any(
+            name.rpartition(".")[2] in lora.targets for name, _ in layer.named_modules()
+        ):
+            add_adapter(self._layer, lora)
+        elif lora:
+            self._layer.requires_grad_(False)
+        for module in self._layer.modules():
+            if config := getattr(module, "config", None):
+                config._attn_implementation = ATTENTION_NAME
+        matrices = (m.weight for m in self._layer.modules() if isinstance(m, nn.Linear | Conv1D))
+        self.parameters = sum(each.numel() for each in self._layer.parameters())
+        self.learning = sum(p.numel() for p in self._layer.parameters() if p.requires_grad)
+        self.learning_in_matrices = sum(each.numel() for each in matrices if each.requires_grad)
+        """The parameters of which autocast makes a copy."""
+        self._measured: dict[tuple[int, torch.dtype, bool], Footprint] = {}
+
+    def footprint(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
+        """With `masters`, what learns is in fp32 and has its gradient already, as on one rank."""
+        if (key := (tokens, compute, masters)) not in self._measured:
+            try:
+                self._measured[key] = self._measure(*key)
+            except (RuntimeError, NotImplementedError, TypeError):
+                self._measured[key] = self._guess(tokens, compute)
+        return self._measured[key]
+
+    def _measure(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
+        for each in self._layer.parameters():
+            learns = masters and each.requires_grad
+            each.grad, each.data = None, each.data.to(torch.float32 if learns else compute)
+            each.grad = torch.empty_like(each) if learns else None
+        whole = masters and self.learning == self.parameters
+        stream = torch.float32 if whole else compute
+        attention = _Attention()
+        hidden, rest, options = _inputs(self._model, tokens, stream, attention)
+
+        def forward() -> Tensor:
+            with _Autocast(compute):
+                output = self._layer(hidden.clone(), *rest, **options)
+            first: Tensor = tree_leaves(output)[0]
+            return first
+
+        with _Allocations() as inference, torch.no_grad():
+            forward()
+        with _Allocations() as training:
+            output = forward()
+            kept = training.live - output.nbytes
+            output.backward(torch.empty_like(output))
+        return Footprint(kept, training.peak, inference.peak, attention.cached)
+
+    def _guess(self, tokens: int, compute: torch.dtype) -> Footprint:
+        """For a layer whose work depends on values, as with some routers: generous, and in fp32."""
+        config = self._model.config.get_text_config()
+        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        experts = getattr(config, "num_experts_per_tok", None) or 1
+        kept = 4 * tokens * (8 * config.hidden_size + experts * 3 * (config.hidden_size + inner))
+        cached = 2 * tokens * key_heads(config) * head_size(config) * compute.itemsize
+        return Footprint(kept, 2 * kept, kept, cached)
+
+
+def kinds_of_layer(model: Any, lora: LoraPlan | None) -> list[Layer]:
+    """Of a model on the meta device. Layers are of a kind if their parameters' shapes are equal."""
+    layers = layers_of(model)
+    shapes = [tuple(each.shape for each in layer.parameters()) for layer in layers]
+    return [
+        Layer(model, layers[shapes.index(kind)], count, lora)
+        for kind, count in Counter(shapes).items()
+    ]
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the first layer, with that layer's arguments."""
+
+
+def _inputs(
+    model: Any, tokens: int, dtype: torch.dtype, attention: "_Attention"
+) -> tuple[Tensor, Any, dict[str, Any]]:
+    """What the model passes to a layer: the hidden states, further arguments, and keywords."""
+
+    def stop(_: nn.Module, *arguments: Any) -> None:
+        raise _Reached(*arguments)
+
+    ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")
+    embedded = model.get_input_embeddings()(ids).detach().to(dtype)
+    model.set_attn_implementation(ATTENTION_NAME)
+    with layers_of(model)[0].register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad():
+        try:
+            model.base_model(
+                inputs_embeds=embedded,
+                position_ids=ids,
+                use_cache=False,
+                tailrace_attention=attention,
+            )
+        except _Reached as reached:
+            (hidden, *rest), options = reached.args
+            return hidden.to(dtype).requires_grad_(), rest, options
+    raise NotImplementedError("the model does not call its layers")
+
+
+class _Attention:
+    """Stands for the trainer's attention, which pads its inputs and calls a fused kernel."""
+
+    cached = 0
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+        fused: Any = _FusedAttention
+        padded = [
+            each.to(value.dtype).clone(memory_format=torch.contiguous_format)
+            for each in (query, key, value)
+        ]
+        self.cached = padded[1].nbytes + padded[2].nbytes
+        output: Tensor = fused.apply(*padded)
+        return output.transpose(1, 2)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Allocates what a fused kernel does: it keeps its inputs, its output and a number a row."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = query.new_empty(*query.shape[:-1], value.shape[-1])
+        sums = query.new_empty(query.shape[:-1], dtype=torch.float32)
+        ctx.save_for_backward(query, key, value, output, sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty_like(each) for each in ctx.saved_tensors[:3])
+
+
+class _Autocast(TorchFunctionMode):
+    """Casts the operands of matrix products as `torch.autocast` would, which skips meta tensors."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._cast: Callable[[Tensor], Tensor] = lambda each: each.to(dtype)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (nn.functional.linear, torch.addmm, torch.bmm, torch.matmul):
+            args = tree_map_only(Tensor, self._cast, args)
+        return func(*args, **kwargs or {})
+
+
+class _Allocations(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made inside it, for as long as each lives."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._grouped_mm.default:
+            # On meta tensors it takes only bf16, although the real one takes fp32 too.
+            halves = (torch.empty_like(each, dtype=torch.bfloat16) for each in args[:2])
+            result = func(*halves, *args[2:], **kwargs or {}).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs or {})
+        given = {id(each) for each in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if id(storage) not in given:
+                given.add(id(storage))
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    return [each.untyped_storage() for each in tree_leaves(values) if isinstance(each, Tensor)]
