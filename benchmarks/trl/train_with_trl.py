@@ -4,15 +4,29 @@ import argparse
 import json
 import re
 import time
+from itertools import pairwise
 from pathlib import Path
 
+import torch
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.rewards import lottery
 
 NUMBER = re.compile(r"-?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+class Clock(TrainerCallback):
+    """Notes when each step has ended."""
+
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *_, **__):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.times.append(time.monotonic())
 
 
 def main():
@@ -39,6 +53,8 @@ def main():
         {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
         for row in job["rows"]
     ]
+    on_gpu, clock = job.get("device") == "cuda", Clock()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would plan anew for each length.
     config = GRPOConfig(
         output_dir=str(args.output),
         max_steps=job["steps"],
@@ -51,10 +67,10 @@ def main():
         lr_scheduler_type=job["schedule"],
         beta=0.0,
         seed=job["seed"],
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -65,15 +81,20 @@ def main():
         reward_funcs={"last_number": last_number, "lottery": by_lottery}[job["reward"]],
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
+        callbacks=[clock],
     )
-    began = time.monotonic()
+    clock.times.append(time.monotonic())
     trainer.train()
-    step_s = (time.monotonic() - began) / job["steps"]
     trainer.save_model(str(args.output / "final"))
     with (args.output / "metrics.jsonl").open("w") as file:
-        for entry in (each for each in trainer.state.log_history if "reward" in each):
+        entries = (each for each in trainer.state.log_history if "reward" in each)
+        for entry, (began, ended) in zip(entries, pairwise(clock.times), strict=True):
             tokens = round(entry["completions/mean_length"] * samples)
-            line = {"reward_mean": entry["reward"], "trained_tokens": tokens, "step_s": step_s}
+            line = {
+                "reward_mean": entry["reward"],
+                "trained_tokens": tokens,
+                "step_s": ended - began,
+            }
             print(json.dumps(line), file=file)
 
 

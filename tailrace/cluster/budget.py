@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tailrace.cluster.memory import Sizes, estimate_memory
+from tailrace.cluster.memory import estimate_memory, sizes_of
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError
 from tailrace.core.plan import EnginePlan, GpuSize, Plan
@@ -53,6 +53,8 @@ class Budget:
     def _fastest(self, plan: Plan) -> Plan:
         choices = self._choices(plan.recipe)
         leanest = self._with(plan, *choices[-1])
+        if overfull(leanest):
+            return leanest
         # On a shared GPU, the trainer's speed may cost the engine half of the room for its cache.
         load = leanest.memory.loads.get(SHARED, {})
         cache = load.get("KV cache", 0)
@@ -134,7 +136,7 @@ class Budget:
             return engine, _total(
                 company, {name: int(share * self.gpu.bytes), "CUDA": CONTEXT_BYTES}
             )
-        sizes = Sizes(self.skeleton, plan.model, None)
+        sizes = sizes_of(self.skeleton, plan.model)
         held = plan.memory.weights // engine.tensor_parallel
         if engine.kind == "builtin":
             held += self._update_bytes(plan)  # Its spare buffer.
@@ -153,7 +155,7 @@ class Budget:
         return engine, _total(load, {"KV cache": tokens * token})
 
     def _update_bytes(self, plan: Plan) -> int:
-        sizes = Sizes(self.skeleton, plan.model, plan.lora if plan.sends_adapter else None)
+        sizes = sizes_of(self.skeleton, plan.model, plan.lora if plan.sends_adapter else None)
         return sizes.learning * sizes.size
 
 

@@ -12,7 +12,8 @@ from tailrace.core.config import TrainConfig
 from tailrace.core.plan import EnginePlan, LoraPlan, Memory, ModelPlan
 from tailrace.engines.builtin.paged import PAGE
 from tailrace.engines.builtin.paged_attention import GATHER_TOKENS
-from tailrace.models.footprint import Layer, kinds_of_layer
+from tailrace.models.description import layers_of
+from tailrace.models.footprint import kinds_of_layer
 
 _LEARNING_BYTES = 16
 """The master weight, its gradient and Adam's two moments, all in fp32."""
@@ -22,8 +23,6 @@ _SAMPLING_BYTES = 40
 """For each logit, when it is sorted for top-p."""
 _SERVER_PREFILL_TOKENS, _SERVER_GRAPHS = 16_384, 2 << 30
 """What SGLang and vLLM prefill at once, at most, and an allowance for their CUDA graphs."""
-
-_layers = lru_cache(maxsize=8)(kinds_of_layer)
 
 
 def estimate_memory(
@@ -35,7 +34,7 @@ def estimate_memory(
     entropies: bool = False,
 ) -> Memory:
     """`tokens` are those of a micro-batch. `entropies` says that the loss needs them."""
-    frozen, learning = (Sizes(skeleton, model, each) for each in (None, lora))
+    frozen, learning = (sizes_of(skeleton, model, each) for each in (None, lora))
     return Memory(
         trainer=int(_ALLOWANCE * learning.trainer(train, tokens, entropies)),
         reference=int(_ALLOWANCE * frozen.reference(train, tokens)),
@@ -44,20 +43,28 @@ def estimate_memory(
     )
 
 
+def sizes_of(skeleton: Any, model: ModelPlan, lora: LoraPlan | None = None) -> "Sizes":
+    """Remembered, since fitting a job asks for the same again and again."""
+    return _remembered(skeleton, lora, model.dtype, model.longest, model.reach)
+
+
 class Sizes:
     """The sizes of a model on the meta device, and the peaks of memory that follow from them."""
 
-    def __init__(self, skeleton: Any, model: ModelPlan, lora: LoraPlan | None) -> None:
-        config, self._model, self._lora = skeleton.config.get_text_config(), model, bool(lora)
-        self._layers: list[Layer] = _layers(skeleton, lora)
+    def __init__(
+        self, skeleton: Any, lora: LoraPlan | None, dtype: str, longest: int, reach: int
+    ) -> None:
+        config, self._lora = skeleton.config.get_text_config(), bool(lora)
+        self._longest, self._reach = longest, reach
+        self._layers = kinds_of_layer(skeleton, lora)
         self._largest = max(self._layers, key=lambda each: each.parameters)
         self._depth = sum(each.count for each in self._layers)
-        self._compute: torch.dtype = getattr(torch, model.dtype)
+        self._compute: torch.dtype = getattr(torch, dtype)
         self._width: int = config.hidden_size
         self._vocabulary: int = config.vocab_size
         ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         self._tied = ends[0].weight is ends[1].weight
-        in_layers = sum(each.count * each.parameters for each in _layers(skeleton, None))
+        in_layers = sum(p.numel() for each in layers_of(skeleton) for p in each.parameters())
         self._root: int = sum(each.numel() for each in skeleton.parameters()) - in_layers
         """The parameters outside the layers: embeddings, the last norm and the head."""
         self.size: int = self._compute.itemsize
@@ -88,7 +95,7 @@ class Sizes:
         if engine.kind != "builtin":
             layer = self._inference(_SERVER_PREFILL_TOKENS, 0) // engine.tensor_parallel
             return max(layer, logits) + _SERVER_GRAPHS
-        tokens, reach = engine.prefill_tokens + engine.max_sequences, self._model.reach
+        tokens, reach = engine.prefill_tokens + engine.max_sequences, self._reach
         gathered = 2 * max(GATHER_TOKENS, reach) * self.cached_token // self._depth
         masks = engine.prefill_tokens * reach * (2 + self.size)
         graphs = self._inference(tokens, 0) if engine.cuda_graphs else 0
@@ -103,7 +110,7 @@ class Sizes:
 
     def _throughout(self, train: TrainConfig, tokens: int) -> int:
         """What describes a micro-batch's tokens: positions, rotary tables, and any masks."""
-        masks = min(tokens, self._model.longest) * self.size if train.attention == "blocks" else 0
+        masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
         return tokens * (1024 + masks)
 
     def _peaks(self, train: TrainConfig, tokens: int, entropies: bool) -> list[float]:
@@ -151,3 +158,6 @@ class Sizes:
             backward + 2 * stream + layer + reduced * (1 + size / 4 + shard),  # The reduction.
             stream + (0 if self._lora else embeddings),  # The embeddings' gradient.
         ]
+
+
+_remembered = lru_cache(maxsize=4)(Sizes)

@@ -1,21 +1,13 @@
-"""Engines, devices, transports and memory, as planned for machines that need not be this one."""
+"""Engines, devices and transports, as planned for machines that need not be this one."""
 
-import json
 import venv
 
 import pytest
 import torch
-from transformers import Qwen2Config
 
-import tailrace
-from tailrace.cluster.memory import estimate_memory
 from tailrace.cluster.placement import count_gpus, threads_each
-from tailrace.core.config import TrainConfig
 from tailrace.core.errors import InputError
-from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.core.recipe import load_recipe
-from tailrace.models.description import skeleton
-from tests.support.models import make_model
 from tests.support.plans import plan_for
 
 URL = "http://127.0.0.1:1"
@@ -29,8 +21,9 @@ def on_gpus(model, gpus, **overrides):
 @pytest.mark.parametrize(
     ("gpus", "overrides", "trainers", "engines", "transport"),
     [
-        (1, {}, [0], [[0]], "file"),
-        (1, {"weights__transport": "shared"}, [0], [[0]], "shared"),
+        (1, {}, [0], [[0]], "shared"),
+        (1, {"weights__transport": "file"}, [0], [[0]], "file"),
+        (1, {"engine__kind": "sglang"}, [0], [[0]], "file"),
         (4, {"engine__count": 2}, [0], [[1], [2]], "collective"),
         (1, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "file"),
         (2, {"engine": {"kind": "vllm", "urls": [URL]}}, [0], [[]], "collective"),
@@ -74,6 +67,8 @@ def test_roles_are_placed_on_the_gpus(tiny, gpus, overrides, trainers, engines, 
         (2, {"engine": {"kind": "vllm", "urls": ["localhost:8000"]}}, "write http://HOST:PORT"),
         (2, {"engine": {"kind": "vllm", "args": ["--port", 1]}}, "list of quoted texts"),
         (2, {"lora": {"rank": 4, "targets": ["qproj"]}}, "did you mean q_proj"),
+        (2, {"engine": {"kind": "vllm", "urls": [URL], "cache_tokens": 999}}, "running servers"),
+        (2, {"engine__cache_tokens": 9}, "less than one sequence may need; raise it to 24"),
         (2, {"lora__alpha": 4}, "set lora.rank"),
     ],
 )
@@ -137,43 +132,3 @@ def test_a_missing_interpreter_package_or_version_gives_the_remedy(tiny, tmp_pat
         plan()
     (record / "METADATA").write_text("Name: vllm\nVersion: 0.32.1+cpu\n")
     assert plan().engines[0].on_update == "recompute"
-
-
-def test_memory_follows_the_size_of_a_known_model():
-    # Qwen2.5-7B, which has 7.616e9 parameters and 56 KiB of keys and values a token.
-    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
-    heads = {"num_attention_heads": 28, "num_key_value_heads": 4}
-    model = skeleton(Qwen2Config(vocab_size=152064, **shape, **heads))
-
-    def estimate(lora=None, tokens=1, **train):
-        plan = ModelPlan("", "", {}, "bfloat16", (), 4096, longest=1000)
-        return estimate_memory(model, plan, lora, TrainConfig(**train), tokens)
-
-    assert estimate().weights == pytest.approx(2 * 7.616e9, rel=1e-3)
-    assert estimate().sequence == 1000 * 56 * 1024
-    assert estimate().trainer == pytest.approx(18 * 7.616e9, rel=1e-3)
-    gathered = estimate(offload_optimizer=True).trainer
-    assert estimate(ranks=8, shard_size=4).trainer - gathered == pytest.approx(
-        4 * 7.616e9, rel=1e-3
-    )
-    adapter = estimate(LoraPlan(16, 32, ("q_proj",))).trainer - estimate().weights
-    assert adapter == pytest.approx(28 * 16 * 2 * 3584 * 16, rel=0.2)
-    assert (
-        estimate(tokens=8192, activation_checkpointing=True).trainer
-        < estimate(tokens=8192).trainer - 4e10
-    )
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for SGLang")
-@pytest.mark.parametrize(
-    ("gpus", "roles"), [(1, "sglang engine on cuda:0"), (8, "4 trainer ranks")]
-)
-def test_the_gsm8k_recipes_pass_the_check(tmp_path, capsys, gpus, roles):
-    model = make_model(tmp_path / "model", "qwen3", max_position_embeddings=1024)
-    rows = tmp_path / "rows.jsonl"
-    rows.write_text(json.dumps({"question": "a b", "answer": "So 3 + 4 = 7.\n#### 7"}))
-    tailrace.check(f"gsm8k-{gpus}gpu", {"model.name": model, "data": {"train": rows, "eval": rows}})
-    said = capsys.readouterr().out
-    assert roles in said
-    assert "memory   estimated for GPUs: each trainer rank" in said
-    assert f"warning: planned for cluster.gpus={gpus}, and this machine has 0" in said

@@ -217,3 +217,30 @@ def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance, transpor
     assert last["reward_mean"] > 0.6
     assert last["weights_transport"] == transport
     assert_logprobs_match_the_exports(job, tolerance=tolerance)
+
+
+def test_a_trainer_that_runs_out_of_memory_names_the_size_and_the_key(job):
+    (job.folder / "loss.py").write_text(
+        "def huge(tokens, config):\n"
+        "    # The planner's trial has few tokens.\n"
+        "    return tokens.logprobs.new_empty(2**58) if len(tokens.old) > 6 else -tokens.ratio\n"
+    )
+    job.run("algorithm.loss=loss.py:huge", "cluster.max_restarts=0", status=1)
+    assert (
+        "the trainer ran out of memory asking for 1,073,741,824.00 GiB; lower train.mi" in job.err
+    )
+
+
+@pytest.mark.gpu
+def test_a_run_whose_cache_is_too_small_says_so_and_stays_exact(job):
+    job.run(
+        f"model={{device='{KIND}', dtype='float32'}}",
+        "engine={cache_tokens=300, on_update='recompute'}",
+        "rollout={group_size=16, max_new_tokens=100}",
+        "train={steps=3, groups_per_step=8}",
+        "run={export_every=1, record_samples=true}",
+    )
+    assert "has room for 2 sequences of 109 tokens" in job.out
+    assert job.out.count("fewer than engine.max_sequences, since its KV cache") == 1
+    assert len(job.lines("samples")) == 3 * 8 * 16
+    assert_logprobs_match_the_exports(job)

@@ -229,3 +229,19 @@ def test_a_worker_that_is_given_up_in_mid_packet_is_heard_no_further(tiny, tmp_p
     _noted, (other, again) = roles.coordinator.answer()
     assert (other.number, [each.length for each in again.group.episodes]) == (1, [6, 0])
     assert roles.coordinator.status().stages["reward"] == "idle"
+
+
+def test_an_engine_is_given_as_many_groups_as_it_last_had_slots_for(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path, train__groups_per_step=64)
+    ledger, worker = roles.lane.ledger, Peer("rollout", 0)
+
+    def announce(slots):
+        roles.say(worker, m.Load(0, 0, 0, 0, 0, 0, slots=slots))
+        roles.coordinator.tick(roles.now)
+
+    announce(6)
+    assert (ledger.running_on(0), ledger.running_on(1)) == (6, 4)
+    announce(2)
+    for to, assign in [each for each in roles.assigned if each[0].number == 0][:3]:
+        roles.complete(to, assign)
+    assert ledger.running_on(0) == 3

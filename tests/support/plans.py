@@ -28,7 +28,8 @@ def plan_for(model, /, **overrides):
     return make_plan(PlanRequest(loaded, str(model), thorough=True))
 
 
-def spec_for(plan):
-    """Of the first engine, for use in this process."""
-    with tempfile.TemporaryDirectory() as folder:
+def spec_for(plan, folder=None):
+    """Of the first engine, for use in this process. Without a `folder` its scratch is gone."""
+    with tempfile.TemporaryDirectory() as passing:
+        folder = str(folder or passing)
         return engine_spec(Launch(plan, "", folder, folder, 0), 0)

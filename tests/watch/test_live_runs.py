@@ -6,7 +6,6 @@ import re
 import signal
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tailrace.cluster.audit import audit
 from tailrace.cluster.client.wording import status_lines
@@ -41,7 +40,8 @@ def overview(job):
 
 
 def scalars(job, tag):
-    events = EventAccumulator(str(job.dir / "tensorboard")).Reload()
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    events = reader.EventAccumulator(str(job.dir / "tensorboard")).Reload()
     return {each.step: each.value for each in events.Scalars(tag)}
 
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support.daemon import Daemon, fetch
 from tests.support.processes import free_port, wait_until
 from tests.support.runs import Job
 
+playwright_api = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = playwright_api.expect, playwright_api.sync_playwright
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MARKUP = '<img src=x onerror="document.title=1">\\</script>'

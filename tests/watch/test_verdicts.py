@@ -11,7 +11,7 @@ from tailrace.cluster.watch.monitor import Monitor
 from tailrace.cluster.watch.progress import Progress
 from tailrace.cluster.watch.shares import Shares
 from tailrace.core.config import AutoscaleConfig
-from tailrace.core.metrics import Status, Totals
+from tailrace.core.metrics import EvalMetrics, Status, Totals
 from tailrace.core.plan import Launch
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow import messages as m
@@ -106,6 +106,18 @@ def test_the_wait_for_the_first_rollouts_is_no_verdict(tiny, tmp_path):
     assert (early.bottleneck, early.summary.split(";")[0]) == ("", "Too early for a verdict")
     roles.train(progress, 1)
     assert "the bottleneck" in progress.overview(launch).summary
+
+
+def test_the_first_evaluation_is_no_part_of_the_verdict(tiny, tmp_path):
+    roles = Watched(tiny(), tmp_path, train__steps=9, data__eval="arithmetic")
+    progress, launch = Progress(), Launch(roles.lane.plan, "", "", "", 0)
+    roles.watch(progress, 0)
+    roles.watch(progress, 9)
+    assert progress.overview(launch).summary.startswith("Evaluating the starting model")
+    metrics = EvalMetrics(**dict.fromkeys(EvalMetrics.__struct_fields__, 0) | {"name": "eval"})
+    roles.say(Peer("rollout", 1), m.Evaluated(metrics, []))
+    roles.train(progress, 3)
+    assert progress.shares_of_training().of("trainer", "training") == 0.8
 
 
 def test_a_stopped_run_has_the_verdict_of_its_steps(tiny, tmp_path):

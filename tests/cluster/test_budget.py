@@ -1,0 +1,180 @@
+"""Fitting real models to GPUs that this machine need not have, from their configs alone."""
+
+import json
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tailrace
+from benchmarks.memory.shapes import config_of
+from tailrace.cluster.gpu_size import gpu_size
+from tailrace.cluster.planning import make_plan
+from tailrace.core.errors import InputError
+from tailrace.core.plan import PlanRequest
+from tailrace.core.recipe import load_recipe
+from tailrace.engines.conformance.models import make_tokenizer
+from tailrace.engines.registry import engine_class
+from tests.support.plans import spec_for
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for the servers")
+GIB = 2**30
+
+
+@pytest.fixture
+def job(tmp_path):
+    """`job(model)` gives the overrides for a folder with that model's config, and for data."""
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(json.dumps({"question": "a " * 200, "answer": "So 3 + 4 = 7.\n#### 7"}))
+
+    def overrides(model):
+        config_of(model).save_pretrained(tmp_path / model)
+        make_tokenizer().save_pretrained(tmp_path / model)
+        data = [f"data.train={rows}", f"data.eval={rows}", "data.subset=null"]
+        return [f"model.name={tmp_path / model}", *data]
+
+    return overrides
+
+
+def plan(recipe, *overrides):
+    loaded = load_recipe(recipe, overrides)
+    return make_plan(PlanRequest(loaded, loaded.model.name, thorough=True))
+
+
+def fullest_gib(fitted):
+    return max(sum(load.values()) for load in fitted.memory.loads.values()) / GIB
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model"),
+    [
+        ("gsm8k-1gpu", "Qwen2.5-1.5B"),
+        ("gsm8k-8gpu", "Qwen2.5-7B"),
+        ("gsm8k-areal", "Qwen2.5-1.5B"),
+        ("dapo", "Qwen2.5-32B"),
+    ],
+)
+def test_each_recipe_for_gpus_fits_80_gb_with_a_tenth_to_spare(job, recipe, model):
+    assert model in load_recipe(recipe, job(model)[1:]).model.name
+    assert fullest_gib(plan(recipe, *job(model), "cluster.gpu_memory_gb=80")) <= 72
+
+
+def test_the_check_says_what_it_chose_and_for_which_gpus(job, capsys):
+    tailrace.check("gsm8k-1gpu", job("Qwen2.5-1.5B"))
+    said = capsys.readouterr().out
+    assert "sglang engine on cuda:0" in said
+    assert "warning: planned for cluster.gpus=1, and this machine has 0" in said
+    assert "a run will need the weights" in said
+    assert "80 GiB each (assumed; set cluster.gpu_memory_gb), of which 10% is kept free" in said
+    # A trace of this trainer gives 53.4 GiB.
+    assert re.search(r"the GPU holds .*\(trainer 54\.\d, sglang engine .*KV cache", said)
+    chosen = (
+        "train.micro_batch_tokens=8192 train.activation_checkpointing=false engine.cache_tokens="
+    )
+    assert f"chosen   {chosen}" in said
+
+
+def test_a_smaller_gpu_gets_smaller_choices_and_the_users_own_stay(job):
+    def choice(gb, *overrides):
+        fitted = plan("demo", *job("Qwen3-0.6B"), f"cluster.gpu_memory_gb={gb}", *overrides)
+        assert fullest_gib(fitted) <= 0.9 * gb
+        return fitted.micro_batch_tokens, fitted.recipe.train.activation_checkpointing
+
+    assert [choice(gb) for gb in (80, 48, 32)] == [(16384, False), (4096, False), (16384, True)]
+    assert choice(48, "train.micro_batch_tokens=12000") == (12000, True)
+    assert choice(80, "train.activation_checkpointing=true") == (16384, True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model", "overrides", "words"),
+    [
+        ("demo", "Qwen3-8B", ["cluster.gpu_memory_gb=24"], ["lora", "offload", "train.ranks"]),
+        ("gsm8k-1gpu", "Qwen2.5-1.5B", ["cluster.gpu_memory_gb=24"], ["lora", "offload"]),
+        ("gsm8k-1gpu", "Qwen3-32B", [], ["train.ranks"]),
+        ("demo", "Qwen3-32B", ["cluster.gpus=33", "train.ranks=32"], ["engine.kind=sglang"]),
+        (
+            "gsm8k-8gpu",
+            "Qwen3-32B",
+            ["cluster.gpu_memory_gb=40", "lora.rank=8", "algorithm.kl_coef=0.1"],
+            ["offload_reference", "tensor_parallel"],
+        ),
+        (
+            "gsm8k-1gpu",
+            "Qwen2.5-1.5B",
+            ["train.micro_batch_tokens=65536", "train.activation_checkpointing=false"],
+            ["fits with train.micro_batch_tokens=8192; or"],
+        ),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_remedies_that_do(job, recipe, model, overrides, words):
+    overrides = [*job(model), *overrides]
+    with pytest.raises(InputError, match="the job does not fit") as refusal:
+        plan(recipe, *overrides)
+    assert [each for each in words if each not in str(refusal.value)] == []
+    *remedies, larger = str(refusal.value).partition("It fits with ")[2].split("; or with ")
+    size = re.fullmatch(r"GPUs of ([\d,]+) GiB", larger)[1].replace(",", "")
+    for remedy in [*remedies, f"cluster.gpu_memory_gb={size}"]:
+        fitted = plan(recipe, *overrides, *shlex.split(remedy))
+        assert fullest_gib(fitted) * GIB <= 0.9 * fitted.memory.gpu.bytes
+
+
+def test_a_cache_that_holds_few_of_the_longest_answers_is_said_to(job, capsys):
+    sizes = "cluster.gpus=9", "train.ranks=8", "rollout.max_new_tokens=12000"
+    tailrace.check("demo", [*job("Qwen3-8B"), *sizes])
+    said = capsys.readouterr().out
+    assert re.search(r"room for 2\d sequences of 12,2\d\d tokens, the longest, or up to 256", said)
+
+
+def test_weights_go_by_files_where_the_staged_copy_would_not_fit(job):
+    def transport(gb):
+        return plan("demo", *job("Qwen3-1.7B"), f"cluster.gpu_memory_gb={gb}").placement.transport
+
+    assert (transport(80), transport(50)) == ("shared", "file")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "unit", "own"),
+    [
+        ("sglang", "--max-total-tokens", 1, "--mem-fraction-static"),
+        ("vllm", "--kv-cache-memory-bytes", 28 << 10, "--gpu-memory-utilization"),
+    ],
+)
+def test_a_server_beside_the_trainer_is_given_its_cache(job, tmp_path, kind, flag, unit, own):
+    def flags(*overrides):
+        fitted = plan("gsm8k-1gpu", *job("Qwen2.5-1.5B"), f"engine.kind={kind}", *overrides)
+        spec = spec_for(fitted, tmp_path)
+        given = engine_class(kind)(spec)._command(0)[0]
+        return fitted, dict(each.split("=", 1) for each in given if "=" in each)
+
+    fitted, given = flags()
+    assert int(given[flag]) / unit == fitted.engines[0].cache_tokens + 256
+    assert flag not in flags("cluster.gpus=2")[1]
+    fitted, given = flags(f"engine.args=['{own}', '0.5']")
+    assert not {flag, own} & given.keys()
+    assert fitted.memory.loads["the GPU"][f"{kind} engine"] == 40 * GIB
+    assert fitted.recipe.train.activation_checkpointing
+
+
+@pytest.mark.parametrize(
+    ("key", "card", "ray", "checking", "planned", "warns"),
+    [
+        (None, 24, None, False, 24, False),
+        (None, 24, 40, False, 40, False),
+        (16, 24, None, False, 16, False),
+        (80, 79, None, True, 79, False),
+        (80, 24, None, False, 24, True),
+        (80, 24, None, True, 80, True),
+    ],
+)
+def test_a_run_never_plans_for_more_than_its_gpus_have(
+    monkeypatch, key, card, ray, checking, planned, warns
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    properties = SimpleNamespace(total_memory=card * GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    cluster = {"cluster_gpus": 1, "cluster_gpu_bytes": ray * GIB} if ray else {}
+    recipe = load_recipe("demo", {"cluster.gpu_memory_gb": key})
+    size, warnings = gpu_size(PlanRequest(recipe, "", checking, **cluster), 1)
+    assert (size.bytes / GIB, bool(warnings)) == (planned, warns)
