@@ -1,5 +1,7 @@
 """The Ray launcher, on a real cluster."""
 
+import contextlib
+import os
 import re
 
 import pytest
@@ -102,3 +104,16 @@ def test_a_cluster_that_cannot_be_used_is_named(cluster, job):
     cluster.remove("head")
     job.run(RAY, env=cluster.env, status=2)
     assert job.err.startswith(f"error: no Ray cluster can be used at {cluster.env['RAY_ADDRESS']}")
+
+
+def test_a_job_is_held_against_the_smallest_gpu_of_the_nodes(job, tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 81559\necho 2048\n")
+    program.chmod(0o755)
+    with monkeypatch.context() as nodes:
+        nodes.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        cluster = RayCluster()
+    with contextlib.closing(cluster):
+        cluster.add("head", cpus=2, gpus=2)
+        job.run(RAY, "model.device=cuda", status=2, env=cluster.env)
+    assert "the job does not fit" in job.err
+    assert "2 GiB (Ray's nodes)" in job.err

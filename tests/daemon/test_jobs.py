@@ -207,3 +207,21 @@ def test_a_home_of_format_1_opens_and_its_jobs_run(new_daemon, tmp_path):
         ("fourth", "done", 1),
     ]
     assert (jobs[0].run.last_step.samples, jobs[3].env) == (8, ["PHRASE"])
+
+
+SMALL_GPU = """
+import sys, types
+if "tailrace.cluster.launch.forkserver" in sys.orig_argv:
+    import torch
+    torch.cuda.device_count = lambda: 1
+    torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(total_memory=2 << 30)
+"""
+
+
+def test_a_job_that_would_not_fit_the_gpus_is_refused_before_it_waits(job, new_daemon, scratch):
+    (scratch / "sitecustomize.py").write_text(SMALL_GPU)
+    paths = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+    daemon = new_daemon({"CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": paths}).start()
+    with pytest.raises(InputError, match=r"does not fit: .* 2 GiB \(this machine\)"):
+        daemon.submit(job, "model.device=cuda")
+    assert daemon.client.jobs() == []
