@@ -193,6 +193,19 @@ def test_the_engine_on_its_kernels_has_the_logprobs_of_plain_transformers(tiny, 
         assert loop.logprobs[number] == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "graphs"])
+def test_a_step_reads_from_the_device_once(tiny, monkeypatch, device):
+    loop, reads = Loop(tiny(), stop_ids=(), device=device), []
+    for number in range(4):
+        loop.scheduler.submit(number, Request([1, 5, 6 + number % 2], 20, Sampling(), number))
+    for name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, read=read: reads.append(1) or read(t))
+    loop.run(5)
+    assert len(reads) == 5
+
+
 def test_a_token_without_probability_is_not_drawn_when_the_sums_are_rounded(monkeypatch):
     rounded = torch.tensor([[0.25, 0.2500001, 1.0]])
     monkeypatch.setattr(torch.Tensor, "cumsum", lambda *_: rounded)

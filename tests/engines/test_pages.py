@@ -1,0 +1,42 @@
+"""The scheduler and the table of pages together, with token ids standing for keys and values."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tailrace.core.records import Sampling
+from tailrace.engines.builtin.paged import PAGE, PageTable, pages_for
+from tailrace.engines.builtin.scheduler import Scheduler
+from tailrace.engines.protocol import Request
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
+    rng = random.Random(seed)
+    slots, tokens = rng.choice([3, 16]), rng.choice([120, 300, 5000])
+    scheduler = Scheduler(slots, rng.choice([7, 64]), (), tokens, PAGE)
+    table = PageTable(slots, 120, pages := 1 + pages_for(tokens) + slots)
+    cells, stem = np.full((pages, PAGE), -1), [rng.randrange(3) for _ in range(70)]
+    due = {}
+    while len(due) < 60 or not scheduler.idle:
+        if len(due) < 60 and (scheduler.idle or rng.random() < 0.1):
+            request = Request(stem[: rng.randint(1, 70)], rng.randint(1, 50), Sampling(), 0)
+            for _ in range(rng.randint(1, 6)):
+                scheduler.submit(len(due), request)
+                due[len(due)] = request.max_new_tokens
+        if rng.random() < 0.03:
+            scheduler.weights_changed(recompute=rng.random() < 0.5)
+        step = scheduler.schedule()
+        if copies := table.update(step):
+            sources, targets = np.transpose(copies)
+            cells[targets] = cells[sources]
+        positions = np.array(step.positions)
+        cells[table.lines[step.slots, positions // PAGE], positions % PAGE] = step.tokens
+        for row in step.sampled:
+            assert cells[table.lines[row.slot]].ravel()[: len(row.tokens)].tolist() == row.tokens
+        assert (cells[0] == -1).all()
+        draws = [(int(rng.random() < 0.1), 0.0) for row in step.sampled for _ in row.members]
+        for event in scheduler.advance(step, draws):
+            due[event.request] -= 1
+    assert set(due.values()) == {0}
