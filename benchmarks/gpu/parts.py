@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def whole_job(folder):
         running = pool.submit(train, recipe_in(folder), folder / "job")
         while ON_GPU and not wait([running], 0.5).done:
             query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-            used.append(max(map(int, subprocess.check_output(query).split())) << 20)
+            card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+            used.append(int(subprocess.check_output([*query, f"--id={card}"])) << 20)
         lines = running.result()
     run_dir = folder / "job/run"
     loads = json.loads((run_dir / "run.json").read_text())["plan"]["memory"]["loads"]

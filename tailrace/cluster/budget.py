@@ -3,8 +3,9 @@
 Each GPU's load is the sum of the roles on it, and must leave `GPU_MARGIN` of the GPU free.
 """
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,6 +27,8 @@ _CHOICES = (
 )
 """Micro-batches and checkpointing, fastest first. Checkpointing costs a third more computation,
 and below 4,096 tokens launching the kernels costs more than that."""
+_ENOUGH_TOKENS = 8192
+"""A larger micro-batch gains so little that it may cost the engine nothing."""
 _SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
 
 Load = dict[str, int]
@@ -58,13 +61,12 @@ class Budget:
         # On a shared GPU, the trainer's speed may cost the engine half of the room for its cache.
         load = leanest.memory.loads.get(SHARED, {})
         cache = load.get("KV cache", 0)
-        due = min(cache, (self.gpu.usable - sum(load.values()) + cache) // 2)
-        for choice in choices[:-1]:
-            faster = self._with(plan, *choice)
-            if (
-                not overfull(faster)
-                and faster.memory.loads.get(SHARED, {}).get("KV cache", 0) >= due
-            ):
+        half = min(cache, (self.gpu.usable - sum(load.values()) + cache) // 2)
+        for tokens, checkpointing in choices[:-1]:
+            faster = self._with(plan, tokens, checkpointing)
+            left = faster.memory.loads.get(SHARED, {}).get("KV cache", 0)
+            ample = tokens > max(_ENOUGH_TOKENS, leanest.micro_batch_tokens)
+            if not overfull(faster) and left >= (cache if ample else half):
                 return faster
         return leanest
 
@@ -107,7 +109,7 @@ class Budget:
                 if not placement.trainers and number == 0 and self.reward_models:
                     company = {"reward models": self.reward_models}
                 engines[number], load = self._fit_engine(plan, engines[number], company)
-                loads[SHARED if shares else f"a GPU of {key}"] = load
+                loads[SHARED if shares else engines_gpu(key)] = load
                 if engines[number] != plan.engines[number]:
                     chosen[f"{key}.cache_tokens"] = engines[number].cache_tokens or 0
         memory = replace(memory, gpu=self.gpu, loads=loads, chosen=chosen)
@@ -132,10 +134,6 @@ class Budget:
     def _fit_engine(self, plan: Plan, engine: EnginePlan, company: Load) -> tuple[EnginePlan, Load]:
         """Gives it the cache that it can use, or as much of that as fits beside its `company`."""
         name = f"{engine.kind} engine"
-        if company and (share := _share_in_args(engine)):
-            return engine, _total(
-                company, {name: int(share * self.gpu.bytes), "CUDA": CONTEXT_BYTES}
-            )
         sizes = sizes_of(self.skeleton, plan.model)
         held = plan.memory.weights // engine.tensor_parallel
         if engine.kind == "builtin":
@@ -146,6 +144,15 @@ class Budget:
         load = _total(company, own)
 
         token = engine.cached_token_bytes
+        if share := split_share(engine.args)[0]:
+            given, least = int(share * self.gpu.bytes), held + token * least_cache(plan, engine)
+            if given < least:
+                raise InputError(
+                    f"engine.args gives {engine.kind} {share:g} of a GPU, {given / 2**30:.1f} GiB, "
+                    f"and its weights and one sequence need {least / 2**30:.1f}; raise or remove it"
+                )
+            if company:
+                return engine, _total(company, own | {name: given})
         room = (self.gpu.usable - sum(load.values())) // token
         wanted = plan.model.cache_for(engine.max_sequences)
         tokens = engine.cache_tokens or max(least_cache(plan, engine), min(wanted, room))
@@ -185,16 +192,24 @@ def _set_of_each_engine(recipe: Recipe) -> list[str]:
     return [key for key, each in sets for _ in range(len(each.urls) or each.count or 1)]
 
 
-def _share_in_args(engine: EnginePlan) -> float | None:
-    """The share of its GPU that the user has given a server by a flag of its own."""
-    words = [word for each in engine.args for word in each.split("=", 1)]
-    for flag, value in pairwise(words):
-        if flag.replace("_", "-") in _SHARE_FLAGS:
-            try:
-                return float(value)
-            except ValueError:
-                raise InputError(f"engine.args: {flag} takes a number, not {value!r}") from None
-    return None
+def engines_gpu(key: str) -> str:
+    """The key in `Memory.loads` for the engines whose settings stand under this one."""
+    return "an engine's GPU" if key == "engine" else f"a GPU of {key}"
+
+
+def split_share(args: Sequence[str]) -> tuple[float | None, list[str]]:
+    """The share of its GPU that a server's own flag gives it, and its other arguments."""
+    share, others, words = None, [], iter(args)
+    for word in words:
+        flag, joined, value = word.partition("=")
+        if flag.replace("_", "-") not in _SHARE_FLAGS:
+            others.append(word)
+            continue
+        value = value if joined else next(words, "")
+        if not re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", value):
+            raise InputError(f"engine.args: {flag} takes a share such as 0.8, not {value!r}")
+        share = float(value)
+    return share, others
 
 
 def _total(*loads: Load) -> Load:

@@ -122,9 +122,8 @@ class Sizes:
         footprints = [each.footprint(tokens, self._compute, not sharded) for each in self._layers]
         # Blocked attention keeps a copy of its path's keys and values for each block.
         paths = 2 * footprints[0].cached if train.attention == "blocks" else 0
-        training, inference = (
-            max(each) for each in zip(*(f[1:3] for f in footprints), strict=True)
-        )
+        training = max(each.training for each in footprints)
+        inference = max(each.inference for each in footprints)
         if train.activation_checkpointing:
             one, kept = stream, self._depth * stream
             forward = kept + cast * sum(e.count * e.learning_in_matrices for e in self._layers)

@@ -1,5 +1,6 @@
 """From a recipe to a plan: the checks and defaults that need the model's config and tokenizer."""
 
+import dataclasses
 import math
 from functools import partial
 from typing import Any, Literal
@@ -26,10 +27,10 @@ from tailrace.cluster.preflight import check_reward, needs_weights
 from tailrace.cluster.remedies import refusal
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError
-from tailrace.core.plan import EvalPlan, ModelPlan, Placement, Plan, PlanRequest
+from tailrace.core.plan import EvalPlan, GpuSize, ModelPlan, Placement, Plan, PlanRequest
 from tailrace.core.processes import available_cores
 from tailrace.core.recipe import load_recipe
-from tailrace.core.records import Sampling
+from tailrace.core.records import POLICY, Sampling
 from tailrace.engines.registry import engine_class
 from tailrace.models.classifier import parameter_count
 from tailrace.models.description import (
@@ -55,14 +56,22 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
     recipe = request.recipe
     # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
     check_reward(recipe, call=request.thorough)
-    plans = [_plan_one(request)]
+    whole = recipe
+    if request.thorough and recipe.cluster.gpu_memory_gb and not torch.cuda.device_count():
+        # The GPUs are then counted from the recipe, of which a further policy sees only its part.
+        whole = replace(
+            recipe, cluster=replace(recipe.cluster, gpus=_gpus(request, recipe) or None)
+        )
+    plans = [_plan_one(request, whole, POLICY)]
     for name, own in recipe.policies.items():
         try:
             folder = str(
                 find_model(own.model.name, with_weights=needs_weights(recipe, request.thorough))
             )
             plan = _plan_one(
-                replace(request, recipe=recipe.of(name), folder=folder, guest=own.frozen)
+                replace(request, recipe=whole.of(name), folder=folder, guest=own.frozen),
+                whole,
+                name,
             )
         except InputError as error:
             raise InputError(f"policies.{name}: {error}") from error
@@ -78,7 +87,8 @@ def _gpus(request: PlanRequest, recipe: Recipe) -> int:
     return count_gpus(recipe, seen, request.thorough or on_ray)
 
 
-def _plan_one(request: PlanRequest) -> Plan:
+def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> Plan:
+    """The request has the recipe as this policy sees it; `whole` is the run's."""
     recipe = request.recipe
     check_methods(recipe)
     gpus = _gpus(request, recipe)
@@ -102,12 +112,14 @@ def _plan_one(request: PlanRequest) -> Plan:
         changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
         roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.guest)
         lora = plan_lora(changed.lora, shape)
-        return budget.fit(
-            _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
+        draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
+        size = changes.get("cluster.gpu_memory_gb")
+        return (dataclasses.replace(budget, gpu=GpuSize(size << 30, "")) if size else budget).fit(
+            draft
         )
 
     if overfull(fitted := budget.fit(plan)):
-        raise refusal(recipe, fitted, replan)
+        raise refusal(whole, policy, gpus, fitted, replan)
     return replace(fitted, warnings=(*fitted.warnings, *warnings))
 
 
@@ -160,6 +172,12 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
 
 
 def _with_cache_sizes(plan: Plan, shape: Any) -> Plan:
+    query_heads = shape.config.get_text_config().num_attention_heads
+    for ways in {each.tensor_parallel for each in plan.engines}:
+        if query_heads % ways:
+            raise InputError(
+                f"engine.tensor_parallel={ways} must divide the model's {query_heads} query heads"
+            )
     # A key head is never split between an engine's GPUs.
     token, heads = plan.memory.sequence // plan.model.longest, key_heads(shape.config)
     sized = (

@@ -2,68 +2,88 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
-from tailrace.cluster.budget import SHARED, TRAINER, overfull
+from msgspec.structs import replace
+
+from tailrace.cluster.budget import SHARED, TRAINER, engines_gpu, overfull, split_share
 from tailrace.cluster.placement import gpus_needed
 from tailrace.cluster.watch.wording import load_text, settings_text
 from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError
 from tailrace.core.plan import GPU_MARGIN, Plan
+from tailrace.core.records import POLICY
 
 Changes = dict[str, Any]
 Replan = Callable[[Changes], Plan]
-"""Fits the job with these keys of its recipe changed. It raises InputError if they conflict."""
+"""Fits one policy with these keys of its recipe changed. It raises InputError if they conflict."""
 
 _MAX_RANKS, _MAX_TENSOR_PARALLEL = 1024, 8
 _LORA, _OFFLOAD = {"lora.rank": 16}, {"train.offload_optimizer": True}
+_GPUS = "cluster.gpus"
 
 
-def refusal(given: Recipe, plan: Plan, replan: Replan) -> InputError:
-    """`plan` is the smallest that the recipe allows."""
+def refusal(whole: Recipe, policy: str, gpus: int, plan: Plan, replan: Replan) -> InputError:
+    """`plan` is the smallest that the run's recipe allows for this policy, on `gpus` in all."""
     gpu, where = plan.memory.gpu, overfull(plan)
     assert gpu is not None and where is not None
+    given = whole if policy == POLICY else whole.of(policy)
     methods: list[Changes] = [{}]
     if plan.placement.trainers:
-        offload = _OFFLOAD | {"train.offload_reference": bool(given.algorithm.kl_coef)}
+        offload = _OFFLOAD | ({"train.offload_reference": True} if given.algorithm.kl_coef else {})
         methods += [offload] if plan.lora else [_LORA, offload, _LORA | offload]
     found: list[Changes] = []
     for method in methods:
-        changes = _search(given, method, replan)
-        # One that only adds to an earlier remedy is none.
-        if changes and not any(each.items() <= changes.items() for each in found):
+        if (changes := _search(given, method, replan)) and changes not in found:
             found.append(changes)
-    found.sort(key=lambda each: each.get("cluster.gpus", 0))
-    most = max(sum(each.values()) for each in plan.memory.loads.values())
-    larger = f"GPUs of {math.ceil(most / (1 - GPU_MARGIN) / 2**30):,} GiB"
+    found.sort(key=lambda each: each.get(_GPUS, 0))
+    remedies = [settings_text(_in_whole(whole, policy, gpus, each)) for each in found]
+    if larger := _larger_gpu(plan, replan):
+        remedies.append(f"GPUs of {larger:,} GiB")
+    advice = f"It fits with {'; or with '.join(remedies)}." if remedies else "Take a smaller model."
+    offloads_all = ("train.offload_optimizer" in e and "lora.rank" not in e for e in found)
+    if any(offloads_all) and not plan.lora:
+        # In fp32: the weights, their gradients and Adam's two moments.
+        host = plan.memory.weights * (4 if plan.model.dtype == "float32" else 8)
+        advice += f" Offloading takes {host / 2**30:,.0f} GiB of host memory."
     return InputError(
         f"the job does not fit: {where} would hold {load_text(plan.memory.loads[where])}, and one "
         f"of {gpu.bytes / 2**30:.4g} GiB ({gpu.source}) has {gpu.usable / 2**30:.1f} to use. "
-        f"It fits with {'; or with '.join([*map(settings_text, found), larger])}"
+        f"{advice}"
     )
 
 
 def _search(given: Recipe, method: Changes, replan: Replan) -> Changes | None:
     """The method, with as few more GPUs as it needs, and with the user's own sizes lowered."""
-    own = {
-        "train.micro_batch_tokens": given.train.micro_batch_tokens,
-        "train.activation_checkpointing": given.train.activation_checkpointing,
-        **{f"{key}.cache_tokens": each.cache_tokens for key, each in given.engine_sets().items()},
-    }
-    opened = {key: None for key, value in own.items() if value not in (None, True)}
-    changes = {key: value for key, value in method.items() if value != _value(given, key)}
+    opened, changes = _own_sizes_opened(given), dict(method)
     try:
         while where := overfull(plan := replan(changes | opened)):
             if not (more := _more_gpus(plan, where)):
                 return None
             changes |= more
+        changes |= {key: plan.memory.chosen.get(key, value) for key, value in opened.items()}
+        # What it fits without is no part of the remedy.
+        for key in [*opened, *method]:
+            fewer = {name: value for name, value in changes.items() if name != key}
+            changes = changes if overfull(replan(fewer)) else fewer
     except InputError:
         return None
-    for key in opened:
-        # True is the smaller of the two for checkpointing, and counts as 1.
-        if (value := plan.memory.chosen.get(key)) and value < (own[key] or 2):
-            changes[key] = value
     return changes
+
+
+def _own_sizes_opened(recipe: Recipe) -> Changes:
+    """Leaves to Tailrace all sizes that the user has set."""
+    sizes: Changes = {
+        "train.micro_batch_tokens": recipe.train.micro_batch_tokens,
+        "train.activation_checkpointing": recipe.train.activation_checkpointing,
+    }
+    arguments: Changes = {}
+    for key, engines in recipe.engine_sets().items():
+        sizes[f"{key}.cache_tokens"] = engines.cache_tokens
+        share, others = split_share(engines.args)
+        arguments |= {f"{key}.args": others} if share else {}
+    return {key: None for key, value in sizes.items() if value is not None} | arguments
 
 
 def _more_gpus(plan: Plan, where: str) -> Changes | None:
@@ -71,27 +91,51 @@ def _more_gpus(plan: Plan, where: str) -> Changes | None:
     recipe = plan.recipe
     needed, ranks = gpus_needed(recipe), recipe.train.ranks
     if where == SHARED:
-        return {"cluster.gpus": 2} | (
-            {"weights.transport": None} if recipe.weights.transport else {}
-        )
+        return {_GPUS: 2} | ({"weights.transport": None} if recipe.weights.transport else {})
     if where == TRAINER:
         if recipe.train.shard_size not in (None, ranks):
             return {"train.shard_size": ranks}
-        more = {"train.ranks": 2 * ranks, "cluster.gpus": needed + ranks}
+        more = {"train.ranks": 2 * ranks, _GPUS: needed + ranks}
         more |= {"train.shard_size": 2 * ranks} if recipe.train.shard_size else {}
         return more if 2 * ranks <= _MAX_RANKS else None
-    key = where.rpartition(" ")[2]
-    engines = recipe.engine_sets()[key]
+    key, engines = next(e for e in recipe.engine_sets().items() if engines_gpu(e[0]) == where)
     if engines.kind == "builtin":
         return {f"{key}.kind": "sglang"}  # It holds one copy of the weights, and can split that.
     if (ways := engines.tensor_parallel) >= _MAX_TENSOR_PARALLEL:
         return None
-    return {
-        f"{key}.tensor_parallel": 2 * ways,
-        "cluster.gpus": needed + ways * (engines.count or 1),
+    return {f"{key}.tensor_parallel": 2 * ways, _GPUS: needed + ways * (engines.count or 1)}
+
+
+def _larger_gpu(plan: Plan, replan: Replan) -> int | None:
+    """In GiB. It takes several rounds if a server's share grows with the GPU."""
+    for _ in range(20):
+        most = max(sum(each.values()) for each in plan.memory.loads.values())
+        size = math.ceil(most / (1 - GPU_MARGIN) / 2**30)
+        try:
+            plan = replan({"cluster.gpu_memory_gb": size})
+        except InputError:
+            return None
+        if not overfull(plan):
+            return size
+    return None
+
+
+def _in_whole(whole: Recipe, policy: str, gpus: int, changes: Changes) -> Changes:
+    """One policy's changes as overrides of the run's recipe, which leave the others as they are."""
+    own = {key: value for key, value in changes.items() if key != _GPUS}
+    alone = whole.of(policy) if policy != POLICY else replace(whole, policies={})
+    needed = changes.get(_GPUS, gpus_needed(alone)) + gpus_needed(whole) - gpus_needed(alone)
+    more = {_GPUS: needed} if _GPUS in changes and needed > gpus else {}
+    if policy != POLICY:
+        return {f"policies.{policy}.{key}": value for key, value in own.items()} | more
+    # The others would inherit them.
+    kept = {
+        f"policies.{name}.{key}": reduce(_child, key.split("."), other)
+        for name, other in whole.policies.items()
+        for key in own
     }
+    return own | kept | more
 
 
-def _value(recipe: Recipe, key: str) -> Any:
-    section, name = key.split(".")
-    return getattr(getattr(recipe, section), name)
+def _child(section: Any, name: str) -> Any:
+    return section.get(name) if isinstance(section, dict) else getattr(section, name, None)

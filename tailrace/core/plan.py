@@ -135,6 +135,12 @@ class Memory(Struct, frozen=True):
     chosen: dict[str, int | bool] = {}
     """The keys that the recipe leaves open, with the values that make the job fit."""
 
+    def limit_of(self, role: str) -> int | None:
+        """The most that a role may take of its GPU, which leaves the others half of the margin."""
+        if self.gpu is None:
+            return None
+        return int(self.gpu.bytes * (1 - GPU_MARGIN / 2)) - self.others_beside(role)
+
     def others_beside(self, *parts: str) -> int:
         """The bytes of all else on the GPU that holds the first of these parts."""
         load = next((each for each in self.loads.values() if parts[0] in each), {})

@@ -23,16 +23,16 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def limit_memory(device: torch.device, for_others: int) -> None:
+def limit_memory(device: torch.device, limit: int | None) -> None:
     """For a process whose tensors differ in size from batch to batch, before it makes any.
 
     Torch keeps the memory that it has freed until it runs out itself, which would starve the other
-    processes on a GPU. This makes it run out, and so let go, while their bytes are still free.
+    processes on a GPU. This makes it run out, and so let go, at `limit` bytes.
     """
-    if device.type != "cuda":
+    if device.type != "cuda" or limit is None:
         return
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Fixed segments would fragment.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(1 - for_others / total, device)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)

@@ -109,5 +109,5 @@ class Host:
         engine, agent = (health.running, health.queued), self._player.agent
         done = health.work_done, self._player.rewards.scored
         acting, most = agent.playing if agent else 0, self._settings.max_sequences
-        crowded = health.running if (health.slots or most) < min(most, sum(engine)) else 0
+        crowded = health.slots if health.slots and health.slots < min(most, sum(engine)) else 0
         return m.Load(*engine, scoring, *done, new, health.paused_s, acting, self._slots(), crowded)

@@ -7,6 +7,7 @@ from tailrace.core.plan import Launch
 from tailrace.core.records import Group, Payload
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, peer_of
+from tailrace.models.devices import limit_memory
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
 from tailrace.training.team import Team
@@ -16,6 +17,7 @@ def run_reference(launch: Launch, index: int) -> None:
     plan, train = launch.plan, launch.plan.recipe.train
     torch.set_num_threads(plan.placement.threads)
     team = Team(torch.device(plan.placement.trainers[-1]))
+    limit_memory(team.device, plan.memory.limit_of("reference"))
     if train.offload_reference:
         team.meet(f"{launch.scratch}/reference-{plan.policy}{launch.life}", 1, train.timeout_s)
     network = Network(plan, team, frozen=True)

@@ -27,7 +27,7 @@ from tailrace.training.team import Team
 def run_trainer(launch: Launch, index: int) -> None:
     placement, train = launch.plan.placement, launch.plan.recipe.train
     team = Team(torch.device(placement.trainers[index]), index, train.ranks)
-    limit_memory(team.device, launch.plan.memory.others_beside("trainer"))
+    limit_memory(team.device, launch.plan.memory.limit_of("trainer"))
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
         team.meet(store, train.shard_size or train.ranks, train.timeout_s)

@@ -82,7 +82,7 @@ def test_a_smaller_gpu_gets_smaller_choices_and_the_users_own_stay(job):
         assert fullest_gib(fitted) <= 0.9 * gb
         return fitted.micro_batch_tokens, fitted.recipe.train.activation_checkpointing
 
-    assert [choice(gb) for gb in (80, 48, 32)] == [(16384, False), (4096, False), (16384, True)]
+    assert [choice(gb) for gb in (80, 48, 32)] == [(16384, False), (4096, False), (8192, True)]
     assert choice(48, "train.micro_batch_tokens=12000") == (12000, True)
     assert choice(80, "train.activation_checkpointing=true") == (16384, True)
 
@@ -106,6 +106,18 @@ def test_a_smaller_gpu_gets_smaller_choices_and_the_users_own_stay(job):
             ["train.micro_batch_tokens=65536", "train.activation_checkpointing=false"],
             ["fits with train.micro_batch_tokens=8192; or"],
         ),
+        (
+            "gsm8k-1gpu",
+            "Qwen3-8B",
+            ["cluster.gpu_memory_gb=40", "engine.cache_tokens=500000"],
+            ["engine.cache_tokens=null", "Offloading takes 122 GiB of host memory"],
+        ),
+        (
+            "gsm8k-1gpu",
+            "Qwen2.5-1.5B",
+            ["engine.args=['--mem-fraction-static=0.8']"],
+            ["'engine.args=[]'"],
+        ),
     ],
 )
 def test_what_cannot_fit_is_refused_with_remedies_that_do(job, recipe, model, overrides, words):
@@ -113,11 +125,49 @@ def test_what_cannot_fit_is_refused_with_remedies_that_do(job, recipe, model, ov
     with pytest.raises(InputError, match="the job does not fit") as refusal:
         plan(recipe, *overrides)
     assert [each for each in words if each not in str(refusal.value)] == []
-    *remedies, larger = str(refusal.value).partition("It fits with ")[2].split("; or with ")
-    size = re.fullmatch(r"GPUs of ([\d,]+) GiB", larger)[1].replace(",", "")
-    for remedy in [*remedies, f"cluster.gpu_memory_gb={size}"]:
-        fitted = plan(recipe, *overrides, *shlex.split(remedy))
-        assert fullest_gib(fitted) * GIB <= 0.9 * fitted.memory.gpu.bytes
+    assert_the_remedies_fit(refusal.value, recipe, overrides)
+
+
+def assert_the_remedies_fit(refusal, recipe, overrides):
+    for remedy in re.search(r"It fits with (.*?)\.( Offloading|$)", str(refusal))[1].split(
+        "; or with "
+    ):
+        remedy = re.sub(r"GPUs of (\d+) GiB", r"cluster.gpu_memory_gb=\1", remedy.replace(",", ""))
+        for fitted in plan(recipe, *overrides, *shlex.split(remedy)).cast:
+            assert fullest_gib(fitted) * GIB <= 0.9 * fitted.memory.gpu.bytes
+
+
+@pytest.mark.parametrize("models", [("Qwen3-0.6B", "Qwen3-8B"), ("Qwen3-8B", "Qwen3-0.6B")])
+def test_the_remedies_of_one_policy_leave_the_other_alone(job, tmp_path, models):
+    (tmp_path / "agent.py").write_text("async def play(episode):\n    return 0.0\n")
+    overrides = [
+        f"policies.judge.{job(models[1])[0]}",
+        *job(models[0]),
+        f"agent.fn={tmp_path}/agent.py:play",
+        "cluster.gpu_memory_gb=80",
+    ]
+    with pytest.raises(InputError, match=r"policies\.judge\.train\.ranks=") as refusal:
+        plan("demo", *overrides)
+    assert_the_remedies_fit(refusal.value, "demo", overrides)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("engine.args=['--mem-fraction-static=0.01']", "0.8 GiB, and its weights .* need 2.9"),
+        ("engine.args=['--mem-fraction-static', 'nan']", "takes a share such as 0.8, not 'nan'"),
+        ("engine.tensor_parallel=5", "must divide the model's 12 query heads"),
+    ],
+)
+def test_a_server_that_could_not_start_is_refused(job, override, message):
+    with pytest.raises(InputError, match=message):
+        plan("gsm8k-1gpu", *job("Qwen2.5-1.5B"), "cluster.gpus=8", override)
+
+
+def test_the_trainers_allocator_leaves_the_others_their_part_of_the_planned_size(job):
+    memory = plan("gsm8k-1gpu", *job("Qwen2.5-1.5B"), "cluster.gpu_memory_gb=60").memory
+    others = sum(memory.loads["the GPU"].values()) - memory.trainer
+    assert memory.trainer + 3 * GIB <= memory.limit_of("trainer") == 57 * GIB - others
 
 
 def test_a_cache_that_holds_few_of_the_longest_answers_is_said_to(job, capsys):

@@ -28,7 +28,7 @@ def job(new_job, tmp_path):
 def test_reward_rises_with_rollouts_that_span_broadcasts(job, server):
     job.run(
         f"engine={{kind='{server.split('-')[0]}', python='{PYTHONS[server]}', max_sequences=24}}",
-        "engine.cache_tokens=4096",
+        "engine.cache_tokens=2048",
         "model.overrides.rope_theta=500",
         "reward.fn=reward.py:early_letters",
         "rollout={group_size=8, max_new_tokens=16, temperature=0.9}",

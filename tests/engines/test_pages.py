@@ -18,7 +18,7 @@ def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
     scheduler = Scheduler(slots, rng.choice([7, 64]), (), tokens, PAGE)
     table = PageTable(slots, 120, pages := 1 + pages_for(tokens) + slots)
     cells, stem = np.full((pages, PAGE), -1), [rng.randrange(3) for _ in range(70)]
-    due = {}
+    due, recompute = {}, rng.random() < 0.5
     while len(due) < 60 or not scheduler.idle:
         if len(due) < 60 and (scheduler.idle or rng.random() < 0.1):
             request = Request(stem[: rng.randint(1, 70)], rng.randint(1, 50), Sampling(), 0)
@@ -26,7 +26,7 @@ def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
                 scheduler.submit(len(due), request)
                 due[len(due)] = request.max_new_tokens
         if rng.random() < 0.03:
-            scheduler.weights_changed(recompute=rng.random() < 0.5)
+            scheduler.weights_changed(recompute)
         step = scheduler.schedule()
         if copies := table.update(step):
             sources, targets = np.transpose(copies)
@@ -40,3 +40,11 @@ def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
         for event in scheduler.advance(step, draws):
             due[event.request] -= 1
     assert set(due.values()) == {0}
+
+
+def test_a_group_is_charged_for_its_long_prompt_once():
+    scheduler = Scheduler(256, 2048, (), 45_000, PAGE)
+    for number in range(48):
+        scheduler.submit(number, Request([number // 8] * 8000, 500, Sampling(), number))
+    scheduler.schedule()
+    assert scheduler.running == 5 * 8

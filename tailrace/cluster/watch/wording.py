@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -101,7 +102,7 @@ def memory_lines(plan: Plan) -> list[str]:
         copies = 2 if engine.kind == "builtin" and not plan.sends_adapter else 1
         weights, sequence = copies * memory.weights, memory.sequence
         parts.append(
-            f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)}, "
+            f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)} of weights, "
             f"and {size(sequence / engine.tensor_parallel)} a sequence"
         )
     unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
@@ -138,7 +139,7 @@ def load_text(load: Mapping[str, int]) -> str:
 def settings_text(settings: Mapping[str, object]) -> str:
     """As overrides on the command line."""
     values = (v if isinstance(v, str) else json.dumps(v) for v in settings.values())
-    return " ".join(f"{key}={value}" for key, value in zip(settings, values, strict=True))
+    return shlex.join(f"{key}={value}" for key, value in zip(settings, values, strict=True))
 
 
 def _size(count: float) -> str:

@@ -44,6 +44,9 @@ class Row:
     slot: int = -1
     current: bool = True
     """Whether all that is cached was computed by the weights being served."""
+    stem: tuple[int, int] = (0, 0)
+    """The first request of the row that it has branched from, and the tokens of the whole pages
+    with which that row began. All its branches share those pages."""
 
 
 class Waiting(NamedTuple):
@@ -103,7 +106,8 @@ class Scheduler:
         cache_tokens: float = math.inf,
         page: int = 1,
     ) -> None:
-        """Each request must fit in `cache_tokens` alone. Prefixes are lent in whole pages."""
+        """Each request must fit in `cache_tokens` alone. Rows share whole pages of a common
+        prefix, unless `page` is 1: then each has a copy."""
         self._cache_tokens, self._page = cache_tokens, page
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
         self._stop_ids = frozenset(stop_ids)
@@ -195,7 +199,8 @@ class Scheduler:
     @property
     def _tokens(self) -> int:
         """The most that the rows can hold after the next pass, since any may branch."""
-        return sum(len(row.tokens) * len(row.members) for row in self._rows)
+        own = sum((len(row.tokens) - row.stem[1]) * len(row.members) for row in self._rows)
+        return own + sum(length for _, length in {row.stem for row in self._rows})
 
     def _preempt(self) -> None:
         """The newest requests give way, so the oldest always goes on."""
@@ -212,11 +217,14 @@ class Scheduler:
         running, tokens = self.running, self._tokens
         while self._queue and running < self._max_sequences:
             member, ids, sampling = self._queue[0]
-            running, tokens = running + 1, tokens + len(ids)
+            row = new.get(key := (sampling, tuple(ids)))
+            running, tokens = running + 1, tokens + len(ids) - (row.stem[1] if row else 0)
             if running > 1 and tokens + running * HEADROOM_TOKENS > self._cache_tokens:
                 break
             self._queue.popleft()
-            row = new.setdefault((sampling, tuple(ids)), Row(list(ids), sampling, []))
+            if row is None:
+                shared = (len(ids) - 1) // self._page * self._page if self._page > 1 else 0
+                row = new[key] = Row(list(ids), sampling, [], stem=(member.request, shared))
             row.members.append(member)
         self._rows += new.values()
 

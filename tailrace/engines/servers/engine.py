@@ -13,6 +13,8 @@ from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from tailrace.core.errors import InputError, LastingError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
@@ -154,7 +156,11 @@ class ServerEngine(Engine):
             raise RunError(f"version {version} cannot be served: it has not wholly arrived")
 
     def health(self) -> Health:
-        return self._streams.health()
+        engine, health = self._spec.engine, self._streams.health()
+        if not engine.cache_tokens:
+            return health
+        fitting = engine.cache_tokens / (self._streams.mean_length() or self._spec.model.longest)
+        return replace(health, slots=max(1, min(engine.max_sequences, int(fitting))))
 
     def pids(self) -> list[int]:
         return [self._process.pid] if self._process else []

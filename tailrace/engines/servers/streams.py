@@ -35,6 +35,8 @@ Abort = Callable[[str | None], Awaitable[None]]
 @dataclass(slots=True, eq=False)
 class _Stream:
     request: Request
+    prompt: int
+    """A hash, by which a group's requests are known to share theirs."""
     chunks: asyncio.Queue[Chunk | TailraceError] = field(default_factory=asyncio.Queue)
     tokens: list[int] = field(default_factory=list)
     unwanted: bool = False
@@ -58,7 +60,7 @@ class Streams:
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         if self.failure:
             raise self.failure
-        stream = _Stream(request)
+        stream = _Stream(request, hash(tuple(request.ids)))
         # A task of its own, so that a slow reader cannot hold up an update.
         task = self._tasks[stream] = asyncio.create_task(self._serve(stream))
         task.add_done_callback(lambda _: self._tasks.pop(stream))
@@ -102,6 +104,12 @@ class Streams:
     def health(self) -> Health:
         running = len(self._calling)
         return Health(self.version, running, len(self._tasks) - running, self._made, self._paused_s)
+
+    def mean_length(self) -> float | None:
+        """The server's cached tokens for each running request. A shared prompt counts once."""
+        prompts = {each.prompt: len(each.request.ids) for each in self._calling}
+        tokens = sum(prompts.values()) + sum(len(each.tokens) for each in self._calling)
+        return tokens / len(self._calling) if self._calling else None
 
     async def _end_calls(self) -> None:
         for stream in self._calling:
