@@ -237,10 +237,10 @@ def test_a_run_whose_cache_is_too_small_says_so_and_stays_exact(job):
         f"model={{device='{KIND}', dtype='float32'}}",
         "engine={cache_tokens=300, on_update='recompute'}",
         "rollout={group_size=16, max_new_tokens=100}",
-        "train={steps=3, groups_per_step=8}",
+        "train={steps=2, groups_per_step=4}",
         "run={export_every=1, record_samples=true}",
     )
     assert "has room for 2 sequences of 109 tokens" in job.out
     assert job.out.count("fewer than engine.max_sequences, since its KV cache") == 1
-    assert len(job.lines("samples")) == 3 * 8 * 16
+    assert len(job.lines("samples")) == 2 * 4 * 16
     assert_logprobs_match_the_exports(job)

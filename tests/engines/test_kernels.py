@@ -9,7 +9,7 @@ import torch
 
 from tailrace.engines.builtin import paged_attention
 from tailrace.engines.builtin.paged import PAGE, PagedCache
-from tests.support.gpu import DEVICE, ON_GPU
+from tests.support.gpu import DEVICE, ON_GPU, load_kernels
 
 pytestmark = pytest.mark.gpu
 # The interpreter's bf16 is wrong.
@@ -23,7 +23,7 @@ def test_each_token_attends_to_its_own_history(monkeypatch, kind, window, dtype,
     make = paged_attention.GatherAttention
     monkeypatch.setattr(paged_attention, "GATHER_TOKENS", 200)
     if kind == "kernels":
-        make = pytest.importorskip("tailrace.engines.builtin.kernels").KernelAttention
+        make = load_kernels(monkeypatch).KernelAttention
     torch.manual_seed(0)
     places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
     shapes = (6, 24), (2, 24), (2, 40)

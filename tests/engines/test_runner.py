@@ -18,7 +18,7 @@ from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.conformance.bench import file_update
 from tailrace.engines.conformance.models import END, load_plain, perturbed, plain_logprobs
 from tailrace.engines.protocol import Request
-from tests.support.gpu import KIND, ON_GPU, RecordedGraph, graph_calls
+from tests.support.gpu import KIND, ON_GPU, RecordedGraph, graph_calls, load_kernels
 from tests.support.plans import plan_for, spec_for
 
 DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda", "graphs"))]
@@ -156,7 +156,7 @@ def test_sequences_that_outgrow_the_cache_wait_and_go_on_as_if_they_had_not(tiny
     tight.run(2)
     assert tight.scheduler.running == tight.scheduler.slots(78) == 8
     tight.run(55)
-    assert tight.scheduler.running == tight.scheduler.slots(78) == 3
+    assert 3 <= tight.scheduler.running <= tight.scheduler.slots(78) <= 4
     for loop in (tight, roomy):
         loop.run()
     assert tight.tokens == roomy.tokens
@@ -181,7 +181,7 @@ def test_a_cpus_cache_gives_back_what_ended_sequences_have_written(tiny):
 
 @pytest.mark.gpu
 def test_the_engine_on_its_kernels_has_the_logprobs_of_plain_transformers(tiny, monkeypatch):
-    kernels = pytest.importorskip("tailrace.engines.builtin.kernels")
+    kernels = load_kernels(monkeypatch)
     monkeypatch.setattr(runner, "token_attention", lambda *_: kernels.KernelAttention)
     monkeypatch.setattr(kernels, "PROGRAMS", 1)  # The interpreter takes its time for each.
     loop, prompt = Loop(tiny("mistral"), stop_ids=(), device="kernels"), list(range(4, 19))

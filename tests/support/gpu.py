@@ -1,8 +1,10 @@
 """The device of the tests that are marked `gpu`, and stand-ins for what only a GPU can do."""
 
 import contextlib
+import importlib
 from unittest.mock import Mock
 
+import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -55,6 +57,23 @@ def graph_calls():
         CUDAGraph=RecordedGraph,
         stream=lambda _: contextlib.nullcontext(),
     )
+
+
+def load_kernels(monkeypatch):
+    """The module of the Triton kernels, which without a GPU are interpreted."""
+    triton = pytest.importorskip("triton")
+    if not ON_GPU and triton.__version__.startswith("3.6"):
+        # Its interpreter takes a loop's bounds in a way that a recent NumPy refuses.
+        from triton.runtime import interpreter
+
+        patch_tensor = interpreter._patch_lang_tensor
+
+        def mended(tensor, scope):
+            patch_tensor(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda each: each.handle.data.item())
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+    return importlib.import_module("tailrace.engines.builtin.kernels")
 
 
 def dense_flex(query, key, value, block_mask, scale, enable_gqa):
