@@ -62,7 +62,7 @@ class Layer:
         if (key := (tokens, compute, masters)) not in self._measured:
             try:
                 self._measured[key] = self._measure(*key)
-            except (RuntimeError, NotImplementedError, TypeError):
+            except Exception:  # A model's code may raise anything where it needs values.
                 self._measured[key] = self._guess(tokens, compute)
         return self._measured[key]
 
@@ -152,7 +152,7 @@ class _Attention:
         ]
         self.cached = padded[1].nbytes + padded[2].nbytes
         output: Tensor = fused.apply(*padded)
-        return output.transpose(1, 2)
+        return output.transpose(1, 2).contiguous()
 
 
 class _FusedAttention(torch.autograd.Function):

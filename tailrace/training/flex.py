@@ -43,7 +43,8 @@ class FlexTreeAttention:
         output: Tensor = _kernel(query.device.type)(
             *inputs, block_mask=self._masks[window], scale=scale, enable_gqa=True
         )
-        return output[:, :, :tokens].transpose(1, 2)
+        # Some models take a view of it, and the others would make this copy themselves.
+        return output[:, :, :tokens].transpose(1, 2).contiguous()
 
     def block_mask(self, window: int) -> BlockMask:
         """Which blocks are seen, wholly or in part, follows from their first and last ends."""

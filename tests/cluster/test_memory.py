@@ -41,6 +41,15 @@ def test_it_holds_for_layers_that_compute_otherwise(architecture):
     assert 1 <= estimated / traced <= 1.1
 
 
+@pytest.mark.parametrize("architecture", ["phimoe", "jetmoe"])
+def test_a_layer_that_needs_values_to_run_is_still_estimated(architecture):
+    config = AutoConfig.for_model(architecture, num_hidden_layers=LAYERS)
+    plan = plan_of(config, 8192, {})
+    memory = estimate_memory(skeleton(config), plan.model, None, plan.recipe.train, 8192)
+    assert memory.trainer > 8 * memory.weights + LAYERS * 8192 * config.hidden_size * 40
+    assert memory.sequence > 0
+
+
 def test_weights_and_cache_are_those_of_a_known_model():
     # Qwen2.5-7B has 7.616e9 parameters, and 56 KiB of keys and values a token.
     config = config_of("Qwen2.5-7B")

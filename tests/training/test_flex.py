@@ -32,7 +32,9 @@ def test_flex_attention_equals_the_blocked_one_and_skips_no_visible_block(window
         query, key, value = (torch.randn(1, heads, len(packed.tokens), 16) for heads in (4, 2, 2))
         flex = FlexTreeAttention(packed, CPU)
         expected = TreeAttention(packed, CPU)(0, query, key, value, 0.3, window)
-        torch.testing.assert_close(flex(0, query, key, value, 0.3, window), expected)
+        output = flex(0, query, key, value, 0.3, window)
+        torch.testing.assert_close(output, expected)
+        assert output.is_contiguous()
 
         mask = flex.block_mask(window)
         at = torch.arange(mask.shape[-1])
