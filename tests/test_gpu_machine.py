@@ -18,7 +18,9 @@ def python(*arguments):
     return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=350)
 
 
-def test_the_gpu_tests_are_collected_without_those_packages():
+def test_the_gpu_tests_are_collected_without_those_packages(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # One of them is also a plugin.
+    monkeypatch.setenv("PYTEST_PLUGINS", "pytest_timeout")
     hiding = f"import sys, pytest; sys.modules.update(dict.fromkeys({ABSENT}))"
     done = python("-c", f"{hiding}; sys.exit(pytest.main(['-q', '-m', 'gpu', '--collect-only']))")
     assert done.returncode == 0, done.stdout[-3000:]
