@@ -113,10 +113,9 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> Plan:
         roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.guest)
         lora = plan_lora(changed.lora, shape)
         draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
-        size = changes.get("cluster.gpu_memory_gb")
-        return (dataclasses.replace(budget, gpu=GpuSize(size << 30, "")) if size else budget).fit(
-            draft
-        )
+        if size := changes.get("cluster.gpu_memory_gb"):
+            return dataclasses.replace(budget, gpu=GpuSize(size << 30, "")).fit(draft)
+        return budget.fit(draft)
 
     if overfull(fitted := budget.fit(plan)):
         raise refusal(whole, policy, gpus, fitted, replan)
@@ -172,6 +171,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
 
 
 def _with_cache_sizes(plan: Plan, shape: Any) -> Plan:
+    """Divides the model's heads, and so each cached token, among each engine's GPUs."""
     query_heads = shape.config.get_text_config().num_attention_heads
     for ways in {each.tensor_parallel for each in plan.engines}:
         if query_heads % ways:

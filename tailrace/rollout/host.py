@@ -11,7 +11,7 @@ from tailrace.core.plan import Launch
 from tailrace.core.records import WeightUpdate
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import AsyncLink, peer_of
-from tailrace.engines.protocol import Engine
+from tailrace.engines.protocol import Engine, Health
 from tailrace.rollout.download import Download
 from tailrace.rollout.episodes import Player
 from tailrace.rollout.evaluation import Evaluation
@@ -49,7 +49,8 @@ class Host:
         # A run that starts from a checkpoint has another version 0 than the model's folder.
         loaded = self._settings.abilities.starts_loaded and not recipe.checkpoint.start_from
         version, ranks = 0 if loaded else None, self._engine.ranks()
-        await self.link.send(m.WorkerReady(self._slots(), processes, version, self._wire, ranks))
+        slots = self._slots(self._engine.health())
+        await self.link.send(m.WorkerReady(slots, processes, version, self._wire, ranks))
 
     def obey(self, order: m.Message, tasks: asyncio.TaskGroup) -> None:
         match order:
@@ -93,9 +94,9 @@ class Host:
                 if self._busy() != busy:
                     break
 
-    def _slots(self) -> int:
+    def _slots(self, health: Health) -> int:
         """Groups for twice what the engine runs at once, so it stays full while some are scored."""
-        sequences = self._engine.health().slots or self._settings.max_sequences
+        sequences = health.slots or self._settings.max_sequences
         return -(-2 * sequences // self._plan.recipe.rollout.group_size)
 
     def _busy(self) -> tuple[bool, bool]:
@@ -110,4 +111,5 @@ class Host:
         done = health.work_done, self._player.rewards.scored
         acting, most = agent.playing if agent else 0, self._settings.max_sequences
         crowded = health.slots if health.slots and health.slots < min(most, sum(engine)) else 0
-        return m.Load(*engine, scoring, *done, new, health.paused_s, acting, self._slots(), crowded)
+        slots = self._slots(health)
+        return m.Load(*engine, scoring, *done, new, health.paused_s, acting, slots, crowded)

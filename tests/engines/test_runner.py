@@ -156,7 +156,8 @@ def test_sequences_that_outgrow_the_cache_wait_and_go_on_as_if_they_had_not(tiny
     tight.run(2)
     assert tight.scheduler.running == tight.scheduler.slots(78) == 8
     tight.run(55)
-    assert 3 <= tight.scheduler.running <= tight.scheduler.slots(78) <= 4
+    fitting = 3 if device == "cpu" else 4  # In pages, a group shares its prompt.
+    assert tight.scheduler.running == tight.scheduler.slots(78) == fitting
     for loop in (tight, roomy):
         loop.run()
     assert tight.tokens == roomy.tokens

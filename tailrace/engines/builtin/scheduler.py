@@ -157,7 +157,8 @@ class Scheduler:
     def schedule(self) -> Step:
         """The next pass. Its rows count as cached from now on."""
         self._preempt()
-        self._admit()
+        if self._queue:
+            self._admit()
         decoding = [row for row in self._rows if 0 < row.cached == len(row.tokens) - 1]
         prefilling = [row for row in self._rows if not 0 < row.cached == len(row.tokens) - 1]
         step = Step(decoding=len(decoding))
