@@ -70,7 +70,7 @@ class DataConfig(RowSettings, frozen=True):
     eval: Files | None = None
     mix: dict[str, MixPart] = {}
     shuffle: bool = True
-    chat: bool = True
+    chat: bool | None = None
     chat_template_args: dict[str, Any] = {}
     max_prompt_tokens: Count | None = None
     overlong: Literal["error", "skip"] = "error"
@@ -105,6 +105,7 @@ class RewardConfig(Section, frozen=True):
     args: dict[str, Any] = {}
     parts: dict[str, RewardPart] = {}
     timeout_s: Seconds = 10.0
+    on_failure: Literal["lowest", "skip"] = "lowest"
     workers: Processes | None = None
 
     def all_parts(self) -> dict[str, RewardPart]:
@@ -133,6 +134,7 @@ class AgentConfig(Section, frozen=True):
     timeout_s: Seconds = 600.0
     tool_timeout_s: Seconds = 30.0
     tool_concurrency: Size = 64
+    python_sandbox: bool = True
     python_memory_mb: Annotated[int, Meta(ge=64, le=10**6)] = 1024
 
     @property

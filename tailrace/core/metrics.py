@@ -132,6 +132,8 @@ class SampleLine(Struct, frozen=True):
     """What the episode itself returned."""
     reward_before: float | None = None
     """Once it was scored again."""
+    turns: int = 1
+    transcript: str | None = None
 
 
 class Span(Struct, frozen=True):

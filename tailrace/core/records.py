@@ -237,6 +237,14 @@ class Sample(Struct, frozen=True):
     prompt_ids: list[int] = []
     prompt_text: str = ""
     """Those ids as text, with the chat template's tokens."""
+    turns: int = 1
+    """How many answers the model gave."""
+    transcript: str | None = None
+    """Of several turns: all that followed the prompt, as text without special tokens."""
+    version: int = 0
+    """The newest version of the policy that made one of its tokens: the steps trained so far."""
+    steps: int = 0
+    """How many steps the run is planned to have."""
 
 
 class Sampling(Struct, frozen=True):

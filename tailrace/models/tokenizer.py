@@ -19,7 +19,7 @@ class Formatted(NamedTuple):
 
 class Tokenizer:
     def __init__(
-        self, folder: str, chat: bool = True, template_args: Mapping[str, Any] | None = None
+        self, folder: str, chat: bool | None = None, template_args: Mapping[str, Any] | None = None
     ) -> None:
         """With `chat`, a text prompt is a user's message, if the model has a chat template."""
         try:
@@ -31,7 +31,7 @@ class Tokenizer:
             ) from None
         self.end_id: int | None = self.inner.eos_token_id
         self.template = str(self.inner.chat_template or "")
-        self._chat, self._template_args = chat, template_args or {}
+        self._chat, self._template_args = chat is not False, template_args or {}
         self._markers = tuple(
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
@@ -51,8 +51,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             if self.wraps(prompt):
                 return self.format([{"role": "user", "content": prompt}], tools)
-            start = self.inner.bos_token
-            return Formatted(prompt, add_start=not (start and prompt.startswith(start)))
+            return self.raw(prompt)
         if not self.template:
             raise ValueError("the prompt is a list of messages, but the model has no chat template")
         is_open = prompt[-1]["role"] == "assistant"
@@ -63,6 +62,11 @@ class Tokenizer:
             return Formatted(self.inner.apply_chat_template(prompt, tokenize=False, **options))
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the chat template refuses the prompt: {describe(error)}") from None
+
+    def raw(self, text: str) -> Formatted:
+        """Text as it is, after the model's start token."""
+        start = self.inner.bos_token
+        return Formatted(text, add_start=not (start and text.startswith(start)))
 
     def encode(self, prompt: Prompt | Formatted) -> list[int]:
         formatted = prompt if isinstance(prompt, Formatted) else self.format(prompt)

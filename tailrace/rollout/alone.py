@@ -122,7 +122,7 @@ class _Rescorer:
         if item is None or shorten(item.question, PROMPT_CHARACTERS) != line.prompt:
             where = f"the evaluation set {line.set}" if line.set else "data.train"
             raise InputError(f"row {line.row} of {where} is not the one that was sampled")
-        ids = self._chat.encode(item.prompt)
+        ids = self._chat.encode(item)
         return Sample(
             *(line.text, line.tokens, line.finished, item.row, line.messages, line.stop_reason),
             *(line.info, item.answer, item.source, item.prompt, ids),

@@ -12,7 +12,7 @@ from tailrace.core.errors import InputError
 from tailrace.core.records import Prompt
 from tailrace.models.tokenizer import Formatted, Tokenizer
 from tailrace.rollout.agents.episode import Message
-from tailrace.rollout.data.columns import as_messages
+from tailrace.rollout.data.columns import Item, as_messages
 
 OPENING = "<tool_call>"
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -48,9 +48,11 @@ class Chat:
         if tools and (problem := self._obstacle()):
             raise InputError(f"agent.tools: {problem}")
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, item: Item) -> list[int]:
         """A row's prompt, as the first turn will have it."""
-        return self.tokenizer.encode(self.format(prompt, self._tools))
+        if item.is_raw:
+            return self.tokenizer.encode(self.tokenizer.raw(str(item.prompt)))
+        return self.tokenizer.encode(self.format(item.prompt, self._tools or item.tools))
 
     def format(self, prompt: Prompt, tools: Sequence[Any]) -> Formatted:
         """Raises ValueError for what this model cannot take."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from tailrace.core.errors import shorten
 from tailrace.core.plan import Plan
-from tailrace.core.records import Prompt, Sample, Score, StopReason
+from tailrace.core.records import POLICY, Prompt, Sample, Score, StopReason
 from tailrace.rollout.agents.chat import Chat, Parsed
 from tailrace.rollout.agents.continuation import Turn, addition
 from tailrace.rollout.agents.episode import Ask, EpisodeOver, Message, Reply
@@ -119,9 +119,17 @@ class Conversation:
             prompt=item.prompt,
             prompt_ids=self._first_ids,
             prompt_text=self._tokenizer.decode(self._first_ids, special=True),
+            turns=self._turns,
+            transcript=self._transcript() if self._turns > 1 else None,
+            version=max((each for each, _ in self.tape.record.sampled(POLICY)), default=0),
+            steps=self._plan.steps,
         )
         events = dict(self.events) | ({"diverged": 1} if self.tape.has_diverged else {})
         return Played(sample, score, self._turns, events)
+
+    def _transcript(self) -> str:
+        own = (each for each in self.tape.record.trajectories if each.policy == POLICY)
+        return "\n".join(self._tokenizer.decode(each.tokens()) for each in own)
 
     def _ended(self, reason: StopReason) -> EpisodeOver:
         self.over = self.over or reason

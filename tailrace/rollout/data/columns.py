@@ -26,6 +26,10 @@ class Item:
     prompt: Prompt
     answer: Any
     source: str | None
+    is_raw: bool = False
+    """The prompt is text that goes to the model as it is, without the chat template."""
+    tools: tuple[dict[str, Any], ...] = ()
+    """The schemas that the row itself shows to the model."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -64,7 +64,7 @@ class Dataset:
     def of(cls, recipe: Recipe, name: str | None = None) -> "Dataset":
         """The training data, or an evaluation set."""
         sources = recipe.train_sources() if name is None else [recipe.eval_source(name)]
-        return cls(sources, recipe.data.chat)
+        return cls(sources, recipe.data.chat is not False)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tailrace.core.errors import InputError
-from tailrace.core.records import Prompt
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset
 
@@ -21,7 +20,7 @@ class TooLongError(InputError):
 @dataclass(frozen=True, slots=True)
 class Prompts:
     dataset: Dataset
-    encode: Callable[[Prompt], list[int]]
+    encode: Callable[[Item], list[int]]
     context: int
     new_tokens: int | None
     """A prompt must leave room for so many, or for one token."""
@@ -32,7 +31,7 @@ class Prompts:
         if (size := len(str(item.prompt))) > self.context * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(index, self._past_context(f"{size} characters"))
         try:
-            ids = self.encode(item.prompt)
+            ids = self.encode(item)
         except ValueError as error:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
         if self.limit and len(ids) > self.limit:
