@@ -22,6 +22,7 @@ async def time_limit(
             yield
             return
         slice_s = max(seconds / SLICES, min(seconds, 0.05))
+        timer: asyncio.TimerHandle
 
         def count(left_s: float) -> None:
             nonlocal timer
