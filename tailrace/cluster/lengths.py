@@ -1,11 +1,12 @@
 """Tokenizing a run's prompts, to find those that cannot be used and the longest sequence."""
 
 import time
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 from tailrace.core.config import Recipe
-from tailrace.core.errors import InputError
+from tailrace.core.errors import InputError, suggestion
 from tailrace.models.description import context_length
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat
@@ -18,6 +19,18 @@ USUAL_OBSERVATION_TOKENS = 256
 QUICK_SCAN_S = 2.0
 
 
+def check_template_args(recipe: Recipe, folders: Sequence[str]) -> None:
+    """Each keyword must be read by the chat template of one of the policies' models."""
+    if args := recipe.data.chat_template_args:
+        templates = [Tokenizer(each, template_args=args).chat_template for each in folders]
+        known = {name for each in templates for name in each.keywords}
+        for name in sorted(args.keys() - known):
+            raise InputError(
+                f"data.chat_template_args.{name} has no effect: the model's chat template does not "
+                f"read it{suggestion(name, known) or '; unset it'}"
+            )
+
+
 class Lengths:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, config: Any, every_row: bool) -> None:
         self.context, self.overall = context_length(config), 0
@@ -28,9 +41,10 @@ class Lengths:
         self._chat = Chat(tokenizer, agent, program.tools.schemas if program else [])
         turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
         self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0
-        for name in recipe.data.chat_template_args:
-            if name not in tokenizer.template:
-                self.warnings.append(f"data.chat_template_args.{name} is not in the chat template")
+        self.first_prompt = ""
+        """Of a check: row 0 as the model reads it, on one line."""
+        self._tokenizer, self._may_wrap = tokenizer, agent.is_set or bool(recipe.data.mix)
+        self._raw_row: str | None = None
 
     def longest(self, data: Dataset, rows: int, new_tokens: int | None) -> int:
         limit = self._data.max_prompt_tokens
@@ -56,14 +70,35 @@ class Lengths:
         if skipped:
             count = f"{len(skipped):,}" if self._every_row else f"at least {len(skipped):,}"
             self.warnings.append(f"rows to skip: {count}, such as {skipped[0].problem}")
+        self._check_wrapping()
         longest = min(
             self.context, most + (self.episode_tokens or new_tokens or DEFAULT_NEW_TOKENS)
         )
         self.overall = max(self.overall, longest)
         return longest
 
+    def _check_wrapping(self) -> None:
+        if self._data.chat_template_args and not self._may_wrap:
+            why = "data.chat is false" if self._data.chat is False else "they are formatted already"
+            why = why if self._tokenizer.template else "the model has none"
+            raise InputError(
+                "data.chat_template_args has no effect: the prompts do not go through the chat "
+                f"template, since {why}; unset it"
+            )
+
     def _length(self, prompts: Prompts, index: int) -> int:
-        _, ids = prompts[index]
+        item, ids = prompts[index]
+        if self._every_row and not index and not self.first_prompt:
+            text = repr(self._tokenizer.decode(ids, special=True))
+            self.first_prompt = text if len(text) < 600 else f"{text[:300]} ... {text[-295:]}"
+        if not item.is_raw:
+            self._may_wrap = self._may_wrap or self._tokenizer.wraps(item.prompt)
+        elif self._raw_row is None and self._tokenizer.wraps(item.prompt):
+            self._raw_row = prompts.dataset.place(index)
+            self.warnings.append(
+                f'{self._raw_row}: text in the column "prompt" goes to the model without its chat '
+                "template, as in TRL; set data.chat=true to send it as a user's message, or false"
+            )
         if max(ids) >= self.vocabulary:
             raise InputError(
                 f"{prompts.dataset.place(index)}: the prompt has the id {max(ids)}, which the "

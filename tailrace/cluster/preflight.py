@@ -19,6 +19,7 @@ from tailrace.models.hub import find_model
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset
+from tailrace.rollout.data.settings import Settings
 from tailrace.rollout.rewards.builtin import BUILT_IN, answer_problem
 from tailrace.rollout.rewards.scoring import Rewards, parts_for, unrouted
 
@@ -60,11 +61,12 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
     """Reads every row of every dataset if `thorough`, and else a sample of a large one."""
     has_own_reward = recipe.agent.fn or recipe.agent.environment
     sources: set[str | None] = set()
-    saw_all = True
-    for dataset in _datasets(recipe):
+    saw_all, datasets, settings = True, _datasets(recipe), Settings(recipe)
+    for dataset in datasets:
         began = time.monotonic()
         for index in dataset.scan(math.inf if thorough else QUICK_SCAN_S):
             item = dataset[index]
+            settings.note(dataset.source_of(index), item)
             sources.add(item.source)
             parts = parts_for(recipe, item.source).values()
             problems = [answer_problem(part.fn, item.answer) for part in parts if part.fn]
@@ -75,6 +77,7 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
         saw_all &= thorough or time.monotonic() - began < QUICK_SCAN_S
     if saw_all:
         _check_sources(recipe, sources)
+    settings.check([] if saw_all else datasets)
 
 
 def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
@@ -87,12 +90,12 @@ def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
         )
 
 
-def first_row_lines(recipe: Recipe) -> list[str]:
-    """What was made of it, for the user to see."""
+def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
+    """What was made of it, for the user to see. `formatted` is its prompt as the model reads it."""
     item = Dataset.of(recipe)[0]
     rewards = ", ".join(str(p.fn or p.model) for p in parts_for(recipe, item.source).values())
     return [
-        f"row 0    prompt {shorten(repr(item.prompt), 300)}",
+        f"row 0    prompt {formatted or shorten(repr(item.prompt), 300)}",
         f"         answer {shorten(repr(item.answer), 80)}; source {item.source!r}; "
         f"reward {rewards or 'own'}",
     ]

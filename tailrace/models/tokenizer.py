@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.records import Prompt
+from tailrace.models.chat_template import ChatTemplate, Message
+from tailrace.models.turn_marks import TurnMarks
 
 
 class Formatted(NamedTuple):
@@ -30,43 +33,89 @@ class Tokenizer:
                 f"model.name: cannot load the tokenizer of {folder}: {cause}"
             ) from None
         self.end_id: int | None = self.inner.eos_token_id
-        self.template = str(self.inner.chat_template or "")
-        self._chat, self._template_args = chat is not False, template_args or {}
+        self.chat_template = ChatTemplate(self.inner, template_args or {})
+        self.template, self._chat = self.chat_template.source, chat is not False
         self._markers = tuple(
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
         self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
 
+    @cached_property
+    def _turn_marks(self) -> TurnMarks:
+        return TurnMarks(self.render, self.inner.get_added_vocab())
+
+    @cached_property
+    def _starts(self) -> tuple[str, ...]:
+        """The start token, and the first that the tokenizer puts before a text."""
+        first = self.ids("a", add_start=True)[:1]
+        added = self.decode(first, special=True) if first != self.ids("a")[:1] else None
+        return tuple(filter(None, [self.inner.bos_token, added]))
+
     def wraps(self, prompt: Prompt) -> bool:
-        """Whether it goes through the chat template."""
+        """Whether it goes through the chat template. What is formatted already does not."""
         if not isinstance(prompt, str):
-            return True
-        return self._chat and bool(self.template) and not prompt.startswith(self._markers)
+            is_lone = len(prompt) == 1 and prompt[0]["role"] == "user"
+            return not (is_lone and self._turn_marks.is_whole(prompt[0]["content"]))
+        if not (self._chat and self.template) or prompt.lstrip().startswith(self._markers):
+            return False
+        return not self._turn_marks.is_whole(prompt)
 
-    def format(self, prompt: Prompt, tools: Sequence[Any] = ()) -> Formatted:
-        """Raises ValueError for a prompt that this model cannot take.
+    def format(
+        self, prompt: Prompt, tools: Sequence[Any] = (), args: Mapping[str, Any] | None = None
+    ) -> Formatted:
+        """Raises ValueError for a prompt that this model cannot take, or not all of it.
 
-        A last message of the assistant's is left open, for the model to go on with.
+        A last message of the assistant's is left open, for the model to go on with. `args` are a
+        row's keywords for the template, which go before the recipe's.
         """
-        if isinstance(prompt, str):
-            if self.wraps(prompt):
-                return self.format([{"role": "user", "content": prompt}], tools)
-            return self.raw(prompt)
+        if not self.wraps(prompt):
+            text = prompt if isinstance(prompt, str) else prompt[0]["content"]
+            if args or not all(each.get("function", each)["name"] in text for each in tools):
+                raise ValueError(
+                    "the prompt does not go through the chat template, which alone could apply its "
+                    f"{'chat_template_kwargs' if args else 'tools'}; give it as plain messages"
+                )
+            return self.raw(text)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        # Later messages of an agent's history are its observations, which may quote anything.
+        self._check_unformatted(messages[: 1 + (messages[0]["role"] != "user")])
+        # The template is the whole format, start token included.
+        text = self.render(messages, tools, args)
+        self.chat_template.check_complete(messages, tools, args or {})
+        return Formatted(text)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        args: Mapping[str, Any] | None = None,
+    ) -> str:
+        """What the chat template makes of the messages, whatever it leaves out."""
         if not self.template:
-            raise ValueError("the prompt is a list of messages, but the model has no chat template")
-        is_open = prompt[-1]["role"] == "assistant"
-        ending = {"continue_final_message": is_open, "add_generation_prompt": not is_open}
-        options = {"tools": list(tools) or None, **ending, **self._template_args}
-        try:
-            # The template is the whole format, start token included.
-            return Formatted(self.inner.apply_chat_template(prompt, tokenize=False, **options))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the chat template refuses the prompt: {describe(error)}") from None
+            raise ValueError(
+                "the prompt is a list of messages, but the model has no chat template; give text, "
+                "and with data.chat=false a system prompt is put before it"
+            )
+        return self.chat_template.render(messages, tools, args)
+
+    def check_row(self, prompt: Prompt) -> None:
+        """Raises ValueError for faults of a row's messages that an agent's own may have."""
+        if not isinstance(prompt, str) and self.template and self.wraps(prompt):
+            self._check_unformatted(prompt)
+            self.chat_template.check_keys(prompt)
+
+    def _check_unformatted(self, messages: Sequence[Message]) -> None:
+        for number, message in enumerate(messages):
+            is_written = message["role"] in ("system", "user")
+            if is_written and self.template and self._turn_marks.are_in(message["content"]):
+                raise ValueError(
+                    f"message {number} has the marks of a chat template, and would be formatted "
+                    "twice; remove them, or give the whole prompt as text with data.chat=false"
+                )
 
     def raw(self, text: str) -> Formatted:
-        """Text as it is, after the model's start token."""
-        start = self.inner.bos_token
-        return Formatted(text, add_start=not (start and text.startswith(start)))
+        """Text as it is, with what the tokenizer adds to any text, but no second start token."""
+        return Formatted(text, add_start=not text.lstrip().startswith(self._starts))
 
     def encode(self, prompt: Prompt | Formatted) -> list[int]:
         formatted = prompt if isinstance(prompt, Formatted) else self.format(prompt)

@@ -29,6 +29,8 @@ def parquet_to_arrow(path: Path, target: BinaryIO) -> None:
 
 
 class Arrow(Table):
+    kind = "arrow"
+
     def __init__(self, name: str, file: BinaryIO, original: Path) -> None:
         """Closes `file`, which is `original` or was made from it."""
         self._name, self._original = name, original

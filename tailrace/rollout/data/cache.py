@@ -29,11 +29,11 @@ def key_of(paths: Iterable[Path], *settings: object) -> str:
     return hashlib.sha256(repr((_FORMAT, marks, settings)).encode()).hexdigest()[:32]
 
 
-def converted(source: Path, write: Callable[[BinaryIO], None]) -> BinaryIO:
-    """An open file with what `write` makes of `source`."""
+def converted(source: Path, write: Callable[[BinaryIO], None], *settings: object) -> BinaryIO:
+    """An open file with what `write` makes of `source`, which depends on the `settings` too."""
     if source.stat().st_size > SMALL_BYTES:
         with suppress(OSError):  # Without a cache that can be written, it only takes longer.
-            return cached(key_of([source]), write)
+            return cached(key_of([source], *settings), write)
     with ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile())
         write(file)

@@ -1,23 +1,34 @@
-"""Finding a row's prompt, answer and source, under the names that verl, TRL and AReaL use."""
+"""A row as an item: its prompt, tools, answer and source, under the names that datasets use."""
 
+import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace.core.config import Source
-from tailrace.core.errors import shorten, suggestion
+from tailrace.core.errors import shorten
 from tailrace.core.records import Prompt
+from tailrace.rollout.data import names
+from tailrace.rollout.data.answers import find_answer
+from tailrace.rollout.data.media import media_column
+from tailrace.rollout.data.messages import (
+    as_messages,
+    ends_with_answer,
+    is_message,
+    parsed,
+    plain_message,
+    read_prompt,
+    read_tools,
+)
+from tailrace.rollout.data.names import Row, folded, named
+from tailrace.rollout.data.numerals import plain_number
 
-Row = dict[str, Any]
+__all__ = ["Item", "Reading", "as_messages", "is_message", "plain_message", "read_item"]
 
-_PROMPTS = ("prompt", "messages", "question")
-_ANSWERS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
-_KNOWN = frozenset([*_PROMPTS, *_ANSWERS, "reward_model", "data_source", "extra_info"])
-_ROLES = ("system", "user", "assistant", "tool")
-_WORKED = re.compile(r"(?:^|\s)####(.+)\s*\Z")  # The last line of a solution in GSM8K.
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\{['"](role|content)['"]:""")
-# A doubled brace, a LaTeX command such as \boxed{answer}, or a column.
-_FIELD = re.compile(r"(\{\{|\}\})|\\[A-Za-z]{2,}(?:\{\w*\})+|\{([^\W\d][\w. -]*)\}")
+_SYSTEM = ("system", "system_prompt", "system_message")
+_CHOICES = ("choices", "options")
+_CONTEXTS = ("instruction", "input", "context", "passage", "article")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +41,10 @@ class Item:
     """The prompt is text that goes to the model as it is, without the chat template."""
     tools: tuple[dict[str, Any], ...] = ()
     """The schemas that the row itself shows to the model."""
+    template_args: dict[str, Any] = field(default_factory=dict)
+    """The row's own keywords for the chat template."""
+    unused: frozenset[str] = frozenset()
+    """The settings, and the names in `ignore_columns`, that made no difference to this row."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -40,144 +55,234 @@ class Item:
         """The part of the prompt that a person would want to see."""
         return str(self.messages[-1].get("content"))
 
+    def tools_with(self, offered: Sequence[Any], must_run: bool) -> list[dict[str, Any]]:
+        """The row's schemas, and the others of `agent.tools`, which are `offered`.
 
-def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        With `must_run`, raises ValueError if there are such and one of the row's is not among them.
+        """
+        others = {each["function"]["name"]: each for each in offered}
+        own = [each["function"]["name"] for each in self.tools]
+        if must_run and others and (unknown := [name for name in own if name not in others]):
+            raise ValueError(
+                f"the row's tools have {shorten(unknown[0], 60)!r}, which agent.tools lacks; "
+                'add it there, or set data.ignore_columns=["tools"]'
+            )
+        return [*self.tools, *(others[name] for name in others if name not in own)]
 
 
-def read_item(row: Any, source: Source, chat: bool) -> Item:
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What the rest of the recipe, and the file's format, say about a row."""
+
+    chat: bool | None = None
+    """Whether text is a user's message. Left open, that of the column `prompt` is not."""
+    has_agent: bool = False
+    has_own_reward: bool = False
+    """A function of the user's, which may read any column."""
+    wants_numbers: bool = False
+    """An answer is a spreadsheet's cell, and a built-in reward compares it as a number."""
+    is_padded: bool = False
+    """The format fills in nulls for the keys that a value lacks."""
+
+
+def read_item(row: Any, source: Source, reading: Reading) -> Item:
     """Raises ValueError, with the problem in words."""
     if not isinstance(row, dict):
         raise ValueError(f"a JSON {type(row).__name__}; write one object a line")
-    _add_usual_spellings(row)
-    prompt = _prompt(row, source, chat)
-    row.setdefault("prompt", prompt)
-    # verl's functions get their column as it is.
-    as_stored = not source.answer_column and _look_up(row, _ANSWERS[0]) is not None
-    if source.answer_column:
-        answer = _named(row, source.answer_column, "answer_column")
-    else:
-        found = (_look_up(row, name) for name in _ANSWERS)
-        answer = next((each for each in found if each is not None), None)
-    if isinstance(answer, str) and not as_stored and (worked := _WORKED.search(answer)):
-        answer = worked[1].strip()
-    origin = row.get("data_source")
-    if source.source_column:
-        origin = _named(row, source.source_column, "source_column")
-    return Item(row, prompt, answer, source.name if origin is None else shorten(str(origin), 100))
+    names.add_usual_spellings(row)
+    return _Reader(row, source, reading).item()
 
 
-def _add_usual_spellings(row: Row) -> None:
-    odd = [key for key in row if key not in _KNOWN and key.strip().lower() in _KNOWN]
-    names = [key.strip().lower() for key in odd]
-    for key, name in zip(odd, names, strict=True):
-        if name not in row and names.count(name) > 1:
-            raise ValueError(f"several columns could be {name!r}; name one exactly so")
-        row.setdefault(name, row[key])
+class _Reader:
+    def __init__(self, row: Row, source: Source, reading: Reading) -> None:
+        self._row, self._source, self._reading = row, source, reading
+        self._columns = names.by_folded_name(row)
+        self._fields = set(map(folded, names.fields_of(source.prompt_template)))
+        self._ignored = set(map(folded, source.ignore_columns or ()))
+        self._column = self._prompt_column()
+        taken = self._ignored | self._fields | {folded(source.answer_column or "")}
+        taken |= {folded(self._column or ""), folded(source.source_column or "")}
+        self._rest = {k: v for k, v in self._columns.items() if k not in taken and v is not None}
+        """The columns that may yet be for the model."""
+        self._unused = self._ignored - self._columns.keys()
+        self._last_message: str | None = None
 
+    def item(self) -> Item:
+        row, source, reading = self._row, self._source, self._reading
+        prompt = self._with_system(self._prompt())
+        text = "\n".join(each["content"] for each in as_messages(prompt))
+        self._check_rest(text)
+        tools, args = self._tools(text), self._template_args()
+        is_standard = isinstance(prompt, str) and folded(self._column or "") == "prompt"
+        wants_chat = bool(source.prompt_template or tools or args)
+        is_raw = is_standard and reading.chat is None and not wants_chat
+        row.setdefault("prompt", prompt)
+        answer = find_answer(row, self._columns, source.answer_column, self._last_message)
+        if reading.wants_numbers and isinstance(answer, str):
+            answer = plain_number(answer)
+        origin = row.get("data_source")
+        if source.source_column:
+            origin = named(row, source.source_column, "source_column")
+        origin = source.name if origin is None else shorten(str(origin), 100)
+        return Item(row, prompt, answer, origin, is_raw, tools, args, frozenset(self._unused))
 
-def _look_up(value: Any, name: str, missing: Any = None) -> Any:
-    """Dots lead into nested values. Another letter case will do if only one column has it."""
-    if not isinstance(value, dict):
-        return missing
-    if name in value:
-        return value[name]
-    if len(alike := [key for key in value if str(key).strip().lower() == name.lower()]) == 1:
-        return value[alike[0]]
-    head, dot, rest = name.partition(".")
-    return _look_up(_look_up(value, head), rest, missing) if dot else missing
+    def _prompt_column(self) -> str | None:
+        if self._source.prompt_column:
+            return self._source.prompt_column
+        needs_one = not self._source.prompt_template or "prompt" in self._fields
+        known = names.PROMPTS if needs_one else names.USUAL_PROMPTS
+        present = [name for name in known if name in self._columns and name not in self._ignored]
+        if not present and not self._source.prompt_template:
+            has = names.listed(self._row)
+            raise ValueError(f'no "prompt" column; it has {has}; set data.prompt_column')
+        filled = [name for name in present if self._columns[name] is not None]
+        # Beside a question, a whole conversation is its solution.
+        question = next((name for name in filled if name in names.QUESTIONS), None)
+        if question and filled[0] != "prompt" and ends_with_answer(self._columns[filled[0]]):
+            return question
+        return next(iter(filled or present), None)
 
+    def _prompt(self) -> Prompt:
+        column, source, template = self._column, self._source, self._source.prompt_template
+        stored = self._columns.get(column or "")
+        if source.prompt_column:
+            stored = named(self._row, source.prompt_column, "prompt_column")
+        if isinstance(stored, str) and folded(column or "") == "instruction":
+            stored = self._with_input(stored)
+        if template and not isinstance(stored, list):
+            if not self._fields & {"prompt", folded(column or "")}:
+                self._unused.add("prompt_column")
+            stored = self._filled(template, stored)
+            template = None
+        prompt = read_prompt(stored, self._reading.is_padded, self._ignored)
+        if isinstance(prompt, str):
+            return prompt
+        if self._unused:
+            self._unused -= {folded(key) for message in parsed(stored) for key in message}
+        if prompt[-1]["role"] == "assistant":
+            self._end(prompt, is_sharegpt="from" in parsed(stored)[-1])
+        if template:
+            if not (asked := [each for each in prompt if each["role"] == "user"]):
+                raise ValueError("prompt_template is for a user's message, and there is none")
+            asked[-1]["content"] = self._filled(template, asked[-1]["content"])
+        return prompt
 
-def _named(row: Row, name: str, setting: str) -> Any:
-    if (value := _look_up(row, name, ...)) is ...:
-        hint = suggestion(name, row) or f"; it has {_listed(row)}"
-        raise ValueError(f"no column {name!r}, which {setting} names{hint}")
-    return value
+    def _with_input(self, instruction: str) -> str:
+        """Alpaca's prompts are in two columns."""
+        given = self._rest.pop("input", None) if "instruction" not in self._fields else None
+        return (
+            instruction if given is None or not str(given).strip() else f"{instruction}\n\n{given}"
+        )
 
-
-def _listed(row: Row) -> str:
-    return shorten(", ".join(row), 120) or "none"
-
-
-def _prompt(row: Row, source: Source, chat: bool) -> Prompt:
-    present = [name for name in _PROMPTS if name in row]
-    column = source.prompt_column or next(
-        (name for name in present if row[name] is not None), present[0] if present else None
-    )
-    if column is None and not source.prompt_template:
-        raise ValueError(f'no "prompt" column; it has {_listed(row)}; set data.prompt_column')
-    prompt = None if column is None else _named(row, column, "prompt_column")
-    if source.prompt_template and not isinstance(prompt, list):
-        prompt = _fill(source.prompt_template, row, prompt)
-    prompt = _checked(prompt)
-    if isinstance(prompt, list):
-        if column == "messages" and not source.prompt_column and prompt[-1]["role"] == "assistant":
+    def _end(self, messages: list[dict[str, Any]], is_sharegpt: bool) -> None:
+        """A last message of the assistant's is a start to go on from, or else the solution."""
+        column, is_named = folded(self._column or ""), bool(self._source.prompt_column)
+        if column in names.CONVERSATIONS and len(messages) > 1 and (is_sharegpt or not is_named):
+            self._last_message = messages.pop()["content"]
+        elif column != "prompt" and not is_named and column in ("messages", *names.CONVERSATIONS):
             raise ValueError(
                 "the messages end with an answer; remove it, "
-                'or set data.prompt_column="messages" to have it continued'
+                f'or set data.prompt_column="{column}" to have it continued'
             )
-        for message in [each for each in prompt if each["role"] == "user"][-1:]:
-            if source.prompt_template:
-                message["content"] = _fill(source.prompt_template, row, message["content"])
-    return _with_system(prompt, source.system_prompt, chat)
+
+    def _filled(self, template: str, prompt: Any) -> str:
+        def value(match: re.Match[str]) -> str:
+            brace, name = match.groups()
+            if not name:
+                return brace[0] if brace and "{{" in template else match[0]
+            is_own = name == "prompt" and prompt
+            found = prompt if is_own else named(self._row, name, "prompt_template")
+            if found is None:
+                raise ValueError(f"the column {name!r}, which prompt_template names, is empty")
+            return str(found)
+
+        if not self._fields:
+            raise ValueError(
+                'prompt_template fills in no column; name one as in "Solve: {question}"'
+            )
+        return names.FIELD.sub(value, template)
+
+    def _with_system(self, prompt: Prompt) -> Prompt:
+        """The row's own system prompt goes before the recipe's."""
+        messages, given = as_messages(prompt), self._source.system_prompt
+        leading = messages[0]["content"] if messages[0]["role"] in ("system", "developer") else None
+        column = next((n for n in _SYSTEM if "".join(_texts(self._rest.get(n))).strip()), None)
+        own = self._rest[column] if column else None
+        if own and not isinstance(own, str):
+            raise ValueError(
+                f"the column {column!r} must be text to be a system prompt; "
+                f'if it is none, set data.ignore_columns=["{column}"]'
+            )
+        if own and leading is not None and own.strip() not in leading:
+            raise ValueError(
+                f"the column {column!r} and the first message are different system prompts; "
+                f'remove one, or set data.ignore_columns=["{column}"]'
+            )
+        if given and (own or leading is not None) and given.strip() not in (leading or own or ""):
+            self._unused.add("system_prompt")
+        # A prompt that was prepared from the columns begins with it already.
+        is_there = own and messages[0]["content"].lstrip().startswith(f"{own.strip()}\n")
+        if leading is not None or is_there or not (system := own or given):
+            return prompt
+        if isinstance(prompt, str) and self._reading.chat is False:
+            return f"{system}\n\n{prompt}"
+        return [{"role": "system", "content": system}, *messages]
+
+    def _tools(self, text: str) -> tuple[dict[str, Any], ...]:
+        """Not if the prompt's `text` lists them itself."""
+        tools, is_padded = [], self._reading.is_padded
+        if not isinstance(stored := self._rest.get("tools"), int | float | None):
+            if (found := read_tools(stored, is_padded)) is None:
+                raise ValueError(
+                    f'the column "tools" has {shorten(repr(stored), 60)}, not schemas with a name '
+                    "and parameters; if it is not for the model, "
+                    'set data.ignore_columns=["tools"]'
+                )
+            tools += found
+        for name in self._rest.keys() & {"functions", "function"} if not tools else ():
+            # In datasets of code these are something else.
+            found = read_tools(self._rest[name], is_padded) or []
+            if all(each["function"].keys() & {"parameters", "description"} for each in found):
+                tools += found
+        return () if all(_is_listed(each["function"], text) for each in tools) else tuple(tools)
+
+    def _template_args(self) -> dict[str, Any]:
+        stored = self._rest.get("chat_template_kwargs")
+        if not isinstance(args := parsed(stored) or {}, dict):
+            raise ValueError(f"chat_template_kwargs must be a table, not {shorten(repr(args), 60)}")
+        return {name: value for name, value in args.items() if value not in (None, "", [])}
+
+    def _check_rest(self, text: str) -> None:
+        """Refuses columns that the model seems meant to see, and would not."""
+        reading, source = self._reading, self._source
+        if column := media_column(self._rest, text, reading.has_agent or reading.has_own_reward):
+            raise ValueError(
+                f"the column {column!r} has an image, audio or video, and a model is given only "
+                f'text; if it is not for the model, set data.ignore_columns=["{column}"]'
+            )
+        is_bare = self._column not in ("prompt", "messages", *names.CONVERSATIONS)
+        if not is_bare or source.prompt_column or source.prompt_template or reading.has_agent:
+            return
+        for name in _CHOICES + (() if reading.has_own_reward else _CONTEXTS):
+            if any(each.strip() not in text for each in _texts(parsed(self._rest.get(name)))):
+                raise ValueError(
+                    f"the model would see the column {self._column!r} without {name!r}; join them "
+                    f'as in data.prompt_template="{{{self._column}}}\\n{{{name}}}", '
+                    f'or set data.prompt_column="{self._column}"'
+                )
 
 
-def _with_system(prompt: Prompt, system: str | None, chat: bool) -> Prompt:
-    if not system or as_messages(prompt)[0]["role"] == "system":
-        return prompt
-    if isinstance(prompt, str) and not chat:
-        return f"{system}\n\n{prompt}"
-    return [{"role": "system", "content": system}, *as_messages(prompt)]
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for each in value for text in _texts(each)]
+    return [value] if isinstance(value, str) else []
 
 
-def _fill(template: str, row: Row, prompt: Any) -> str:
-    def value(match: re.Match[str]) -> str:
-        brace, name = match.groups()
-        if not name:
-            return brace[0] if brace and "{{" in template else match[0]
-        found = prompt if name == "prompt" and prompt else _named(row, name, "prompt_template")
-        if found is None:
-            raise ValueError(f"the column {name!r}, which prompt_template names, is empty")
-        return str(found)
-
-    if not any(name for _, name in _FIELD.findall(template)):
-        raise ValueError('prompt_template fills in no column; name one as in "Solve: {question}"')
-    return _FIELD.sub(value, template)
-
-
-def _checked(prompt: Any) -> Prompt:
-    if isinstance(prompt, str):
-        if not prompt.strip():
-            raise ValueError("the prompt is empty")
-        if _MESSAGES_AS_TEXT.match(prompt):
-            raise ValueError("the prompt is messages that were saved as text; save them as a list")
-        return prompt
-    if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
-        raise ValueError(
-            'the prompt must be text or a list of messages with "role" and "content", '
-            f"not {'empty' if prompt is None else shorten(repr(prompt), 60)}"
-        )
-    # Many templates leave out a message whose role they do not know, without a word.
-    for role in (message["role"] for message in prompt):
-        if role not in _ROLES and (meant := role.strip(" .").lower()) in _ROLES:
-            raise ValueError(f'the role {role!r} must be written "{meant}"')
-    return list(map(plain_message, prompt))
-
-
-def is_message(message: Any) -> bool:
-    return (
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
-    )
-
-
-def plain_message(message: dict[str, Any]) -> dict[str, Any]:
-    """A copy with text as its content, and without the nulls that Parquet fills in."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("a message has a part that is not text")
-        content = "".join(part["text"] for part in content)
-    kept = {key: value for key, value in message.items() if value is not None and value != []}
-    return kept | {"content": content}
+def _is_listed(function: dict[str, Any], text: str) -> bool:
+    """Whether the text has the tool's name, description and parameters."""
+    schema = function.get("parameters")
+    parameters = schema.get("properties") or () if isinstance(schema, dict) else ()
+    words = [function["name"], str(function.get("description") or f'"{function["name"]}"')]
+    return all(each in text or json.dumps(each) in text for each in [*words, *parameters])

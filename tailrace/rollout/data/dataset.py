@@ -6,30 +6,34 @@ import math
 import time
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, chain
 from pathlib import Path
 
 from tailrace.core.config import Recipe, Source
 from tailrace.core.errors import InputError, suggestion
 from tailrace.core.locations import TASKS, expand
+from tailrace.rollout.data import names
 from tailrace.rollout.data.arithmetic import arithmetic_rows
-from tailrace.rollout.data.columns import Item, read_item
+from tailrace.rollout.data.columns import Item, Reading, read_item
 from tailrace.rollout.data.formats import open_table
 from tailrace.rollout.data.hub import arrow_files
+from tailrace.rollout.data.sheets import Expected
 from tailrace.rollout.data.tables import Listed, Table
 
 MAX_FILES = 500
 """Of one dataset. Each is held open."""
 MAX_MIXED_ROWS = 20_000_000
 _SAMPLE = 1000
+_NUMERIC_REWARDS = ("math", "last_number")
 
 
 class _Part:
     """The files of one source, one after another."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.tables = [table for name in source.files for table in _tables(name, source)]
+    def __init__(self, source: Source, reading: Reading) -> None:
+        self.source, expected = source, _expected(source, reading)
+        self.tables = [table for name in source.files for table in _tables(name, source, expected)]
         self._starts = [0, *accumulate(map(len, self.tables))]
         if not len(self):
             raise InputError(f"{', '.join(source.files) or source.key}: it has no rows")
@@ -49,8 +53,15 @@ class Dataset:
     its rows fit; a part with fewer rows than numbers repeats them.
     """
 
-    def __init__(self, sources: list[Source], chat: bool = True) -> None:
-        self._parts, self._chat = list(map(_Part, sources)), chat
+    def __init__(self, sources: list[Source], reading: Reading) -> None:
+        self._parts = [_Part(source, reading) for source in sources]
+        others = replace(reading, wants_numbers=False)
+        self._readings = {
+            "csv": reading,
+            "json": others,
+            "arrow": replace(others, is_padded=True),
+            "built-in": replace(others, chat=reading.chat is not False),
+        }
         scale = max(len(part) / part.source.weight for part in self._parts)
         if len(sources) > 1 and scale * sum(each.weight for each in sources) > MAX_MIXED_ROWS:
             raise InputError(
@@ -64,7 +75,17 @@ class Dataset:
     def of(cls, recipe: Recipe, name: str | None = None) -> "Dataset":
         """The training data, or an evaluation set."""
         sources = recipe.train_sources() if name is None else [recipe.eval_source(name)]
-        return cls(sources, recipe.data.chat is not False)
+        data, has_agent = recipe.data, recipe.agent.is_set
+        functions = [part.fn for part in recipe.reward.all_parts().values() if part.fn]
+        reading = Reading(
+            chat=True
+            if data.chat is None and (has_agent or data.chat_template_args)
+            else data.chat,
+            has_agent=has_agent,
+            has_own_reward=any(":" in each for each in functions),
+            wants_numbers=any(each in _NUMERIC_REWARDS for each in functions),
+        )
+        return cls(sources, reading)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -72,7 +93,7 @@ class Dataset:
     def __getitem__(self, index: int) -> Item:
         part, table, row = self._find(index)
         try:
-            return read_item(table.row(row), part.source, self._chat)
+            return read_item(table.row(row), part.source, self._readings[table.kind])
         except ValueError as error:
             raise InputError(f"{self.place(index)}: {error}") from None
 
@@ -82,6 +103,9 @@ class Dataset:
     def place(self, index: int) -> str:
         _, table, row = self._find(index)
         return f"{table.place(row)} (row {row})"
+
+    def source_of(self, index: int) -> Source:
+        return self._find(index)[0].source
 
     def fingerprint(self) -> int:
         """Changes with any row."""
@@ -114,8 +138,22 @@ class Dataset:
         return part, *part.find((index - self._starts[number]) % len(part))
 
 
-def _tables(name: str, source: Source) -> list[Table]:
+def _expected(source: Source, reading: Reading) -> Expected:
+    given = [*filter(None, [source.prompt_column]), *names.fields_of(source.prompt_template)]
+    heads = [part for name in given for part in (name, name.partition(".")[0])]
+    prompts = heads if source.prompt_column else [*heads, *names.PROMPTS]
+    usual = (names.VERL_ANSWER, *names.ANSWERS, *names.VAGUE_ANSWERS)
+    answers = [source.answer_column] if source.answer_column else usual
+    folded = tuple(map(names.folded, prompts)), tuple(map(names.folded, answers))
+    return Expected(*folded, reading.wants_numbers)
+
+
+def _tables(name: str, source: Source, expected: Expected) -> list[Table]:
     if name in TASKS:
+        if source.subset or source.split:
+            raise InputError(
+                f'{source.key}: {name} has no subset or split; write "arithmetic:test"'
+            )
         held_out = name.endswith(":test") or (source.held_out and ":" not in name)
         return [Listed(name, arithmetic_rows("test" if held_out else "train"))]
     paths = expand(name) if name.startswith("/") else []
@@ -131,4 +169,4 @@ def _tables(name: str, source: Source) -> list[Table]:
         raise InputError(f"{source.key}: {name} is over {MAX_FILES} files; name their folder")
     if odd := next((path for path in paths if not path.is_file()), None):
         raise InputError(f"{odd}: not a file")
-    return list(map(open_table, paths))
+    return [open_table(path, expected) for path in paths]

@@ -13,23 +13,23 @@ from typing import Any, BinaryIO, TextIO
 
 from tailrace.core.errors import InputError, describe
 from tailrace.rollout.data.cache import converted
-from tailrace.rollout.data.sheets import sheet_to_lines
-from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Table
+from tailrace.rollout.data.sheets import Expected, sheet_to_lines
+from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Sheet, Table
 
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _GZIP = b"\x1f\x8b"
 
 
-def open_table(path: Path) -> Table:
+def open_table(path: Path, expected: Expected) -> Table:
     try:
-        return _open(path)
+        return _open(path, expected)
     except UnicodeError:
         raise InputError(f"{path}: not UTF-8 text; save the data in UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', '') or describe(error)}") from None
 
 
-def _open(path: Path) -> Table:
+def _open(path: Path, expected: Expected) -> Table:
     name, start = str(path), _start(path)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: a workbook or an archive; save it as CSV in UTF-8")
@@ -42,7 +42,8 @@ def _open(path: Path) -> Table:
     if path.suffix.lower() == ".parquet":
         raise InputError(f"{path}: no Parquet file; is it a pointer of Git LFS, or cut short?")
     if name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        return JsonLines(name, converted(path, partial(sheet_to_lines, name, partial(_text, path))))
+        write = partial(sheet_to_lines, name, partial(_text, path), expected)
+        return Sheet(name, converted(path, write, expected))
     if _is_document(path):
         return JsonLines(name, converted(path, partial(_document_to_lines, path)), has_lines=False)
     if start.startswith((_GZIP, *_UTF16)):

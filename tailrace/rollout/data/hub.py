@@ -45,6 +45,10 @@ def _prepare(name: str, source: Source) -> list[str]:
     except Exception as error:  # It raises whatever its readers and its HTTP library do.
         what = "cannot read" if name.startswith("/") else "no such file, and the hub did not give"
         raise InputError(f"{source.key}: {what} {name}: {describe(error)[:400]}") from None
+    if saved and source.subset:
+        raise InputError(f"{source.key}: {name} was saved without subsets; unset the subset")
+    if saved and source.split and not isinstance(loaded, dict) and loaded.split != source.split:
+        raise InputError(f"{source.key}: {name} was saved without splits; unset the split")
     chosen = _choose(name, loaded, source) if isinstance(loaded, dict) else loaded
     return [each["filename"] for each in chosen.cache_files]
 

@@ -6,10 +6,13 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
-from typing import Any, BinaryIO, TextIO
+from itertools import islice
+from operator import itemgetter
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from tailrace.core.errors import InputError, shorten
+from tailrace.rollout.data.names import folded
+from tailrace.rollout.data.numerals import has_decimal_comma, unclear_number
 from tailrace.rollout.data.tables import MAX_ROW_BYTES
 
 _DELIMITERS = ",;\t|"
@@ -17,30 +20,95 @@ _NESTED = ("prompt", "messages", "reward_model", "extra_info")
 # Only what is written the same way again, so that "007" and "1.50" stay text.
 _NUMBER = re.compile(r"0|-?[1-9]\d{0,17}|-?(0|[1-9]\d{0,6})\.(0|\d{0,7}[1-9])", re.ASCII)
 _BETWEEN_MESSAGES = re.compile(r"(?<=['\"])\}\s+\{(?='(role|content)': )")
-_COMMA_NUMBER = re.compile(r"-?\d[\d.]*,\d+")
+_TITLE_LINES = 20
 
 
-def sheet_to_lines(name: str, open_text: Callable[[], TextIO], target: BinaryIO) -> None:
+class Expected(NamedTuple):
+    """What the recipe looks for in a sheet. The names are folded."""
+
+    prompts: tuple[str, ...]
+    """The header has one of these columns."""
+    answers: tuple[str, ...]
+    """The first of these that it has is the answer."""
+    wants_numbers: bool
+
+
+class _Layout(NamedTuple):
+    skipped: int
+    """The lines above the header."""
+    delimiter: str
+
+
+def sheet_to_lines(
+    name: str, open_text: Callable[[], TextIO], expected: Expected, target: BinaryIO
+) -> None:
     """Each row is written on the line that it began on. A column of numbers becomes numbers."""
     csv.field_size_limit(MAX_ROW_BYTES)
+    with open_text() as file:
+        layout = _layout(name, file, expected)
+
+    def rows() -> Iterator[tuple[int, dict[str, str]]]:
+        with open_text() as file:
+            yield from _rows(name, file, layout)
+
     textual: set[str] = set()
-    with open_text() as file:
-        for _, row in _rows(name, file):
-            textual.update(k for k, cell in row.items() if cell and not _NUMBER.fullmatch(cell))
+    for _, row in rows():
+        textual.update(k for k, cell in row.items() if cell and not _NUMBER.fullmatch(cell))
+    columns = {folded(key): key for key in next(rows(), (0, {}))[1]}
+    answer = next((columns[each] for each in expected.answers if each in columns), None)
+    has_commas = layout.delimiter == ";"
+    if answer and (has_commas or (expected.wants_numbers and answer in textual)):
+        cells = ((line, row[answer]) for line, row in rows() if row[answer].strip())
+        if unclear := unclear_number(cells, comma_is_decimal=has_commas):
+            raise _ambiguous(
+                f"{name} line {unclear[0]}", unclear[1], "dot" if has_commas else "comma"
+            )
     written = 1
-    with open_text() as file:
-        for line, row in _rows(name, file):
-            values = {key: _value(key, cell, key in textual) for key, cell in row.items()}
-            target.write(b"\n" * (line - written) + json.dumps(values, default=repr).encode())
-            written = line
+    for line, row in rows():
+        values = {key: _value(key, cell, key in textual) for key, cell in row.items()}
+        target.write(b"\n" * (line - written) + json.dumps(values, default=repr).encode())
+        written = line
 
 
-def _rows(name: str, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
-    skipped, first = next(((n, t) for n, t in enumerate(file) if t.strip(' ,;|"\t\r\n')), (0, ""))
-    if declared := re.match(r'"?sep=(.)', first):
-        skipped, first = skipped + 1, next(file, "")
-    delimiter = declared[1] if declared else _delimiter(name, first)
-    reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+def _ambiguous(place: str, cell: str, mark: str) -> InputError:
+    remedy = ", with no mark between thousands, or save it as JSONL" if mark == "dot" else ""
+    return InputError(
+        f"{place}: the {mark} in {shorten(cell, 40)} could mean decimals or thousands; "
+        f"write numbers as in 1234.5{remedy}"
+    )
+
+
+def _layout(name: str, file: TextIO, expected: Expected) -> _Layout:
+    """The header is the first line, unless that is a title above one with a prompt's column."""
+    filled = ((n, text) for n, text in enumerate(file) if text.strip(' ,;|"\t\r\n'))
+    lines = list(islice(filled, _TITLE_LINES)) or [(0, "")]
+    if declared := re.match(r'"?sep=(.)', lines[0][1]):
+        lines = lines[1:] or [(lines[0][0] + 1, "")]
+    known, widest, before = {*expected.prompts, *expected.answers}, 0, lines[0][0] - 1
+    found = []
+    for number, text in lines:
+        if text.count('"') % 2:
+            break  # A cell goes on in the next line, so the rows have begun.
+        with suppress(InputError, csv.Error):
+            delimiter = declared[1] if declared else _delimiter(name, text)
+            cells = [*filter(None, map(folded, next(csv.reader([text], delimiter=delimiter), [])))]
+            # Otherwise it may be a row that happens to have such a word.
+            stands_out = len(cells) > widest or len(known.intersection(cells)) > 1
+            if set(cells) & set(expected.prompts) and (stands_out or number > before + 1):
+                found.append((len(known.intersection(cells)) > 1, _Layout(number, delimiter)))
+                if len(cells) > 1:
+                    break
+            widest = max(widest, len(cells))
+        before = number
+    if found:
+        # A title may be a column's name itself: "Problem" above "problem,answer".
+        return max(found, key=itemgetter(0))[1]
+    return _Layout(lines[0][0], declared[1] if declared else _delimiter(name, lines[0][1]))
+
+
+def _rows(name: str, file: TextIO, layout: _Layout) -> Iterator[tuple[int, dict[str, str]]]:
+    skipped, delimiter = layout
+    reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True)
     line = skipped + 1
     try:
         header = _header(name, next(reader, []))
@@ -75,16 +143,13 @@ def _row(place: str, header: list[str], cells: list[str], delimiter: str) -> dic
     stray = any(cell.strip() and not key for key, cell in zip(names[1:], cells[1:], strict=False))
     if stray or any(header[len(cells) :]):
         raise InputError(
-            f"{place}: {len(cells)} cells under {sum(map(bool, header))} named columns; the first "
-            f"line must be the header, and text with a {delimiter!r} must be in double quotes"
+            f"{place}: {len(cells)} cells under {sum(map(bool, header))} named columns; the file "
+            f"needs a header, and text with a {delimiter!r} must be in double quotes"
         )
     row = {key: cell for key, cell in zip(header, cells, strict=False) if key}
     for cell in row.values() if delimiter == ";" else ():
-        if _COMMA_NUMBER.fullmatch(cell.strip()):
-            raise InputError(
-                f"{place}: the comma in {shorten(cell, 40)} could mean decimals or thousands; "
-                "write numbers as in 1234.5"
-            )
+        if has_decimal_comma(cell):
+            raise _ambiguous(place, cell, "comma")
     return row
 
 

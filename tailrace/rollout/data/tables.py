@@ -7,14 +7,17 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Sequence
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Literal, Protocol
 
 from tailrace.core.errors import InputError, describe
 
-MAX_ROW_BYTES = 16 << 20
+MAX_ROW_BYTES = 256 << 20
+"""The tests of one coding task can take over 100 MB."""
 
 
 class Table(Protocol):
+    kind: Literal["json", "csv", "arrow", "built-in"] = "json"
+
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Any:
@@ -31,6 +34,8 @@ class Table(Protocol):
 
 
 class Listed(Table):
+    kind = "built-in"
+
     def __init__(self, name: str, rows: list[dict[str, str]]) -> None:
         self._name, self._rows = name, rows
 
@@ -60,7 +65,8 @@ class JsonLines(Table):
         start = file.seek(len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0)
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
             if len(line) > MAX_ROW_BYTES:
-                raise InputError(f"{name} line {number}: longer than the limit of 16 MiB")
+                limit = f"{MAX_ROW_BYTES >> 20} MiB"
+                raise InputError(f"{name} line {number}: longer than the limit of {limit}")
             if not line.isspace():
                 self._starts.append(start)
                 self._sizes.append(len(line))
@@ -99,3 +105,9 @@ class JsonLines(Table):
 
     def fingerprint(self) -> int:
         return zlib.crc32(array("q", self._checksums))
+
+
+class Sheet(JsonLines):
+    """CSV that was turned into JSON lines."""
+
+    kind = "csv"

@@ -1,0 +1,197 @@
+"""A model's chat template, and what it does with messages.
+
+A template is a program that may leave out what it does not know, without an error. So it is asked:
+it renders stand-ins for the messages, and the text tells which of them arrived.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import count, pairwise
+from typing import Any
+
+import jinja2
+
+from tailrace.core.errors import describe, shorten
+
+Message = dict[str, Any]
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+_FALLBACK_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_BOOKKEEPING = re.compile(r"role|type|tool_calls|timestamp|cache_control|(\w+_)?ids?")
+_STAND_IN = re.compile(r"standin\d+x")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, args: Mapping[str, Any]) -> None:
+        """`tokenizer` is one of `transformers`, and `args` are the recipe's keywords."""
+        self._tokenizer, self._args = tokenizer, args
+        source = tokenizer.chat_template or ""
+        self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._quoted = set(re.findall(r"""(?<=['"])\w+(?=['"])""", self.source))
+        self._shown: set[Any] = set()
+        """The shapes of histories, and the keys of messages, that are known to arrive."""
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        """The names that can have an effect as keywords."""
+        names = {"chat_template", "continue_final_message"}  # transformers itself reads these.
+        with suppress(jinja2.TemplateError):  # Rendering reports it.
+            tokens = jinja2.Environment().lex(self._args.get("chat_template") or self.source)
+            for (_, _, before), (_, kind, name) in pairwise(tokens):
+                if kind == "name" and before != ".":
+                    names.add(name)
+        return frozenset(names)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        args: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Raises ValueError if the template does. A last message of the assistant's stays open."""
+        is_open = messages[-1]["role"] == "assistant"
+        ending = {"continue_final_message": is_open, "add_generation_prompt": not is_open}
+        options = {"tools": list(tools) or None, **ending, **self._args, **(args or {})}
+        known = list(map(self._with_known_role, messages))
+        try:
+            return str(self._tokenizer.apply_chat_template(known, tokenize=False, **options))
+        except Exception as error:  # A template is a program, and may raise anything.
+            problem = describe(error)
+        # Some templates join a call's arguments to other text.
+        if any("tool_calls" in each for each in known):
+            with suppress(Exception):
+                known = list(map(_with_arguments_as_text, known))
+                return str(self._tokenizer.apply_chat_template(known, tokenize=False, **options))
+        raise ValueError(f"the chat template refuses the prompt: {problem}")
+
+    def check_complete(
+        self, messages: Sequence[Message], tools: Sequence[Any], args: Mapping[str, Any]
+    ) -> None:
+        """Raises ValueError if a message, a call, a tool or a keyword would have no effect.
+
+        The template is asked once for each shape of history, not at each turn.
+        """
+        for name in args.keys() - self.keywords:
+            raise ValueError(
+                f"the chat template does not read {name!r} of the row's chat_template_kwargs; "
+                'remove it, or set data.ignore_columns=["chat_template_kwargs"]'
+            )
+        kinds = [
+            (each["role"], bool(each.get("content")), min(len(each.get("tool_calls") or ()), 2))
+            for each in messages
+        ]
+        switches = frozenset((name, bool(value)) for name, value in args.items())
+        steps = frozenset(pairwise([None, *kinds, None]))
+        shape = steps, len(messages).bit_length(), min(len(tools), 2), switches
+        if shape not in self._shown:
+            if lost := self._lost(messages, tools, args):
+                raise ValueError(f"the model's chat template leaves out {lost}")
+            self._shown.add(shape)
+
+    def check_keys(self, messages: Sequence[Message]) -> None:
+        """Raises ValueError if a message has more to say than the template shows.
+
+        Reasoning before the last message is exempt, since templates strip it on purpose.
+        """
+        for number, message in enumerate(messages):
+            role, is_last = message["role"], number == len(messages) - 1
+            for key, value in message.items():
+                if (
+                    (role, key, is_last) in self._shown
+                    or not (value and isinstance(value, str | list | dict))
+                    or _BOOKKEEPING.fullmatch(key)
+                    or (key == "content" and "tool_calls" not in message)
+                    or (key == "name" and role != "user" and role != "assistant")
+                    or (key in _REASONING and not is_last)
+                ):
+                    continue
+                if not self._has_effect(messages[: number + 2], number, key):
+                    remedy = "put it into the content, or name it in data.ignore_columns"
+                    raise ValueError(
+                        f"the model's chat template leaves out the {key!r} of message {number}; "
+                        + (
+                            "it shows only its tool calls, so empty it"
+                            if key == "content"
+                            else remedy
+                        )
+                    )
+                self._shown.add((role, key, is_last))
+
+    def _has_effect(self, messages: Sequence[Message], number: int, key: str) -> bool:
+        without = {name: value for name, value in messages[number].items() if name != key}
+        others = [*messages[:number], {"content": ""} | without, *messages[number + 1 :]]
+        with suppress(ValueError):
+            return self.render(messages) != self.render(others)
+        return True
+
+    def _with_known_role(self, message: Message) -> Message:
+        role = message["role"]
+        if role in _FALLBACK_ROLES and role not in self._quoted:
+            return message | {"role": _FALLBACK_ROLES[role]}
+        return message
+
+    def _lost(
+        self, messages: Sequence[Message], tools: Sequence[Any], args: Mapping[str, Any]
+    ) -> str | None:
+        """The first thing that does not arrive, and the remedy."""
+        meanings: dict[str, str] = {}
+        numbers = count()
+
+        def stand_in(meaning: str) -> str:
+            meanings[word := f"standin{next(numbers)}x"] = meaning
+            return word
+
+        def renamed(entry: Any, meaning: str) -> Any:
+            """Of a call or a tool."""
+            if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
+                return entry | {"function": renamed(entry["function"], meaning)}
+            return entry | {"name": stand_in(meaning)} if isinstance(entry, dict) else entry
+
+        probe: list[Message] = []
+        other_model = "use a model whose template has them"
+        for number, message in enumerate(map(self._with_known_role, messages)):
+            if calls := message.get("tool_calls"):
+                lost = f"the tool calls of message {number}; write them as text, or {other_model}"
+                probe.append(message | {"tool_calls": [renamed(each, lost) for each in calls]})
+            elif message.get("content"):
+                probe.append(message | {"content": stand_in(_lost_message(number, message))})
+            else:
+                probe.append(message)
+        lost = f"the tools; describe them in the prompt, or {other_model}"
+        try:
+            text = self.render(probe, [renamed(each, lost) for each in tools], args)
+        except ValueError:
+            return None  # It depends on the words, and it took the real ones.
+        arrived = set(_STAND_IN.findall(text))
+        for word in (each for each in meanings if each not in arrived):
+            return meanings[word]
+        # An `else` of the template would give an unknown role the marks of another.
+        for role in {each["role"] for each in probe}.difference(_USUAL_ROLES, self._quoted):
+            if role.lower() not in text.lower():
+                return f"the role {shorten(role, 40)!r}; use one of {', '.join(_USUAL_ROLES)}"
+        return None
+
+
+def _lost_message(number: int, message: Message) -> str:
+    remedy = {
+        "system": "put its text into a user's message",
+        "tool": "it must follow its call, in a model whose template has tool results",
+    }.get(message["role"], "give it a role that the template shows there, such as user")
+    return f"message {number}, whose role is {shorten(message['role'], 40)!r}; {remedy}"
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls}

@@ -1,0 +1,186 @@
+"""Messages and tools in the forms that datasets have, turned into the one that templates read."""
+
+import ast
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from tailrace.core.errors import shorten
+from tailrace.core.records import Prompt
+from tailrace.rollout.data.media import ONLY_TEXT, media_key
+
+Message = dict[str, Any]
+
+_SYNONYMS = {
+    "system": (),
+    "developer": (),
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "model", "bot", "chatbot", "ai"),
+    "tool": ("function", "observation", "tool_response", "tool_result", "function_response"),
+    "function_call": ("tool_call",),
+}
+_ROLES = {name: role for role, names in _SYNONYMS.items() for name in (role, *names)}
+_SHAREGPT = {"from": "role", "value": "content"}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (
+            isinstance(message.get("content"), str | list)
+            or bool(message.get("tool_calls") or message.get("function_call"))
+        )
+    )
+
+
+def plain_message(message: Message) -> Message:
+    """A copy with a usual role, text as its content, calls with a mapping of arguments, no nulls.
+
+    Raises ValueError if part of it is no text.
+    """
+    plain = {key: value for key, value in message.items() if value is not None and value != []}
+    role, content = _role(plain["role"]), plain.get("content", "")
+    if isinstance(content, list):
+        content = "".join(map(_text_of, content))
+    if key := media_key(plain):
+        raise ValueError(f"a message has {key!r}, {ONLY_TEXT}")
+    calls = _listed(plain.pop("tool_calls", None)) + _listed(plain.pop("function_call", None))
+    if role == "function_call":
+        role, content, calls = "assistant", "", calls + _listed(content)
+    if calls:
+        plain["tool_calls"] = list(map(_call, calls))
+    return plain | {"role": role, "content": content}
+
+
+def ends_with_answer(stored: Any) -> bool:
+    """Whether a column's value is a conversation in which the assistant has the last word."""
+    messages = parsed(stored)
+    if not (isinstance(messages, list) and messages and isinstance(last := messages[-1], dict)):
+        return False
+    return _role(str(last.get("role") or last.get("from"))) in ("assistant", "function_call")
+
+
+def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Prompt:
+    """A column's value as a prompt. `is_padded` says that no null in it is the user's own."""
+    prompt = stored
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise ValueError("the prompt is empty")
+        if not _MESSAGES_AS_TEXT.match(prompt):
+            return prompt
+        if isinstance(prompt := parsed(prompt), str):
+            raise ValueError("the prompt is messages that were saved as text; save them as a list")
+    elif is_padded:
+        prompt = without_nulls(prompt)
+    if isinstance(prompt, list):
+        prompt = [_renamed(each, ignored) if isinstance(each, dict) else each for each in prompt]
+    if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
+        raise ValueError(
+            'the prompt must be text or a list of messages with "role" and "content", '
+            f"not {'empty' if stored is None else shorten(repr(stored), 60)}"
+        )
+    return list(map(plain_message, prompt))
+
+
+def read_tools(stored: Any, is_padded: bool) -> list[dict[str, Any]] | None:
+    """A column's value as schemas in OpenAI's form, or None if it is something else."""
+    # JSON that was exported from Arrow is padded too, but there a null may be a default.
+    kept = () if is_padded and not isinstance(stored, str) else ("default", "const")
+    schemas = []
+    for tool in map(parsed, _listed(without_nulls(stored, kept))):
+        tool = without_nulls(tool, kept)
+        function = parsed(tool.get("function", tool)) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            return None
+        if "function" not in tool:
+            tool = {"type": "function"}
+            function = {key: value for key, value in function.items() if key != "type"}
+        function = {
+            ("parameters" if key in _SCHEMA_KEYS else key): parsed(v) if key in _SCHEMA_KEYS else v
+            for key, v in function.items()
+        }
+        schemas.append(tool | {"function": function})
+    return schemas
+
+
+def parsed(value: Any) -> Any:
+    """What text in JSON's or Python's notation stands for. Anything else is returned as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+        with suppress(ValueError, RecursionError):
+            return parsed(json.loads(value))
+        # pandas writes an array without commas.
+        for text in (value, re.sub(r"\}\n \{'", "}, {'", value)):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    return value
+
+
+def without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
+    """Arrow gives each struct the keys of all the others in its column, with nulls as values."""
+    if isinstance(value, list):
+        return [without_nulls(each, kept) for each in value]
+    if isinstance(value, dict):
+        filled = (key for key in value if value[key] is not None or key in kept)
+        return {key: without_nulls(value[key], kept) for key in filled}
+    return value
+
+
+def _role(name: str) -> str:
+    return _ROLES.get(name) or _ROLES.get(name.strip(" .:").lower().replace("-", "_"), name)
+
+
+def _listed(value: Any) -> list[Any]:
+    value = parsed(value)
+    if isinstance(value, str) and value.strip() in ("", "null", "None"):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _renamed(message: Message, ignored: Collection[str]) -> Message:
+    renamed = {}
+    for key, value in message.items():
+        if value is not None and (key.lower() not in ignored or key in ("role", "content")):
+            name = _SHAREGPT.get(key, key)
+            renamed[name if message.get(name) is None else key] = value
+    return renamed
+
+
+def _text_of(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = (media_key(part) or part.get("type")) if isinstance(part, dict) else type(part).__name__
+    if kind not in _TEXT_PARTS or not isinstance(text := part.get("text"), str):
+        raise ValueError(
+            f"a message has a part that is not text ({shorten(str(kind), 40)}), {ONLY_TEXT}"
+        )
+    return text
+
+
+def _call(stored: Any) -> dict[str, Any]:
+    call = parsed(stored)
+    function = parsed(call.get("function") or call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(
+            f'a tool call needs a "name" and "arguments", not {shorten(repr(stored), 60)}'
+        )
+    given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
+    arguments: Any = next((each for each in given if each not in (None, "", "null")), {})
+    # Text that is no mapping stays text: some tools take code, and a model's call may be broken.
+    arguments = found if isinstance(found := parsed(arguments), dict) else arguments
+    if call.get("function"):
+        return {**call} | {"type": "function", "function": function | {"arguments": arguments}}
+    named = {"name": function["name"], "arguments": arguments}
+    return {key: call[key] for key in call.keys() & {"id"}} | {
+        "type": "function",
+        "function": named,
+    }
