@@ -3,9 +3,9 @@ BIN := .venv/bin
 SGLANG_VERSION ?= 1.0.1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
-chaos bench-soak bench-weights bench-gsm8k bench-gpu: export HF_HUB_DISABLE_PROGRESS_BARS := 1
+chaos bench-soak bench-size bench-weights bench-gsm8k bench-gpu: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 
-.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-sampling bench-bus bench-weights bench-gsm8k bench-schedule bench-plan bench-memory bench-gpu
+.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-sampling bench-bus bench-weights bench-gsm8k bench-schedule bench-plan bench-memory bench-gpu bench-size
 
 demo: .venv/installed
 	$(BIN)/tailrace train recipes/demo.toml
@@ -57,6 +57,9 @@ chaos: .venv/installed
 
 bench-soak: .venv/installed
 	$(BIN)/python -m benchmarks.recovery.soak $(ARGS)
+
+bench-size: .venv/installed
+	$(BIN)/python -m benchmarks.size.scale $(ARGS)
 
 bench-math: .venv/installed
 	$(BIN)/python -m benchmarks.rewards.math_agreement "$(DATA)"

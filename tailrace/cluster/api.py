@@ -10,11 +10,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tailrace.cluster.door import open_door
+from tailrace.cluster.fingerprints import sources_of, with_fingerprints
 from tailrace.cluster.launch.crew import Crew
 from tailrace.cluster.launch.forks import Forks
 from tailrace.cluster.launch.local import LocalCrew
 from tailrace.cluster.preflight import check_quickly, first_row_lines
-from tailrace.cluster.resume import prepare
+from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import supervise
 from tailrace.cluster.watch.monitor import Monitor
@@ -25,9 +26,10 @@ from tailrace.cluster.web.own import OwnServer
 from tailrace.core.config import Recipe
 from tailrace.core.errors import RunError
 from tailrace.core.plan import Launch, Plan, PlanRequest
-from tailrace.core.recipe import Overrides, RecipeSource, load_recipe, recipe_name
+from tailrace.core.recipe import Overrides, RecipeSource, load_recipe, recipe_file, recipe_name
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, write_json
-from tailrace.models.hub import find_weights, fingerprint
+from tailrace.core.secrets import without_secrets
+from tailrace.models.hub import find_weights, is_unmerged
 
 PLAN_TIMEOUT_S = 3600.0
 
@@ -59,10 +61,13 @@ def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
     mapping of dotted keys. Raises InputError for bad input, RunError for a run that failed, and
     KeyboardInterrupt once a run that was stopped has written its checkpoint.
     """
-    return run(load_recipe(recipe, overrides), recipe_name(recipe), quiet)
+    loaded, file = load_recipe(recipe, overrides), recipe_file(recipe)
+    return run(loaded, recipe_name(recipe), quiet, file=file)
 
 
-def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) -> Result:
+def run(
+    recipe: Recipe, name: str, quiet: bool = False, job: int | None = None, file: str | None = None
+) -> Result:
     """A `job` of the daemon waits for a busy Ray cluster without a limit."""
     started_at, tell = time.time(), (lambda lines: None) if quiet else say
     run_dir = RunDir(recipe.run.dir) if recipe.run.dir else default_run_dir(name)
@@ -71,6 +76,7 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
         # A folder is not made for a recipe that turns out to be bad.
         if claimed := run_dir.description.exists():
             stack.enter_context(run_dir.claim())
+            recipe = with_stored_choices(recipe, run_dir)
         forks = stack.enter_context(Forks())
         server = stack.enter_context(OwnServer(recipe.metrics.port, run_dir))
         # These run while torch is imported.
@@ -80,7 +86,7 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
 
             gpus = stack.enter_context(attached(recipe.cluster.address))
             request = replace(request, cluster_gpus=gpus, cluster_gpu_bytes=smallest_gpu())
-        plan = _plan_with_weights(forks, request)
+        plan, sources = _plan_with_weights(forks, request), sources_of(recipe)
         if not claimed:
             stack.enter_context(run_dir.claim())
         door = stack.enter_context(open_door(run_dir, recipe.cluster.listen))
@@ -88,9 +94,10 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
         if (start := prepare(run_dir, plan, tell)).finished:
             tell([f"This run is finished. Weights: {run_dir.final}"])
         else:
-            _describe(run_dir, plan, server.metrics_url)
+            _describe(run_dir, plan, server.metrics_url, file)
             folders = str(forks.scratch), str(run_dir.path)
             launch = Launch(plan, "", *folders, started_at, start.checkpoint, doors=(door,))
+            launch = replace(launch, sources=sources)
             monitor = Monitor(launch, tell, live=not quiet)
             server.show(monitor)
             signals = _see_through(forks, launch, monitor, job)
@@ -101,13 +108,15 @@ def run(recipe: Recipe, name: str, quiet: bool = False, job: int | None = None) 
     return _result(run_dir)
 
 
-def _describe(run_dir: RunDir, plan: Plan, metrics_url: str) -> None:
+def _describe(run_dir: RunDir, plan: Plan, metrics_url: str, file: str | None) -> None:
     head = {"format": FORMAT, "tailrace": version("tailrace"), "metrics_url": metrics_url}
     for each in plan.cast:
         folder = run_dir.of(each.policy)
         folder.logs.mkdir(parents=True, exist_ok=True)
         if not each.frozen:
-            write_json(folder.description, head | {"plan": each})
+            write_json(
+                folder.description, head | {"recipe_file": file, "plan": without_secrets(each)}
+            )
 
 
 def check_fit(recipe: Recipe, folder: Path) -> None:
@@ -125,18 +134,16 @@ def plan_as_guest(forks: Forks, recipe: Recipe, scores: bool = False) -> Plan:
 
 def _plan_with_weights(forks: Forks, request: PlanRequest) -> Plan:
     """A plan that can be run: this machine then has the model's weights."""
-    plan, *others = map(_with_weights, _plan(forks, request).cast)
-    reward = request.recipe.reward
-    for name, part in () if request.guest else reward.models().items():
-        find_weights(str(part.model), f"{reward.key_of(name)}.model")
-    theirs = {f"policies.{e.policy}.model.name": e.fingerprints["model.name"] for e in others}
-    return replace(plan, others=tuple(others), fingerprints=plan.fingerprints | theirs)
+    own, *others = (_with_weights(forks, each) for each in _plan(forks, request).cast)
+    reward_models = request.scores or not request.guest
+    return with_fingerprints(replace(own, others=tuple(others)), reward_models)
 
 
-def _with_weights(plan: Plan) -> Plan:
+def _with_weights(forks: Forks, plan: Plan) -> Plan:
     folder = find_weights(plan.recipe.model.name)
-    fingerprints = plan.fingerprints | {"model.name": fingerprint(folder)}
-    return replace(plan, model=replace(plan.model, folder=str(folder)), fingerprints=fingerprints)
+    if is_unmerged(folder) and not forks.run("merger", str(folder), bool, PLAN_TIMEOUT_S):
+        raise RunError(f"merging {plan.recipe.model.name} took over {PLAN_TIMEOUT_S:g} s")
+    return replace(plan, model=replace(plan.model, folder=str(folder)))
 
 
 def _plan(forks: Forks, request: PlanRequest) -> Plan:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from tailrace.cluster.resume import Earlier, read_description
 from tailrace.cluster.rollback import why_unusable
 from tailrace.cluster.watch.terminal import say
-from tailrace.core.checkpoint import checkpoints, find_damage, joint_checkpoints, read_snapshot
+from tailrace.core.checkpoint import checkpoints, find_damage, joint_checkpoints, read_outline
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import Restart
 from tailrace.core.rundir import RunDir, read_lines
@@ -157,7 +157,7 @@ class _Auditor:
         """Those that the last checkpoint should hold, and does not."""
         for folder in checkpoints(self._run_dir):
             if not find_damage(folder):
-                snapshot = read_snapshot(folder)
+                snapshot = read_outline(folder)
                 kept = {flight.group.id for flight in snapshot.flights}
                 return {group for group in missing - kept if group < snapshot.admitted}
         return set()

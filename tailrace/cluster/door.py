@@ -15,6 +15,7 @@ from tailrace.core.processes import reserve_port
 from tailrace.core.rundir import RunDir, write_private
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
+from tailrace.dataflow.wire import WireError
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -69,6 +70,8 @@ class Visitor:
             self._link.send(message)
             if self._link.ready(timeout_s):
                 return self._link.receive(timeout_s)
+        except WireError as error:
+            raise InputError(f"{self._path}: {error}") from None
         except RunError:
             pass  # A new coordinator does not know this link.
         self.close()

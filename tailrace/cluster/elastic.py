@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tailrace.cluster.api import plan_as_guest
 from tailrace.cluster.door import Visitor
+from tailrace.cluster.fingerprints import sources_of
 from tailrace.cluster.launch.forks import Forks
 from tailrace.cluster.launch.local import LocalCrew
 from tailrace.cluster.patience import Patience
@@ -134,7 +135,7 @@ class _Guest:
         )
         here = plan_as_guest(self._forks, recipe)
         for key, fingerprint in plan.fingerprints.items():
-            if here.fingerprints[key] != fingerprint:
+            if here.fingerprints.get(key, fingerprint) != fingerprint:
                 raise InputError(f"{key} has other contents here than in the run")
         if len(here.engines) > 1 or (plan.sends_adapter and not here.sends_adapter):
             raise InputError("give one engine, which takes LoRA adapters if the run sends those")
@@ -157,6 +158,7 @@ class _Guest:
             life=welcome.life,
             key=key.key,
             guest=True,
+            sources=sources_of(plan.recipe),
         )
         crew = LocalCrew(self._forks)
         crew.start(place, launch)
@@ -169,7 +171,7 @@ class _Guest:
                     if state == "unknown" and not signals:
                         return RunError("the run has restarted, or has given this engine up")
                     if state != "working":
-                        return state
+                        return "drained" if state == "unknown" else state
                     for _, error in crew.faults(POLL_S, []):
                         return error
                 raise Interrupted(signals[0])

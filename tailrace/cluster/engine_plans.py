@@ -52,6 +52,10 @@ def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
             raise InputError(f"{key}.{name} has no effect on {key}.kind={config.kind}; unset it")
         if config.urls and name != "urls":
             raise InputError(f"{key}.{name} has no effect on the running servers of {key}.urls")
+    if config.cuda_graphs and config.kind in ("sglang", "vllm"):
+        raise InputError(f"{key}.cuda_graphs is for the built-in engine; a server uses its own")
+    if config.prefill_tokens != defaults.prefill_tokens and config.kind == "sglang":
+        raise InputError(f"{key}.prefill_tokens has no effect on SGLang; use {key}.args")
     if config.urls and config.count not in (None, len(config.urls)):
         raise InputError(f"{key}.count={config.count}, but {key}.urls has {len(config.urls)}")
     if config.on_update not in (None, *abilities.on_update):

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.api import plan_as_guest
+from tailrace.cluster.fingerprints import sources_of
 from tailrace.cluster.launch.forks import Forks
 from tailrace.cluster.resume import read_description
 from tailrace.cluster.watch.terminal import say
@@ -26,12 +27,13 @@ from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.locations import TASKS
 from tailrace.core.metrics import EvalMetrics, SampleLine
 from tailrace.core.plan import Launch, Rescoring
-from tailrace.core.recipe import load_recipe, recipe_name
+from tailrace.core.recipe import load_recipe, recipe_file, recipe_name
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir, read_lines, unpublished, unused, write_json
+from tailrace.core.secrets import restore_secrets, without_secrets
 from tailrace.models.hub import find_model
 
-TIMEOUT_S = 86_400.0
+TIMEOUT_S = 14 * 86_400.0
 TRAINING_ROWS = 64
 """Evaluated if the recipe has no evaluation set."""
 _RECIPE = "recipe.json"
@@ -46,10 +48,12 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
         plan = replace(plan_as_guest(forks, recipe, scores=True), frozen=True)
         for each in plan.cast:
             folder.of(each.policy).logs.mkdir(parents=True)
-        write_json(folder.path / _RECIPE, recipe)
+        write_json(folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)})
         warnings = (f"warning: {each}" for each in plan.warnings)
         say([f"model    {recipe.model.name}", *set_lines(plan), *warnings, ""])
-        launch = Launch(plan, "", str(forks.scratch), str(folder.path), started_at)
+        launch = Launch(
+            plan, "", str(forks.scratch), str(folder.path), started_at, sources=sources_of(recipe)
+        )
         log = folder.log("rollout", 0)
         results = forks.run("evaluator", launch, list[EvalMetrics], TIMEOUT_S, log)
     if results is None:
@@ -111,8 +115,8 @@ def rescore(saved: Path, overrides: list[str]) -> None:
     saved = saved.absolute()
     if not saved.exists():
         raise InputError(f"{saved}: no such run directory or file")
-    folder, stored = _origin(saved)
-    recipe = load_recipe(msgspec.to_builtins(stored), overrides)
+    folder, stored, file = _origin(saved)
+    recipe = _with_secrets(load_recipe(msgspec.to_builtins(stored), overrides), file)
     files = [folder.examples, *sorted(folder.eval_samples.glob("*.jsonl"))]
     names = [str(each) for each in (files if saved.is_dir() else [saved]) if each.exists()]
     output = unused(folder.path / "rescored", ".jsonl")
@@ -133,13 +137,28 @@ def rescore(saved: Path, overrides: list[str]) -> None:
         raise RunError("no sample could be scored")
 
 
-def _origin(saved: Path) -> tuple[RunDir, Recipe]:
+def _with_secrets(recipe: Recipe, file: str | None) -> Recipe:
+    """The reward's hidden arguments are read from the recipe's file again, if it still has them."""
+    try:
+        given = load_recipe(file).reward if file else None
+    except InputError:
+        given = None
+    tree = msgspec.to_builtins(recipe)
+    tree["reward"] = restore_secrets(tree["reward"], msgspec.to_builtins(given), "reward")
+    return msgspec.convert(tree, Recipe)
+
+
+def _origin(saved: Path) -> tuple[RunDir, Recipe, str | None]:
+    """The folder that has these samples, the recipe that made them, and that recipe's file."""
     for folder in map(RunDir, [saved] if saved.is_dir() else saved.parents[:2]):
         if folder.description.exists():
-            return folder, read_description(folder).recipe
+            earlier = read_description(folder)
+            return folder, earlier.recipe, earlier.recipe_file
         if (path := folder.path / _RECIPE).exists():
             try:
-                return folder, msgspec.json.decode(path.read_bytes(), type=Recipe)
+                tree = msgspec.json.decode(path.read_bytes(), type=dict)
+                file = tree.pop("file", None)
+                return folder, msgspec.convert(tree, Recipe), file
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise InputError(f"cannot read {path}: {error}") from None
     raise InputError(f"{saved} is not the folder of a run or of `tailrace eval`, nor a file in one")

@@ -45,7 +45,7 @@ from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.data.dataset import Dataset
-from tailrace.staleness.estimates import check_rows
+from tailrace.rollout.evaluation import data_fingerprints
 
 _CPU_MICRO_BATCH = 768
 _SCORING_BYTES = 2 << 30
@@ -145,7 +145,6 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
         vocabulary=lengths.vocabulary,
     )
     epochs, steps = _duration(recipe, len(data))
-    check_rows(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     check_length_buffer(recipe, lengths.episode_tokens or new_tokens)
     tokens = _micro_batch_tokens(recipe, longest_trained)
@@ -156,7 +155,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
         memory=estimate_memory(shape, model, lora, recipe.train, tokens),
         warnings=tuple(lengths.warnings),
         evals=tuple(evals),
-        fingerprints={"data.train": data.fingerprint()},
+        fingerprints=data_fingerprints(recipe),
         rows=len(data),
         epochs=epochs,
         steps=steps,

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from tailrace.cluster.fingerprints import is_fixed
 from tailrace.cluster.rollback import cut_back, last_checkpoint
 from tailrace.cluster.watch.wording import restart_line
 from tailrace.core.checkpoint import (
-    Snapshot,
+    Outline,
     checkpoints,
     counterpart,
     find_damage,
-    read_snapshot,
+    read_outline,
     version_of,
 )
 from tailrace.core.config import Recipe
@@ -25,19 +26,22 @@ from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.locations import kind_of, leaves, plain_key
 from tailrace.core.plan import Plan
 from tailrace.core.rundir import FORMAT, RunDir
+from tailrace.core.secrets import is_credential, without_secrets
 
 # Stored tokens, deadlines, scores and the order of rows hold whatever these are.
 _SAFE = (
     *("engine.*", "weights.*", "cluster.*", "metrics.*", "eval.*", "data.eval", "model.device"),
     *("checkpoint.every", "checkpoint.keep", "lora.merge_exports", "train.*", "run.*"),
-    *("reward.timeout_s", "reward.workers", "algorithm.*", "replay.choice"),
+    *("reward.timeout_s", "reward.workers", "reward.on_failure", "algorithm.*", "replay.choice"),
     *("rollout.segment_tokens", "rollout.retries", "rollout.timeout_s"),
     *("rollout.max_drops_in_a_row", "autoscale.*", "data.overlong", "data.max_prompt_tokens"),
-    *("agent.*timeout_s", "agent.tool_concurrency", "agent.python_memory_mb"),
+    *("agent.*timeout_s", "agent.tool_concurrency", "agent.python_*"),
 )
 _FINGERPRINTED = ("model.name", "data.train", "data.mix.*.data")
 _UNREMARKED = ("run.dir", "train.activation_checkpointing", *_FINGERPRINTED)
 """Checkpointing is chosen anew for the GPUs at hand, and changes no result."""
+_WRITTEN_OUT = {"rollout.max_drops_in_a_row": 64, "run.stall_timeout_s": 900.0}
+"""A `run.json` of format 1 may have these values where its recipe left the key open."""
 _FIXED = (
     "train.groups_per_step",
     "run.seed",
@@ -54,12 +58,21 @@ class Earlier(msgspec.Struct, frozen=True):
     rows: int
     epochs: int | None
     steps: int
-    fingerprints: dict[str, int] | None = None
+    fingerprints: dict[str, int]
+    scoring: int | None = None
+    recipe_file: str | None = None
 
 
 class Start(NamedTuple):
     checkpoint: str | None = None
     finished: bool = False
+
+
+def with_stored_choices(recipe: Recipe, run_dir: RunDir) -> Recipe:
+    """A run goes on formatting its prompts as it began to, unless the recipe says otherwise."""
+    if recipe.data.chat is None and read_description(run_dir).recipe.data.chat:
+        return replace(recipe, data=replace(recipe.data, chat=True))
+    return recipe
 
 
 def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> Start:
@@ -85,7 +98,7 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
                 shutil.rmtree(path, ignore_errors=True)
             cut_back(run_dir, None, "the recipe has changed")
             return _begin(plan)
-    changes = check_recipe(run_dir, earlier, plan)
+    changes, edits = check_recipe(run_dir, earlier, plan), _edits(earlier, plan)
     if changes and trained and not plan.recipe.run.dir:
         raise InputError(
             f"the unfinished run in {run_dir.path} would change {changes[0]}; set run.dir to that "
@@ -98,7 +111,7 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
         if own.description.exists()
     )
     if run_dir.is_finished and not longer:
-        tell([f"warning: too late to change {each}" for each in changes])
+        tell([f"warning: too late to change {each}" for each in changes + edits])
         return Start(finished=True)
     folder = last_checkpoint(run_dir, lambda text: tell([f"warning: {text}"]))
     if run_dir.is_finished and (folder is None or version_of(folder) < steps):
@@ -106,11 +119,13 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
             f"the run in {run_dir.path} has no checkpoint of its end, so train.steps cannot grow; "
             f"start another with model.name={run_dir.final}"
         )
-    snapshots = [(each, read_snapshot(counterpart(own, folder))) for each, own in folders]
+    snapshots = [(each, read_outline(counterpart(own, folder))) for each, own in folders]
     for each, snapshot in snapshots:
         _check_length(each, snapshot, max(other.admitted for _, other in snapshots))
     restart = cut_back(run_dir, folder, "the command was run again")
-    tell([restart_line(restart), *(f"  changed: {each}" for each in changes)])
+    tell([restart_line(restart), *(f"  changed: {each}" for each in changes + edits)])
+    if folder and earlier.scoring not in (None, plan.scoring):
+        tell(["  The answers that are stored will be scored anew."])
     return Start(str(folder)) if folder else _begin(plan)
 
 
@@ -124,9 +139,7 @@ def _begin(plan: Plan) -> Start:
     if source and (origin := RunDir(Path(source).parent.parent)).description.exists():
         earlier = read_description(origin)
         ours, theirs = (replace(r.lora, merge_exports=False) for r in (plan.recipe, earlier.recipe))
-        same_base = (earlier.fingerprints or {}).get("model.name") == plan.fingerprints[
-            "model.name"
-        ]
+        same_base = earlier.fingerprints["model.name"] == plan.fingerprints["model.name"]
         if ours != theirs or (ours.rank and not same_base):
             raise InputError(
                 f"checkpoint.start_from: {source} needs the [lora] settings and, with an adapter, "
@@ -141,7 +154,10 @@ def read_description(run_dir: RunDir) -> Earlier:
         description = msgspec.json.decode(path.read_bytes(), type=dict)
         if description["format"] != FORMAT:
             raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
-        return msgspec.convert(description["plan"], Earlier)
+        return replace(
+            msgspec.convert(description["plan"], Earlier),
+            recipe_file=description.get("recipe_file"),
+        )
     except FileNotFoundError:
         raise InputError(f"{run_dir.path} is no run directory: it has no run.json") from None
     except (OSError, KeyError, msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -151,19 +167,19 @@ def read_description(run_dir: RunDir) -> Earlier:
 def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
     """Raises InputError for a change that is not safe, and returns the others in words."""
     remedy = "undo it, or set another run.dir (checkpoint.start_from keeps the weights)"
-    if earlier.fingerprints is None:
-        raise InputError(f"{run_dir.path} holds a run without checkpoints; choose another run.dir")
     for key, fingerprint in earlier.fingerprints.items():
-        if plan.fingerprints.get(key, fingerprint) != fingerprint:
+        if is_fixed(key) and plan.fingerprints.get(key, fingerprint) != fingerprint:
             raise InputError(
                 f"{key} has other contents than in the run in {run_dir.path}; {remedy}"
             )
-    before, after = (dict(leaves(msgspec.to_builtins(r))) for r in (earlier.recipe, plan.recipe))
+    before, after = (dict(leaves(without_secrets(r))) for r in (earlier.recipe, plan.recipe))
     changes = []
     for key in sorted(before.keys() | after.keys()):
         old, new = (_without_folders(key, each.get(key)) for each in (before, after))
         plain = plain_key(key)
         if old == new or any(fnmatchcase(plain, each) for each in _UNREMARKED):
+            continue
+        if is_credential(key) or (new is None and old == _WRITTEN_OUT.get(plain)):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
         if plain in _FIXED or not any(fnmatchcase(plain, pattern) for pattern in _SAFE):
@@ -172,7 +188,16 @@ def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
     return changes
 
 
-def _check_length(plan: Plan, snapshot: Snapshot, issued: int) -> None:
+def _edits(earlier: Earlier, plan: Plan) -> list[str]:
+    """The files that have other contents now, and that the run can go on with, in words."""
+    return [
+        f"the contents of {key}"
+        for key, fingerprint in earlier.fingerprints.items()
+        if plan.fingerprints.get(key, fingerprint) != fingerprint
+    ]
+
+
+def _check_length(plan: Plan, snapshot: Outline, issued: int) -> None:
     """A policy must have room for its groups, and no more if others have gone on to `issued`."""
     has_rows = plan.epochs is None or snapshot.admitted < plan.rows * plan.epochs
     if snapshot.admitted < issued and snapshot.version < plan.steps and has_rows:

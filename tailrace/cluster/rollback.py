@@ -11,7 +11,7 @@ from tailrace.core.checkpoint import (
     counterpart,
     find_damage,
     joint_checkpoints,
-    read_snapshot,
+    read_outline,
     remove,
 )
 from tailrace.core.errors import InputError
@@ -43,7 +43,7 @@ def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None
 def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
     if damage := find_damage(folder):
         return damage
-    for name, length in read_snapshot(folder).account.lengths.items():
+    for name, length in read_outline(folder).account.lengths.items():
         path = run_dir.path / name
         # Samples are for the user alone, who may have needed their room.
         needed = path not in (run_dir.samples, run_dir.examples)
@@ -72,7 +72,7 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     # A later one was never joined by the parts of all the other policies.
     for later in takewhile(lambda each: each != folder, checkpoints(run_dir)):
         remove(later)
-    snapshot = read_snapshot(folder)
+    snapshot = read_outline(folder)
     steps, kept = run_dir.steps(), snapshot.account.totals.generated_tokens
     lost = max(0, run_dir.generated() - kept)
     restart = Restart("all", cause, snapshot.version, steps - snapshot.version, lost)

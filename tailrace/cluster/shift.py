@@ -126,7 +126,9 @@ class Shift:
 
     def _next_status(self) -> Status:
         self._link.send(m.Watch())
-        limit = self._plan.recipe.cluster.heartbeat_timeout_s if self._status else _LOADING_S
+        # A coordinator that has died or is frozen is a fault of the crew's. One that is only
+        # silent may be busy with a large step.
+        limit = max(self._plan.recipe.stall_timeout_s, 0 if self._status else _LOADING_S)
         # Polls are counted, not timed, so that a command that was suspended blames nobody.
         for _ in range(int(limit / POLL_S)):
             while self._link.ready(POLL_S):
@@ -137,7 +139,7 @@ class Shift:
                         self._devices[index] = added_devices(self._plan, len(self._devices))
                         self._start(("rollout", index), life)
             self._check(0)
-        cause = f"the coordinator did not answer for {limit:g} s (cluster.heartbeat_timeout_s)"
+        cause = f"the coordinator did not answer for {limit:g} s (run.stall_timeout_s)"
         raise Collapse(RunError(cause))
 
     # Faults
@@ -178,8 +180,10 @@ class Shift:
         self._link.send(m.Replace(*place, life))
         worked = place in self._worked or place[0] != "rollout"
         self._worked.discard(place)
+        if course.signals:
+            return
         course.failure = course.failure or course.judge(who, error, worked)
-        if not course.failure and not course.signals:
+        if not course.failure:
             self._announced[place] = life
             restart = Restart(who, str(error), course.version)
             with contextlib.suppress(OSError):

@@ -19,14 +19,15 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def catching_signals() -> Iterator[list[int]]:
-    """Gives a list to which the signals are added as they come."""
+    """Gives a list to which the first signal is added, and each further Ctrl-C."""
     received: list[int] = []
     received_at = 0.0
 
     def note(number: int, _: object) -> None:
         nonlocal received_at
-        # `timeout` and a closing shell deliver one request twice; a person takes longer.
-        if not received or time.monotonic() - received_at > _ECHO_S:
+        # Schedulers and the daemon repeat SIGTERM, which must not cost the checkpoint. `timeout`
+        # delivers SIGINT twice at once; a person takes longer.
+        if not received or (number == signal.SIGINT and time.monotonic() - received_at > _ECHO_S):
             received.append(number)
             received_at = time.monotonic()
 

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from tailrace.cluster.launch.crew import Crew
 from tailrace.cluster.rollback import roll_back
 from tailrace.cluster.shift import Collapse, Course, Observer, Shift
-from tailrace.cluster.signals import Interrupted
 from tailrace.core.checkpoint import checkpoints
-from tailrace.core.errors import InputError, RunError, TailraceError
+from tailrace.core.errors import InputError, RunError, StopError, TailraceError
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir
 
@@ -22,7 +21,7 @@ def supervise(
     """Returns when the run is done, or a signal has stopped it.
 
     After a signal or a lasting fault the trainer writes a checkpoint if it can; then the fault is
-    raised. A second signal raises Interrupted at once. `again` says in words how to resume.
+    raised. A second Ctrl-C raises Interrupted at once. `again` says in words how to resume.
     """
     run_dir, course = RunDir(launch.run_dir), Course(launch.plan, signals)
     while True:
@@ -30,10 +29,11 @@ def supervise(
             return Shift(crew, launch, course, observer).run()
         except Collapse as collapse:
             (error,) = collapse.args
+        if signals and not course.failure:
+            remains = _with_remains(error, run_dir, course.version, again)
+            raise StopError(f"the stop failed: {remains}")
         if failure := course.failure or course.judge("all", error):
             raise _with_remains(failure, run_dir, course.version, again)
-        if signals:
-            raise Interrupted(signals[0])
         folder, restart = roll_back(run_dir, str(error), observer.warn)
         observer.restarted(restart)
         launch = replace(launch, checkpoint=folder and str(folder))

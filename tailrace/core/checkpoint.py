@@ -1,11 +1,15 @@
 """Checkpoints on disk: a folder that appears by rename, with a manifest of its files."""
 
+import mmap
+import operator
 import os
 import re
 import shutil
+import struct
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -16,6 +20,10 @@ from tailrace.core.records import Group, Payload
 from tailrace.core.rundir import FORMAT, RunDir, unpublished, write_json
 
 _MANIFEST, _STATE = "manifest.json", "state.msgpack"
+_MSGPACK_MAP, _MSGPACK_LIST = 0xDF, 0xDD
+PART_BYTES = 4 << 20
+
+T = TypeVar("T")
 
 
 class Flight(Struct, frozen=True):
@@ -55,6 +63,25 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     estimates: dict[str, Payload] = {}
     """Arrays with a number for each row."""
     replayable: list[Group] = []
+    scoring: int | None = None
+    """The fingerprint of the reward that gave the stored scores, if it is known."""
+
+
+class _GroupId(Struct):
+    id: int
+
+
+class _FlightId(Struct):
+    group: _GroupId
+
+
+class Outline(Struct, frozen=True):
+    """A snapshot without its tokens, which is quick to read at any size."""
+
+    version: int = 0
+    admitted: int = 0
+    flights: list[_FlightId] = []
+    account: Account = msgspec.field(default_factory=Account)
 
 
 class _Manifest(Struct, frozen=True):
@@ -62,6 +89,7 @@ class _Manifest(Struct, frozen=True):
     version: int
     files: dict[str, tuple[int, int]]
     """The size and CRC-32 of each."""
+    healthy: bool = True
 
 
 def checkpoints(run_dir: RunDir) -> list[Path]:
@@ -97,19 +125,54 @@ def _number(folder: Path) -> int:
     return int(folder.name.partition("-")[0])
 
 
-def publish(run_dir: RunDir, folder: Path, snapshot: Snapshot, keep: int) -> None:
-    """Completes `unpublished(folder)`, which has the tensors. Only then do old ones go."""
+def encode_snapshot(snapshot: Snapshot) -> Iterator[bytes]:
+    """Its msgpack form in parts, each made when it is asked for, so none takes long."""
+    encoder = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("data"))
+    fields = msgspec.structs.asdict(snapshot)
+    part = bytearray(struct.pack(">BI", _MSGPACK_MAP, len(fields)))
+    for name, value in fields.items():
+        encoder.encode_into(name, part, -1)
+        if is_list := isinstance(value, list):
+            part += struct.pack(">BI", _MSGPACK_LIST, len(value))
+        for each in value if is_list else [value]:
+            encoder.encode_into(each, part, -1)
+            if len(part) >= PART_BYTES:
+                yield bytes(part)
+                part.clear()
+    if part:
+        yield bytes(part)
+
+
+def publish(
+    run_dir: RunDir, folder: Path, state: Iterable[bytes], keep: int, healthy: bool
+) -> None:
+    """Completes `unpublished(folder)`, which has the tensors, with an encoded snapshot.
+
+    Only then do old ones go. The newest that is `healthy` always stays, so a run that fails again
+    and again cannot push out its last good state.
+    """
     partial = unpublished(folder)
-    (partial / _STATE).write_bytes(msgspec.msgpack.encode(snapshot, enc_hook=_bytes_of))
+    with (partial / _STATE).open("wb") as file:
+        file.writelines(state)
     files = {path.name: _fingerprint(path) for path in sorted(partial.iterdir())}
-    write_json(partial / _MANIFEST, _Manifest(FORMAT, snapshot.version, files))
+    write_json(partial / _MANIFEST, _Manifest(FORMAT, version_of(folder), files, healthy))
     # The run's files too, which a resume cuts back to the lengths that they have now.
     for path in [*partial.iterdir(), partial, *filter(Path.exists, run_dir.histories)]:
         _sync(path)
     partial.rename(folder)
     _sync(folder.parent)
-    for old in checkpoints(run_dir)[keep:] if keep else []:
-        remove(old)
+    found = checkpoints(run_dir)
+    last_good = next(filter(_is_healthy, found), None)
+    for old in found[keep:] if keep else []:
+        if old != last_good:
+            remove(old)
+
+
+def _is_healthy(folder: Path) -> bool:
+    try:
+        return msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest).healthy
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return False
 
 
 def remove(folder: Path) -> None:
@@ -139,14 +202,20 @@ def find_damage(folder: Path) -> str | None:
 
 def read_snapshot(folder: str | Path | None) -> Snapshot:
     """Without a folder, that of a run that has not begun."""
+    return _read_state(folder, Snapshot)
+
+
+def read_outline(folder: str | Path | None) -> Outline:
+    return _read_state(folder, Outline)
+
+
+def _read_state(folder: str | Path | None, kind: type[T]) -> T:
     if folder is None:
-        return Snapshot()
-    data = Path(folder, _STATE).read_bytes()
-    return msgspec.msgpack.decode(data, type=Snapshot, dec_hook=lambda _, raw: Payload(raw))
-
-
-def _bytes_of(payload: Any) -> Any:
-    return payload.data
+        return kind()
+    with Path(folder, _STATE).open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with data:
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, raw: Payload(raw))
 
 
 def _fingerprint(path: Path) -> tuple[int, int]:

@@ -58,6 +58,7 @@ class RowSettings(Section, frozen=True, kw_only=True):
     source_column: Text | None = None
     system_prompt: str | None = None
     prompt_template: str | None = None
+    ignore_columns: tuple[Text, ...] | None = None
 
 
 class MixPart(RowSettings, frozen=True):
@@ -152,7 +153,7 @@ class RolloutConfig(Section, frozen=True):
     segment_tokens: Size = 64
     retries: Natural = 2
     timeout_s: Seconds | None = None
-    max_drops_in_a_row: Count = 64
+    max_drops_in_a_row: Count | None = None
 
 
 class TrainConfig(Section, frozen=True):
@@ -268,7 +269,7 @@ class RunConfig(Section, frozen=True):
     export_every: Natural = 0
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     keep_best: Text | None = None
-    stall_timeout_s: Seconds = 900.0
+    stall_timeout_s: Seconds | None = None
     env: tuple[Text, ...] = ()
 
 
@@ -331,6 +332,13 @@ class Recipe(Section, frozen=True):
         """The oldest that a token is when first trained. The rest of the bound is for replays."""
         return self.staleness.bound - math.ceil(self.replay.ratio)
 
+    @property
+    def stall_timeout_s(self) -> float:
+        """By default, a stall is longer than the user's own code may take."""
+        episode_s = self.agent.timeout_s * self.agent.is_set
+        group_s = self.reward.timeout_s * self.rollout.group_size
+        return self.run.stall_timeout_s or max(900.0, episode_s + 300, group_s + 300)
+
     def eval_sets(self) -> dict[str, EvalSetConfig]:
         """Every evaluation set by name. `data.eval` is the set named "eval"."""
         first = {"eval": EvalSetConfig(self.data.eval)} if self.data.eval else {}
@@ -354,7 +362,7 @@ class Recipe(Section, frozen=True):
         key = f"eval.sets.{name}.data" if name in self.eval.sets else "data.eval"
         # Never the training data's split, and its subset only from the same dataset.
         subset = self.data.subset if own.data == self.data.train else None
-        shared = RowSettings(**_row_settings([self.data]) | {"split": None, "subset": subset})
+        shared = replace(self.data, split=None, subset=subset)
         origin = name if name in self.data.mix else None
         return _source(own.data, [own, self.eval, shared], key=key, name=origin, held_out=True)
 

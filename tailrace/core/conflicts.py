@@ -130,6 +130,9 @@ def _cluster(recipe: Recipe) -> Rules:
         "cluster.address must be the HOST:PORT of a running Ray head, as in 10.0.0.5:6379": (
             not re.fullmatch(r"[\w.-]+:\d{1,5}", recipe.cluster.address or "host:0")
         ),
+        'cluster.address has no effect: set cluster.launcher="ray"': (
+            bool(recipe.cluster.address) and recipe.cluster.launcher != "ray"
+        ),
         "the [autoscale] settings have no effect: set autoscale.max_engines": (
             not autoscale.max_engines and autoscale != AutoscaleConfig()
         ),

@@ -31,6 +31,10 @@ class KilledError(RunError):
     """A process was ended from outside, so even a start that it cut short is worth a restart."""
 
 
+class StopError(RunError):
+    """A run was asked to stop, and failed while it did. It can be resumed."""
+
+
 class Failure(msgspec.Struct, frozen=True):
     """An error on its way from one process to another."""
 

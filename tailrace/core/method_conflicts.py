@@ -8,11 +8,15 @@ from tailrace.core.errors import shorten, suggestion
 from tailrace.core.fields import Rules
 from tailrace.core.methods import CHOICES, SamplingConfig
 
+_CLIPPING = tuple(each for each in CHOICES["algorithm.loss"] if each != "kl_cov")
 _READERS = {
     "algorithm.weight_range": ("algorithm.correction", "decoupled", "tis", "icepop"),
     "algorithm.sequence_range": ("algorithm.masks", "sequence"),
     "algorithm.m2po_tau": ("algorithm.masks", "m2po"),
     "algorithm.entropy_share": ("algorithm.masks", "high_entropy"),
+    "algorithm.dual_clip": ("algorithm.loss", "ppo", "dapo", "gppo", "bapo"),
+    "algorithm.clip_low": ("algorithm.loss", *_CLIPPING),
+    "algorithm.clip_high": ("algorithm.loss", *_CLIPPING),
     "algorithm.cov_share": ("algorithm.loss", "clip_cov", "kl_cov"),
     "algorithm.cov_range": ("algorithm.loss", "clip_cov"),
     "algorithm.cov_coef": ("algorithm.loss", "kl_cov"),

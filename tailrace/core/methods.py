@@ -19,6 +19,8 @@ CHOICES = {
     "replay.choice": ("uniform", "priority"),
 }
 """The built-in parts. Each key also takes a function of the user's."""
+WITHOUT_COMPARISON = ("spo", "reinforce")
+"""The advantages whose baseline does not come from the group itself."""
 
 
 class AlgorithmConfig(Section, frozen=True):

@@ -134,6 +134,10 @@ class SampleLine(Struct, frozen=True):
     """Once it was scored again."""
     turns: int = 1
     transcript: str | None = None
+    raw_text: str | None = None
+    version: int = 0
+    steps: int = 0
+    steps_per_epoch: float = 1.0
 
 
 class Span(Struct, frozen=True):

@@ -159,7 +159,7 @@ class Plan(Struct, frozen=True):
     warnings: tuple[str, ...]
     evals: tuple[EvalPlan, ...]
     fingerprints: dict[str, int]
-    """Of `model.name` and `data.train`, which may move but not change."""
+    """Of the models' files, the datasets and the user's code, by the recipe's key."""
     rows: int
     epochs: int | None
     """None repeats the data until the steps are done."""
@@ -174,6 +174,10 @@ class Plan(Struct, frozen=True):
     policy: str = POLICY
     reward_field: str = "reward"
     frozen: bool = False
+    first_prompt: str = ""
+    """For `check`: row 0 as the model reads it."""
+    scoring: int = 0
+    """The fingerprint of all the code and models that decide on a score."""
     others: tuple["Plan", ...] = ()
     """Of the further policies. Only the run's own has them."""
 
@@ -251,6 +255,8 @@ class Launch(Struct, frozen=True):
     """A folder that all trainer ranks see, if `scratch` is none."""
     guest: bool = False
     """The worker shares no disk with the run."""
+    sources: dict[str, bytes] = {}
+    """The user's code as it was when the command started, by path."""
 
     def of(self, policy: str) -> "Launch":
         """For the roles that serve one policy."""

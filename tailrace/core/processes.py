@@ -5,6 +5,7 @@ import ctypes
 import math
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import time
@@ -20,6 +21,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _TRACKERS_S = 2.0
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _may_fork = False
 
@@ -29,6 +31,29 @@ def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0)
     if os.getppid() != parent:
         os.kill(os.getpid(), by)
+
+
+def outlast_stop_signals() -> None:
+    """Slurm and systemd signal every process of a job, which needs its roles for a checkpoint.
+
+    What this process starts gets the usual actions back, so that it can be terminated.
+    """
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    os.register_at_fork(after_in_child=_heed_stop_signals)
+
+
+def _heed_stop_signals() -> None:
+    signal.set_wakeup_fd(-1)  # Or a child's signal would wake its parent's event loop.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def allow_many_files() -> None:
+    """Every request to a server, and every agent's client, has a connection of its own."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
 
 
 def name_process(role: str) -> None:

@@ -1,6 +1,7 @@
 """Reading a recipe: TOML or YAML, then overrides, then paths, then types."""
 
 import copy
+import functools
 import os
 import re
 import tomllib
@@ -16,7 +17,7 @@ from tailrace.core.conflicts import conflict
 from tailrace.core.errors import InputError, describe
 from tailrace.core.locations import anchor
 from tailrace.core.methods import with_presets
-from tailrace.core.schema import decode_recipe, takes_text
+from tailrace.core.schema import decode_recipe, is_users_table, takes_text
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -67,6 +68,10 @@ def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
 
 def recipe_name(source: RecipeSource) -> str:
     return "run" if isinstance(source, Mapping) else Path(source).stem
+
+
+def recipe_file(source: RecipeSource) -> str | None:
+    return None if isinstance(source, Mapping) else str(find_recipe(source).absolute())
 
 
 def find_recipe(source: str | os.PathLike[str]) -> Path:
@@ -130,22 +135,34 @@ def _parse(override: str) -> tuple[str, Any]:
     return key, text if takes_text(key, value) else value
 
 
-def _merge(tree: dict[str, Any], new: Mapping[Any, Any], base: Path, prefix: str = "") -> None:
-    """Writes `new`, whose keys may be dotted, over `tree`."""
-    if prefix.count(".") > 16:
-        raise InputError(f"{prefix[:60]}: nested too deeply")
+def _merge(
+    tree: dict[str, Any], new: Mapping[Any, Any], base: Path, section: tuple[str, ...] = ()
+) -> None:
+    """Writes `new` over `tree`. Its keys may be dotted, except within a table of the user's own."""
+    if len(section) > 16:
+        raise InputError(f"{'.'.join(section)[:60]}: nested too deeply")
     for name, value in new.items():
-        head, dot, rest = str(name).partition(".")
-        if dot:
-            value = {rest: value}
+        *parents, last = [str(name)] if is_users_table(section) else _split(str(name))
+        table, key = functools.reduce(_table, parents, tree), (*section, *parents, last)
         if isinstance(value, Mapping):
-            if not isinstance(tree.get(head), dict):
-                tree[head] = {}
-            _merge(tree[head], value, base, f"{prefix}{head}.")
+            _merge(_table(table, last), value, base, key)
         elif isinstance(value, list | tuple):
-            tree[head] = [_anchored(prefix + head, each, base) for each in value]
+            table[last] = [_anchored(".".join(key), each, base) for each in value]
         else:
-            tree[head] = _anchored(prefix + head, value, base)
+            table[last] = _anchored(".".join(key), value, base)
+
+
+def _split(key: str) -> list[str]:
+    """The parts of a dotted key. As in TOML, a part in quotes may have dots of its own."""
+    parts = re.findall(r"""(?:^|\.)(?:"([^"]*)"|'([^']*)'|([^.]*))(?=\.|$)""", key)
+    return ["".join(each) for each in parts]
+
+
+def _table(tree: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(tree.get(name), dict):
+        tree[name] = {}
+    table: dict[str, Any] = tree[name]
+    return table
 
 
 def _anchored(key: str, value: Any, base: Path) -> Any:

@@ -96,7 +96,7 @@ class Trajectory(Struct):
 
 
 class Score(Struct, frozen=True):
-    """What the rewards made of a sample. A failed call has no reward."""
+    """What the rewards made of a sample. A failed call has no reward until its group is whole."""
 
     reward: float | None
     extras: dict[str, float] = {}
@@ -245,6 +245,10 @@ class Sample(Struct, frozen=True):
     """The newest version of the policy that made one of its tokens: the steps trained so far."""
     steps: int = 0
     """How many steps the run is planned to have."""
+    steps_per_epoch: float = 1.0
+    """How many steps take as many prompts as the training data has rows."""
+    raw_text: str | None = None
+    """`text` with its special tokens, the end token aside, if it has any."""
 
 
 class Sampling(Struct, frozen=True):

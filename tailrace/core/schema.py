@@ -1,7 +1,7 @@
 """Checking a recipe's keys and types, with errors that name the key and the remedy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -64,6 +64,16 @@ def takes_text(key: str, value: Any) -> bool:
     return inspect.StrType in forms and not is_list and not isinstance(value, str)
 
 
+def is_users_table(path: Sequence[str]) -> bool:
+    """Whether this section's keys are the user's to choose, as those of `reward.args` are."""
+    kind: inspect.Type | None = _ROOT
+    for name in path:
+        kind = kind and _child(kind, name)
+        if isinstance(kind, inspect.DictType) and isinstance(kind.value_type, inspect.AnyType):
+            return True
+    return False
+
+
 def _child(kind: inspect.Type, name: str) -> inspect.Type | None:
     if isinstance(kind, inspect.StructType):
         return next((field.type for field in kind.fields if field.name == name), None)
@@ -82,6 +92,8 @@ def _check_keys(value: Any, kind: inspect.Type, prefix: str, own: tuple[str, ...
         return
     for name, item in value.items():
         child, inside = _child(kind, name), f"{prefix}{name}."
+        if "." in name and isinstance(child, inspect.StructType):
+            raise InputError(f"{prefix}{shorten(name, 60)}: write this name without a dot")
         if child is None:
             path = [name]
             while isinstance(item, dict) and item:

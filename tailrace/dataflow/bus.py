@@ -8,12 +8,15 @@ sends only what a role has room for (a free slot, a pull, a watch), so it waits 
 that has stopped reading, and not for long.
 
 Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
-connection can cause, ends the link for good: its role is then replaced.
+connection can cause, ends the link for good: its role is then replaced. So does a packet that
+the hub cannot read, whose sender is told why.
 """
 
 import asyncio
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -23,7 +26,7 @@ from tailrace.core.errors import RunError
 from tailrace.core.plan import Door, Launch
 from tailrace.core.records import POLICY
 from tailrace.dataflow.messages import Gap, Message
-from tailrace.dataflow.wire import MAX_FRAME_BYTES, Codec, Frames, WireError
+from tailrace.dataflow.wire import MAX_FRAME_BYTES, REFUSAL, Codec, Frames, WireError
 
 QUEUE_PACKETS = 512
 ORDER_PACKETS = 4096
@@ -161,13 +164,15 @@ class Hub:
         packets, count = [], 0
         while count < RECEIVE_MESSAGES and _is_readable(self._socket, 0 if count else timeout_s):
             identity, *frames = _receive(self._socket)
-            if (peer := self._peers.get(identity)) is None:
-                peer = self._peers[identity] = _peer(identity)
+            peer = self._peers.get(identity)
             try:
+                peer = self._peers[identity] = peer or _peer(identity)
                 messages = self._channels[peer].unpack(frames)
             except WireError as error:
-                raise WireError(f"from {peer}: {error}") from None
-            packets.append((peer, messages))
+                self._refuse(identity, error)
+                messages = [Gap()]
+            if peer:
+                packets.append((peer, messages))
             count += len(messages) or 1
         return packets
 
@@ -185,6 +190,12 @@ class Hub:
                 except zmq.ZMQError as error:
                     if error.errno != zmq.EHOSTUNREACH:
                         raise
+
+    def _refuse(self, identity: bytes, error: WireError) -> None:
+        reason = f"the run's coordinator cannot read this process: {error}"
+        print(f"refused the peer {identity!r}: {error}", file=sys.stderr)
+        with suppress(zmq.ZMQError):
+            self._socket.send_multipart([identity, REFUSAL + reason.encode()], zmq.NOBLOCK)
 
     def close(self) -> None:
         self._socket.close()

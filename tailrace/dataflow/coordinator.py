@@ -19,8 +19,9 @@ from tailrace.staleness.ledger import Assignment
 
 CHECKPOINT_EVERY_S = 600.0
 """Unless `checkpoint.every` is set."""
-HAND_BACK_S = 3.0
-"""How long a stop waits for the tokens that workers have not sent yet."""
+HAND_BACK_QUIET_S, HAND_BACK_S = 3.0, 15.0
+"""A stop waits for the tokens that workers have not sent yet: until none has come for the first
+time, and for the second at most."""
 _OWN_PAUSE_S = 1.0
 
 Outbox = list[tuple[Peer, m.Message]]
@@ -53,6 +54,9 @@ class Coordinator:
         if peer.role == "command":
             for message in messages:
                 self._from_command(peer, message)
+        elif peer.role == "pulse":
+            for each in self.lanes:
+                each.roster.heard(Peer("rollout", peer.number, peer.life), now)
         elif lane := self._by_policy.get(peer.policy):
             if peer.role == "trainer":
                 for message in messages:
@@ -75,11 +79,15 @@ class Coordinator:
         pause, self._now, self._ticked_at = now - self._ticked_at, now, now
         if self.phase in ("done", "stopped"):
             return []
+        # While the coordinator was itself suspended or busy, it could hear nobody.
+        deaf_s = pause if pause > _OWN_PAUSE_S else 0
+        self._progress_at = min(now, self._progress_at + deaf_s)
+        self._stopped_at = min(now, self._stopped_at + deaf_s)
         for lane in self.lanes:
-            lane.roster.excuse(pause if pause > _OWN_PAUSE_S else 0)
+            lane.roster.excuse(deaf_s, now)
             lane.fleet.check_heartbeats(now)
         starting = 0 if self._stop else self._main.time_to_start()
-        if now - self._progress_at > self._recipe.run.stall_timeout_s + starting:
+        if now - self._progress_at > self._recipe.stall_timeout_s + starting:
             self._stalled()
         self._advance()
         for lane in self.lanes:
@@ -116,7 +124,7 @@ class Coordinator:
 
     def _stalled(self) -> None:
         lane = next((each for each in self.lanes if each.holdup() != "rollout"), self._main)
-        limit, stage = self._recipe.run.stall_timeout_s, lane.holdup()
+        limit, stage = self._recipe.stall_timeout_s, lane.holdup()
         where = f"{role_of(stage, lane.plan.policy)}: {lane.stages()[stage]}"
         if stage == "trainer" or self._stop:
             self.phase = "stopped"  # No checkpoint will come.
@@ -293,8 +301,10 @@ class Coordinator:
     def _save(self) -> None:
         """All policies at one moment, so that their checkpoints agree on every group."""
         self._saved_at = self._now
+        is_further = any(lane.ledger.version != lane.saved_version for lane in self.lanes)
+        in_trouble = self._failure or any(lane.is_diverging for lane in self.lanes)
         for lane in self.lanes:
-            lane.save()
+            lane.save(healthy=is_further and not in_trouble)
 
     def _finish_run(self) -> None:
         lanes = self.lanes
@@ -324,7 +334,9 @@ class Coordinator:
         unexported = [e for e in self.lanes if e.ledger.version and e.activity.trainer == "pulling"]
         if not self._last_save_sent:
             held = any(any(map(e.ledger.running_on, e.roster.workers)) for e in self.lanes)
-            if not held or self._now - self._stopped_at > HAND_BACK_S:
+            quiet_s = self._now - max(self._stopped_at, self._progress_at)
+            waited_s = self._now - self._stopped_at
+            if not held or quiet_s > HAND_BACK_QUIET_S or waited_s > HAND_BACK_S:
                 self._last_save_sent = True
                 self._save()
         elif stop.export and unexported:

@@ -29,11 +29,11 @@ def group_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[Samp
         for episode in group.episodes:
             if (outcome := episode.outcome) and outcome.readable:
                 fate = state if episode.use == "train" else episode.use
-                fate = "reward_failed" if outcome.score.failure else fate
+                reward = outcome.score.reward
+                if outcome.score.failure:
+                    fate, reward = "reward_failed", None
                 line = _decode(outcome.readable.data)
-                yield replace(
-                    line, step=step, group=group.id, state=fate, reward=outcome.score.reward
-                )
+                yield replace(line, step=step, group=group.id, state=fate, reward=reward)
 
 
 def write_evaluation(run_dir: RunDir, result: EvalMetrics, samples: list[Payload]) -> None:

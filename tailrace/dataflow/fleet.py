@@ -69,6 +69,8 @@ class Fleet:
                     self._journal.scored(score)
                 versions.evaluated(metrics.name)
                 self._journal.evaluated(metrics, samples, now)
+            case m.Leave():
+                self.lose(peer.role, engine, "was asked to end by a signal")
             case m.Gap():
                 self.lose(peer.role, engine, "lost a message on the bus")
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 
 from tailrace.core.checkpoint import Flight, Snapshot
 from tailrace.core.errors import LastingError
+from tailrace.core.methods import WITHOUT_COMPARISON
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import Plan
 from tailrace.core.records import POLICY, Episode, Group, Outcome, Payload, Rejection
@@ -12,6 +14,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.classifying import Classifying
 from tailrace.dataflow.journal import Journal
 from tailrace.staleness.curriculum import Curriculum
+from tailrace.staleness.failures import score_failures
 from tailrace.staleness.filters import rejection
 from tailrace.staleness.ledger import Assignment, Ledger, State
 from tailrace.staleness.masking import masked, newest_version
@@ -19,9 +22,14 @@ from tailrace.staleness.policies import keep_own, own_outcome
 from tailrace.staleness.replay import Replay
 from tailrace.staleness.stage import StageQueue
 from tailrace.staleness.store import Store
+from tailrace.staleness.streaks import Streak, Streaks
 from tailrace.staleness.subsets import Subset
 
 MAX_GROUPS_PER_LEASE = 256
+FAILURES_IN_A_ROW, STEPS_OF_DROPS = 64, 4
+"""By default, a run fails after so many groups in a row that failed. Those that were filtered or
+skipped may also be as many as so many steps take."""
+_FAILURES = ("reward_failed", "error", "timeout")
 
 
 class Groups:
@@ -30,6 +38,7 @@ class Groups:
         self._plan, self._is_shared = plan, bool(plan.others) or plan.policy != POLICY
         # The KL term may have been switched on since these were trained.
         replayable = [each for each in start.replayable if not self._needs_reference(each)]
+        replayable = replayable if start.scoring in (None, plan.scoring) else []
         self._curriculum, self._replay = Curriculum(plan, start), Replay(recipe, replayable)
         self._subset = Subset(recipe.sampling)
         self.ledger = Ledger(
@@ -45,7 +54,8 @@ class Groups:
         self.reference, self.classifying = StageQueue(), Classifying()
         self.failure = ""
         """Why the run must end: too many drops, or an error in a function of the user's."""
-        self._journal, self._first_drop = journal, ""
+        self._journal, self._drops, self._failures = journal, Streaks(), Streaks()
+        self._has_rewards = start.version > 0
         self._leased: dict[int, Group] = {}
         self._replays: list[Group] | None = None
         self._restore(start)
@@ -57,25 +67,40 @@ class Groups:
         self.ledger.counts[State.COMMITTED] = start.admitted - dropped - len(start.flights)
         for flight in start.flights:
             group = flight.group
+            if start.scoring != self._plan.scoring:
+                self._forget_scores(group, is_certain=start.scoring is not None)
             self.store.restore(group)
             whole = self.store.is_whole(group.id)
             self.ledger.restore(group.id, group.row, flight.deadline, flight.masked, whole)
             if whole:
                 self._pass_on(group.id)
 
+    def _forget_scores(self, group: Group, is_certain: bool) -> None:
+        """The reward has changed, or may have, so the stored answers are scored anew.
+
+        A whole group of an agent's keeps its scores, since it can no longer be played back.
+        """
+        is_whole = all(each.outcome for each in group.episodes)
+        if not is_whole or (is_certain and not self._recipe.agent.is_set):
+            for episode in group.episodes:
+                episode.outcome = None
+                episode.use = "train" if episode.use == "spare" else episode.use
+
     def flights(self) -> list[Flight]:
         entries = self.ledger.entries.items()
-        return [Flight(self.store[group], entry.deadline, entry.masked) for group, entry in entries]
+        return [Flight(self.store.copy(id), entry.deadline, entry.masked) for id, entry in entries]
 
     def snapshot(self) -> Snapshot:
+        """A copy, which the run's further course leaves as it is."""
         return Snapshot(
             version=self.ledger.version,
             admitted=self.ledger.admitted,
             flights=self.flights(),
-            account=self._journal.account(),
+            account=deepcopy(self._journal.account()),
+            scoring=self._plan.scoring,
             planned=list(self._curriculum.planned),
             estimates=self._curriculum.estimates.saved(),
-            replayable=self._replay.groups,
+            replayable=list(self._replay.groups),
         )
 
     def started(self, assignment: Assignment) -> Group:
@@ -172,18 +197,36 @@ class Groups:
         for group in groups:
             self._curriculum.observe(group, version)
         self._replay.add(groups, version)
+        for streaks in (self._drops, self._failures):
+            streaks.forget(next(iter(self.ledger.entries), self.ledger.admitted))
         self._drop_stale()
 
     def _finish(self, group: int) -> None:
         self._keep_own(group)
         self.store.compact(group)
+        failure = self._score_failures(self.store[group])
         if rejected := rejection(self.store[group], self._recipe.algorithm):
             self._drop(group, rejected.reason, rejected.detail)
         else:
+            if failure is not None:
+                self._count_failure(group, failure, "failed")
             with self._users_code():
                 self._subset.choose(self.store[group])
             self.ledger.generated(group)
             self._pass_on(group)
+
+    def _score_failures(self, group: Group) -> str | None:
+        """Returns the first cause, if every reward of the group has failed.
+
+        Such a group is left to be dropped, unless the advantage can learn from it.
+        """
+        scores = [each.outcome.score for each in group.episodes if each.outcome]
+        has_rewards = any(each.reward is not None for each in scores)
+        self._has_rewards |= has_rewards
+        teaches = self._has_rewards and self._recipe.algorithm.advantage in WITHOUT_COMPARISON
+        if self._recipe.reward.on_failure == "lowest" and (has_rewards or teaches):
+            score_failures(group)
+        return None if has_rewards else scores[0].detail
 
     def _own(self, outcome: Outcome, episode: Episode) -> Outcome:
         """An episode that did not call the policy will be spare, and owes it no reward."""
@@ -222,8 +265,6 @@ class Groups:
             self._drop(group, "stale", "no token is within staleness.bound")
 
     def _drop(self, group: int, reason: str, detail: str) -> None:
-        if self.ledger.drops_in_a_row == 0:
-            self._first_drop = detail
         self.ledger.drop(group)
         self._keep_own(group)
         if reason == "filtered":
@@ -231,12 +272,23 @@ class Groups:
         else:
             self._curriculum.observe_waste(self.store[group], self.ledger.version)
         self._journal.dropped(self.ledger.version + 1, self.store.remove(group), reason, detail)
-        drops = self.ledger.drops_in_a_row
+        if reason in _FAILURES:
+            self._count_failure(group, detail, "were dropped")
+        usual = max(FAILURES_IN_A_ROW, STEPS_OF_DROPS * self._recipe.train.groups_per_step)
         nothing_trained = self.ledger.done and self.ledger.version == 0
-        if drops >= self._recipe.rollout.max_drops_in_a_row or nothing_trained:
-            counts = ", ".join(f"{n} {why}" for why, n in self._journal.totals.drops.items())
-            whose = f" for {self._plan.policy}" * self._is_shared
-            self.failure = self.failure or (
-                f"{drops} groups in a row were dropped{whose} (in all: {counts}); "
-                f"first cause: {self._first_drop}"
-            )
+        streak = self._drops.add(group, detail)
+        if streak.length >= (self._recipe.rollout.max_drops_in_a_row or usual) or nothing_trained:
+            self._give_up(streak, "were dropped")
+
+    def _count_failure(self, group: int, detail: str, fate: str) -> None:
+        streak = self._failures.add(group, detail)
+        if streak.length >= (self._recipe.rollout.max_drops_in_a_row or FAILURES_IN_A_ROW):
+            self._give_up(streak, fate)
+
+    def _give_up(self, streak: Streak, fate: str) -> None:
+        counts = ", ".join(f"{n} {why}" for why, n in self._journal.totals.drops.items())
+        whose = f" for {self._plan.policy}" * self._is_shared
+        self.failure = self.failure or (
+            f"{streak.length} groups in a row {fate}{whose} (in all: {counts or 'no drop'}); "
+            f"first cause: {streak.cause}"
+        )

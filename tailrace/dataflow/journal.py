@@ -29,7 +29,7 @@ class Journal:
         self.first_reward_failure = ""
         self._run_dir, self._transport, self._account = run_dir, plan.placement.transport, account
         self._bound, self._records_all = plan.recipe.fresh_bound, plan.recipe.run.record_samples
-        self._best = Best(run_dir, plan.recipe.run.keep_best)
+        self._best = Best(run_dir, plan)
         self._counter = run_dir.counter.open("r+b" if run_dir.counter.exists() else "wb", 0)
         self._flushed: int | None = None
         self.flush()
@@ -104,7 +104,7 @@ class Journal:
             samples=len(trained),
             reward_mean=fmean(rewards),
             reward_mean_unfiltered=fmean(rewards + account.filtered_rewards),
-            reward_failures=len(episodes) - len(trained),
+            reward_failures=sum(bool(e.outcome and e.outcome.score.failure) for e in episodes),
             finished_fraction=fmean(outcome.finished for outcome in outcomes),
             dropped_groups=len(account.dropped_lengths),
             generated_tokens=self.totals.generated_tokens - account.generated_before,

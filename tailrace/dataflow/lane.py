@@ -1,11 +1,12 @@
 """One policy's part of the coordinator: its groups, its engines and its trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tailrace.core.checkpoint import Snapshot
+from tailrace.core.checkpoint import Snapshot, encode_snapshot
 from tailrace.core.metrics import Phase, Status
 from tailrace.core.plan import Plan
 from tailrace.dataflow import messages as m
@@ -16,7 +17,7 @@ from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.stages import Activity, describe_stages, holdup
 from tailrace.dataflow.timeline import Timeline
 
-TRAINER = Peer("trainer")
+TRAINER, SAVER = Peer("trainer"), Peer("trainer", life="saver")
 
 
 class Seed(NamedTuple):
@@ -44,7 +45,10 @@ class Lane:
         seconds = self.journal.totals.seconds
         self.timeline = Timeline(self.activity, self.ledger, self.versions, seconds)
         self.saved_version = start.version
+        self.is_diverging = False
+        """The last step's gradient was not finite."""
         self._halt_sent = False
+        self._unread_state: Iterator[bytes] = iter(())
 
     def status(self, phase: Phase, now: float, quiet_s: float) -> Status:
         journal, workers = self.journal, self.roster.workers
@@ -129,13 +133,16 @@ class Lane:
                 activity.trainer = "pulling"
             case m.Commit(metrics):
                 self.groups.commit(metrics, now)
+                self.is_diverging = metrics.nonfinite
                 self.versions.published(self.ledger.version, last=False)
                 activity.trainer = "halting" if self._halt_sent else "committed"
             case m.Staged():
                 self.fleet.staged = message
                 self.versions.staged()
+            case m.ReadState():
+                self._post(SAVER, m.Part(next(self._unread_state, b"")))
             case m.Saved():
-                activity.saving = False
+                activity.saving, self._unread_state = False, iter(())
             case m.Exported() if activity.trainer == "exporting":
                 activity.trainer = "exported"
 
@@ -162,13 +169,14 @@ class Lane:
             self.activity.trainer = "training"
             self._post(TRAINER, lease)
 
-    def save(self) -> None:
-        due, done = self.versions.due, self.versions.done
+    def save(self, healthy: bool) -> None:
+        due, done = deepcopy((self.versions.due, self.versions.done))
         snapshot = replace(self.groups.snapshot(), evaluations_due=due, evaluations_done=done)
+        self._unread_state = encode_snapshot(snapshot)
         self.saved_version, self.activity.saving = snapshot.version, True
         # One that is halted will not be heard to pull again.
         self.activity.trainer = "pulling" if self._halt_sent else "saving"
-        self._post(TRAINER, m.Save(snapshot))
+        self._post(TRAINER, m.Save(snapshot.version, healthy))
 
     def export(self, final: bool) -> None:
         self.activity.trainer = "exporting"

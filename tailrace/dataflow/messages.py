@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tailrace.core.checkpoint import Snapshot
 from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
 from tailrace.core.plan import Plan
 from tailrace.core.records import (
@@ -105,6 +104,10 @@ class Returned(Write, frozen=True):
     """The answer to `Recall`."""
 
 
+class Leave(Message, frozen=True):
+    """A signal has asked the worker to end, and it has sent all that it had."""
+
+
 class Evaluate(Message, frozen=True):
     version: int
     sets: tuple[str, ...]
@@ -195,7 +198,7 @@ class Lease(Message, frozen=True):
 
 
 class Working(Message, frozen=True):
-    """A micro-batch is done, so a long step is no stall."""
+    """The role is busy, and so neither stalled nor lost."""
 
 
 class Commit(Message, frozen=True):
@@ -234,10 +237,16 @@ class Halted(Message, frozen=True):
 
 
 class Save(Message, frozen=True):
-    """Write a checkpoint in the background. Only rank 0 is given the snapshot."""
+    """Write a checkpoint of `version` in the background. Rank 0 chooses the `folder`."""
 
-    snapshot: Snapshot | None
+    version: int
+    healthy: bool
+    """Training has got further since the last checkpoint, and shows no trouble."""
     folder: str = ""
+
+
+class ReadState(Message, frozen=True):
+    """From the thread that writes a checkpoint, for the next `Part` of the encoded snapshot."""
 
 
 class Saved(Message, frozen=True):

@@ -89,11 +89,17 @@ class Roster:
             worker.worked_at = now
         return (load.work_done, load.scored) != (before.work_done, before.scored)
 
-    def excuse(self, seconds: float) -> None:
+    def heard(self, peer: Peer, now: float) -> None:
+        """The worker's process lives, though its event loop may be too busy to report."""
+        if self.knows(peer) and peer.number in self.workers:
+            self.workers[peer.number].heard_at = now
+            self.silent.discard(peer.number)
+
+    def excuse(self, seconds: float, now: float) -> None:
         """The coordinator was itself held up for so long, and could hear nobody."""
-        for worker in self.workers.values():
-            worker.heard_at += seconds
-            worker.worked_at += seconds
+        for worker in self.workers.values() if seconds else ():
+            worker.heard_at = min(now, worker.heard_at + seconds)
+            worker.worked_at = min(now, worker.worked_at + seconds)
 
     def overdue(self, now: float, updating: set[int]) -> Iterator[tuple[int, str]]:
         """The workers to give up, with the cause. An engine may pause while it is `updating`."""

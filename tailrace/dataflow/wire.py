@@ -2,6 +2,8 @@
 
 The first frame has the protocol's version, the packet's number and a msgpack list of the messages,
 with their small arrays as raw bytes. Each other array is a further frame, named by its place.
+A list that is too long for one frame goes on in the packet's last frames, so a message may have
+any size.
 """
 
 import functools
@@ -18,16 +20,17 @@ from tailrace.core.records import Payload
 from tailrace.dataflow import messages
 from tailrace.dataflow.messages import Append, Message
 
-VERSION = b"\x02"
+VERSION = b"\x03"
+REFUSAL = b"\x00"
+"""In every version, a frame that begins so tells a peer in words why it is not heard."""
 MAX_FRAME_BYTES = 64 << 20
 OWN_FRAME_BYTES = 32 << 10
 """An array that is smaller costs less to copy than a frame costs to send."""
-_MAX_INLINE_BYTES = 8 << 20
-"""Of a packet, so that no number of small arrays can overfill its first frame."""
 
-_START = struct.Struct(">cQBI")
-"""The version and the number; then msgpack's mark of a list, and the list's length."""
-_LIST, _LIST_AT = 0xDD, 9
+_START = struct.Struct(">cQIBI")
+"""The version, the number, and how many frames continue the first; then msgpack's mark of a list,
+and the list's length."""
+_LIST, _CONTINUED_AT, _LIST_AT = 0xDD, 9, 13
 _DATA, _allocate = operator.attrgetter("data"), object.__new__
 
 Frames = Sequence[bytes | bytearray]
@@ -40,7 +43,7 @@ _KINDS = [
 
 
 class WireError(RunError):
-    """Bytes that are no message of this version, or a message too large to send."""
+    """Bytes that are no message of this version."""
 
 
 class Codec:
@@ -60,28 +63,33 @@ class Codec:
         start = len(head := self._head)
         try:
             (self._encode_inline if type(message) is Append else self._encode)(message, head, start)
-            if (size := len(head)) > MAX_FRAME_BYTES:
-                raise _too_large(type(message).__name__, size)
         except BaseException:
             del head[start:]
             raise
         self.count += 1
-        return size + self._array_bytes
+        return len(head) + self._array_bytes
 
     def take(self, number: int) -> Frames:
         """Ends the packet."""
-        _START.pack_into(self._head, 0, VERSION, number, _LIST, self.count)
-        frames: Frames = [self._head, *self._arrays]
+        head, size = self._head, MAX_FRAME_BYTES
+        rest = [head[at : at + size] for at in range(size, len(head), size)]
+        del head[size:]
+        _START.pack_into(head, 0, VERSION, number, len(rest), _LIST, self.count)
+        frames: Frames = [head, *self._arrays, *rest]
         self._begin()
         return frames
 
     def read(self, frames: Frames) -> tuple[int, list[Message]]:
         """A packet's number and its messages."""
         if not frames or frames[0][:1] != VERSION:
-            raise WireError("a peer speaks another version of the bus protocol")
+            if frames and frames[0][:1] == REFUSAL:
+                raise WireError(frames[0][1:300].decode(errors="replace"))
+            raise WireError("another version of the bus protocol; install the run's Tailrace")
         head, self._received = memoryview(frames[0]), frames
+        if continued := int.from_bytes(head[_CONTINUED_AT:_LIST_AT]):
+            head = memoryview(b"".join([frames[0], *frames[1:][-continued:]]))
         try:
-            return int.from_bytes(head[1:_LIST_AT]), self._decoder.decode(head[_LIST_AT:])
+            return int.from_bytes(head[1:_CONTINUED_AT]), self._decoder.decode(head[_LIST_AT:])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"malformed message: {error}") from None
         finally:
@@ -102,17 +110,13 @@ class Codec:
         self._head = bytearray(_START.size)
         self._arrays: list[bytes] = []
         self.count = self._array_bytes = 0
-        self._room = _MAX_INLINE_BYTES
 
     def _lift(self, value: Any) -> bytes | int:
         if type(value) is not Payload:
             raise NotImplementedError(f"{type(value).__name__} cannot cross the bus")
         size = len(data := value.data)
-        if size < OWN_FRAME_BYTES and size <= self._room:
-            self._room -= size
+        if not OWN_FRAME_BYTES <= size <= MAX_FRAME_BYTES:
             return data
-        if size > MAX_FRAME_BYTES:
-            raise _too_large("an array", size)
         self._arrays.append(data)
         self._array_bytes += size
         return len(self._arrays)
@@ -128,7 +132,3 @@ class Codec:
         payload = _allocate(Payload)
         payload.data = data
         return payload
-
-
-def _too_large(what: str, size: int) -> WireError:
-    return WireError(f"{what} needs a frame of {size} bytes; the limit is {MAX_FRAME_BYTES}")

@@ -1,6 +1,10 @@
 """Finding a model's folder: as given, in the hub's cache, or by download. Needs no torch."""
 
+import hashlib
 import json
+import os
+import shutil
+import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,16 +13,26 @@ from tailrace.core.errors import InputError, describe
 
 _METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.*"
+ADAPTER_ORIGIN = "merged-from"
+"""In the folder of a merged model: a file with the adapter's path."""
+MERGED_KEPT_S = 30 * 86_400
 
 
 def find_model(name: str, key: str = "model.name", with_weights: bool = True) -> Path:
     """The folder with the model's config and tokenizer. No weights are downloaded.
 
-    `with_weights` refuses a folder of the user's that has none.
+    `with_weights` refuses a folder of the user's that has none. For a LoRA adapter the result is
+    a folder in the cache, where `merge_adapter` will put the weights.
     """
     if not Path(name).is_absolute():
-        return _snapshot(key, name, _METADATA, _has_metadata)
+        folder = _snapshot(key, name, _METADATA, _has_metadata)
+        if (folder / "config.json").is_file() or not _is_adapter(folder):
+            return folder
+        name = str(_snapshot(key, name, [*_METADATA, _ADAPTER_WEIGHTS], _has_metadata))
     folder = Path(name)
+    if _is_adapter(folder):
+        return _merged_folder(folder, key, with_weights)
     if not folder.is_dir():
         raise InputError(f"{key}: {folder} is not a folder")
     if not (folder / "config.json").is_file():
@@ -29,17 +43,36 @@ def find_model(name: str, key: str = "model.name", with_weights: bool = True) ->
 
 
 def find_weights(name: str, key: str = "model.name") -> Path:
-    """The same folder, with the weights in it."""
+    """The same folder, with the weights in it unless it `is_unmerged`."""
+    folder = find_model(name, key)
+    if (folder / ADAPTER_ORIGIN).exists():
+        find_weights(adapter_base(Path((folder / ADAPTER_ORIGIN).read_text())), key)
+        return find_model(name, key)  # Its name depends on the base's weights.
     if Path(name).is_absolute():
-        return Path(name)
+        return folder
     for pattern in _WEIGHTS.values():
         if _has_weights(folder := _snapshot(key, name, [*_METADATA, pattern], _has_weights)):
             return folder
     raise InputError(f"{key}: {name} has no weights that transformers can load")
 
 
+def is_unmerged(folder: Path) -> bool:
+    return (folder / ADAPTER_ORIGIN).exists() and not _has_weights(folder)
+
+
+def adapter_base(folder: Path) -> str:
+    """The name of the model that an adapter was trained over."""
+    try:
+        name = json.loads((folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        return str(Path(name).absolute()) if Path(name).is_dir() else str(name)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / _ADAPTER_CONFIG} names no base_model_name_or_path") from None
+
+
 def fingerprint(folder: Path) -> int:
     """Tells models apart by samples of their weight files, without reading those whole."""
+    if (folder / ADAPTER_ORIGIN).exists():
+        return int(folder.name[-8:], 16)
     checksum = 0
     for path in sorted(each for pattern in _WEIGHTS.values() for each in folder.glob(pattern)):
         with path.open("rb") as file:
@@ -47,6 +80,41 @@ def fingerprint(folder: Path) -> int:
                 file.seek(path.stat().st_size * part // 16)
                 checksum = zlib.crc32(file.read(4096), checksum)
     return checksum
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / _ADAPTER_CONFIG).is_file() and not _has_weights(folder)
+
+
+def _merged_folder(adapter: Path, key: str, with_weights: bool) -> Path:
+    """It has the base's config and tokenizer, except what the adapter brings of its own."""
+    from huggingface_hub.constants import HF_HOME
+
+    if key != "model.name" or not (weights := sorted(adapter.glob(_ADAPTER_WEIGHTS))):
+        problem = "has no adapter_model.safetensors" if key == "model.name" else "is an adapter"
+        raise InputError(f"{key}: {adapter} {problem}; name a whole model")
+    try:
+        base = find_model(adapter_base(adapter), key, with_weights)
+    except InputError as error:
+        raise InputError(f"{error}; it is the base of the adapter {adapter}") from None
+    found = (path for each in (base, adapter) for kind in _METADATA for path in each.glob(kind))
+    files = {path.name: path for path in found if not path.name.endswith(".index.json")}
+    settings = files.pop(_ADAPTER_CONFIG)
+    files["config.json"], digest = base / "config.json", hashlib.sha256(b"%d" % fingerprint(base))
+    for path in [*(files[name] for name in sorted(files)), settings, *weights]:
+        digest.update(path.read_bytes())
+    folder = Path(HF_HOME, "tailrace-merged", digest.hexdigest()[:32])
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / ADAPTER_ORIGIN).exists():
+        for name, path in files.items():
+            shutil.copyfile(path, folder / name)
+        for old in folder.parent.iterdir():
+            if time.time() - old.stat().st_mtime > MERGED_KEPT_S:
+                shutil.rmtree(old, ignore_errors=True)
+    # By rename, since another command may be reading it.
+    (partial := folder / f".{os.getpid()}").write_text(str(adapter))
+    partial.replace(folder / ADAPTER_ORIGIN)
+    return folder
 
 
 def _has_metadata(folder: Path) -> bool:

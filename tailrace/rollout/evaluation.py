@@ -4,6 +4,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError, RunError
 from tailrace.core.metrics import EvalMetrics, breakdown
 from tailrace.core.plan import EvalPlan, Plan
@@ -11,10 +12,12 @@ from tailrace.core.records import Episode, Outcome, Payload
 from tailrace.core.seeds import derive_seed
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
+from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import TooLongError
 from tailrace.rollout.episodes import Player, Problem
 from tailrace.rollout.tape import Tape
 from tailrace.rollout.tasks import run_together
+from tailrace.staleness.failures import lowest_reward, with_reward
 from tailrace.staleness.policies import own_outcome
 
 EXAMPLES = 3
@@ -51,7 +54,8 @@ class Evaluation:
         await run_together(take_rows() for _ in range(-(-max_sequences // plan.samples)))
         if not (rows := [outcomes[index] for index in sorted(outcomes)]):
             raise InputError(f"every prompt of the evaluation set {plan.name} is too long")
-        metrics = summarize(plan, version, rows, self.generated_tokens - tokens_before)
+        tokens, on_failure = self.generated_tokens - tokens_before, self._recipe.reward.on_failure
+        metrics = summarize(plan, version, rows, tokens, skip_failures=on_failure == "skip")
         samples = [outcome for row in rows for outcome in row]
         scores = [each.score for each in samples if each.score.failure]
         # Only the first cause is shown, so the others travel without their text.
@@ -90,9 +94,26 @@ class Evaluation:
         return [each.readable for each in samples if each.readable]
 
 
-def summarize(plan: EvalPlan, version: int, rows: list[list[Outcome]], tokens: int) -> EvalMetrics:
-    """A sample whose reward failed has not passed, and is left out of the mean reward."""
+def data_fingerprints(recipe: Recipe) -> dict[str, int]:
+    """Of the training data and of each evaluation set, by the key that names it."""
+    keys = {None: "data.train"} | {
+        name: recipe.eval_source(name).key for name in recipe.eval_sets()
+    }
+    return {key: Dataset.of(recipe, name).fingerprint() for name, key in keys.items()}
+
+
+def summarize(
+    plan: EvalPlan, version: int, rows: list[list[Outcome]], tokens: int, skip_failures: bool
+) -> EvalMetrics:
+    """A sample whose reward failed has not passed, and scores the set's lowest reward, or 0.
+
+    If all have failed, there is no mean.
+    """
     samples = [outcome for row in rows for outcome in row]
+    failures = sum(each.score.reward is None for each in samples)
+    if not skip_failures and failures < len(samples):
+        lowest = lowest_reward(samples)
+        samples = [with_reward(each, lowest) for each in samples]
     rewards = [outcome.score.reward for outcome in samples if outcome.score.reward is not None]
     passes = [
         [each.score.reward is not None and each.score.reward >= plan.pass_reward for each in row]
@@ -108,7 +129,7 @@ def summarize(plan: EvalPlan, version: int, rows: list[list[Outcome]], tokens: i
         pass_at_k=fmean(map(any, passes)),
         rows=len(rows),
         skipped_rows=plan.rows - len(rows),
-        reward_failures=len(samples) - len(rewards),
+        reward_failures=failures,
         finished_fraction=fmean(outcome.finished for outcome in samples),
         tokens_mean=tokens / len(samples),
         sampling=plan.sampling,

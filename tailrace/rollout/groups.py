@@ -1,6 +1,5 @@
 """Running an assigned group, and writing it to the coordinator as it grows."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +9,7 @@ from tailrace.core.config import Recipe
 from tailrace.core.errors import describe
 from tailrace.core.records import Outcome, Sampling
 from tailrace.core.seeds import derive_seed
+from tailrace.core.timeouts import time_limit
 from tailrace.dataflow import messages as m
 from tailrace.engines.protocol import RequestError
 from tailrace.rollout.data.prompts import Prompts, TooLongError
@@ -31,7 +31,7 @@ class GroupRunner:
         abandon = partial(m.Abandon, assign.group.id, assign.attempt)
         timeout_s = self.recipe.rollout.timeout_s
         try:
-            async with asyncio.timeout(timeout_s):
+            async with time_limit(timeout_s):
                 await self._play(assign)
         except TooLongError as error:
             if self.recipe.data.overlong != "skip":

@@ -3,22 +3,34 @@
 import asyncio
 import socket
 
-from tailrace.core.errors import InputError
+from tailrace.core.errors import InputError, KilledError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import Launch
+from tailrace.core.processes import STOP_SIGNALS
 from tailrace.core.records import POLICY
 from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import peer_of
+from tailrace.dataflow.pulse import start_pulse
 from tailrace.engines.protocol import Engine
 from tailrace.rollout.engines import make_engines, start_engines
 from tailrace.rollout.episodes import Player
+from tailrace.rollout.evaluation import data_fingerprints
 from tailrace.rollout.groups import GroupRunner
 from tailrace.rollout.host import Host, link_of
 from tailrace.rollout.rewards.relay import Relay
 from tailrace.rollout.tasks import run_together, task_group
 
+_LAST_WORDS_S = 0.2
+"""For the last tokens to be sent, and for a signal that has ended the engine to arrive here too."""
+_DISMISSAL_S = 20.0
+"""A worker that has left is killed once the coordinator has read all that it sent."""
+
 
 def run_worker(launch: Launch, index: int) -> None:
     engines = make_engines(launch, index)
+    # Thousands of long answers that end together keep the event loop from reporting.
+    every_s = min(1.0, launch.plan.recipe.cluster.heartbeat_timeout_s / 4)
+    start_pulse(launch, peer_of(launch, "pulse", index), every_s)
 
     async def serve() -> None:
         await Worker(launch, index, engines).run()
@@ -37,8 +49,9 @@ class Worker:
         self._link, self._relay = links[POLICY], Relay(links[POLICY].send)
         self._player = player = Player(plan, self._relay.classify)
         prompts = player.prompts(None, recipe.rollout.max_new_tokens)
-        if prompts.dataset.fingerprint() != plan.fingerprints["data.train"]:
-            raise InputError("data.train has other contents than when the run began; restore it")
+        for key, fingerprint in data_fingerprints(recipe).items():
+            if fingerprint != plan.fingerprints[key]:
+                raise InputError(f"{key} has other contents than when the run began; restore it")
         generators = player.generators(engines)
         self._groups = GroupRunner(recipe, player, generators, prompts, self._link.send)
         self._hosts = [
@@ -46,7 +59,29 @@ class Worker:
         ]
 
     async def run(self) -> None:
-        """Serves until something fails for good, and raises that first cause."""
+        """Serves until something fails for good, and raises that first cause.
+
+        A stop signal may also have reached the engine, a reward's processes or a tool's, whose
+        results are then not to be trusted. So the worker sends its tokens, and leaves.
+        """
+        serving, signalled = asyncio.create_task(self._serve()), asyncio.Event()
+
+        def leave() -> None:
+            if not signalled.is_set():
+                signalled.set()
+                serving.cancel()
+
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, leave)
+        await asyncio.wait([serving])
+        await asyncio.sleep(_LAST_WORDS_S)
+        if not signalled.is_set():
+            return serving.result()
+        await self._link.send(m.Leave())
+        await asyncio.sleep(_DISMISSAL_S)
+        raise KilledError("it was asked to end by a signal")
+
+    async def _serve(self) -> None:
         engines, machine = self._engines.values(), socket.gethostname()
         try:
             starting = start_engines(self._launch, self._index, self._engines)

@@ -32,6 +32,7 @@ class Curriculum(Sampler):
         super().__init__(
             plan.rows, epochs=plan.epochs, shuffle=shuffle, seed=seed, issued=start.admitted
         )
+        self.candidates(self.issued, recipe.sampling.width)  # It shuffles now, before the run.
         self.estimates = Estimates(recipe, plan.rows, start.estimates)
         self.planned = deque(start.planned)
         self.sizes: dict[int, int] = {}

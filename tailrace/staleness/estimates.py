@@ -3,11 +3,7 @@
 from array import array
 
 from tailrace.core.config import Recipe
-from tailrace.core.errors import InputError
 from tailrace.core.records import Payload
-
-MAX_ROWS = 10_000_000
-"""An array must fit a frame of the bus."""
 
 
 def _arrays(recipe: Recipe) -> dict[str, float]:
@@ -17,11 +13,6 @@ def _arrays(recipe: Recipe) -> dict[str, float]:
     return (counts if recipe.sampling.is_adaptive else {}) | (
         values if recipe.algorithm.advantage == "spo" else {}
     )
-
-
-def check_rows(recipe: Recipe, rows: int) -> None:
-    if _arrays(recipe) and rows > MAX_ROWS:
-        raise InputError(f"spo and adaptive sampling take at most {MAX_ROWS:,} rows, not {rows:,}")
 
 
 class Estimates:

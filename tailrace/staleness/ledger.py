@@ -78,7 +78,6 @@ class Ledger:
         self.admitted = sampler.issued
         self.entries: dict[int, Entry] = {}
         self.counts: Counter[State] = Counter(dict.fromkeys(State, 0))
-        self.drops_in_a_row = 0
         self._sampler = sampler
         self._batch, self._bound, self._steps = groups_per_step, bound, steps
         self._occupancy = Occupancy()
@@ -174,7 +173,6 @@ class Ledger:
     def generated(self, group: int) -> None:
         """A group frees its engine, but is not ready until a later stage has had it."""
         self._leave_engine(group)
-        self.drops_in_a_row = 0
 
     def finish(self, group: int, newest: int = 0, tokens: int = 0) -> None:
         """A generating group has all that training needs. `newest` is its latest version."""
@@ -206,7 +204,6 @@ class Ledger:
             self._leave_engine(group)
         self._release_place(group)
         self._retire(group, State.DROPPED)
-        self.drops_in_a_row += 1
 
     # Training
 

@@ -6,16 +6,36 @@ from array import array
 from tailrace.core.seeds import derive_seed
 
 
+class _Shuffle:
+    """The order that `random.shuffle` gives, made a few swaps at a time."""
+
+    def __init__(self, rows: "array[int]", seed: int) -> None:
+        self.order, self._rng, self._unsettled = rows[:], random.Random(seed), len(rows)
+
+    def settle(self, count: int) -> None:
+        """Goes on until so many places have their row."""
+        order, pick, unsettled = self.order, self._rng.randrange, len(self.order) - count
+        for place in range(self._unsettled - 1, max(0, unsettled - 1), -1):
+            other = pick(place + 1)
+            order[place], order[other] = order[other], order[place]
+        self._unsettled = min(self._unsettled, unsettled)
+
+
 class Sampler:
-    """Each row once an epoch. Its whole state is `issued`; `epochs` None has no end."""
+    """Each row once an epoch. Its whole state is `issued`; `epochs` None has no end.
+
+    With each row that it gives, it prepares one place of the next epoch's order. So only the first
+    call takes time in proportion to the rows.
+    """
 
     def __init__(
         self, rows: int, *, epochs: int | None, shuffle: bool, seed: int, issued: int = 0
     ) -> None:
         self.issued = issued
         self._rows, self._epochs, self._shuffle, self._seed = rows, epochs, shuffle, seed
-        self._epoch = -1
-        self._order = array("q")
+        self._in_order = array("I", range(rows if shuffle else 0))
+        self._shuffles: dict[int, _Shuffle] = {}
+        """Of the present epoch and the next."""
 
     @property
     def exhausted(self) -> bool:
@@ -34,7 +54,12 @@ class Sampler:
         epoch, position = divmod(place, self._rows)
         if not self._shuffle:
             return position
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, array("q", range(self._rows))
-            random.Random(derive_seed(self._seed, "order", epoch)).shuffle(self._order)
-        return self._order[position]
+        if self._shuffles.keys() != {epoch, epoch + 1}:
+            self._shuffles = {
+                each: self._shuffles.get(each)
+                or _Shuffle(self._in_order, derive_seed(self._seed, "order", each))
+                for each in (epoch, epoch + 1)
+            }
+            self._shuffles[epoch].settle(self._rows)
+        self._shuffles[epoch + 1].settle(position + 1)
+        return self._shuffles[epoch].order[position]

@@ -3,6 +3,8 @@
 from itertools import groupby
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from tailrace.core.records import Episode, Group, Outcome, Payload, Segment, Trajectory
 
 
@@ -27,6 +29,18 @@ class Store:
     def restore(self, group: Group) -> None:
         self._groups[group.id] = group
         self._unscored[group.id] = sum(each.outcome is None for each in group.episodes)
+
+    def copy(self, group: int) -> Group:
+        """As it is now, whatever is written later. Segments never change, so they are shared."""
+        episodes = [
+            replace(
+                episode,
+                trajectories=[replace(t, segments=t.segments[:]) for t in episode.trajectories],
+                results=dict(episode.results),
+            )
+            for episode in self._groups[group].episodes
+        ]
+        return replace(self._groups[group], episodes=episodes)
 
     def begin(self, group: int, episode: int, trajectory: int, policy: str, ids: Payload) -> None:
         trajectories = self._groups[group].episodes[episode].trajectories

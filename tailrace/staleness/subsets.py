@@ -49,4 +49,5 @@ class Subset:
     def _fields(self, outcome: Outcome, length: int) -> dict[str, Any]:
         score = outcome.score
         passed = score.reward is not None and score.reward >= self._config.pass_reward
+        passed &= not score.failure
         return score.fields() | {"passed": passed, "length": length, "events": outcome.events}

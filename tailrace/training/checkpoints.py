@@ -5,7 +5,7 @@ import pickle
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ import torch
 import torch.distributed.checkpoint
 from torch import Tensor
 
-from tailrace.core.checkpoint import Snapshot, publish
+from tailrace.core.checkpoint import publish
 from tailrace.core.errors import InputError, describe
 from tailrace.core.rundir import RunDir, unpublished
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Link
 from tailrace.training.team import Team
 
 dcp: Any = torch.distributed.checkpoint
@@ -34,11 +36,16 @@ _METADATA_CLASSES = {
 
 
 class Saver:
-    def __init__(self, run_dir: RunDir, team: Team, keep: int, done: Callable[[str], None]) -> None:
-        """On rank 0 a thread calls `done` after each checkpoint, with the failure or with ""."""
-        self._run_dir, self._team, self._keep, self._done = run_dir, team, keep, done
+    """Writes checkpoints in the background.
 
-    def save(self, tensors: Mapping[str, Tensor], folder: Path, snapshot: Snapshot | None) -> None:
+    On rank 0 a thread adds the coordinator's snapshot, which it reads over `link`, and then
+    reports `Saved`.
+    """
+
+    def __init__(self, run_dir: RunDir, team: Team, keep: int, link: Link) -> None:
+        self._run_dir, self._team, self._keep, self._link = run_dir, team, keep, link
+
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, healthy: bool) -> None:
         """Returns once the tensors are copied to the host. Every rank must call it."""
         group = self._team.background
         try:
@@ -51,25 +58,31 @@ class Saver:
         except OSError as error:
             self._fail(folder, error)
             return
-        if snapshot:
+        if self._team.rank == 0:
             threading.Thread(
-                target=self._publish, args=(written, folder, snapshot), daemon=True
+                target=self._publish, args=(written, folder, healthy), daemon=True
             ).start()
 
-    def _publish(self, written: Any, folder: Path, snapshot: Snapshot) -> None:
+    def _publish(self, written: Any, folder: Path, healthy: bool) -> None:
         try:
             written.result()
-            publish(self._run_dir, folder, snapshot, self._keep)
+            publish(self._run_dir, folder, iter(self._next_part, b""), self._keep, healthy)
         except (Exception, dcp.CheckpointException) as error:  # The coordinator ends the run.
             self._fail(folder, error)
         else:
-            self._done("")
+            self._link.send(m.Saved())
+
+    def _next_part(self) -> bytes:
+        self._link.send(m.ReadState())
+        part = self._link.receive()
+        assert isinstance(part, m.Part)
+        return part.data
 
     def _fail(self, folder: Path, error: BaseException) -> None:
         free = shutil.disk_usage(self._run_dir.path).free
         cause = "the disk is full" if free < 1 << 20 else describe(_cause(error))[:200]
         shutil.rmtree(unpublished(folder), ignore_errors=True)
-        self._done(f"cannot write the checkpoint {folder}: {cause}")
+        self._link.send(m.Saved(f"cannot write the checkpoint {folder}: {cause}"))
 
 
 def load(tensors: Mapping[str, Tensor], folder: str, team: Team) -> None:

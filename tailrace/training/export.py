@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from tailrace.core.plan import Plan
 from tailrace.core.records import Group
+from tailrace.models.hub import ADAPTER_ORIGIN
 from tailrace.models.lora import adapter_config, is_transposed
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.training.network import Network
@@ -22,8 +23,9 @@ class Exporter:
         self._network, self._model, self._plan = network, network.decoder.model, plan.model
         self._dtype = plan.recipe.run.export_dtype
         self._base = plan.recipe.model.name
-        # An adapter names its base model, which would be loaded without the overrides.
-        self._merged = not plan.lora or plan.recipe.lora.merge_exports or bool(plan.model.overrides)
+        # An adapter names its base model, which must load as it is: no overrides, and no adapter.
+        is_plain = not plan.model.overrides and not Path(plan.model.folder, ADAPTER_ORIGIN).exists()
+        self._merged = not plan.lora or plan.recipe.lora.merge_exports or not is_plain
         self._tokenizer = Tokenizer(plan.model.folder)
         # transformers loads generation configs that it refuses to save, so ours is written below.
         self._model.generation_config = GenerationConfig()

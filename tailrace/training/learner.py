@@ -78,6 +78,7 @@ class Learner:
         """Counted into the open update, and waiting for enough others to fill a micro-batch."""
         self._norms: list[float | None] = []
         self._nonfinite_in_a_row = 0
+        self._means = 0.0, 0.0
 
     @property
     def can_abandon(self) -> bool:
@@ -103,7 +104,8 @@ class Learner:
         idle = (not any(advantage for _, advantage in each) for each in fresh.values())
         self._counts.zero_advantage_groups += sum(idle)
         updates = self._plan.recipe.train.updates_per_step
-        if not last and (updates > 1 or self._algorithm.normalize_batch):
+        whole = updates > 1 or self._algorithm.normalize_batch or self._objective.needs_whole_update
+        if whole and not last:
             return
         judged, self._held = [self._held[id] for id in sorted(self._held)], {}
         if self._algorithm.normalize_batch:
@@ -128,6 +130,8 @@ class Learner:
             if number:
                 self._update()
             self._count(sequences)
+            if self._objective.needs_whole_update:
+                self._means = _token_means(sequences)
             for packed in packs[number]:
                 self._backward(packed, proximal.get(id(packed)))
                 yield packed
@@ -227,6 +231,8 @@ class Learner:
             entropies=entropies.detach(),
             sequence=to_device(np.repeat(np.arange(len(lengths)), lengths), device),
             noise=to_device(rng.random(len(sampled), np.float32), device),
+            mean_advantage=self._means[0],
+            mean_sampled=self._means[1],
         )
 
     def _rate(self) -> float:
@@ -248,6 +254,13 @@ class Learner:
 def _sequences(groups: list[_Judged]) -> list[Sequence]:
     pairs = (pair for group in groups for pair in group)
     return [Sequence.of(each, value) for episode, value in pairs for each in episode.trajectories]
+
+
+def _token_means(sequences: list[Sequence]) -> tuple[float, float]:
+    """Of the advantage and of the sampled log-probability."""
+    count = max(1, sum(len(each.trained) for each in sequences))
+    advantages = sum(each.advantage * len(each.trained) for each in sequences)
+    return advantages / count, sum(float(each.logprobs.sum()) for each in sequences) / count
 
 
 def _dummy() -> Pack:

@@ -90,8 +90,9 @@ def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, dual: f
 
 
 def _covariance(tokens: Tokens) -> Tensor:
-    advantages, logprobs = tokens.advantages, tokens.logprobs.detach()
-    return (advantages - advantages.mean()) * (logprobs - logprobs.mean())
+    """Centred on the whole update, since a micro-batch may hold one answer alone."""
+    logprobs = tokens.logprobs.detach()
+    return (tokens.advantages - tokens.mean_advantage) * (logprobs - tokens.mean_sampled)
 
 
 def _highest(values: Tensor, share: float) -> Tensor:

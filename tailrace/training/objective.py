@@ -38,6 +38,7 @@ class Objective:
         self.needs_proximal = (
             own or config.correction != "ratio" or bool(names & {"sequence", "m2po"})
         )
+        self.needs_whole_update = config.loss in ("clip_cov", "kl_cov")
         compares = self.needs_entropies or bool(names & {"clip_cov", "kl_cov", "m2po"})
         self.ignores_zero_advantage = not (compares or config.kl_coef)
         """Then the gradient is the same without such samples."""

@@ -26,6 +26,9 @@ class Tokens:
     """The number of each token's sequence, from 0."""
     noise: Tensor
     """Uniform in [0, 1), from the run's seed."""
+    mean_advantage: float = 0.0
+    mean_sampled: float = 0.0
+    """These two are over all tokens of the update, for the losses that wait for it whole."""
 
     @property
     def ratio(self) -> Tensor:

@@ -4,16 +4,20 @@ Only rank 0 is on the bus and writes files. It shares each order with the others
 """
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
+from msgspec.structs import replace
 
-from tailrace.core.checkpoint import Snapshot, next_checkpoint, version_of
+from tailrace.core.checkpoint import next_checkpoint, version_of
 from tailrace.core.plan import Launch
 from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
+from tailrace.dataflow.pulse import start_pulse
 from tailrace.dataflow.weights.flat import layout_of
 from tailrace.dataflow.weights.staging import create_staging
 from tailrace.models.devices import limit_memory
@@ -23,16 +27,38 @@ from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
 from tailrace.training.team import Team
 
+_BUSY_BYTES = 1 << 20
+
 
 def run_trainer(launch: Launch, index: int) -> None:
     placement, train = launch.plan.placement, launch.plan.recipe.train
     team = Team(torch.device(placement.trainers[index]), index, train.ranks)
     limit_memory(team.device, launch.plan.memory.limit_of("trainer"))
+    if index == 0:
+        peer = Peer("trainer", 0, "pulse", launch.plan.policy)
+        start_pulse(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _watch_bytes())
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
         team.meet(store, train.shard_size or train.ranks, train.timeout_s)
     with team.naming_the_missing():
         _Trainer(launch, team).run()
+
+
+def _watch_bytes() -> Callable[[], bool]:
+    """A test of whether this process has moved data since it was last asked.
+
+    Loading, saving or exporting a large model may take longer than any stall.
+    """
+    process, before = psutil.Process(), 0
+
+    def has_moved() -> bool:
+        nonlocal before
+        files = process.io_counters() if hasattr(process, "io_counters") else None
+        now = process.memory_info().rss + (files.read_chars + files.write_chars if files else 0)
+        change, before = now - before, now
+        return change > _BUSY_BYTES
+
+    return has_moved
 
 
 class _Trainer:
@@ -45,14 +71,13 @@ class _Trainer:
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}
         self._groups: list[Group] = []
-        self._snapshot: Snapshot | None = None
         self._restore(launch)
         # A socket of its own, since another thread uses it.
         saves = Link(
             launch.address, Peer("trainer", team.rank, "saver", plan.policy), key=launch.key
         )
         keep = plan.recipe.checkpoint.keep
-        self._saver = Saver(self._run_dir, team, keep, lambda why: saves.send(m.Saved(why)))
+        self._saver = Saver(self._run_dir, team, keep, saves)
         self._link = (
             Link(launch.address, Peer("trainer", policy=plan.policy), key=launch.key)
             if team.rank == 0
@@ -75,9 +100,8 @@ class _Trainer:
                     if wanted:
                         self._stage()
                     self._export_if_due()
-                case m.Save(_, folder):
-                    self._saver.save(self._learner.state(), Path(folder), self._snapshot)
-                    self._snapshot = None
+                case m.Save(_, healthy, folder):
+                    self._saver.save(self._learner.state(), Path(folder), healthy)
                 case m.Export(final):
                     self._export_last(final)
                     self._send(m.Exported())
@@ -93,7 +117,8 @@ class _Trainer:
             if self._learner.can_abandon and (halt := self._receive(wait=False)):
                 return halt
             self._send(m.Working())
-        self._groups += lease.groups
+        if self._config.record_samples:
+            self._groups += lease.groups
         if not lease.last:
             return self._ask(m.Pull())
         groups, self._groups = self._groups, []
@@ -135,8 +160,7 @@ class _Trainer:
         link = self._link
         order = link.receive() if link and (wait or link.ready(0)) else None
         if isinstance(order, m.Save):
-            self._snapshot = order.snapshot
-            order = m.Save(None, str(next_checkpoint(self._run_dir, self._learner.version)))
+            order = replace(order, folder=str(next_checkpoint(self._run_dir, order.version)))
         return self._team.share(order)
 
     def _ask(self, message: m.Message) -> m.Message | None:

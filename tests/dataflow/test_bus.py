@@ -65,19 +65,18 @@ def test_another_version_is_refused():
 
 
 @pytest.mark.parametrize(
-    "oversized",
+    "large",
     [
-        lambda: m.Referred(0, [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4))]),
-        lambda: m.Part(bytes(MAX_FRAME_BYTES)),
+        lambda: m.Referred(0, [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4)), LARGE]),
+        lambda: m.Assign(Group(0, 0, [Episode(results={"call": "x" * (9 << 20)})] * 16), 1),
     ],
 )
-def test_an_oversized_message_is_refused_and_spares_the_rest_of_its_packet(oversized):
-    codec, sound = Codec(), [append(0), m.Referred(1, [LARGE])]
-    codec.add(sound[0])
-    with pytest.raises(WireError, match="limit"):
-        codec.add(oversized())
-    codec.add(sound[1])
-    assert Codec().read(codec.take(7)) == (7, sound)
+def test_a_message_of_any_size_crosses_a_socket(address, large):
+    messages = [append(0), large(), m.Referred(1, [LARGE])]
+    with closing(Hub(address)) as hub, closing(Link(address, WORKER)) as link:
+        for message in messages:
+            link.send(message)
+        assert heard(hub, 3) == messages
 
 
 def damaged(rng, data):
@@ -102,7 +101,7 @@ def test_any_bytes_give_messages_or_a_wire_error():
             [noise] * rng.randint(0, 2),
             [VERSION + noise],
             [head[: rng.randrange(len(head))] + noise, array],
-            [head[:14] + noise[:1] * 5000],
+            [head[:18] + noise[:1] * 5000],
             [damaged(rng, head), *rng.choice([[], [array], [array], [noise]])],
         ):
             try:
@@ -127,19 +126,26 @@ def test_a_repeat_is_dropped_and_all_after_a_loss_is_a_gap():
 @pytest.mark.parametrize(
     ("identity", "frame", "error"),
     [
-        (b"rollout 2  policy", VERSION + b"nonsense, mostly", "from rollout 2: malformed message"),
-        (b"rollout 2  policy", b"", "from rollout 2: .* another version"),
+        (b"rollout 2  policy", VERSION + b"nonsense, mostly", "malformed message"),
+        (b"rollout 2  policy", b"", "another version"),
+        (b"rollout 2  policy", b"\x02" + bytes(13), "another version"),
         (b"rollout two  policy", b"", "calls itself b'rollout two  policy', which names no role"),
         (b"\xff", b"", "names no role"),
     ],
 )
-def test_the_hub_names_the_sender_of_what_it_cannot_read(address, identity, frame, error):
+def test_a_peer_that_cannot_be_read_is_told_why_and_the_hub_goes_on(
+    address, identity, frame, error
+):
     with closing(Hub(address)) as hub, zmq.Context.instance().socket(zmq.DEALER) as socket:
-        socket.routing_id, socket.linger = identity, 0
+        socket.routing_id, socket.linger, socket.rcvtimeo = identity, 0, 30_000
         socket.connect(address)
         socket.send(frame)
-        with pytest.raises(WireError, match=error):
-            hub.receive(30)
+        assert hub.receive(30) == ([] if "names no role" in error else [(WORKER, [m.Gap()])])
+        with pytest.raises(WireError, match=f"coordinator cannot read .*{error}"):
+            Codec().read(socket.recv_multipart())
+        with closing(Link(address, Peer("sender"))) as link:
+            link.send(m.Pull())
+            assert hub.receive(30) == [(Peer("sender"), [m.Pull()])]
 
 
 def test_a_link_is_ready_until_a_packet_is_read_to_its_end(address):

@@ -81,11 +81,11 @@ def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
         roles.say(TRAINER, m.Commit(UPDATE))
         roles.say(TRAINER, m.Staged(1, "", WeightLayout("float32", ())))
         roles.say(TRAINER, m.Pull())
-    roles.coordinator.tick(now=5)
+    roles.wait(5)
     assert roles.coordinator.status().failure == ""
-    roles.coordinator.tick(now=12)
+    roles.wait(12)
     assert roles.coordinator.status().failure.endswith(f"stalled in {stage}")
-    roles.coordinator.tick(now=13)
+    roles.wait(13)
     assert (roles.coordinator.phase == "stopped") == (reached == 2), "a live trainer gets to save"
 
 
@@ -112,13 +112,13 @@ def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
     for scored in range(5):
         roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 9, 0, scored, 0), now=8 * scored)
-        roles.coordinator.tick(now=8 * scored + 7)
+        roles.wait(8 * scored + 7)
     for each in roles.assigned:
         roles.complete(*each)
     unpublished(roles.run_dir.final).mkdir()
     for message in (m.Commit(UPDATE), m.Pull(), m.Exported()):
         roles.say(TRAINER, message)
-    roles.coordinator.tick(now=1000)
+    roles.wait(60)
     status = roles.coordinator.status()
     assert (status.phase, status.failure, roles.run_dir.final.exists()) == ("done", "", True)
 
@@ -132,7 +132,7 @@ def test_a_stop_reaches_the_trainer_in_mid_step_and_a_commit_that_crosses_it_cou
     for message in (m.Commit(UPDATE), m.Halted(), m.Pull(), m.Saved(), m.Exported()):
         roles.say(TRAINER, message)
     _, save, export = roles.orders
-    assert (save.snapshot.version, export) == (1, m.Export(final=False))
+    assert (save.version, export) == (1, m.Export(final=False))
     assert roles.coordinator.status().phase == "stopped"
 
 
@@ -158,7 +158,7 @@ def test_draining_an_engine_in_mid_broadcast_costs_no_other_role(tiny, tmp_path,
 
 
 def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
-    roles = Roles(tiny(), tmp_path, algorithm__kl_coef=0.1)
+    roles = Roles(tiny(), tmp_path, algorithm__kl_coef=0.1, run__stall_timeout_s=10)
     for each in roles.assigned:
         roles.complete(*each)
     assert roles.leases == []
@@ -169,7 +169,7 @@ def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_pa
     roles.say(REFERENCE, m.Referred(1, [Payload.of_floats([-n, -n]) for n in (2, 3)]))
     ((group,),) = [lease.groups for lease in roles.leases]
     assert group.episodes[1].trajectories[0].reference.floats() == [-3, -3]
-    roles.coordinator.tick(now=1000)
+    roles.wait(15)
     assert "stalled in reference" in roles.coordinator.status().failure
 
 

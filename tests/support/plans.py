@@ -19,7 +19,7 @@ def plan_for(model, /, **overrides):
     """Keys are written with `__` for the dot."""
     recipe = {
         "model": {"name": model, "device": "cpu"},
-        "data": {"train": "arithmetic"},
+        "data": {"train": "arithmetic", "chat": True},
         "reward": {"fn": "exact"},
         "rollout": {"max_new_tokens": 16},
         "cluster": {"threads": 1},

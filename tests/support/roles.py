@@ -1,6 +1,8 @@
 """The real coordinator, with a test in the place of the other roles."""
 
-from tailrace.core.checkpoint import Account, Snapshot
+from msgspec.structs import replace
+
+from tailrace.core.checkpoint import Snapshot
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.records import Outcome, Payload, Score, Segment
 from tailrace.core.rundir import RunDir
@@ -18,7 +20,7 @@ UPDATE = UpdateMetrics(
 
 
 class Roles:
-    def __init__(self, model, folder, wire=None, **overrides):
+    def __init__(self, model, folder, wire=None, start=None, scoring=0, **overrides):
         settings = {
             "engine__count": 2,
             "rollout__group_size": 2,
@@ -28,9 +30,10 @@ class Roles:
             "algorithm__filter": "equal_rewards",
         }
         self.run_dir = RunDir(folder)
-        plan = plan_for(model, **settings | overrides)
+        plan = replace(plan_for(model, **settings | overrides), scoring=scoring)
+        start = start or Snapshot()
         self.coordinator = Coordinator(
-            [Seed(plan, Journal(self.run_dir, plan, Account()), Snapshot())], now=0
+            [Seed(plan, Journal(self.run_dir, plan, start.account), start)], now=0
         )
         (self.lane,) = self.coordinator.lanes
         self.assigned, self.leases, self.orders, self.now = [], [], [], 1
@@ -52,6 +55,14 @@ class Roles:
         counts = self.lane.ledger.counts
         assert sum(counts.values()) == self.lane.ledger.admitted
         assert len(self.lane.groups.store) == len(self.lane.ledger.entries)
+
+    def wait(self, until):
+        """Lets the time pass in ticks, as it does for a coordinator that is not suspended."""
+        for now in range(self.now, until + 1):
+            self.now = now
+            for index in range(2):
+                self.coordinator.hear(Peer("pulse", index), [m.Working()], self.now)
+            self.coordinator.tick(self.now)
 
     def generate(self, worker, assign, episode=0):
         head = assign.group.id, assign.attempt, episode, 0

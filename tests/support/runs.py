@@ -79,6 +79,7 @@ class Job:
             f'model.name = "{model}"\n'
             'model.device = "cpu"\n'
             'data.train = "rows.jsonl"\n'
+            "data.chat = true\n"
             'reward.fn = "reward.py:varied"\n'
             "rollout.max_new_tokens = 12\n"
             "rollout.group_size = 4\n"

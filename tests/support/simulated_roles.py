@@ -153,12 +153,24 @@ class Reference(Role):
         self.say(m.Pull())
 
 
+class Saver(Role):
+    def __init__(self, world, peer):
+        super().__init__(world, peer)
+        self.parts = []
+
+    def hears(self, part):
+        self.parts.append(part.data)
+        if part.data:
+            self.say(m.ReadState())
+
+
 class Trainer(Role):
     def __init__(self, world, plan, history):
         """`history` has, for each version, the id of its weights and the groups that made it."""
         super().__init__(world, Peer("trainer", policy=plan.policy))
         self.plan, self.run_dir = plan, world.run_dir.of(plan.policy)
         self.history, self.groups = list(history), []
+        self.saver = Saver(world, self.peer._replace(life="saver"))
         self.say(m.Pull())
 
     def hears(self, order):
@@ -178,9 +190,9 @@ class Trainer(Role):
             case m.Stage(True):
                 world.staging[self.peer.policy] = version, self.history[-1][0]
                 self.say(m.Staged(version, "", LAYOUT))
-            case m.Save(snapshot):
-                assert snapshot.version == version
-                self.tasks.append(self.save(snapshot, list(self.history)))
+            case m.Save():
+                assert order.version == version
+                self.tasks.append(self.save(order, list(self.history)))
             case m.Export(final):
                 if final:
                     unpublished(self.run_dir.final).mkdir(exist_ok=True)
@@ -210,11 +222,15 @@ class Trainer(Role):
         assert trained
         return group.id
 
-    def save(self, snapshot, history):
-        run_dir = self.run_dir
-        folder = checkpoint.next_checkpoint(run_dir, snapshot.version)
+    def save(self, order, history):
+        run_dir, parts = self.run_dir, self.saver.parts
+        folder = checkpoint.next_checkpoint(run_dir, order.version)
         unpublished(folder).mkdir(parents=True)
         yield from range(self.rng.randint(0, 4))
-        checkpoint.publish(run_dir, folder, snapshot, keep=2)
+        parts.clear()
+        self.saver.say(m.ReadState())
+        while b"" not in parts:
+            yield
+        checkpoint.publish(run_dir, folder, parts, keep=2, healthy=order.healthy)
         self.world.saved[folder] = history
         self.say(m.Saved())

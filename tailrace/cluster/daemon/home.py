@@ -42,6 +42,8 @@ class Exit(Struct, frozen=True):
 
     status: int
     error: str = ""
+    stopped: bool = False
+    """A signal ended it, so it is to go on."""
 
 
 class JobFolder:

@@ -12,7 +12,7 @@ from tailrace.cluster.daemon.schedule import Machine, demand
 from tailrace.cluster.daemon.uploads import within
 from tailrace.cluster.web.records import Job, Submission
 from tailrace.core.errors import InputError, describe, printable
-from tailrace.core.rundir import write_json, write_private
+from tailrace.core.rundir import write_private
 
 MAX_ENV_BYTES = 256 << 10
 
@@ -32,7 +32,7 @@ def admit(submission: Submission, folder: JobFolder, machine: Machine) -> tuple[
     share = {"cluster.cpus": cpus} if cpus else {}
     order = replace(order, overrides={"run.env": names, **share})
     store_variables(folder, submission.env)
-    write_json(folder.order, order)
+    write_private(folder.order, msgspec.json.encode(order))
     runners.check(folder, machine.gpus[:gpus])
     job = Job(
         id=0,

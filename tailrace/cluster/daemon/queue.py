@@ -9,6 +9,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import get_args
 
+import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.daemon import runners
@@ -21,9 +22,9 @@ from tailrace.cluster.watch.overview import Overview, read_overview
 from tailrace.cluster.watch.prometheus import exposition
 from tailrace.cluster.web.records import ConflictError, Info, Job, State, Submission
 from tailrace.core.errors import InputError, describe
-from tailrace.core.rundir import RunDir, write_json
+from tailrace.core.rundir import RunDir, write_private
 
-STOP_S = 600.0
+STOP_S = 3600.0
 """How long a job has to write its checkpoint, before it is killed."""
 MAX_LOSSES = 3
 SCRAPED_FOR_S = 300.0
@@ -90,7 +91,8 @@ class Queue:
                 folder = self.home.job(job.id)
                 job.run_dir = job.run_dir or str(folder.run)
                 overrides = order.overrides | {"run.dir": job.run_dir}
-                write_json(arrival.order, replace(order, overrides=overrides))
+                order = replace(order, overrides=overrides)
+                write_private(arrival.order, msgspec.json.format(msgspec.json.encode(order)))
                 # Of a submission that a kill cut short, and that was never answered.
                 shutil.rmtree(folder.path, ignore_errors=True)
                 arrival.path.rename(folder.path)
@@ -219,11 +221,12 @@ class Queue:
             self._end(entry, "done", run.summary if run and run.phase == "done" else "Done.", 0)
         elif job.state == "cancelling":
             killed = not outcome and (job.summary == _KILLED or entry.signalled_at)
-            self._end(entry, "cancelled", _KILLED if killed else "Cancelled.")
-        elif outcome and outcome.error:
+            problem = f" But {outcome.error}" if outcome and outcome.error else ""
+            self._end(entry, "cancelled", _KILLED if killed else f"Cancelled.{problem}")
+        elif outcome and outcome.error and not outcome.stopped:
             self._end(entry, "failed", outcome.error, outcome.status)
         else:
-            if entry.signalled_at is None:
+            if entry.signalled_at is None and not outcome:
                 reached = run.version if run else 0
                 entry.losses = 1 + entry.losses * (reached <= entry.version_at_loss)
                 entry.version_at_loss = max(reached, entry.version_at_loss)

@@ -13,7 +13,7 @@ import msgspec
 
 from tailrace.cluster.daemon.home import Exit, JobFolder, Order
 from tailrace.cluster.preflight import check_before_queueing
-from tailrace.core.errors import TailraceError, describe, printable
+from tailrace.core.errors import StopError, TailraceError, describe, printable
 from tailrace.core.processes import die_with_parent
 from tailrace.core.rundir import write_json
 
@@ -34,7 +34,7 @@ def _run(action: str, folder: JobFolder) -> Exit:
             os.environ.setdefault("WANDB_NAME", f"{order.name}-{folder.path.name}")
             run(folder.recipe(order), order.name, job=int(folder.path.name))
     except KeyboardInterrupt as interrupt:
-        return Exit(getattr(interrupt, "exit_status", 130))
+        return Exit(getattr(interrupt, "exit_status", 130), stopped=True)
     except Exception as error:  # Whatever it is, the job's state must tell of it.
         if not isinstance(error, TailraceError | OSError):
             traceback.print_exc()
@@ -43,7 +43,7 @@ def _run(action: str, folder: JobFolder) -> Exit:
         if re.search("FileNotFoundError|ModuleNotFoundError", message):
             message += "; was it sent? `submit --include PATH` adds to the upload"
         print(f"error: {message}", file=sys.stderr)
-        return Exit(getattr(error, "exit_status", 1), message)
+        return Exit(getattr(error, "exit_status", 1), message, isinstance(error, StopError))
     return Exit(0)
 
 

@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.launch.forkserver import Exited, Start, Started
+from tailrace.cluster.launch.forkserver import END, Exited, Start, Started
 from tailrace.core.errors import Failure, RunError, TailraceError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.pipes import Pipe
@@ -107,7 +107,7 @@ class Forks:
 
     def close(self) -> None:
         if self._server.returncode is None:
-            self._server.terminate()
+            self._server.send_signal(END)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(20)
             self._kill_session()

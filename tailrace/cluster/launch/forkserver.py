@@ -22,16 +22,23 @@ from msgspec import Struct
 from tailrace.core.errors import Failure
 from tailrace.core.oom import explained
 from tailrace.core.pipes import Pipe
+from tailrace.core.plan import Launch
 from tailrace.core.processes import (
     adopt_orphans,
     allow_fork,
+    allow_many_files,
     die_with_parent,
     kill_all,
     kill_descendants,
     name_process,
+    outlast_stop_signals,
     processes_with,
 )
 from tailrace.core.records import split_role
+from tailrace.core.sources import pin
+
+END = signal.SIGRTMIN
+"""Tells the server that the command is over. It is none that a scheduler would send."""
 
 
 class Start(Struct, frozen=True):
@@ -78,7 +85,8 @@ class _Server:
             return
         status = 1
         try:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(END, signal.SIG_DFL)
+            outlast_stop_signals()
             os.setpgid(0, 0)
             die_with_parent(parent)
             self._pipe.close()
@@ -96,7 +104,10 @@ class _Server:
             name_process(start.role)
             allow_fork()
             kind, function = self._roles[role]
-            output = function(msgspec.json.decode(start.argument, type=kind), start.index)
+            argument = msgspec.json.decode(start.argument, type=kind)
+            if isinstance(argument, Launch) and argument.sources:
+                pin(argument.sources, self._scratch)
+            output = function(argument, start.index)
         except Exception as error:  # The command reports it in one line; the log has the rest.
             with contextlib.suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
@@ -122,7 +133,7 @@ class _Server:
 
 
 def _end_everything(scratch: Path, status: int) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(END, signal.SIG_IGN)
     # Again and again, since a process may start another just before it is killed.
     while kill_descendants(os.getpid()):
         with contextlib.suppress(ChildProcessError):
@@ -134,8 +145,10 @@ def _end_everything(scratch: Path, status: int) -> NoReturn:
 
 def main() -> None:
     descriptor, parent, scratch = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    signal.signal(signal.SIGTERM, lambda *_: _end_everything(scratch, 0))
-    die_with_parent(parent, by=signal.SIGTERM)
+    signal.signal(END, lambda *_: _end_everything(scratch, 0))
+    die_with_parent(parent, by=END)
+    outlast_stop_signals()
+    allow_many_files()
     adopt_orphans()
     try:
         _Server(Pipe(socket.socket(fileno=descriptor), Start), scratch).serve()

@@ -27,7 +27,8 @@ class LocalCrew(Crew):
         self._processes: dict[Place, RoleProcess] = {}
         self._logs: dict[Place, Path] = {}
         self._exits: list[Exited] = []
-        self._stopped_since: dict[int, float] = {}
+        self._stopped_s: dict[int, float] = {}
+        self._looked_at = time.monotonic()
 
     def start(self, place: Place, launch: Launch) -> None:
         self._logs[place] = RunDir(launch.run_dir).log(split_role(place[0])[0], place[1])
@@ -75,11 +76,12 @@ class LocalCrew(Crew):
 
     def _frozen(self, engines: list[RoleProcess]) -> Iterator[Fault]:
         """Those that a signal or a debugger holds. The coordinator notices other hangs."""
-        now = time.monotonic()
+        # A long gap between two looks is a suspension of the whole job, for which none is to blame.
+        passed_s, self._looked_at = min(time.monotonic() - self._looked_at, 1.0), time.monotonic()
         stopped = [each for each in self.processes(engines) if _is_stopped(each.pid)]
-        self._stopped_since = {each.pid: self._stopped_since.get(each.pid, now) for each in stopped}
+        self._stopped_s = {e.pid: self._stopped_s.get(e.pid, -passed_s) + passed_s for e in stopped}
         for each in stopped:
-            if now - self._stopped_since[each.pid] > self._frozen_s:
+            if self._stopped_s[each.pid] > self._frozen_s:
                 cause = f"was frozen for {self._frozen_s:g} s (cluster.heartbeat_timeout_s)"
                 yield place_of(each), KilledError(f"{each.role} {each.index} {cause}")
 

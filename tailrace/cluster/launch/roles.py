@@ -7,6 +7,7 @@ from tailrace.cluster.planning import make_plan
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
 from tailrace.dataflow.service import run_coordinator
 from tailrace.dataflow.weights.sender import run_sender
+from tailrace.models.merging import merge_adapter
 from tailrace.rollout.alone import evaluate_alone, rescore
 from tailrace.rollout.rewards.stage import run_classifier
 from tailrace.rollout.worker import run_worker
@@ -15,6 +16,7 @@ from tailrace.training.trainer import run_trainer
 
 ROLES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
     "planner": (PlanRequest, make_plan),
+    "merger": (str, merge_adapter),
     "coordinator": (Launch, run_coordinator),
     "rollout": (Launch, run_worker),
     "trainer": (Launch, run_trainer),

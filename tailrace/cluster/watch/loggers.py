@@ -15,6 +15,7 @@ from tailrace.core.config import MetricsConfig, Recipe
 from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.metrics import EvalMetrics, StepMetrics
 from tailrace.core.rundir import RunDir
+from tailrace.core.secrets import without_secrets
 
 CLOSE_S = 20.0
 MAX_QUEUED = 10_000
@@ -93,7 +94,7 @@ class _WandB:
             resume="allow",
             reinit="create_new",
             dir=run_dir.path,
-            config=msgspec.to_builtins(recipe),
+            config=without_secrets(recipe),
             settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
         )
         # Its own step may only rise, which a late evaluation and a rollback would break.

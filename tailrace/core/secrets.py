@@ -1,0 +1,84 @@
+"""Keeping the keys and passwords in a recipe out of all that a run writes or uploads.
+
+Only the user knows which of the texts in an `args` table are secret. So each is hidden, unless it
+is too short for a key and has a harmless name. A few digits of its hash stay, to notice a change.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+
+from tailrace.core.errors import InputError
+
+SHORTEST_KEY = 12
+_CREDENTIAL = re.compile(
+    r"(^|api|access|private)[_-]?key|token$|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE
+)
+_HIDDEN = re.compile(r"<hidden [0-9a-f]{4}>")
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+
+
+def without_secrets(value: Any) -> Any:
+    """A recipe, or anything that holds one, as plain data. Doing it again changes nothing."""
+    return _walk(msgspec.to_builtins(value))
+
+
+def restore_secrets(stored: Any, given: Any, key: str) -> Any:
+    """`stored`, with each hidden value taken from `given`. Raises InputError if that lacks one."""
+    if isinstance(stored, dict):
+        known = given if isinstance(given, dict) else {}
+        return {k: restore_secrets(v, known.get(k), f"{key}.{k}") for k, v in stored.items()}
+    if not _HIDDEN.search(str(stored)):
+        return stored
+    is_renewed = given is not None and is_credential(key)
+    if is_renewed or _texts(stored, is_secret=True) == _texts(given, is_secret=True):
+        return given
+    raise InputError(f"a run does not store the value of {key}; give it again, as {key}=...")
+
+
+def is_credential(key: str) -> bool:
+    """Whether a dotted key is an argument that only gives access, and so may be renewed."""
+    _, _, name = key.partition(".args.")
+    return any(map(_CREDENTIAL.search, name.split(".")))
+
+
+def _walk(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _arguments(v) if k == "args" else _walk(v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_walk, value))
+    if isinstance(value, str):
+        return _URL_LOGIN.sub(lambda found: _hide(found[0]), value)
+    return value
+
+
+def _arguments(value: Any) -> Any:
+    """A function's keywords, or a server's flags."""
+    if isinstance(value, dict):
+        return _texts(value, is_secret=False)
+    return [_flag(each, before) for before, each in zip(["", *value], value, strict=False)]
+
+
+def _texts(value: Any, is_secret: bool) -> Any:
+    if isinstance(value, dict):
+        return {k: _texts(v, is_secret or bool(_CREDENTIAL.search(k))) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_texts(each, is_secret) for each in value]
+    if isinstance(value, str) and (is_secret or len(value) >= SHORTEST_KEY):
+        return _hide(value)
+    return value
+
+
+def _flag(word: str, before: str) -> str:
+    name, equals, text = word.partition("=")
+    if word.startswith("-"):
+        return f"{name}={_hide(text)}" if equals and _CREDENTIAL.search(name) else word
+    return _hide(word) if "=" not in before and _CREDENTIAL.search(before) else word
+
+
+def _hide(text: str) -> str:
+    if _HIDDEN.fullmatch(text):
+        return text
+    return f"<hidden {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:4]}>"
