@@ -5,22 +5,27 @@ import copy
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, get_args
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar, get_args
 
 from tailrace.core import usercode
 from tailrace.core.config import AgentConfig
 from tailrace.core.errors import TailraceError
 from tailrace.core.records import POLICY, Score, StopReason
+from tailrace.core.timeouts import time_limit
+from tailrace.rollout.agents.clock import CURRENT, Clock
 from tailrace.rollout.agents.conversation import Conversation, Played
 from tailrace.rollout.agents.endpoint import Endpoint
 from tailrace.rollout.agents.episode import Ask, Episode, EpisodeOver, Reply
 from tailrace.rollout.agents.program import Program
-from tailrace.rollout.agents.threads import run_on, users_loop
+from tailrace.rollout.agents.threads import OutOfThreadsError, on_users_loop, run_on, users_loop
 from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.generation import Answer
 from tailrace.rollout.readable import plain
 from tailrace.rollout.rewards.results import failed, score_of
+
+T = TypeVar("T")
 
 
 class Agent:
@@ -39,28 +44,27 @@ class Agent:
         """With one for each policy. Raises what the engine does, which the program never sees."""
         conversation = conversations[POLICY]
         bridge, item = _Bridge(conversations, self._program.tools), copy.deepcopy(conversation.item)
-        with self._endpoint.serving(bridge.generate, conversations) as base_url:
+        clock = bridge.clock
+        with self._endpoint.serving(bridge.generate, conversations, clock) as base_url:
             episode = Episode(
                 row=item.row,
                 prompt=item.prompt,
                 messages=copy.deepcopy(item.messages),
                 answer=item.answer,
                 seed=seed % 2**31,
-                tools=copy.deepcopy(self._program.tools.schemas),
+                tools=copy.deepcopy(conversation.chat.tools_of(item)),
                 base_url=base_url,
                 _generate=bridge.generate_from_outside,
                 _call=bridge.call,
                 _fit=bridge.fit,
             )
-            running = asyncio.create_task(run_on(users_loop(), self._run(episode)))
+            running = asyncio.create_task(self._start(episode, clock))
             self.playing += 1
             try:
-                waited: list[asyncio.Future[Any]] = [running, bridge.fault]
-                first = asyncio.FIRST_COMPLETED
-                await asyncio.wait(waited, timeout=self._config.timeout_s, return_when=first)
+                await self._wait([running, bridge.fault], clock)
             finally:
                 self.playing -= 1
-                in_time = running.done()
+                in_time, clock.has_ended = running.done(), True
                 running.cancel()
                 await bridge.close()
         if bridge.fault.done():
@@ -72,9 +76,31 @@ class Agent:
             conversation.over = conversation.over or "timeout"
         return _concluded(conversation, episode, *(running.result() if in_time else (None, None)))
 
-    async def _run(self, episode: Episode) -> tuple[Any, BaseException | None]:
+    async def _wait(self, waited: list[asyncio.Future[Any]], clock: Clock) -> None:
+        """For one of these, or until the episode has used up its own time."""
+
+        def is_waiting() -> bool:
+            return clock.is_waiting(on_users_loop()) or self._endpoint.is_behind()
+
+        with suppress(TimeoutError):
+            async with time_limit(self._config.timeout_s, is_waiting):
+                await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _start(self, episode: Episode, clock: Clock) -> tuple[Any, BaseException | None]:
+        """What the program returns or raises."""
+        CURRENT.set(clock)
+        with ExitStack() as queued:
+            queued.enter_context(clock.doing("queue"))
+            return await run_on(users_loop(), self._run(episode, queued.close))
+
+    async def _run(
+        self, episode: Episode, on_start: Callable[[], None]
+    ) -> tuple[Any, BaseException | None]:
+        on_start()
         try:
             return await self._program.run(episode), None
+        except OutOfThreadsError:
+            raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return None, error
 
@@ -106,7 +132,7 @@ class _Bridge:
     def __init__(self, conversations: dict[str, Conversation], tools: Tools) -> None:
         self.fault: asyncio.Future[TailraceError] = asyncio.Future()
         self._conversations, self._conversation = conversations, conversations[POLICY]
-        self._tools = tools
+        self._tools, self.clock = tools, Clock()
         self._loop, self._closed = asyncio.get_running_loop(), False
         self._generating: set[asyncio.Task[Reply]] = set()
         self._calls: Counter[str] = Counter()
@@ -118,8 +144,9 @@ class _Bridge:
             raise ValueError(
                 f"no policy is named {ask.policy!r}; there are {', '.join(self._conversations)}"
             )
-        task = asyncio.create_task(self._conversations[ask.policy].generate(ask, on_answer))
+        task = asyncio.create_task(self._answer(ask, on_answer))
         self._generating.add(task)
+        task.add_done_callback(self._generating.discard)
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
@@ -129,22 +156,20 @@ class _Bridge:
         if task.cancelled():
             raise EpisodeOver
         if isinstance(error := task.exception(), TailraceError):
-            if not self.fault.done():
-                self.fault.set_result(error)
-            raise EpisodeOver
+            raise self._fail(error)
         return task.result()
 
     async def generate_from_outside(self, ask: Ask) -> Reply:
-        return await run_on(self._loop, self.generate(ask))
+        return await self._from_outside(self.generate(ask))
 
     async def call(self, name: str, arguments: Any) -> str:
-        return await run_on(self._loop, self._call(name, arguments))
+        return await self._from_outside(self._call(name, arguments))
 
     async def fit(self, text: str) -> str:
         async def fit() -> str:
             return self._conversation.fit(text)
 
-        return await run_on(self._loop, fit())
+        return await self._from_outside(fit())
 
     async def close(self) -> None:
         """Returns once the tokens that were received are stored."""
@@ -153,6 +178,21 @@ class _Bridge:
             if not task.cancelling():
                 task.cancel()
         await asyncio.gather(*self._generating, return_exceptions=True)
+
+    async def _from_outside(self, work: Coroutine[Any, Any, T]) -> T:
+        with self.clock.requesting():
+            return await run_on(self._loop, work)
+
+    def _fail(self, error: TailraceError) -> EpisodeOver:
+        if not self.fault.done():
+            self.fault.set_result(error)
+        return EpisodeOver()
+
+    async def _answer(self, ask: Ask, on_answer: Callable[[Answer], None] | None) -> Reply:
+        with self.clock.doing("answer"):
+            reply = await self._conversations[ask.policy].generate(ask, on_answer)
+        self.clock.note_answer()
+        return reply
 
     async def _call(self, name: str, arguments: Any) -> str:
         conversation, tape = self._conversation, self._conversation.tape
@@ -164,9 +204,15 @@ class _Bridge:
         key = f"{hashlib.sha256(call.encode()).hexdigest()[:24]}-{self._calls[call]}"
         if key not in tape.record.results:
             events: Counter[str] = Counter()
-            result = await run_on(users_loop(), self._tools.call(name, arguments, events))
+            CURRENT.set(self.clock)
+            try:
+                calling = self._tools.call(name, arguments, events, self.clock)
+                result = await run_on(users_loop(), calling)
+            except TailraceError as error:
+                raise self._fail(error) from None
             if self._closed:
                 raise EpisodeOver
             conversation.events.update(events)
-            await tape.remember(key, result)
+            with self.clock.doing("queue"):
+                await tape.remember(key, result)
         return tape.record.results[key]

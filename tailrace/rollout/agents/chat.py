@@ -1,137 +1,192 @@
-"""Tools in a conversation: showing them to the model, and finding its calls."""
+"""Tools in a conversation: showing them, their calls and their results to the model."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any
 
 from tailrace.core import usercode
 from tailrace.core.config import AgentConfig
 from tailrace.core.errors import InputError
 from tailrace.core.records import Prompt
 from tailrace.models.tokenizer import Formatted, Tokenizer
+from tailrace.rollout.agents.calls import (
+    CLOSING,
+    OPENING,
+    Parsed,
+    Parser,
+    Said,
+    parse_json,
+    parse_tagged,
+    parse_with,
+)
 from tailrace.rollout.agents.episode import Message
+from tailrace.rollout.agents.tool_support import ToolSupport
 from tailrace.rollout.data.columns import Item, as_messages
 
-OPENING = "<tool_call>"
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-_INSTRUCTIONS = (
-    "You have these tools:\n{tools}\nTo use one, write\n"
-    '<tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
-)
-
-
-class Parsed(NamedTuple):
-    content: str
-    calls: list[dict[str, Any]]
-    """Each has a name and a dict of arguments."""
-    malformed: bool = False
+_INSTRUCTIONS = {
+    "hermes": f'\nTo use one, write\n{OPENING}{{"name": ..., "arguments": {{...}}}}{CLOSING}',
+    "json": '\nTo use one, answer with nothing but\n{"name": ..., "arguments": {...}}',
+}
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, config: AgentConfig, tools: Sequence[Any]) -> None:
         """`tools` are the recipe's own."""
-        self.tokenizer, self._tools = tokenizer, tools
-        template, given = tokenizer.template, config.tool_format
-        self._has_tools = bool(re.search(r"\btools\b", template))
-        self._parse: Callable[[str], Parsed] | None = None
-        if given and ":" in given:
-            self._parse = _custom(usercode.load("agent.tool_format", given))
-        elif given:
-            self._parse = {"hermes": _hermes, "json": _json}[given]
-        elif not self._has_tools or (OPENING in template and "<function=" not in template):
-            self._parse = _hermes
-        elif '"parameters": ' in template:
-            self._parse = _json
-        self.is_tagged = self._parse is _hermes
-        if tools and (problem := self._obstacle()):
-            raise InputError(f"agent.tools: {problem}")
+        self.tokenizer, self._config, self._tools = tokenizer, config, tools
+        added = tokenizer.inner.added_tokens_decoder.values()
+        self._special = sorted((e.content for e in added if e.special), key=len, reverse=True)
+        given = config.tool_format
+        self._find = usercode.load("agent.tool_format", given) if given and ":" in given else None
+        if tools:
+            self.check_format("agent.tools")
+
+    @cached_property
+    def support(self) -> ToolSupport:
+        return ToolSupport(self.tokenizer)
+
+    @cached_property
+    def _format(self) -> str | None:
+        return self._config.tool_format or self.support.format
+
+    @cached_property
+    def _parser(self) -> Parser | None:
+        if self._find:
+            return partial(parse_with, self._find)
+        parsers: dict[str | None, Parser] = {
+            "hermes": parse_tagged,
+            "name_first": partial(parse_tagged, name_first=True),
+            "json": partial(parse_json, special=self._special),
+        }
+        return parsers.get(self._format)
+
+    @property
+    def is_tagged(self) -> bool:
+        """Whether a call shows by its tag, even in text without special tokens."""
+        return self._format in ("hermes", "name_first") and OPENING not in self._special
+
+    def check_format(self, key: str) -> None:
+        """Raises InputError unless this model's calls can be read. `key` has given the tools."""
+        if not self.tokenizer.template:
+            raise InputError(f"{key}: tools need a model with a chat template")
+        if self._parser is None:
+            raise InputError(
+                f"{key}: this model's chat template has tool calls in a form that no built-in "
+                "parser reads; set agent.tool_format to a file.py:function that finds them"
+            )
+
+    def tools_of(self, item: Item) -> list[dict[str, Any]]:
+        """The schemas that a row's episodes show, unless their agent has others."""
+        return item.tools_with(self._tools, must_run=not self._config.fn)
 
     def encode(self, item: Item) -> list[int]:
         """A row's prompt, as the first turn will have it."""
-        if item.is_raw:
-            return self.tokenizer.encode(self.tokenizer.raw(str(item.prompt)))
-        return self.tokenizer.encode(self.format(item.prompt, self._tools or item.tools))
+        tools = self.tools_of(item)
+        if not item.is_raw:
+            self.tokenizer.check_row(item.prompt)
+        if self._config.is_set and not self._config.fn:
+            if not self.tokenizer.wraps(item.messages):
+                raise ValueError(
+                    "the prompt has been through a chat template, so no turn can be added to it; "
+                    "give it as plain text or messages"
+                )
+            self.format(item.messages, tools, item, item.template_args)
+        return self.tokenizer.encode(self.format(item.prompt, tools, item, item.template_args))
 
-    def format(self, prompt: Prompt, tools: Sequence[Any]) -> Formatted:
-        """Raises ValueError for what this model cannot take."""
-        if tools and (problem := self._obstacle()):
-            raise ValueError(problem)
-        if self._has_tools or not self.tokenizer.wraps(prompt):
-            return self.tokenizer.format(prompt, tools)
-        if not tools and isinstance(prompt, str):
-            return self.tokenizer.format(prompt)
-        return self.tokenizer.format(self._in_words(as_messages(prompt), tools))
+    def format(
+        self, prompt: Prompt, tools: Sequence[Any], item: Item, args: Mapping[str, Any]
+    ) -> Formatted:
+        """A prompt of the row's episode. Raises ValueError for what this model cannot take."""
+        if item.is_raw and prompt == item.prompt and not tools:
+            return self.tokenizer.raw(str(prompt))
+        if tools and self.tokenizer.template and self.tokenizer.wraps(prompt):
+            prompt = self._with_exchanges_shown(as_messages(prompt))
+            if not self.support.lists_tools:
+                prompt, tools = self._with_tools_in_words(prompt, tools, item), ()
+        return self.tokenizer.format(prompt, tools, args)
 
-    def parse(self, text: str) -> Parsed:
-        assert self._parse is not None
-        return self._parse(text)
+    def parse(self, said: Said, end_mark: str) -> Parsed:
+        """`end_mark` is the token that ended it. The content has no special tokens."""
+        assert self._parser is not None
+        # A token that ends nothing but calls is part of them.
+        ordinary = self.support.after_answer, self.tokenizer.inner.eos_token or ""
+        if self._find and not any(each.startswith(end_mark) for each in ordinary):
+            said = said._replace(text=said.text + end_mark)
+        parsed = self._parser(said)
+        return parsed._replace(content=self._plain(parsed.content))
 
-    def _obstacle(self) -> str | None:
-        if not self.tokenizer.template:
-            return "tools need a model with a chat template"
-        if self._parse is None:
-            return "how this model writes a tool call is not known; set agent.tool_format"
-        return None
+    def for_history(self, message: Message, written: str) -> Message:
+        """What the template is given for a message with calls, of which the model wrote this."""
+        if not self.support.needs_calls:
+            return {"role": "assistant", "content": written}
+        # The template writes the calls again, and the user's parser has left them in the content.
+        if self._find and (opening := self.support.call_opening) and opening in written:
+            return message | {"content": self._plain(written.partition(opening)[0]).rstrip()}
+        return message
 
-    def _in_words(self, messages: list[Message], tools: Sequence[Any]) -> list[Message]:
-        """For a template that knows no tools. With another format, the prompt must explain it."""
-        if tools and self.is_tagged:
-            listed = "\n".join(json.dumps(each.get("function", each)) for each in tools)
-            text = _INSTRUCTIONS.format(tools=listed)
-            if messages[0]["role"] == "system":
-                text, messages = f"{messages[0]['content']}\n\n{text}", messages[1:]
-            messages = [{"role": "system", "content": text}, *messages]
-        worded: list[Message] = []
-        for before, message in zip([{}, *messages], messages, strict=False):
-            if not tools or (message["role"] != "tool" and "tool_calls" not in message):
-                worded.append(message)
-            elif message["role"] != "tool":
-                calls = (json.dumps(each["function"]) for each in message["tool_calls"])
-                content = message["content"] + "".join(f"{OPENING}{c}</tool_call>" for c in calls)
-                worded.append({"role": message["role"], "content": content})
-            elif before.get("role") == "tool":
-                worded[-1]["content"] += f"\n{self._response(message)}"
+    def _plain(self, text: str) -> str:
+        for mark in self._special:
+            text = text.replace(mark, "")
+        return text
+
+    def _with_tools_in_words(
+        self, messages: list[Message], tools: Sequence[Any], item: Item
+    ) -> list[Message]:
+        """For a template that lists none. The user's own format is for the prompt to explain."""
+        functions = [each.get("function", each) for each in tools]
+        if self._find:
+            opening = takewhile(lambda each: each["role"] != "assistant", messages)
+            said = "\n".join(each["content"] for each in [*item.messages, *opening])
+            if all(re.search(rf"\b{re.escape(each['name'])}\b", said) for each in functions):
+                return messages
+        text = "You have these tools:\n" + "\n".join(map(json.dumps, functions))
+        text += _INSTRUCTIONS.get(
+            "hermes" if self._format == "name_first" else f"{self._format}", ""
+        )
+        first, *rest = messages
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+        if self.support.has_system:
+            return [{"role": "system", "content": text}, *messages]
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+    def _with_exchanges_shown(self, messages: list[Message]) -> list[Message]:
+        """Calls and results that the template would leave out become the words of a message."""
+        support, shown = self.support, list[Message]()
+        knows_results = support.shows_results and (support.lists_tools or support.writes_calls)
+        unanswered: list[dict[str, Any]] = []
+        is_in_words = False
+        for message in messages:
+            if message["role"] != "tool":
+                unanswered, is_in_words = list(message.get("tool_calls", ())), False
+                shown.append(self._calls_in_words(message) if unanswered else message)
+                continue
+            # A template may find a result by its call's id, or show its name.
+            ids = [each.get("id") for each in unanswered]
+            given = message.get("tool_call_id")
+            call = unanswered.pop(ids.index(given) if given in ids else 0) if ids else None
+            if call and (knows_results or support.needs_calls):
+                named = {"name": call["function"]["name"]} | message
+                shown.append(named | ({"tool_call_id": call["id"]} if "id" in call else {}))
+            elif knows_results:
+                shown.append(message)
+            elif is_in_words:
+                shown[-1]["content"] += "\n" + self._result_in_words(message)["content"]
             else:
-                worded.append({"role": "user", "content": self._response(message)})
-        return worded
+                shown.append(self._result_in_words(message))
+                is_in_words = True
+        return shown
 
-    def _response(self, message: Message) -> str:
-        text: str = message["content"]
-        return f"<tool_response>{text}</tool_response>" if self.is_tagged else text
+    def _calls_in_words(self, message: Message) -> Message:
+        if self.support.writes_calls or (self.support.lists_tools and self._find):
+            return message
+        calls = [json.dumps(each["function"]) for each in message["tool_calls"]]
+        marked = calls if self._format == "json" else [OPENING + e + CLOSING for e in calls]
+        return {"role": message["role"], "content": message["content"] + "".join(marked)}
 
-
-def _call(value: Any) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) else value
-        if isinstance(value, dict) and isinstance(value.get("name"), str):
-            arguments = value.get("arguments", value.get("parameters", {}))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            call = {"name": value["name"], "arguments": arguments}
-            json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-            return call if isinstance(arguments, dict) else None
-    return None
-
-
-def _hermes(text: str) -> Parsed:
-    # A call that the model only thinks about is not made.
-    thought, closing, rest = text.rpartition("</think>")
-    calls = list(map(_call, _TAGGED.findall(rest)))
-    if not any(calls):
-        return Parsed(text, [], malformed=bool(calls))
-    content = (thought + closing + _TAGGED.sub("", rest)).rstrip()
-    return Parsed(content, [each for each in calls if each], malformed=not all(calls))
-
-
-def _json(text: str) -> Parsed:
-    call = _call(text)
-    return Parsed("", [call]) if call else Parsed(text, [], text.lstrip().startswith('{"name"'))
-
-
-def _custom(find: Callable[[str], Any]) -> Callable[[str], Parsed]:
-    def parse(text: str) -> Parsed:
-        calls = list(map(_call, find(text) or ()))
-        return Parsed(text, [each for each in calls if each], malformed=not all(calls))
-
-    return parse
+    def _result_in_words(self, message: Message) -> Message:
+        text, is_tagged = message["content"], self._format in ("hermes", "name_first")
+        content = f"<tool_response>{text}</tool_response>" if is_tagged else text
+        return {"role": "user", "content": content}

@@ -9,7 +9,8 @@ from typing import Any
 from tailrace.core.errors import shorten
 from tailrace.core.plan import Plan
 from tailrace.core.records import POLICY, Prompt, Sample, Score, StopReason
-from tailrace.rollout.agents.chat import Chat, Parsed
+from tailrace.rollout.agents.calls import Parsed, Said, opened_reasoning
+from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.continuation import Turn, addition
 from tailrace.rollout.agents.episode import Ask, EpisodeOver, Message, Reply
 from tailrace.rollout.data.columns import Item, as_messages, is_message, plain_message
@@ -18,6 +19,8 @@ from tailrace.rollout.generation import Answer
 from tailrace.rollout.tape import Strand, Tape
 
 CUT_MARK = "\n[cut]"
+_PROMPT_END_TOKENS = 48
+"""Enough for a mark that opens the reasoning, even at a byte a token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +46,16 @@ class Conversation:
         self._plan, self._config, self._tokenizer = plan, plan.recipe.agent, chat.tokenizer
         self._open: dict[Strand, Turn | None] = {}
         """The sequences that can be continued, the latest last."""
-        self._written: dict[str, str] = {}
-        """For a message with tool calls, the text that the model wrote."""
+        self._written: dict[str, Message] = {}
+        """For a message with tool calls, the form in which the template is given it."""
+        self._args = item.template_args if plan.policy == POLICY else {}
+        self.template_args = plan.recipe.data.chat_template_args | self._args
+        self._end_marks = [m for id in plan.model.stop_ids if (m := self._spelled([id]))]
         self._fitted: dict[str, str] = {}
         self._turns = self._spent = 0
         self._tokens: list[int] = []
         self._first_ids: list[int] = []
-        self._messages, self._text = item.messages, ""
+        self._messages, self._text, self._raw_text = item.messages, "", ""
         self._last_end: StopReason = "stop"
 
     async def answer_once(self, ids: list[int]) -> Played:
@@ -57,7 +63,7 @@ class Conversation:
         limit = min(self.tape.generator.max_new_tokens, self._plan.model.context - len(ids))
         answer, self._first_ids, self._turns = self._answer(limit, ()), ids, 1
         await self.tape.answer(self.tape.open(ids), answer)
-        self._note(self.item.messages, answer, with_tools=False)
+        self._note(self.item.messages, answer, None)
         return self.played(None, {})
 
     async def generate(self, ask: Ask, on_answer: Callable[[Answer], None] | None = None) -> Reply:
@@ -66,6 +72,12 @@ class Conversation:
             raise self._ended("max_turns")
         if (ask.max_new_tokens is not None and ask.max_new_tokens < 1) or not all(ask.stop):
             raise ValueError("an answer needs a token at least, and a stop string a character")
+        if not all(map(_is_schema, ask.tools)):
+            raise ValueError(
+                'a tool is a dict such as {"type": "function", "function": {"name": ...}}'
+            )
+        if parses := bool(ask.tools and not self._plan.recipe.agent.environment):
+            self.chat.check_format("agent.fn")
         messages, text, base, ids = self._read(ask)
         observed = len(ids) if base else 0
         limit, bound = self._room(ask, len(ids) + (len(base.ids) if base else 0), observed)
@@ -79,6 +91,7 @@ class Conversation:
         # Spent at once, so that calls which run side by side cannot exceed the limit together.
         self._spent += limit + observed
         answer, prompt_tokens = self._answer(limit, ask.stop), len(strand.ids)
+        prompt_end = text or self._spelled(strand.ids[-_PROMPT_END_TOKENS:])
         if on_answer:
             on_answer(answer)
         try:
@@ -88,8 +101,8 @@ class Conversation:
         if answer.end == "length":
             self.events["turn_cut"] += 1
             answer.end = bound
-        message, bad_call = self._note(messages, answer, with_tools=bool(ask.tools))
-        self._keep_open(strand, text, answer, message)
+        message, bad_call = self._note(messages, answer, prompt_end if parses else None)
+        self._keep_open(strand, text, answer, message, _begun(messages))
         said = self._text, list(answer.tokens), _copied(message)
         return Reply(*said, self._last_end, prompt_tokens, bad_call)
 
@@ -123,6 +136,8 @@ class Conversation:
             transcript=self._transcript() if self._turns > 1 else None,
             version=max((each for each, _ in self.tape.record.sampled(POLICY)), default=0),
             steps=self._plan.steps,
+            steps_per_epoch=self._plan.rows / self._plan.recipe.train.groups_per_step,
+            raw_text=None if self._raw_text == self._text else self._raw_text,
         )
         events = dict(self.events) | ({"diverged": 1} if self.tape.has_diverged else {})
         return Played(sample, score, self._turns, events)
@@ -163,12 +178,11 @@ class Conversation:
                     return messages, None, strand, prompt[len(strand.ids) :]
             return messages, None, None, prompt
         seen, for_template = self._history(prompt)
-        formatted = self.chat.format(for_template, ask.tools)
+        formatted = self.chat.format(for_template, ask.tools, self.item, self._args)
         if len(formatted.text) > self._plan.model.reach * MAX_CHARACTERS_PER_TOKEN:
             raise self._ended("context")
-        marks = [self._tokenizer.decode([id], special=True) for id in self._plan.model.stop_ids]
         for strand, turn in reversed(self._open.items()):
-            if turn and (found := addition(turn, formatted.text, list(filter(None, marks)))):
+            if turn and (found := addition(turn, formatted.text, self._end_marks)):
                 # After its mark, the rest is tokenized as it would be in the whole text.
                 ids = self._tokenizer.ids("".join(found))[len(self._tokenizer.ids(found[0])) :]
                 return as_messages(seen), formatted.text, strand, ids
@@ -184,18 +198,32 @@ class Conversation:
         for message in seen:
             if message["role"] == "tool":
                 message["content"] = self.fit(message["content"])
-        written = (self._written.get(_key(each)) if "tool_calls" in each else None for each in seen)
-        return seen, [
-            message if text is None else {"role": "assistant", "content": text}
-            for message, text in zip(seen, written, strict=True)
-        ]
+        return seen, [self._as_written(each) if "tool_calls" in each else each for each in seen]
+
+    def _as_written(self, message: Message) -> Message:
+        found = next(filter(None, map(self._written.get, _keys(message))), message)
+        # Its results have the ids that the agent has kept.
+        return found | {"tool_calls": message["tool_calls"]} if "tool_calls" in found else found
+
+    def _spelled(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, special=True)
 
     def _note(
-        self, messages: list[Message], answer: Answer, with_tools: bool
+        self, messages: list[Message], answer: Answer, prompt: str | None
     ) -> tuple[Message, bool]:
-        """The answer as a message, and whether it has a call that cannot be read."""
-        text = self._tokenizer.decode(answer.tokens)
-        parsed = self.chat.parse(text) if with_tools else Parsed(text, [])
+        """The answer as a message, and whether it has a call that cannot be read.
+
+        Calls are looked for only with the `prompt`, of which the end will do.
+        """
+        text, begun = self._tokenizer.decode(answer.tokens), _begun(messages)
+        spoken = len(answer.tokens) - (answer.end == "stop")
+        self._raw_text = self._spelled(answer.tokens[:spoken])
+        parsed = Parsed(begun + text, [])
+        if prompt is not None:
+            opened = opened_reasoning(prompt.rstrip().removesuffix(begun.strip()))
+            said = Said(begun + self._raw_text, opened, answer.end == "stop_string")
+            found = self.chat.parse(said, self._spelled(answer.tokens[spoken:]))
+            parsed = found if found.calls else found._replace(content=parsed.content)
         if parsed.malformed:
             self.events["bad_tool_call"] += 1
         message: Message = {"role": "assistant", "content": parsed.content}
@@ -204,25 +232,43 @@ class Conversation:
                 {"id": f"c{self._turns:04}{n:04}", "type": "function", "function": call}
                 for n, call in enumerate(parsed.calls)
             ]
-        if messages[-1]["role"] == "assistant":
-            *messages, begun = messages
-            message["content"] = begun["content"] + message["content"]
-        self._messages, self._text = [*messages, message], text
+        earlier = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        self._messages, self._text = [*earlier, message], text
         self._tokens += answer.tokens
         self._last_end = answer.end or "length"
         return message, parsed.malformed
 
-    def _keep_open(self, strand: Strand, prompt: str | None, answer: Answer, said: Message) -> None:
-        ended = answer.end == "stop"
-        written = self._tokenizer.decode(answer.tokens[: -1 if ended else None], special=True)
+    def _keep_open(
+        self, strand: Strand, prompt: str | None, answer: Answer, said: Message, begun: str
+    ) -> None:
+        forms = [self._raw_text, self._text]
         if "tool_calls" in said:
-            self._written[_key(said)] = written
-        self._open[strand] = None if prompt is None else Turn(prompt, (written, self._text), ended)
+            shown = self.chat.for_history(said, begun + self._raw_text)
+            self._written |= dict.fromkeys(_keys(said), shown)
+            if "tool_calls" in shown:
+                written = None if begun else self.chat.support.as_written(shown, self._end_marks)
+                forms = [written] if written else []
+        ended = answer.end == "stop"
+        self._open[strand] = None if prompt is None else Turn(prompt, tuple(forms), ended)
 
 
-def _key(message: Message) -> str:
+def _is_schema(tool: Any) -> bool:
+    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+        return False
+    function = tool.get("function", tool)
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _begun(messages: list[Message]) -> str:
+    """The start of the answer, if the prompt has it."""
+    return str(messages[-1]["content"]) if messages[-1]["role"] == "assistant" else ""
+
+
+def _keys(message: Message) -> list[str]:
+    """With the ids of its calls, and without: an agent may make up its own."""
     calls = [each.get("function") for each in message["tool_calls"]]
-    return json.dumps([message["content"].strip(), calls], sort_keys=True, default=str)
+    key = json.dumps([message["content"].strip(), calls], sort_keys=True, default=str)
+    return [f"{key}{message['tool_calls'][0].get('id')}", key]
 
 
 def _copied(message: Message) -> Message:

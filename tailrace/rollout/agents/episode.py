@@ -54,7 +54,7 @@ class Episode:
     seed: int
     """The same for all episodes of a group, and after a restart."""
     tools: list[dict[str, Any]]
-    """The schemas of `agent.tools`."""
+    """The schemas of the row's tools, and of `agent.tools`."""
     base_url: str
     """Of this episode's own OpenAI-compatible endpoint."""
     _generate: Callable[[Ask], Awaitable[Reply]] = field(repr=False)

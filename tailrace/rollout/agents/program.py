@@ -12,7 +12,8 @@ from tailrace.core.config import AgentConfig
 from tailrace.core.errors import InputError, shorten
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.episode import Episode, EpisodeOver
-from tailrace.rollout.agents.tools import Tools, as_text
+from tailrace.rollout.agents.results import as_text
+from tailrace.rollout.agents.tools import Tools
 
 _OFFERED = ("row", "prompt", "messages", "answer", "base_url", "api_key", "seed")
 _UNREADABLE = {"role": "tool", "content": "Error: a call is not valid JSON with name and arguments"}
@@ -90,7 +91,8 @@ async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
     environment, messages = await threads.call(make), episode.messages
     try:
         first = await _reset(environment, episode)
-        if first is not None and (text := as_text(first)) != messages[-1]["content"]:
+        text = None if first is None else as_text(first, "the environment's reset")
+        if text is not None and text != messages[-1]["content"]:
             messages[-1]["content"] += f"\n\n{await episode.observation(text)}"
         episode.reward, done = 0.0, False
         while not done:
@@ -101,7 +103,7 @@ async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
             episode.reward += reward
             episode.info |= info
             if not done:
-                content = await episode.observation(as_text(observation))
+                content = await episode.observation(as_text(observation, "the environment's step"))
                 messages += [reply.message, {"role": "user", "content": content}]
     finally:
         if hasattr(environment, "close"):

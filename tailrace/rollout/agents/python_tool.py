@@ -1,27 +1,37 @@
-"""The built-in tool `python`. Its limits stop accidents; it is no security boundary."""
+"""The built-in tool `python`, which runs the model's program in a sandbox."""
 
 import asyncio
 import contextlib
+import marshal
 import math
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from tailrace.core.config import AgentConfig
+from tailrace.core.errors import InputError, RunError, shorten
 from tailrace.core.processes import describe_exit
+from tailrace.rollout.agents import sandbox
+from tailrace.rollout.agents.sandbox_view import package_folders, sandbox_view
 
-MAX_OUTPUT_BYTES = 64 << 10
-MAX_FILE_BYTES = 64 << 20
+MIN_OUTPUT_BYTES = 64 << 10
+OUTPUT_BYTES_PER_TOKEN = 16
+PROBE_TIMEOUT_S = 120
 
-# The limit on CPU time is for what the code starts and detaches.
+_SANDBOX = (sys.executable, "-I", "-S", sandbox.__file__)
+# The limit on CPU time is for what the code starts and detaches outside a sandbox.
 _START = """
 import ctypes, resource, runpy, sys, traceback
 ctypes.CDLL(None).prctl(1, 9, 0, 0, 0)
-for name, limit in zip(("AS", "CPU", "FSIZE", "CORE"), map(int, sys.argv[1:])):
-    resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+for name, limit in zip(("AS", "CPU", "FSIZE", "CORE"), map(int, sys.argv[1:5])):
+    kind = getattr(resource, "RLIMIT_" + name)
+    most = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (limit if most < 0 else min(limit, most),) * 2)
+sys.path += [each for each in sys.argv[5:] if each not in sys.path]
 del sys.argv[1:]
 try:
     runpy.run_path("main.py", run_name="__main__")
@@ -34,7 +44,10 @@ except Exception as error:
 
 
 def python_tool(config: AgentConfig) -> Callable[[str], Awaitable[str]]:
-    limits = config.python_memory_mb << 20, math.ceil(config.tool_timeout_s) + 1, MAX_FILE_BYTES, 0
+    """Raises InputError if this machine cannot contain a program."""
+    runner = _Runner(config)
+    if config.python_sandbox:
+        runner.check_sandbox()
 
     async def python(code: str) -> str:
         """Runs a Python program, and returns what it prints.
@@ -42,33 +55,103 @@ def python_tool(config: AgentConfig) -> Callable[[str], Awaitable[str]]:
         Args:
             code: The whole program. Nothing is kept from earlier calls.
         """
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            Path(folder, "main.py").write_text(code, "utf-8", "replace")
-            return await _run(folder, limits)
+        run = runner.contained if config.python_sandbox else runner.uncontained
+        output, status = await run(code.encode(errors="replace"))
+        if status is None:
+            return f"{output}\n[ended: too much output]"
+        return f"{output}\n[the program {describe_exit(status)}]" if status else output
 
     return python
 
 
-async def _run(folder: str, limits: tuple[int, ...]) -> str:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-u", "-X", "utf8", "-c", _START, *map(str, limits)),
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        cwd=folder,
-        env={"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"},
-        process_group=0,
-    )
-    assert process.stdout is not None
-    try:
-        output = await process.stdout.readexactly(MAX_OUTPUT_BYTES + 1)
-        ending = "\n[ended: too much output]"
-    except asyncio.IncompleteReadError as whole:
-        output, status = whole.partial, await process.wait()
-        ending = f"\n[the program {describe_exit(status)}]" if status else ""
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(TimeoutError):  # What it detached may keep the pipe open.
-            await asyncio.wait_for(process.communicate(), 1)
-    return output[:MAX_OUTPUT_BYTES].decode(errors="replace") + ending
+class _Runner:
+    """A run gives the output and the exit status, which is None after too much output."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self._megabytes = config.python_memory_mb
+        limits = self._megabytes << 20, math.ceil(config.tool_timeout_s) + 1, self._megabytes << 20
+        self._command = [sys.executable, "-I", "-u", "-X", "utf8", "-c", _START]
+        self._command += [*map(str, limits), "0", *package_folders()]
+        self._most = max(MIN_OUTPUT_BYTES, OUTPUT_BYTES_PER_TOKEN * config.max_observation_tokens)
+        self._view = sandbox_view()
+
+    def check_sandbox(self) -> None:
+        try:
+            done = subprocess.run(
+                _SANDBOX,
+                input=self._order(b"import msgspec; print('ready')"),
+                capture_output=True,
+                env=_environment(sandbox.FOLDER),
+                timeout=PROBE_TIMEOUT_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            cause = str(error)
+        else:
+            if done.stdout.endswith(b"ready\n"):
+                return
+            said = (done.stdout or done.stderr).decode(errors="replace").strip()
+            cause = said.rpartition("\n")[2] or f"it {describe_exit(done.returncode)}"
+        raise InputError(
+            f"agent.tools: python cannot be contained on {os.uname().nodename} "
+            f"({shorten(cause, 200)}); allow Linux's user namespaces there, or contain the job "
+            "yourself and set agent.python_sandbox = false"
+        )
+
+    async def contained(self, code: bytes, is_repeat: bool = False) -> tuple[str, int | None]:
+        output, status, report = await self._run(_SANDBOX, sandbox.FOLDER, self._order(code))
+        if status == 0:
+            if not report.lstrip("-").isdigit():
+                raise RunError(f"the sandbox of the python tool failed: {report}")
+            status = int(report)
+        # A scheduler sends this to every process of a job. That is not what the program gives.
+        if status == -signal.SIGTERM and not is_repeat:
+            return await self.contained(code, is_repeat=True)
+        return output, status
+
+    async def uncontained(self, code: bytes) -> tuple[str, int | None]:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            Path(folder, "main.py").write_bytes(code)
+            return (await self._run(tuple(self._command), folder, None))[:2]
+
+    def _order(self, code: bytes) -> bytes:
+        shared = {"command": self._command, "view": self._view, "megabytes": self._megabytes}
+        return marshal.dumps(shared | {"code": code})
+
+    async def _run(
+        self, command: tuple[str, ...], folder: str, order: bytes | None
+    ) -> tuple[str, int | None, str]:
+        """With an order, the command is the sandbox, and the last of the three is its report."""
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if order else subprocess.STDOUT,
+            cwd="/" if order else folder,
+            env=_environment(folder),
+            start_new_session=True,
+        )
+        assert process.stdin is not None and process.stdout is not None
+        status, report = None, b""
+        try:
+            process.stdin.write(order or b"")
+            process.stdin.close()
+            output = await process.stdout.readexactly(self._most + 1)
+        except asyncio.IncompleteReadError as whole:
+            output, status = whole.partial, await process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            if process.stderr:
+                report = await process.stderr.read()
+            with contextlib.suppress(TimeoutError):  # What it detached may keep the pipe open.
+                await asyncio.wait_for(process.communicate(), 1)
+        text = output[: self._most].decode(errors="replace")
+        return text, status, report.decode(errors="replace")
+
+
+def _environment(folder: str) -> dict[str, str]:
+    # An interpreter that a cluster's module provides finds its libraries by the last of these.
+    found = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    own = [each for each in found if Path(each).is_relative_to(sys.base_prefix)]
+    fixed = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+    return fixed | ({"LD_LIBRARY_PATH": ":".join(own)} if own else {})

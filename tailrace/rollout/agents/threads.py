@@ -6,16 +6,34 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from tailrace.core.errors import LastingError
+from tailrace.rollout.agents.clock import CURRENT, Clock
+
 T = TypeVar("T")
+
+
+class OutOfThreadsError(LastingError):
+    """It ends the job, since it is no fault of the episode that meets it."""
+
+
+class _Task(asyncio.Task[Any]):
+    """It knows its episode."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> None:
+        self.clock = CURRENT.get()
+        super().__init__(work, loop=loop, **options)
 
 
 @functools.cache
 def users_loop() -> asyncio.AbstractEventLoop:
     """One for the process, so that agents and tools can share their connections."""
     loop = asyncio.new_event_loop()
+    loop.set_task_factory(_Task)
+    # With the usual few threads, `asyncio.to_thread` would make episodes wait for each other.
+    loop.set_default_executor(ThreadPoolExecutor(max_workers=1 << 20))
 
     def run() -> None:
         while True:
@@ -24,6 +42,12 @@ def users_loop() -> asyncio.AbstractEventLoop:
 
     threading.Thread(target=run, name="agents", daemon=True).start()
     return loop
+
+
+def on_users_loop() -> Clock | None:
+    """The clock of the episode whose code runs there at this moment."""
+    task = asyncio.current_task(users_loop())
+    return task.clock if isinstance(task, _Task) else None
 
 
 async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
@@ -46,6 +70,12 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        raise OutOfThreadsError(
+            f"the machine allows no more than {threading.active_count():,} threads for agents and "
+            "tools; raise `ulimit -u`, make them async, or lower engine.max_sequences"
+        ) from None
     result = await asyncio.wrap_future(future)
     return await result if inspect.isawaitable(result) else result

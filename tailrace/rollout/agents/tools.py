@@ -2,24 +2,31 @@
 
 import asyncio
 import inspect
-import json
+import os
 import re
 import sys
 import traceback
 import typing
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 import msgspec
 
 from tailrace.core import usercode
 from tailrace.core.config import AgentConfig
-from tailrace.core.errors import InputError, describe, shorten
+from tailrace.core.errors import InputError, TailraceError, describe, shorten
+from tailrace.core.timeouts import time_limit
 from tailrace.rollout.agents import threads
+from tailrace.rollout.agents.clock import Clock
 from tailrace.rollout.agents.python_tool import python_tool
+from tailrace.rollout.agents.results import NotTextError, as_text, is_media
 
 MAX_RESULT_CHARACTERS = 1 << 20
+PROGRAMS_PER_CORE = 4
+"""Of the `python` tool at once. More would spend their time limits on waiting for a core."""
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 class _Tool:
@@ -29,6 +36,12 @@ class _Tool:
         parameters = self._signature.parameters
         if untyped := [each for each in parameters if each not in hints]:
             raise TypeError(f"its parameter {untyped[0]} has no type")
+        if odd := [n for n, each in parameters.items() if each.kind not in _BY_NAME]:
+            raise TypeError(f"its parameter {odd[0]} cannot be given by name")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it yields; return its text")
+        if is_media(hints.get("return")):
+            raise TypeError("it returns a picture, and the model reads only text")
         self._types = {each: hints[each] for each in parameters}
         text = inspect.getdoc(function) or ""
         schemas, shared = msgspec.json.schema_components(self._types.values())
@@ -71,6 +84,7 @@ class Tools:
             config.tool_timeout_s,
             asyncio.Semaphore(config.tool_concurrency),
         )
+        self._own_slots: dict[str, asyncio.Semaphore] = {}
         self._tracebacks = 0
         for given in config.tools:
             name = given.rpartition(":")[2]
@@ -78,6 +92,8 @@ class Tools:
                 raise InputError(f"agent.tools has two named {name}; rename one")
             if given == "python":
                 function: Callable[..., Any] = python_tool(config)
+                cores = len(os.sched_getaffinity(0))
+                self._own_slots[name] = asyncio.Semaphore(PROGRAMS_PER_CORE * cores)
             else:
                 function = usercode.load("agent.tools", given, ["python"])
             try:
@@ -86,8 +102,11 @@ class Tools:
                 raise InputError(f"agent.tools: {given} cannot be a tool: {error}") from None
         self.schemas = [each.schema for each in self._tools.values()]
 
-    async def call(self, name: str, arguments: Any, events: Counter[str]) -> str:
-        """On the users' loop. Whatever goes wrong is counted, and told to the model."""
+    async def call(self, name: str, arguments: Any, events: Counter[str], clock: Clock) -> str:
+        """On the users' loop. What goes wrong is counted, and told to the model.
+
+        Raises NotTextError for a result that it could not read.
+        """
         try:
             if (tool := self._tools.get(name)) is None:
                 raise TypeError(f"there is no such tool; use {' or '.join(self._tools) or 'none'}")
@@ -95,25 +114,30 @@ class Tools:
         except TypeError as error:
             events["bad_tool_call"] += 1
             return shorten(f"Error: {name}: {error}", 1000)
-        if self._slots.locked():
+        slots = list(filter(None, [self._own_slots.get(name), self._slots]))
+        if any(each.locked() for each in slots):
             events["tool_queued"] += 1
-        deadline = None
-        try:
-            async with self._slots, asyncio.timeout(self._timeout_s) as deadline:
-                result = as_text(await threads.call(tool.function, **bound))
-        except (Exception, SystemExit) as error:
-            if deadline and deadline.expired():
+        async with AsyncExitStack() as held:
+            with clock.doing("queue"):
+                for each in slots:
+                    await held.enter_async_context(each)
+            try:
+                with clock.doing("tool"):
+                    async with time_limit(self._timeout_s):
+                        return await self._run(name, bound, events)
+            except TimeoutError:
                 events["tool_timeout"] += 1
                 return f"Error: {name} took over {self._timeout_s:g} s"
+
+    async def _run(self, name: str, arguments: dict[str, Any], events: Counter[str]) -> str:
+        try:
+            result = await threads.call(self._tools[name].function, **arguments)
+            return shorten(as_text(result, f"the tool {name}"), MAX_RESULT_CHARACTERS)
+        except (NotTextError, TailraceError):
+            raise
+        except (Exception, SystemExit) as error:
             events["tool_error"] += 1
             self._tracebacks += 1
             if self._tracebacks <= usercode.MAX_TRACEBACKS:
                 traceback.print_exc(file=sys.stderr)
             return f"Error: {describe(error)}"
-        return shorten(result, MAX_RESULT_CHARACTERS)
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return str(value)
