@@ -92,6 +92,24 @@ class ChatTemplate:
                 raise ValueError(f"the model's chat template leaves out {lost}")
             self._shown.add(shape)
 
+    def check_uncut(
+        self, text: str, messages: Sequence[Message], tools: Sequence[Any], args: Mapping[str, Any]
+    ) -> None:
+        """Raises ValueError if `text` lacks the start or the end of an opening or last message.
+
+        A template may escape a message or take a switch out of it, so a mere difference is no loss.
+        """
+        for number in {0, min(1, len(messages) - 1), len(messages) - 1}:
+            message = messages[number]
+            if message["role"] in ("system", "user") and message["content"].strip() not in text:
+                framed = message | {"content": f"standin0x {message['content']} standin1x"}
+                probe = [*messages[:number], framed, *messages[number + 1 :]]
+                if len(set(_STAND_IN.findall(self.render(probe, tools, args)))) < 2:
+                    raise ValueError(
+                        f"the model's chat template leaves out part of message {number}; reword "
+                        "it, or give the whole prompt as text with data.chat=false"
+                    )
+
     def check_keys(self, messages: Sequence[Message]) -> None:
         """Raises ValueError if a message has more to say than the template shows.
 

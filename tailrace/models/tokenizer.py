@@ -82,6 +82,7 @@ class Tokenizer:
         # The template is the whole format, start token included.
         text = self.render(messages, tools, args)
         self.chat_template.check_complete(messages, tools, args or {})
+        self.chat_template.check_uncut(text, messages, tools, args or {})
         return Formatted(text)
 
     def render(

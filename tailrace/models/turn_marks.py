@@ -43,13 +43,14 @@ class TurnMarks:
         handover = re.sub(r"<[^<>]*\Z", "", shared).strip() or tail.strip()
         self._handover = re.compile(_spaced(handover))
         self._ending = re.compile(rf"(?:{_spaced(handover)}|{_spaced(tail)})\s*\Z")
-        marks = _MARKUP.findall(head + "".join(between("system", "user")[:2]))
-        self._openers = tuple(dict.fromkeys(marks))
         self._tokens = tuple(each for each in tokens if each.strip() and each in head)
-        self._is_marked = bool(_MARKUP.search(handover))
-        self._has_token = any(each.strip() and each in handover for each in tokens)
-        # A template in plain words starts with such as "User:".
-        self._words = _MARKUP.sub("", head).strip()
+        marks = _MARKUP.findall(head + "".join(between("system", "user")[:2]))
+        self._openers = (*dict.fromkeys(marks), *self._tokens)
+        self._is_marked = bool(_MARKUP.search(handover)) or any(
+            each.strip() and each in handover for each in tokens
+        )
+        self._start = (head if self._is_marked else _MARKUP.sub("", head)).strip()
+        """What comes before a first question: in a template of plain words, such as "User:"."""
 
     def is_whole(self, text: str) -> bool:
         """Whether it is a whole prompt, which the model should read as it is."""
@@ -58,20 +59,21 @@ class TurnMarks:
         if not self._handover.search(text):
             return False
         text, ends = text.lstrip(), bool(self._ending.search(text))
-        if text.startswith(self._openers + self._tokens):
+        if text.startswith(self._openers):
             return True
+        starts = bool(self._start) and text.startswith(self._start)
         if self._is_marked:
-            return ends and any(each in text for each in self._openers)
-        return ends and bool(self._words) and text.startswith(self._words)
+            return starts or (ends and any(each in text for each in self._openers))
+        return starts and ends
 
     def are_in(self, text: str) -> bool:
         """Whether it is formatted at least in part, by this template or another."""
         if self.is_whole(text) or text.lstrip().startswith(self._tokens):
             return True
         if self._handover.search(text):
-            if self._has_token and any(each in text for each in self._tokens):
+            if self._is_marked and any(each in text for each in self._openers):
                 return True
-            if self._words.endswith(":") and text.lstrip().startswith(self._words):
+            if self._start.endswith(":") and text.lstrip().startswith(self._start):
                 return True
         return ("<" in text or "[" in text) and bool(_ANY_FORMAT.search(text))
 

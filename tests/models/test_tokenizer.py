@@ -24,6 +24,44 @@ def test_plain_text_gets_exactly_one_start_token(tiny):
     assert tokenizer.encode("a b") == tokenizer.encode("<s> a b") == [START, A, B]
 
 
+def test_no_form_of_a_start_token_is_doubled(tiny, tmp_path):
+    tokenizer = Tokenizer(str(tiny()))
+    assert tokenizer.encode("\n<s> user a assistant") == [START, USER, A, ASSISTANT]
+    with pytest.raises(ValueError, match="formatted twice"):
+        tokenizer.encode([{"role": "user", "content": "<s> a"}])
+    # As in GLM, the tokenizer adds a token that it does not call its start token.
+    (unnamed := make_tokenizer()).bos_token = None
+    unnamed.save_pretrained(tmp_path)
+    assert Tokenizer(str(tmp_path), chat=False).encode("<s> a") == [START, A]
+
+
+def test_a_template_that_takes_arguments_only_as_text_gets_them_so(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.content }} {% for c in m.tool_calls or [] %}"
+        "{{ c.function.name + c.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    make_tokenizer(template).save_pretrained(tmp_path)
+    call = {"function": {"name": "f", "arguments": {"x": 1}}}
+    history = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    formatted = Tokenizer(str(tmp_path)).format([*history, {"role": "tool", "content": "7"}])
+    assert formatted.text == ' f{"x": 1}7 '
+
+
+def test_tools_that_the_template_leaves_out_are_refused(tiny):
+    with pytest.raises(ValueError, match="leaves out the tools"):
+        Tokenizer(str(tiny())).format("a", [{"function": {"name": "a"}}])
+
+
+def test_a_long_history_is_rendered_about_once_a_turn(tiny):
+    tokenizer, history, calls = Tokenizer(str(tiny())), [], []
+    apply = tokenizer.inner.apply_chat_template
+    tokenizer.inner.apply_chat_template = lambda *a, **k: calls.append(1) or apply(*a, **k)
+    for _ in range(100):
+        tokenizer.format([*history, {"role": "user", "content": "a"}])
+        history += [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert len(calls) < 115
+
+
 def test_without_a_template_text_is_plain_and_messages_are_refused(tmp_path):
     make_tokenizer(template=None).save_pretrained(tmp_path)
     tokenizer = Tokenizer(str(tmp_path))

@@ -1,5 +1,7 @@
 import gzip
 import json
+import zlib
+from array import array
 from collections import Counter
 
 import pyarrow as pa
@@ -38,11 +40,11 @@ def read(tmp_path, monkeypatch):
     """`read(name, content, **keys of data)`; without content, of what is there."""
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
 
-    def dataset(name, content=None, held_out=False, **keys):
+    def dataset(name, content=None, held_out=False, reward="exact", **keys):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         data = {"train": name, "eval": name if held_out else None} | keys
-        tree = {"model": {"name": "a/b"}, "reward": {"fn": "exact"}, "data": data}
+        tree = {"model": {"name": "a/b"}, "reward": {"fn": reward}, "data": data}
         dataset.recipe = load_recipe(tree, (), tmp_path)
         return Dataset.of(dataset.recipe, "eval" if held_out else None)
 
@@ -95,6 +97,72 @@ def test_a_sheet_reads_alike_however_it_was_saved(read, content):
     assert [{"question": each.prompt, "answer": each.row["answer"]} for each in data] == SHEET
 
 
+@pytest.mark.parametrize(
+    "title",
+    ["Sums, part 2\n", "Sums;;\n;;\n", "Question\n\n", "Saved:;today\nBy:;me\n", "# a|b,c\n"],
+)
+def test_a_title_above_the_header_is_passed_over(read, title):
+    data = read("d.csv", f"{title}Question;Final Answer\na;1\nb;2\n")
+    assert [(each.prompt, each.answer) for each in data] == [("a", 1), ("b", 2)]
+    assert data.place(1).endswith(f"line {3 + title.count(chr(10))} (row 1)")
+
+
+@pytest.mark.parametrize("rest", ["x,y\nquery,z\nq,1", 'x\n"a\n\nInput\nb"\nc'])
+def test_a_row_is_not_taken_for_the_header(read, rest):
+    with pytest.raises(InputError, match='no "prompt" column; it has x'):
+        read("d.csv", rest)[0]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("1 250,5", "1\xa0250,5", "1\u202f250,5", "1\u2009250,5", "1'250,5", "1\u2019250,5"),
+        *("1.250,5", "+1,5", "\u22121,5", "1,5-", ",5", "1,5E+03", "12,5%", "12,5\xa0%", "1,5 kg"),
+        *("1.250,50 €", "€ 12,50", "-R$ 1,50", "CHF 1'250,50", "R 1 250,50", "(1.250,50)", "1.250"),
+    ],
+)
+def test_between_semicolons_a_number_that_has_two_readings_is_refused(read, cell):
+    with pytest.raises(InputError, match=r"line 3: the \w+ in .* could mean decimals or thousands"):
+        read("d.csv", f"question;answer\na;7\nb;{cell}\n")
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "answers"),
+    [
+        (";", ["1 250", "1'250.5", "1.250.000", "\u22125 €"], ["1250", "1250.5", "1250000", "-5"]),
+        (";", ["3.142", "0.5"], [3.142, 0.5]),
+        (";", ["(1,5)", "1,2,3", "1, 2", "10²"], ["(1,5)", "1,2,3", "1, 2", "10²"]),
+        (",", ["$1,250", "($3.50)", "12 %", "\uff11\uff12"], ["1,250", "-3.50", "12%", "12"]),
+        (",", ["1,2", "x + 1"], ["1,2", "x + 1"]),
+        ("\t", ["1.250,5", "7"], ["1250.5", "7"]),
+        ("\t", ["7", "12,5"], "line 3: the comma in 12,5"),
+        ("\t", ["1.250", "1.250.000"], "line 2: the dot in 1.250"),
+        (",", ["7", "(3400)"], "line 3: the brackets"),
+    ],
+)
+def test_a_reward_that_compares_numbers_gets_them_in_plain_digits(read, delimiter, cells, answers):
+    content = f"question{delimiter}answer\n" + "".join(f'q{delimiter}"{c}"\n' for c in cells)
+    if isinstance(answers, str):
+        with pytest.raises(InputError, match=answers):
+            read("d.csv", content, reward="math")
+    else:
+        assert [each.answer for each in read("d.csv", content, reward="math")] == answers
+    assert [str(each.answer) for each in read("d.csv", content)] == cells
+
+
+def test_a_sheets_fingerprint_is_that_of_its_rows_as_json(read):
+    stored = [b'{"prompt": "a", "answer": "1 250", "tools": "[]"}']
+    expected = zlib.crc32(array("q", map(zlib.crc32, stored)))
+    assert read("d.csv", "prompt;answer;tools\na;1 250;[]", reward="math").fingerprint() == expected
+
+
+def test_a_row_may_be_as_large_as_a_coding_tasks_tests(read, monkeypatch):
+    assert read("d", lines([{"prompt": "a", "tests": "x" * (17 << 20)}]))[0].prompt == "a"
+    monkeypatch.setattr("tailrace.rollout.data.tables.MAX_ROW_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="line 1: longer than the limit of 1 MiB"):
+        read("d")
+
+
 def test_a_sheets_cells_lose_nothing(read):
     content = (
         """prompt,answer,code,gap\n"[{'role': 'user', 'content': 'a'}]",1.50,007,\n{x},2,8,3"""
@@ -118,6 +186,7 @@ def test_a_sheets_cells_lose_nothing(read):
         ("d.csv", 'prompt,answer\n"a\nb",1\n,2', r"line 4 \(row 1\): the prompt must be text"),
         ("d.csv", b"prompt\ncaf\xe9", "UTF-8"),
         ("d.csv", "prompt\n", "no rows"),
+        ("d.csv", "prompt,answer\na,1\nb,2\nTotal,3", "line 4: the last row is a row of totals"),
         ("d.json", '[\n{"prompt": "a"},\n]', "line 3: not JSON"),
         ("d.json", '[{"prompt": "a"}, 3]', r"\(row 1\): a JSON int"),
         ("d.parquet", "version https", "no Parquet file"),
@@ -125,7 +194,6 @@ def test_a_sheets_cells_lose_nothing(read):
         ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-9], "ended before"),
         ("d.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("d", "\n", "no rows"),
-        pytest.param("d", "x" * (17 << 20), "16 MiB", id="large"),
         ("arithmetics", None, "did you mean arithmetic"),
         ("none*.csv", None, "no such file"),
     ],
@@ -140,10 +208,9 @@ def test_a_file_that_is_broken_or_ambiguous_is_named(read, name, content, messag
     [
         (b'{"prompt": "a"', "not JSON"),
         (b'["a"]', "one object a line"),
-        (b'{"query": "a"}', 'no "prompt" column; it has query'),
+        (b'{"riddle": "a"}', 'no "prompt" column; it has riddle'),
         (b'{"prompt": null}', "text or a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "text or a list of messages"),
-        (b'{"prompt": [{"role": "User", "content": "a"}]}', 'must be written "user"'),
         (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "end with an answer"),
         (b'{"prompt": " "}', "empty"),
@@ -196,8 +263,10 @@ def test_verls_rows_keep_their_answer_and_their_messages_through_pandas(read, tm
     row = {"prompt": messages, "reward_model": {"ground_truth": "So.\n#### 1"}}
     pa.Table.from_pylist([row]).to_pandas().to_csv(tmp_path / "d.csv")
     assert (read("d.csv")[0].prompt, read("d.csv")[0].answer) == (messages, "So.\n#### 1")
+    for text in (str(messages), json.dumps(messages, indent=1)):
+        assert read("d", lines([{"prompt": text}]))[0].prompt == messages
     with pytest.raises(InputError, match="messages that were saved as text"):
-        read("d", lines([{"prompt": str(messages)}]))[0]
+        read("d", lines([{"prompt": str(messages)[:-5]}]))[0]
 
 
 def test_globs_and_lists_are_read_in_order_and_errors_name_the_file(read):
@@ -241,6 +310,18 @@ def test_a_dataset_laid_out_as_on_the_hub_has_subsets_and_splits(read, tmp_path,
         read("some/data")
     with pytest.raises(InputError, match="has no subset or split"):
         read("d", '{"prompt": "a"}', split="test")
+    with pytest.raises(InputError, match="has no subset or split"):
+        read("arithmetic", split="test")
+
+
+def test_a_saved_dataset_refuses_a_subset_or_a_split_that_it_lacks(read, tmp_path):
+    import datasets
+
+    datasets.Dataset.from_list([{"question": "a"}]).save_to_disk(tmp_path / "saved")
+    assert read("saved")[0].prompt == "a"
+    for key in ("subset", "split"):
+        with pytest.raises(InputError, match=f"was saved without {key}s"):
+            read("saved", **{key: "test"})
 
 
 def test_a_quick_scan_samples_a_large_file_and_a_thorough_one_reads_every_row(read):
@@ -255,7 +336,7 @@ def test_a_quick_scan_samples_a_large_file_and_a_thorough_one_reads_every_row(re
 
 def test_a_last_row_one_token_too_long_is_an_error_or_a_counted_skip(tiny, tmp_path):
     # The template adds 3 tokens, the answer takes 16, and the context has 128.
-    rows = [{"prompt": " ".join("a" * n), "answer": 1} for n in (1, 109, 110)]
+    rows = [{"question": " ".join("a" * n), "answer": 1} for n in (1, 109, 110)]
     (path := tmp_path / "d.jsonl").write_text(lines(rows))
     with pytest.raises(InputError, match=r"line 3 \(row 2\): the prompt is too long: 113 tokens"):
         plan_for(tiny(), data__train=path)

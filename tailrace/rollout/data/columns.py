@@ -239,11 +239,11 @@ class _Reader:
                     'set data.ignore_columns=["tools"]'
                 )
             tools += found
-        for name in self._rest.keys() & {"functions", "function"} if not tools else ():
+        for name in ("functions", "function"):
             # In datasets of code these are something else.
-            found = read_tools(self._rest[name], is_padded) or []
+            found = read_tools(self._rest.get(name), is_padded) or []
             if all(each["function"].keys() & {"parameters", "description"} for each in found):
-                tools += found
+                tools += [each for each in found if each not in tools]
         return () if all(_is_listed(each["function"], text) for each in tools) else tuple(tools)
 
     def _template_args(self) -> dict[str, Any]:

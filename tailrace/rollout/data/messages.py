@@ -24,7 +24,7 @@ _SYNONYMS = {
 _ROLES = {name: role for role, names in _SYNONYMS.items() for name in (role, *names)}
 _SHAREGPT = {"from": "role", "value": "content"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 
@@ -76,10 +76,13 @@ def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Promp
     if isinstance(prompt, str):
         if not prompt.strip():
             raise ValueError("the prompt is empty")
-        if not _MESSAGES_AS_TEXT.match(prompt):
-            return prompt
-        if isinstance(prompt := parsed(prompt), str):
+        listed = parsed(prompt) if prompt.lstrip().startswith("[") else None
+        if isinstance(listed, list) and any(map(_looks_like_message, listed)):
+            prompt = listed
+        elif _MESSAGES_AS_TEXT.match(prompt):
             raise ValueError("the prompt is messages that were saved as text; save them as a list")
+        else:
+            return prompt
     elif is_padded:
         prompt = without_nulls(prompt)
     if isinstance(prompt, list):
@@ -133,6 +136,11 @@ def without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
         filled = (key for key in value if value[key] is not None or key in kept)
         return {key: without_nulls(value[key], kept) for key in filled}
     return value
+
+
+def _looks_like_message(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, dict) else set[str]()
+    return keys >= {"role", "content"} or keys >= _SHAREGPT.keys()
 
 
 def _role(name: str) -> str:

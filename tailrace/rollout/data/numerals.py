@@ -6,10 +6,10 @@ from collections.abc import Iterable
 _SIGN = r"[-+\u2212\u2013]"
 _GAP = r"[ \xa0\u2007\u2009\u202f'\u2019\u02bc_]"
 _CURRENCY = r"(?:[A-Z]{0,2}[$\xa2-\xa5\u20a0-\u20c0]|CHF|EUR|USD|GBP|[kK]r\.?|Fr\.|z\u0142|K\u010d)"
-_UNIT = r"(?:[%\u2030\xb0]|[^\W\d_])[^\s\d,]{0,5}"
+_UNIT = r"(?:[%\u2030\xb0]|[^\W\d_])[^\s\d,]{0,5}(?:\s[^\s\w,])?"
 _DIGITS = rf"\d{{1,3}}(?:{_GAP}\d{{3}})+(?:[.,]\d+)?|[.,]?\d(?:[\d.,]*\d)?"
 _NUMBER = re.compile(
-    rf"(?P<before>{_SIGN}?\s*(?:{_CURRENCY}\s*)?{_SIGN}?)(?P<digits>{_DIGITS})"
+    rf"(?P<label>[A-Z][A-Za-z]{{0,2}}\.?\s)??(?P<before>{_SIGN}?\s*(?:{_CURRENCY}\s*)?{_SIGN}?)(?P<digits>{_DIGITS})"
     rf"(?P<power>[eE]{_SIGN}?\d+)?(?P<after>-?\s*(?:{_CURRENCY}|(?P<unit>{_UNIT}))?)"
 )
 # As accountants write a loss. Without a group or a currency in it, it may be a point: (1,5).
@@ -19,48 +19,63 @@ _BY_COMMAS = re.compile(_THOUSANDS.format(",") + r"+(?:\.\d+)?|[1-9]\d?(?:,\d\d)
 _BY_DOTS = re.compile(_THOUSANDS.format(r"\.") + r"(?:(?:\.\d{3})+(?:,\d+)?|,\d+)")
 _DOT_OR_THOUSANDS = re.compile(_THOUSANDS.format(r"\."))
 _LONGEST = 60
+# Full-width characters, and the digits and marks of Arabic and Persian.
+_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | {0x66B: ord("."), 0x66C: ord("'")}
+_ASCII |= {zero + digit: ord("0") + digit for zero in (0x660, 0x6F0) for digit in range(10)}
 
 
 def _match(cell: str) -> re.Match[str] | None:
     if len(cell) > _LONGEST:
         return None
-    bracketed = _BRACKETED.fullmatch(cell.strip())
-    return _NUMBER.fullmatch(f"-{bracketed[1]}" if bracketed else cell.strip())
+    bracketed = _BRACKETED.fullmatch(text := cell.translate(_ASCII).strip())
+    return _NUMBER.fullmatch(f"-{bracketed[1]}" if bracketed else text)
 
 
 def has_decimal_comma(cell: str) -> bool:
     """Whether it is a number with a comma that could be its decimal mark."""
-    found = _match(cell) if "," in cell else None
+    found = _match(cell) if "," in cell or "\uff0c" in cell else None
     return bool(found and re.fullmatch(r"[^,]*,\d+", found["digits"]))
+
+
+def ambiguity(cell: str) -> str:
+    """What is in doubt about a number that could be read in two ways, and the remedy."""
+    if cell.lstrip().startswith("(") and not has_decimal_comma(cell):
+        return f"the brackets in {cell} could mean a minus; write numbers as in -1234.5"
+    mark, more = ("comma", "") if "," in cell else ("dot", ", or save the file as JSONL")
+    return (
+        f"the {mark} in {cell} could mean decimals or thousands; write numbers as in 1234.5{more}"
+    )
 
 
 def unclear_number(
     cells: Iterable[tuple[int, str]], comma_is_decimal: bool
 ) -> tuple[int, str] | None:
-    """Of a column that has only numbers: the first that readers would differ on, and its line.
+    """Of a column that has only numbers: one that could be read in two ways, and its line.
 
-    Where a comma is the usual decimal mark that is such as 1.250, unless another number shows that
-    dots are decimal marks here. Elsewhere it is such as 12,5.
+    1.250 is such a number where commas are the decimal marks, unless another shows that dots are.
     """
-    first = None
+    unclear = three_digits = None
+    dot_is_decimal = False
     for line, cell in cells:
-        if not (found := _match(cell)):
+        is_bracketed = bool(re.fullmatch(r"\s*\(\d[\d.]*\)\s*|\(\d+(,\d{3})+\.\d+\)", cell))
+        if not (found := _match(cell.strip("() ") if is_bracketed else cell)):
             return None
         digits = found["digits"]
-        if comma_is_decimal:
-            is_unclear = bool(_DOT_OR_THOUSANDS.fullmatch(digits))
-            if not is_unclear and digits.count(".") == 1:
-                return None
+        if _DOT_OR_THOUSANDS.fullmatch(digits.replace(",", ".")):
+            three_digits = three_digits or (line, cell)
+        elif _BY_DOTS.fullmatch(digits):
+            comma_is_decimal = True
+        elif has_decimal_comma(cell):
+            unclear = unclear or (line, cell)
         else:
-            is_clear = _BY_COMMAS.fullmatch(digits) or _BY_DOTS.fullmatch(digits)
-            is_unclear = has_decimal_comma(cell) and not is_clear
-        first = first or ((line, cell) if is_unclear else None)
-    return first
+            dot_is_decimal |= "." in digits
+        unclear = unclear or ((line, cell) if is_bracketed else None)
+    return unclear or (three_digits if comma_is_decimal and not dot_is_decimal else None)
 
 
 def plain_number(cell: str) -> str:
     """Such as -1 250 € or 1.250.000 in plain digits. Any other text is returned as it is."""
-    if not (found := _match(cell)) or (found["unit"] or "%") != "%":
+    if not (found := _match(cell)) or found["label"] or (found["unit"] or "%") != "%":
         return cell
     digits = found["digits"]
     if _BY_DOTS.fullmatch(digits) or re.search(_GAP, digits):

@@ -12,7 +12,12 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from tailrace.core.errors import InputError, shorten
 from tailrace.rollout.data.names import folded
-from tailrace.rollout.data.numerals import has_decimal_comma, unclear_number
+from tailrace.rollout.data.numerals import (
+    ambiguity,
+    has_decimal_comma,
+    plain_number,
+    unclear_number,
+)
 from tailrace.rollout.data.tables import MAX_ROW_BYTES
 
 _DELIMITERS = ",;\t|"
@@ -52,17 +57,18 @@ def sheet_to_lines(
             yield from _rows(name, file, layout)
 
     textual: set[str] = set()
-    for _, row in rows():
+    line, row = 0, dict[str, str]()
+    for line, row in rows():  # noqa: B007
         textual.update(k for k, cell in row.items() if cell and not _NUMBER.fullmatch(cell))
-    columns = {folded(key): key for key in next(rows(), (0, {}))[1]}
+    if _is_totals(row):
+        raise InputError(f"{name} line {line}: the last row is a row of totals; remove it")
+    columns = {folded(key): key for key in row}
     answer = next((columns[each] for each in expected.answers if each in columns), None)
     has_commas = layout.delimiter == ";"
     if answer and (has_commas or (expected.wants_numbers and answer in textual)):
         cells = ((line, row[answer]) for line, row in rows() if row[answer].strip())
         if unclear := unclear_number(cells, comma_is_decimal=has_commas):
-            raise _ambiguous(
-                f"{name} line {unclear[0]}", unclear[1], "dot" if has_commas else "comma"
-            )
+            raise InputError(f"{name} line {unclear[0]}: {ambiguity(unclear[1])}")
     written = 1
     for line, row in rows():
         values = {key: _value(key, cell, key in textual) for key, cell in row.items()}
@@ -70,12 +76,10 @@ def sheet_to_lines(
         written = line
 
 
-def _ambiguous(place: str, cell: str, mark: str) -> InputError:
-    remedy = ", with no mark between thousands, or save it as JSONL" if mark == "dot" else ""
-    return InputError(
-        f"{place}: the {mark} in {shorten(cell, 40)} could mean decimals or thousands; "
-        f"write numbers as in 1234.5{remedy}"
-    )
+def _is_totals(row: dict[str, str]) -> bool:
+    label, *sums = [cell.strip() for cell in row.values() if cell.strip()] or [""]
+    are_numbers = bool(sums) and all(_NUMBER.fullmatch(plain_number(each)) for each in sums)
+    return are_numbers and label.lower().rstrip(":") in ("total", "totals", "grand total")
 
 
 def _layout(name: str, file: TextIO, expected: Expected) -> _Layout:
@@ -149,7 +153,7 @@ def _row(place: str, header: list[str], cells: list[str], delimiter: str) -> dic
     row = {key: cell for key, cell in zip(header, cells, strict=False) if key}
     for cell in row.values() if delimiter == ";" else ():
         if has_decimal_comma(cell):
-            raise _ambiguous(place, cell, "comma")
+            raise InputError(f"{place}: {ambiguity(cell.strip())}")
     return row
 
 
