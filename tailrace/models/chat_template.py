@@ -53,6 +53,11 @@ class ChatTemplate:
         args: Mapping[str, Any] | None = None,
     ) -> str:
         """Raises ValueError if the template does. A last message of the assistant's stays open."""
+        if not self.source:
+            raise ValueError(
+                "the prompt is a list of messages, but the model has no chat template; give text, "
+                "and with data.chat=false a system prompt is put before it"
+            )
         is_open = messages[-1]["role"] == "assistant"
         ending = {"continue_final_message": is_open, "add_generation_prompt": not is_open}
         options = {"tools": list(tools) or None, **ending, **self._args, **(args or {})}

@@ -35,6 +35,8 @@ class Tokenizer:
         self.end_id: int | None = self.inner.eos_token_id
         self.chat_template = ChatTemplate(self.inner, template_args or {})
         self.template, self._chat = self.chat_template.source, chat is not False
+        self.render = self.chat_template.render
+        """What the template makes of messages, whatever it leaves out."""
         self._markers = tuple(
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
@@ -84,20 +86,6 @@ class Tokenizer:
         self.chat_template.check_complete(messages, tools, args or {})
         self.chat_template.check_uncut(text, messages, tools, args or {})
         return Formatted(text)
-
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Any] = (),
-        args: Mapping[str, Any] | None = None,
-    ) -> str:
-        """What the chat template makes of the messages, whatever it leaves out."""
-        if not self.template:
-            raise ValueError(
-                "the prompt is a list of messages, but the model has no chat template; give text, "
-                "and with data.chat=false a system prompt is put before it"
-            )
-        return self.chat_template.render(messages, tools, args)
 
     def check_row(self, prompt: Prompt) -> None:
         """Raises ValueError for faults of a row's messages that an agent's own may have."""
