@@ -1,7 +1,6 @@
 """Episodes of several turns. The engine says what it is told to, in ids that no encoder gives."""
 
 import json
-from itertools import groupby
 
 import pytest
 
@@ -9,8 +8,7 @@ from tailrace.core.config import AgentConfig
 from tailrace.core.errors import InputError
 from tailrace.dataflow import messages as m
 from tailrace.rollout.agents.program import load_program
-from tests.support.agent_code import SOURCE
-from tests.support.agents import END, WITHOUT_TOOLS, Speaker, make_chat_model, play, tool_call
+from tests.support.agents import END, WITHOUT_TOOLS, Run, make_chat_model, tool_call
 
 ASKED = "<|im_start|>user\n3 + 4?<|im_end|>\n<|im_start|>assistant\n"
 ADD = "<think>user think</think>\n" + tool_call("add", a=3, b="4")
@@ -26,46 +24,6 @@ def response(text):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return make_chat_model(tmp_path_factory.mktemp("chat"))
-
-
-class Run:
-    """Keys of `agent` go without their section, and functions without their file."""
-
-    def __init__(self, model, folder):
-        self.model, self.folder = model, folder
-        (folder / "mine.py").write_text(SOURCE)
-
-    def __call__(self, answers, engine=None, size=1, recall_when=None, **keys):
-        self.engine = Speaker(self.model, answers, **engine or {})
-        ids = self.engine.tokenizer.encode("assistant\n")
-        (self.folder / "d").write_text(json.dumps({"prompt": "3 + 4?", "answer": 7, "ids": ids}))
-        given = {"data__train": self.folder / "d", "rollout__max_new_tokens": 200}
-        for key, value in ({"reward__fn": "length"} | keys).items():
-            if key in ("fn", "environment", "reward__fn") and value:
-                value = f"{self.folder}/mine.py:{value}"
-            elif key == "tools":
-                value = [n if n == "python" else f"{self.folder}/mine.py:{n}" for n in value]
-            given[key if "__" in key else f"agent__{key}"] = value
-        self.group, self.said = play(self.model, self.engine, size, recall_when, **given)
-        self.episode = self.group.episodes[0]
-        self.outcome = self.episode.outcome
-        self.line = json.loads(self.outcome.readable.data)
-        return self
-
-    def texts(self, number=0):
-        """The prompt, and then the policy's and the environment's turns."""
-        trajectory, decode = self.episode.trajectories[number], self.engine.tokenizer.decode
-        turns = groupby(trajectory.segments, lambda each: each.version is None)
-        runs = [[t for segment in run for t in segment.tokens.ids()] for _, run in turns]
-        return [decode(each) for each in [trajectory.prompt.ids(), *runs]]
-
-    @property
-    def observations(self):
-        return [each["content"] for each in self.line["messages"] if each["role"] == "tool"]
-
-    @property
-    def notes(self):
-        return (self.folder / "notes").read_text().splitlines()
 
 
 @pytest.fixture

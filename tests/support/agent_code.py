@@ -1,9 +1,9 @@
 """A user's file of tools, agents and environments."""
 
 SOURCE = '''
-import asyncio, json, os, threading, time
+import asyncio, contextlib, functools, io, json, os, re, threading, time
 from typing import Literal
-import openai
+import aiohttp, numpy, openai
 
 HERE = os.path.dirname(__file__)
 
@@ -125,6 +125,107 @@ async def probes(episode):
     found += [reply.choices[0].message.content, reply.usage.completion_tokens]
     chunks = await client.chat.completions.create(**good, stop="cd", stream=True)
     found.append("".join([each.choices[0].delta.content or "" async for each in chunks]))
+
+async def uses_tools(episode):
+    messages = episode.messages
+    while (reply := await episode.generate(messages)).tool_calls:
+        messages += [reply.message, *await asyncio.gather(*map(episode.call, reply.tool_calls))]
+    episode.info["content"] = [each["content"] for each in messages if "tool_calls" in each]
+    return 1.0
+
+def size(text: str) -> int:
+    return len(text)
+
+def marked(text):
+    found = re.findall(r"(?:\\[CALL\\]|use )(\\w+)(?:\\[WITH\\]| on )(\\{.*?\\})", text)
+    return [{"name": name, "arguments": arguments} for name, arguments in found]
+
+def nap() -> str:
+    time.sleep(0.1)
+    return "awake"
+
+async def sleeps_between(episode):
+    while True:
+        await episode.generate(max_new_tokens=1)
+        await asyncio.sleep(0.1)
+
+async def asks_in_vain(episode):
+    await episode.generate()
+    while True:
+        with contextlib.suppress(ValueError):
+            await episode.generate(max_new_tokens=0)
+
+async def calls_forever(episode):
+    reply = await episode.generate()
+    while True:
+        await episode.call(reply.tool_calls[0])
+
+async def hangs_in_a_tool_meanwhile(episode):
+    reply = await episode.generate()
+    await asyncio.gather(episode.generate(), episode.call(reply.tool_calls[0]))
+
+async def blocks(episode):
+    await episode.generate()
+    time.sleep(0.2)
+    await episode.generate()
+    return 1.0
+
+crowd = threading.Barrier(48)
+
+async def needs_a_thread(episode):
+    await episode.generate()
+    await asyncio.to_thread(crowd.wait, 20)
+    return 1.0
+
+def impatient(base_url, messages, stream, retries):
+    client = openai.OpenAI(base_url=base_url, api_key="x", timeout=1, max_retries=retries)
+    got = client.chat.completions.create(model="any", messages=messages, stream=stream)
+    parts = [each.choices[0].delta for each in got] if stream else [got.choices[0].message]
+    return float("".join(each.content or "" for each in parts) == "Hi.")
+
+async def posts(episode, requests, give_up_s=None):
+    found = episode.info["found"] = []
+    async with aiohttp.ClientSession() as session:
+        async def post(more):
+            body = io.BytesIO(json.dumps({"messages": episode.messages} | more).encode())
+            async with session.post(episode.base_url + "/chat/completions", data=body) as response:
+                said = await response.json()
+                return said["choices"][0]["message"] if response.ok else said["error"]["message"]
+        if give_up_s:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(post({}), give_up_s)
+            await asyncio.sleep(0.1)
+        for more in requests:
+            if more.pop("long", None):
+                more["metadata"] = {"x": "x" * (17 << 20)}
+            found.append(await post(more))
+    return 1.0
+
+@functools.cache
+def shared_client():
+    return openai.AsyncOpenAI(api_key="x")
+
+async def shares_a_client(base_url, messages):
+    chat = shared_client().with_options(base_url=base_url).chat.completions
+    answer = await chat.create(model="any", messages=messages)
+    return float(answer.choices[0].message.content == "Hi.")
+
+async def keeps_results(episode):
+    calls = (await episode.generate()).tool_calls
+    episode.info["results"] = [(await episode.call(each))["content"] for each in calls]
+    return 1.0
+
+def gives(what: str):
+    return eval(what)
+
+Image = type("Image", (), {"__module__": "PIL.Image"})
+
+def draws() -> Image: ...
+
+def streams(a: int):
+    yield a
+
+def takes_any(**given: int): ...
 
 def in_brackets(text):
     return [{"name": "add", "arguments": {"a": int(text[1])}}] if text[0] == "[" else []

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import re
+import time
+from itertools import groupby
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -12,6 +15,7 @@ from tailrace.engines.protocol import Chunk, RequestError
 from tailrace.rollout.episodes import Player
 from tailrace.rollout.groups import GroupRunner
 from tailrace.staleness.store import Store
+from tests.support.agent_code import SOURCE
 from tests.support.models import make_model
 from tests.support.plans import plan_for
 
@@ -41,14 +45,14 @@ WITHOUT_TOOLS = (
 )
 
 
-def make_chat_model(folder, template=TEMPLATE):
+def make_chat_model(folder, template=TEMPLATE, special=()):
     """Its tokenizer merges bytes, so most sampled ids change if decoded and encoded again."""
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=320,
-        special_tokens=["<pad>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<pad>", "<|im_start|>", "<|im_end|>", *special],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -67,20 +71,32 @@ def tool_call(name, **arguments):
 class Speaker:
     """Says the answer of each turn a byte a token, and is interrupted after every fifth token.
 
-    At the given counts of all its tokens it fails a request instead.
+    At the given counts of all its tokens it fails a request instead. Each of its first requests
+    holds up all for its `queued_s`.
     """
 
-    def __init__(self, folder, answers, fails_at=(), pause_s=0):
+    def __init__(self, folder, answers, fails_at=(), pause_s=0, queued_s=()):
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         self.answers, self.fails_at, self.pause_s = answers, set(fails_at), pause_s
         self.made, self.requests = 0, []
+        self.queued_s, self.free_at = list(queued_s), 0
 
     def spell(self, text):
+        added = self.tokenizer.get_added_vocab()
+        pieces = re.split(f"({'|'.join(map(re.escape, added))})", text)
+        return [
+            id for each in pieces for id in ([added[each]] if each in added else self._bytes(each))
+        ]
+
+    def _bytes(self, text):
         letters = pre_tokenizers.ByteLevel(False, use_regex=False).pre_tokenize_str(text)
         return self.tokenizer.convert_tokens_to_ids(list("".join(each for each, _ in letters)))
 
     async def generate(self, request):
         self.requests.append(request)
+        if self.queued_s:
+            self.free_at = max(self.free_at, time.monotonic()) + self.queued_s.pop(0)
+        await asyncio.sleep(self.free_at - time.monotonic())
         turns = self.tokenizer.decode(request.ids).split("<|im_start|>assistant\n")
         whole = [*self.spell(self.answers[len(turns) - 2]), END]
         said = max(n for n in range(len(whole)) if n == 0 or request.ids[-n:] == whole[:n])
@@ -138,3 +154,49 @@ def play(model, engine, size=1, recall_when=None, **overrides):
 
     asyncio.run(main())
     return store[0], said
+
+
+class Run:
+    """Keys of `agent` go without their section, and functions without their file."""
+
+    def __init__(self, model, folder):
+        self.model, self.folder = model, folder
+        (folder / "mine.py").write_text(SOURCE)
+
+    def __call__(self, answers, engine=None, size=1, recall_when=None, row=None, **keys):
+        self.engine = Speaker(self.model, answers, **engine or {})
+        ids = self.engine.tokenizer.encode("assistant\n")
+        row = {"prompt": "3 + 4?", "answer": 7, "ids": ids} | (row or {})
+        (self.folder / "d").write_text(json.dumps(row))
+        given = {"data__train": self.folder / "d", "rollout__max_new_tokens": 200}
+        for key, value in ({"reward__fn": "length"} | keys).items():
+            if key in ("fn", "environment", "reward__fn") and value:
+                value = f"{self.folder}/mine.py:{value}"
+            elif key == "tools":
+                value = [n if n == "python" else f"{self.folder}/mine.py:{n}" for n in value]
+            given[key if "__" in key else f"agent__{key}"] = value
+        self.group, self.said = play(self.model, self.engine, size, recall_when, **given)
+        self.episode = self.group.episodes[0]
+        self.outcome = self.episode.outcome
+        self.line = json.loads(self.outcome.readable.data)
+        return self
+
+    def texts(self, number=0):
+        """The prompt, and then the policy's and the environment's turns."""
+        trajectory, decode = self.episode.trajectories[number], self.engine.tokenizer.decode
+        turns = groupby(trajectory.segments, lambda each: each.version is None)
+        runs = [[t for segment in run for t in segment.tokens.ids()] for _, run in turns]
+        return [decode(each) for each in [trajectory.prompt.ids(), *runs]]
+
+    @property
+    def observations(self):
+        return [each["content"] for each in self.line["messages"] if each["role"] == "tool"]
+
+    @property
+    def last_prompt(self):
+        """With the answer to it."""
+        return "".join(self.texts(-1))
+
+    @property
+    def notes(self):
+        return (self.folder / "notes").read_text().splitlines()

@@ -119,7 +119,9 @@ class Chat:
 
     def for_history(self, message: Message, written: str) -> Message:
         """What the template is given for a message with calls, of which the model wrote this."""
-        if not self.support.needs_calls:
+        # A template would take this for the end of the reasoning, and cut the text there.
+        has_tag = "</think>" in json.dumps(message["tool_calls"])
+        if not (self.support.needs_calls or (has_tag and self.support.writes_calls)):
             return {"role": "assistant", "content": written}
         # The template writes the calls again, and the user's parser has left them in the content.
         if self._find and (opening := self.support.call_opening) and opening in written:

@@ -11,7 +11,7 @@ from tailrace.core import usercode
 from tailrace.core.config import AgentConfig
 from tailrace.core.errors import InputError, shorten
 from tailrace.rollout.agents import threads
-from tailrace.rollout.agents.episode import Episode, EpisodeOver
+from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message
 from tailrace.rollout.agents.results import as_text
 from tailrace.rollout.agents.tools import Tools
 
@@ -83,7 +83,7 @@ async def _use_tools(max_turns: int, episode: Episode) -> None:
             return
         if turn < max_turns:  # Nobody would read the results of the last.
             results = await asyncio.gather(*map(episode.call, reply.tool_calls))
-            messages += [reply.message, *results, *unread]
+            _extend(messages, reply.message, *results, *unread)
     raise EpisodeOver("max_turns")
 
 
@@ -92,8 +92,9 @@ async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
     try:
         first = await _reset(environment, episode)
         text = None if first is None else as_text(first, "the environment's reset")
-        if text is not None and text != messages[-1]["content"]:
-            messages[-1]["content"] += f"\n\n{await episode.observation(text)}"
+        asking = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
+        if text is not None and text != asking["content"]:
+            asking["content"] += f"\n\n{await episode.observation(text)}"
         episode.reward, done = 0.0, False
         while not done:
             reply = await episode.generate(messages)
@@ -104,10 +105,15 @@ async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
             episode.info |= info
             if not done:
                 content = await episode.observation(as_text(observation, "the environment's step"))
-                messages += [reply.message, {"role": "user", "content": content}]
+                _extend(messages, reply.message, {"role": "user", "content": content})
     finally:
         if hasattr(environment, "close"):
             await threads.call(environment.close)
+
+
+def _extend(messages: list[Message], *more: Message) -> None:
+    """An answer takes the place of its beginning, if the prompt had one."""
+    messages[len(messages) - (messages[-1]["role"] == "assistant") :] = more
 
 
 async def _reset(environment: Any, episode: Episode) -> Any:

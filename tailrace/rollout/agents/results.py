@@ -19,6 +19,8 @@ class NotTextError(ValueError):
 def as_text(value: Any, giver: str) -> str:
     """Lists and dicts become JSON. Raises NotTextError for a picture or a bare object."""
     plain = _plain(value, giver)
+    if isinstance(value, tuple):
+        return str(value)  # With the names of its fields, if it has any.
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, dict | list) else str(plain)
 
 

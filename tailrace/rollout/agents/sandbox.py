@@ -8,7 +8,7 @@ all others with it; and the command, which has no privileges.
 """
 
 # Importing pathlib would slow down every call.
-# ruff: noqa: PTH
+# ruff: noqa: PTH102, PTH103, PTH106, PTH110, PTH112, PTH120, PTH123, PTH208, PTH211
 
 import ctypes
 import errno

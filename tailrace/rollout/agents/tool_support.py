@@ -48,6 +48,8 @@ class ToolSupport:
         """Also after a message that has its call as mere text."""
         after = _squeezed(spoken.partition(_SAID)[2])
         is_alike = self.shows_results and _squeezed(called).endswith(after)
+        # A call that is mere text gives its result no name.
+        is_alike = is_alike and _NAME not in after
         self.needs_calls = self.writes_calls and _RESULT in called and not is_alike
         """It shows a result as it should only after a message with `tool_calls`."""
         self.has_system = _SAID in self._render(first={"role": "system", "content": _SAID})
