@@ -1,18 +1,17 @@
 """Importing what a recipe names as `file.py:name` or `module:name`, and telling of its errors."""
 
-import functools
 import importlib
-import importlib.util
 import math
 import sys
 import traceback
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from tailrace.core.errors import InputError, LastingError, describe, shorten, suggestion
 from tailrace.core.records import Score
+from tailrace.core.userfiles import add_folder, import_file
 
 MAX_TRACEBACK_CHARACTERS = 4000
 MAX_TRACEBACKS = 100
@@ -25,11 +24,12 @@ def load(key: str, name: str, built_in: Iterable[str] = ()) -> Callable[..., Any
     if not colon or not place:
         forms = ", ".join([*built_in, "file.py:function or module:function"])
         raise InputError(f"{key} must be {forms}, not {name!r}{suggestion(name, built_in)}")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"{key}: no such file {place}")
     try:
         module = _import(place)
     except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.filename == str(Path(place).absolute()):
+            cause = "no such file" if isinstance(error, FileNotFoundError) else "cannot read"
+            raise InputError(f"{key}: {cause} {place}") from None
         raise InputError(f"{key}: importing {place} raised {describe(error)}") from error
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
@@ -57,19 +57,11 @@ def misshapen(key: str, result: Any, wanted: str) -> LastingError:
     return LastingError(f"{key} returned {shorten(repr(result), 80)}, not {wanted}")
 
 
-@functools.cache
-def _import(place: str) -> Any:
-    path = Path(place)
-    # Last, so that a neighbour named math.py or random.py hides nothing.
-    sys.path.append(str(path.parent if place.endswith(".py") else Path.cwd()))
-    if not place.endswith(".py"):
-        return importlib.import_module(place)
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):x}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _import(place: str) -> ModuleType:
+    if place.endswith(".py"):
+        return import_file(Path(place))
+    add_folder(Path.cwd())
+    return importlib.import_module(place)
 
 
 def failure(error: BaseException) -> Score:

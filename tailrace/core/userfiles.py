@@ -4,7 +4,7 @@ A file's module is a child of this one, and its name spells out the file's path.
 other module, and a spawned process finds the file again when it unpickles one of its functions.
 """
 
-import ast
+import dis
 import importlib
 import importlib.util
 import os
@@ -12,8 +12,10 @@ import re
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
+
+from tailrace.core import sources
 
 __path__: list[str] = []  # Only a package may have children.
 _folders: set[Path] = set()
@@ -27,6 +29,7 @@ def import_file(path: Path) -> ModuleType:
 
 def add_folder(folder: Path) -> None:
     """Last on the search path, so that a file named math.py or random.py hides nothing."""
+    sources.import_pinned()
     _folders.add(folder)
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
@@ -39,16 +42,17 @@ class _Finder:
         if parent != __name__:
             return None
         raw = re.sub(rb"_([0-9a-f]{2})", lambda c: bytes([int(c[1], 16)]), spelled.encode())
-        if not (file := Path(os.fsdecode(raw))).is_file():
+        if not (file := Path(os.fsdecode(raw))).is_absolute():
             return None
         add_folder(file.parent)
-        _check_neighbours(file)
-        return importlib.util.spec_from_file_location(fullname, file)
+        loader = sources.PinnedLoader(fullname, str(file))
+        _check_neighbours(file, loader.get_code(fullname))
+        return importlib.util.spec_from_file_location(fullname, file, loader=loader)
 
 
-def _check_neighbours(file: Path) -> None:
+def _check_neighbours(file: Path, code: CodeType) -> None:
     """Python has one module of a name, so a file could get another folder's in place of its own."""
-    for name in _imported_names(file):
+    for name in _imported_names(code):
         own = (file.parent / f"{name}.py", file.parent / name / "__init__.py")
         if not (found := [each for each in own if each.is_file()]):
             continue
@@ -59,14 +63,11 @@ def _check_neighbours(file: Path) -> None:
             raise ImportError(f"{found[0]} is hidden by {taken}; rename one of them")
 
 
-def _imported_names(file: Path) -> set[str]:
-    names = []
-    for node in ast.walk(ast.parse(file.read_bytes(), str(file))):
-        if isinstance(node, ast.Import):
-            names += [each.name for each in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.append(node.module)
-    return {name.partition(".")[0] for name in names}
+def _imported_names(code: CodeType) -> set[str]:
+    """Of the top-level modules that it imports, also within its functions."""
+    steps = (each for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
+    inner = (_imported_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return {each.argval.partition(".")[0] for each in steps if each.argval}.union(*inner)
 
 
 sys.meta_path.append(_Finder)
