@@ -56,12 +56,63 @@ def test_math_does_not_run_an_answer(tmp_path, monkeypatch, form):
         ("last_number", "It is .12", True, 0),
         ("last_number", "It is...12", True, 1),
         ("last_number", "12.5", True, 0),
+        ("last_number", "It is 5/12", True, 0),
+        ("last_number", "\\frac{5}{12}", True, 0),
+        ("last_number", "\\sqrt{12}", True, 0),
+        ("last_number", "2^{12}", True, 0),
+        ("last_number", "1e12", True, 0),
+        ("last_number", "\N{MINUS SIGN}12", True, 0),
+        ("last_number", "-$12", True, 0),
+        ("last_number", "\\frac{24}{2} = \\boxed{12}", True, 1),
         ("last_number", "twelve", True, 0),
     ],
 )
 @pytest.mark.parametrize("answer", [12, 12.0, "12"])
 def test_the_simple_rewards(name, text, finished, expected, answer):
     assert BUILT_IN[name](Sample(text, [], finished, {}, answer=answer)) == expected
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    ("text", "fields", "expected"),
+    [
+        ("<think>15</think>\n12", {}, 1),
+        ("<think>It is 12", {}, 0),
+        ("12", {"prompt_text": "Q<|assistant|><think>\n"}, 0),
+        ("15</think>12", {"prompt_text": "Q<|assistant|><think>\n"}, 1),
+        ("12", {"prompt_text": "Q<|assistant|><think>\n\n</think>\n\n"}, 1),
+        ("12", {"prompt_text": "Reason after <think>. Q<|assistant|>"}, 1),
+        ("12", {"prompt": [{"role": "assistant", "content": "<think>Well,"}]}, 0),
+        ("12", {"raw_text": "[THINK]12"}, 0),
+        ("1512", {"raw_text": "<think>15</think><|mark|>12"}, 1),
+        ("12", {"raw_text": "<|channel|>analysis<|message|>12"}, 0),
+    ],
+)
+def test_reasoning_is_no_answer_whoever_opened_it(name, text, fields, expected):
+    assert BUILT_IN[name](Sample(text, [], True, {}, answer="12", **fields)) == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("Then 3 * 4 = 12", 0), ("\\boxed{12}, since", 1)])
+def test_math_takes_no_last_expression_from_a_text_that_was_cut_off(text, expected):
+    assert BUILT_IN["math"](Sample(text, [], False, {}, answer="12")) == expected
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("answer", [["7", "12"], [7, 12], np.array([7.0, 12.0])])
+def test_any_of_a_list_of_answers_is_accepted(name, answer):
+    assert answer_problem(name, answer) is None
+    scores = [BUILT_IN[name](Sample(t, [], True, {}, answer=answer)) for t in ("7", "12", "8")]
+    assert scores == [1, 1, 0]
+
+
+@pytest.mark.parametrize("answer", [[], [""], ["1", None], [["1"]], {"value": 1}, '[""]'])
+def test_a_list_needs_an_answer_in_each_place(answer):
+    assert "a list of them" in answer_problem("math", answer)
+
+
+@pytest.mark.parametrize("answer", ["61_8", "1,2"])
+def test_last_number_refuses_what_only_looks_like_a_number(answer):
+    assert "needs a number" in answer_problem("last_number", answer)
 
 
 def test_a_spreadsheets_error_is_no_answer():

@@ -1,0 +1,208 @@
+"""Parsing LaTeX, which runs nothing as code, and deciding whether two values are the same."""
+
+import functools
+import re
+from decimal import Decimal
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+from math_verify.grader import is_assignment_relation, is_equation, is_relation
+from sympy.core.relational import Relational
+
+Value = Any
+"""A SymPy expression, relation, set, tuple or matrix."""
+
+DIGITS = 6
+"""A decimal with as many significant digits stands for every value that rounds to it."""
+MAX_CHARACTERS, MAX_EXPONENT = 2000, 100_000
+_NORMALIZATION = NormalizationConfig(malformed_operators=True, nits=True, boxed="none")
+# The parser would pass over a prime, an ellipsis, a subscript or a second number.
+_MISREAD = re.compile(r"'|\.\.|\\[lc]?dots|\d \d|(?<![\w{])\d[\d.]*_")
+
+
+@functools.lru_cache(maxsize=256)
+def parse(latex: str) -> Value | None:
+    """None for what cannot be read whole."""
+    if len(latex) <= MAX_CHARACTERS and not _MISREAD.search(latex):
+        try:
+            return latex2sympy(
+                latex,
+                is_real=True,
+                normalization_config=_NORMALIZATION,
+                conversion_config=ConversionConfig(lowercase_symbols=False),
+            )
+        except Exception:  # The parser raises no narrower kind.
+            pass
+    # The steps that lead to a result need not be readable.
+    steps, equals, result = latex.rpartition("=")
+    return parse(result.strip()) if equals and not re.search(r"[,;<>!]|\\[lgn]e", steps) else None
+
+
+def same(expected: Value, given: Value) -> bool:
+    """May raise whatever SymPy does."""
+    if expected == given:
+        return not expected.has(sympy.nan, sympy.zoo)
+    if is_equation(given) and not is_equation(expected):
+        return _states_a_value(given) and same(expected, _sides(given)[1])
+    if is_equation(expected) and not is_equation(given):
+        is_value = is_assignment_relation(expected) or not expected.free_symbols
+        return is_value and same(_sides(expected)[1], given)
+    if is_relation(expected) or is_relation(given):
+        return _same_condition(expected, given)
+    if _is_cases(expected) != _is_cases(given):
+        return _same_set(*(_union(each) if _is_cases(each) else each for each in (expected, given)))
+    if isinstance(expected, sympy.FiniteSet) or isinstance(given, sympy.FiniteSet):
+        return _same_members(_members(expected), _members(given))
+    if isinstance(expected, sympy.Set) and isinstance(given, sympy.Set):
+        return _same_set(expected, given)
+    if (ordered := items(expected)) is not None or items(given) is not None:
+        shapes = {each.doit().shape for each in (expected, given) if _is_matrix(each)}
+        is_flat = _is_matrix(expected) == _is_matrix(given) or 1 in min(shapes)
+        return len(shapes) < 2 and is_flat and same_in_order(ordered, items(given))
+    if isinstance(expected, sympy.Expr) and isinstance(given, sympy.Expr):
+        return _same_scalar(expected, given)
+    return False
+
+
+def items(value: Value) -> list[Value] | None:
+    """Of a tuple or a matrix. `(1, 2)` is parsed as an interval."""
+    if isinstance(value, sympy.Interval):
+        return [value.start, value.end] if value.is_open else None
+    if _is_matrix(value):
+        return list(value.doit())
+    return list(value) if isinstance(value, sympy.Tuple) else None
+
+
+def same_in_order(expected: list[Value] | None, given: list[Value] | None) -> bool:
+    if expected is None or given is None:
+        return False
+    return len(expected) == len(given) and all(map(same, expected, given))
+
+
+def _is_matrix(value: Value) -> bool:
+    return isinstance(value, sympy.MatrixBase | sympy.MatrixExpr)
+
+
+def _members(value: Value) -> list[Value]:
+    return list(value.args) if isinstance(value, sympy.FiniteSet) else [value]
+
+
+def _same_members(expected: list[Value], given: list[Value]) -> bool:
+    all_given = all(any(same(each, other) for other in given) for each in expected)
+    return all_given and all(any(same(each, other) for each in expected) for other in given)
+
+
+def _same_set(expected: Value, given: Value) -> bool:
+    if isinstance(expected, sympy.Interval) and isinstance(given, sympy.Interval):
+        are_alike = (expected.left_open, expected.right_open) == (given.left_open, given.right_open)
+        return are_alike and same_in_order([expected.start, expected.end], [given.start, given.end])
+    are_unions = isinstance(expected, sympy.Union) and isinstance(given, sympy.Union)
+    if are_unions and _same_members(list(expected.args), list(given.args)):
+        return True
+    return bool(_exact(expected).symmetric_difference(_exact(given)).is_empty)
+
+
+def _links(relation: Value) -> list[Value]:
+    """The relations of a chain such as `a < b < c`, as written."""
+    return [relation] if isinstance(relation, Relational) else list(relation._unsorted_args)
+
+
+def _sides(equation: Value) -> tuple[Value, Value]:
+    return _links(equation)[0].lhs, _links(equation)[-1].rhs
+
+
+def _states_a_value(equation: Value) -> bool:
+    """`x = 5`, `a + 2b = 5` and `2 + 3 = 5` do; `x^2 - 4 = 0` is still to be solved."""
+    left, right = _sides(equation)
+    if is_assignment_relation(equation) or not left.free_symbols or len(_links(equation)) > 1:
+        return True
+    return right != 0 and not (left.is_Add and any(each.is_number for each in left.args))
+
+
+def _same_condition(expected: Value, given: Value) -> bool:
+    if is_equation(expected):
+        (left, right), (other_left, other_right) = _sides(expected), _sides(given)
+        if left == other_left or not (left.free_symbols or other_left.free_symbols):
+            return same(right, other_right)
+        return _factor(left - right, other_left - other_right) is not None
+    if is_relation(expected) and is_relation(given):
+        if expected.free_symbols != given.free_symbols:
+            return False
+        ours, theirs = _links(expected), _links(given)
+        if len(ours) == len(theirs) and all(any(_same_bound(a, b) for b in theirs) for a in ours):
+            return True
+    sets = [_solutions(each) if is_relation(each) else each for each in (expected, given)]
+    return all(isinstance(each, sympy.Set) for each in sets) and _same_set(*sets)
+
+
+def _solutions(relation: Value) -> Value | None:
+    if len(relation.free_symbols) != 1:
+        return None
+    return sympy.Intersection(*(_exact(link).as_set() for link in _links(relation)))
+
+
+def _is_cases(value: Value) -> bool:
+    """Such as `x < 0 or x > 3`."""
+    is_list = isinstance(value, sympy.FiniteSet) and all(map(is_relation, value.args))
+    return is_list and len(value.free_symbols) == 1 and not all(map(is_equation, value.args))
+
+
+def _union(cases: Value) -> Value:
+    return sympy.Union(*map(_solutions, cases.args))
+
+
+def _same_bound(one: Value, other: Value) -> bool:
+    factor = _factor(one.lhs - one.rhs, other.lhs - other.rhs)
+    if factor is None:
+        return False
+    return bool(one.rel_op == (other if factor.is_positive else other.reversed).rel_op)
+
+
+def _factor(one: Value, other: Value) -> Value | None:
+    """The constant by which one is a multiple of the other."""
+    factor = sympy.simplify(_exact(one) / _exact(other))
+    return factor if factor.is_number and factor.is_finite and not factor.is_zero else None
+
+
+def _exact(value: Value) -> Value:
+    """Evaluated, with each decimal as the fraction that it spells, and `i` as the number."""
+    for node in sympy.postorder_traversal(value):
+        is_steep = isinstance(node, sympy.Pow | sympy.exp | sympy.factorial)
+        if is_steep and node.args[-1].is_number and abs(node.args[-1].evalf()) > MAX_EXPONENT:
+            raise OverflowError("too large to evaluate")
+    changes = {each: sympy.Rational(str(each)) for each in value.atoms(sympy.Float)}
+    changes |= {each: sympy.I for each in value.free_symbols if str(each) == "i"}
+    return value.xreplace(changes).doit()
+
+
+def _same_scalar(expected: Value, given: Value) -> bool:
+    one, other = _exact(expected), _exact(given)
+    if one.has(sympy.nan, sympy.zoo) or other.has(sympy.nan, sympy.zoo):
+        return False
+    if one == other or one.is_infinite or other.is_infinite:
+        return bool(one == other)
+    difference = one - other
+    if not difference.is_number:
+        return bool(sympy.expand(difference) == 0 or sympy.simplify(difference) == 0)
+    # A difference that is not there shrinks as more digits are worked out.
+    rough, fine = (abs(difference.evalf(digits)) for digits in (30, 300))
+    if fine == 0 or (fine < rough * 1e-100 and fine < 1e-100):
+        return True
+    decimals = expected.atoms(sympy.Float)
+    if decimals or not one.is_Integer:  # An exact integer must be met exactly.
+        decimals |= given.atoms(sympy.Float)
+    if not decimals or not one.is_number:
+        return False
+    size = abs(one.evalf(30))
+    is_close = fine <= 0.5 * 10**-DIGITS * min(1, 10 * size)
+    return bool(is_close or fine <= size * max(map(_rounding, decimals)))
+
+
+def _rounding(number: sympy.Float) -> float:
+    """The relative error that this decimal may have from being rounded."""
+    decimal = Decimal(str(abs(number)))
+    digits = "".join(map(str, decimal.as_tuple().digits)).rstrip("0")
+    if len(digits) < DIGITS or decimal == decimal.to_integral_value():
+        return 0.0
+    return 0.5 / int(digits)
