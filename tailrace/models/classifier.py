@@ -50,7 +50,7 @@ class Classifier:
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self._answer_only, self._device = part.answer_only, device
         try:
-            # The end of a text that is too long has the answer.
+            # Of a text that is too long, the start of the prompt matters least.
             self._tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
             self._model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype)
         except Exception as error:
@@ -62,31 +62,56 @@ class Classifier:
     def score(self, exchanges: Sequence[Exchange]) -> list[Score]:
         scores: dict[int, Score] = {}
         encoded: dict[int, list[int]] = {}
+        is_cut: dict[int, bool] = {}
         for number, exchange in enumerate(exchanges):
             try:
-                encoded[number] = self._encode(exchange)
+                encoded[number], is_cut[number] = self._encode(exchange)
             except Exception as error:  # A template is a program, and may raise anything.
                 scores[number] = Score(None, failure="error", detail=describe(error))
         for batch in self._batches(encoded):
             for number, logits in zip(
                 batch, self._logits([encoded[n] for n in batch]), strict=True
             ):
-                scores[number] = self._score(logits, len(encoded[number]))
+                scores[number] = self._score(logits, is_cut[number])
         return [scores[number] for number in range(len(exchanges))]
 
-    def _encode(self, exchange: Exchange) -> list[int]:
-        text, templated = exchange.prompt + exchange.answer, False
-        if self._answer_only:
-            text = exchange.answer
-        elif self._tokenizer.chat_template:
-            messages, templated = json.loads(exchange.messages), True
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-        ids: list[int] = self._tokenizer.encode(
-            text, add_special_tokens=not templated, truncation=True, max_length=self._limit
-        )
+    def _encode(self, exchange: Exchange) -> tuple[list[int], bool]:
+        """The ids, and whether the prompt lost its start. The answer must fit whole."""
+        answer = exchange.answer
+        text, templated = answer if self._answer_only else exchange.prompt + answer, False
+        if self._tokenizer.chat_template and not self._answer_only:
+            text, templated = self._render(json.loads(exchange.messages)), True
+        options = {"add_special_tokens": not templated, "verbose": False}
+        ids: list[int] = self._tokenizer.encode(text, **options)
         if not ids:
             raise ValueError("the text has no tokens")
-        return ids
+        if len(ids) <= self._limit:
+            return ids, False
+        if (length := len(self._tokenizer.encode(answer, **options))) > self._limit:
+            raise ValueError(
+                f"the answer has {length} of the reward model's tokens, and it reads "
+                f"{self._limit}; lower rollout.max_new_tokens, or use a model with a longer context"
+            )
+        return self._tokenizer.encode(
+            text, truncation=True, max_length=self._limit, **options
+        ), True
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
+        """Raises ValueError if the chat template leaves out a message or a tool call."""
+        marked: list[dict[str, Any]]
+        marked = [each | {"content": f"marker{n}x"} for n, each in enumerate(messages)]
+        shown = self._tokenizer.apply_chat_template(marked, tokenize=False)
+        for each in marked:
+            # Some templates show either a message's calls or its text.
+            names = [call["function"]["name"] for call in each.get("tool_calls") or []]
+            if not all(part in shown for part in names or [each["content"]]):
+                what = "tool calls" if names else f"messages of the role {each['role']}"
+                raise ValueError(
+                    f"the reward model's chat template leaves out {what}; "
+                    "use another model, or set answer_only"
+                )
+        text: str = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        return text
 
     def _batches(self, encoded: dict[int, list[int]]) -> Iterator[list[int]]:
         """Of like lengths. A decoder finds a text's end by the padding, so it needs a pad token."""
@@ -105,7 +130,7 @@ class Classifier:
         logits: torch.Tensor = output.logits.float().cpu()
         return logits
 
-    def _score(self, logits: torch.Tensor, length: int) -> Score:
+    def _score(self, logits: torch.Tensor, is_cut: bool) -> Score:
         if self._label is None:
             reward = float(logits[0])
         elif len(logits) == 1 or self._model.config.problem_type == "multi_label_classification":
@@ -114,4 +139,4 @@ class Classifier:
             reward = float(logits.softmax(-1)[self._label])
         if not math.isfinite(reward):
             return Score(None, failure="error", detail=f"the model gave {reward}")
-        return Score(reward, {"truncated": float(length >= self._limit)})
+        return Score(reward, {"truncated": float(is_cut)})

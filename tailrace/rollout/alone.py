@@ -127,4 +127,10 @@ class _Rescorer:
             *(line.text, line.tokens, line.finished, item.row, line.messages, line.stop_reason),
             *(line.info, item.answer, item.source, item.prompt, ids),
             prompt_text=self._chat.tokenizer.decode(ids, special=True),
+            turns=line.turns,
+            transcript=line.transcript,
+            raw_text=line.raw_text,
+            version=line.version,
+            steps=line.steps,
+            steps_per_epoch=line.steps_per_epoch,
         )

@@ -11,8 +11,9 @@ from tailrace.core.metrics import SampleLine
 from tailrace.core.records import Episode, Passage, Sample, Score, Trajectory
 from tailrace.models.tokenizer import Tokenizer
 
-PASSAGE_CHARACTERS, PROMPT_CHARACTERS = 16_000, 2000
-MAX_INFO_BYTES = 1 << 20
+PROMPT_CHARACTERS = 2000
+"""Of a line's `prompt`, which is for a glance. Its `messages` have all of it."""
+MAX_INFO_BYTES = 16 << 20
 _LATER_PROMPT_TOKENS = 64
 
 
@@ -71,6 +72,12 @@ def sample_line(
         tokens=sample.tokens,
         messages=msgspec.json.decode(msgspec.json.encode(sample.messages, enc_hook=_plain_value)),
         info=sample.info,
+        turns=sample.turns,
+        transcript=sample.transcript,
+        raw_text=sample.raw_text,
+        version=sample.version,
+        steps=sample.steps,
+        steps_per_epoch=sample.steps_per_epoch,
     )
 
 
@@ -84,9 +91,8 @@ def _passages(tokenizer: Tokenizer, trajectory: Trajectory) -> Iterator[Passage]
             for version, run in groupby(turn, lambda each: each.version)
         ]
         text = tokenizer.decode([token for _, run in runs for token in run], special=observed)
-        shown = shorten(text, PASSAGE_CHARACTERS)
         for number, (version, run) in enumerate(runs, 1):
             ids += run
             end = len(text if number == len(runs) else tokenizer.decode(ids))
-            yield Passage(shown[start:end], version, len(run))
+            yield Passage(text[start:end], version, len(run))
             start = max(start, end)

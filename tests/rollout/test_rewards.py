@@ -4,7 +4,7 @@ import json
 import psutil
 import pytest
 
-from tailrace.core.errors import InputError, RunError
+from tailrace.core.errors import InputError
 from tailrace.core.recipe import load_recipe
 from tailrace.core.records import Sample, Score
 from tailrace.rollout.rewards.scoring import Rewards
@@ -87,6 +87,15 @@ def as_listed(completions, value, **others):
 def needs(completions, solution):
     return [1, 1]
 
+def scheduled(completions, trainer_state, field=None, **others):
+    state = trainer_state
+    if field:
+        getattr(state, field)
+    return [seen(state.global_step, state.max_steps, state.epoch, state.num_train_epochs)] * 2
+
+def verl_both(data_source, solution_str, ground_truth, extra_info):
+    return {"score": 1, "reward": 5}
+
 def one(sample):
     return {"reward": 1, "n": 3, "why": "so"}
 
@@ -136,9 +145,10 @@ def score(using, tmp_path):
 def score_group(using):
     """The answers "a" and "b" to row 4."""
 
-    def run(row=None, prompt="Q", source="gsm8k", messages=(), **keys):
+    def run(row=None, prompt="Q", source="gsm8k", messages=(), fields=None, **keys):
         row = {"prompt": prompt, "answer": "so #### 7"} | (row or {})
         given = {"answer": "7", "source": source, "prompt": prompt, "messages": list(messages)}
+        given |= fields or {}
         samples = [
             Sample(text, [n], True, row, prompt_ids=[9], prompt_text="<Q>", **given)
             for n, text in enumerate("ab")
@@ -162,11 +172,6 @@ def test_stuck_and_dead_processes_are_replaced_and_counted_apart_from_wrong_answ
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_reward_that_stops_answering_ends_the_run(score):
-    with pytest.raises(RunError, match="no sample of 8 rows"):
-        score([("normal", 1)] + [("hang", 1)] * 9, workers=1, timeout_s=1)
-
-
 def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(using, tmp_path):
     (tmp_path / "r.py").write_text(
         "import os, time\n"
@@ -185,11 +190,6 @@ def test_a_caller_that_gives_up_costs_no_process_and_misleads_nobody(using, tmp_
         assert await score(0) == before
 
     using(work, fn="r.py:f")
-
-
-def test_a_reward_that_never_answers_ends_the_run(score):
-    with pytest.raises(RunError, match=r"no sample of 4 rows .*timed out"):
-        score([("hang", 1)] * 30, workers=2, timeout_s=0.01)
 
 
 def test_numbers_and_dicts_are_rewards_and_nothing_else_is(score):
@@ -219,6 +219,9 @@ def test_calls_of_an_async_reward_wait_together_and_one_that_hangs_fails_alone(s
     assert [each.failure for each in scores] == [None, "timeout", None]
 
 
+VERLS = {"turn_scores": [], "tool_rewards": [], "rollout_reward_scores": {}}
+
+
 def seen(scores):
     assert scores[0].reward == 1, scores[0].detail
     return json.loads(scores[0].notes["seen"])
@@ -226,7 +229,7 @@ def seen(scores):
 
 def test_verls_functions_are_called_by_keyword(score_group):
     scores = score_group({"extra_info": {"n": 1}}, fn="mine.py:verl", args={"bonus": 2})
-    assert seen(scores) == ["gsm8k", "a", "7", {"n": 1}, 2]
+    assert seen(scores) == ["gsm8k", "a", "7", VERLS | {"n": 1, "num_turns": 2}, 2]
     assert seen(score_group(fn="mine.py:verl_batch")) == [["a", "b"], ["7", "7"]]
 
 
@@ -237,6 +240,31 @@ def test_trls_functions_get_a_group_with_its_columns_and_an_argument_wins(score_
     prompt, turns = [{"role": "user", "content": "Q"}], [{"role": "assistant", "content": "a"}] * 2
     scores = score_group(row, prompt, messages=prompt + turns, fn="mine.py:trl")
     assert seen(scores) == [[prompt] * 2, [turns] * 2, *rest]
+
+
+def test_verls_functions_get_every_turn(score_group):
+    fields = {"turns": 3, "transcript": "call result a", "info": {"calls": 2}}
+    scores = score_group(fields=fields, fn="mine.py:verl")
+    assert seen(scores)[1:4] == ["call result a", "7", VERLS | {"calls": 2, "num_turns": 6}]
+
+
+def test_verls_reward_is_the_one_under_score(score_group):
+    assert score_group(fn="mine.py:verl_both")[0] == Score(1, {"reward": 5})
+
+
+def test_trls_functions_see_how_far_the_run_is(score_group):
+    fields = {"version": 30, "steps": 50, "steps_per_epoch": 20.0}
+    assert seen(score_group(fields=fields, fn="mine.py:scheduled")) == [30, 50, 1.5, 3]
+    (score, _) = score_group(fn="mine.py:scheduled", args={"field": "log_history"})
+    assert "trainer_state has no log_history" in score.detail
+
+
+def test_no_field_of_a_result_is_lost(score):
+    turns = {f"turn {n}": n for n in range(500)} | {f"note {n}": "x" for n in range(500)}
+    texts = {f"{n} {end}": "x" * n + end for n in (100_000, 1_000_000) for end in "ab"}
+    (whole,) = score([("", {"reward": 1} | turns | texts)])
+    assert (len(whole.extras), len(set(whole.notes.values()))) == (500, 5)
+    assert whole.notes["100000 a"] == texts["100000 a"]
 
 
 def test_what_a_function_of_trls_logs_stays_with_the_samples(score_group):
@@ -262,6 +290,7 @@ def test_areals_functions_get_one_sample_and_its_row(score_group):
         ("as_listed", 1.0, "not a list of 2"),
         ("as_listed", ["1", 1], "it returned '1'"),
         ("as_listed", [None, 1], "no reward for row 4: every reward returned None"),
+        ("as_listed", [float("nan"), 1], "every reward returned None"),
         ("needs", 0, "nothing to pass as 'solution'; there are answer, value"),
     ],
 )

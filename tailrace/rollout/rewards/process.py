@@ -1,12 +1,14 @@
-"""A process of the reward pool: it holds every function of the recipe, and runs one at a time."""
+"""A process of the reward pool. It serves plain functions in turn, or async ones side by side."""
 
 import asyncio
 import itertools
+import os
 import pickle
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from msgspec import Struct
@@ -15,11 +17,15 @@ from tailrace.core import usercode
 from tailrace.core.config import RewardConfig
 from tailrace.core.errors import Failure, InputError, shorten
 from tailrace.core.pipes import Pipe
-from tailrace.core.processes import die_with_parent
+from tailrace.core.processes import die_with_parent, outlast_stop_signals
 from tailrace.core.records import Score
 from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.results import failed
+from tailrace.rollout.rewards.running import NOTHING, TAILRACE, Running, current_call
 from tailrace.rollout.rewards.styles import BATCHED, RewardFunction
+
+MAX_THREADS = 1024
+"""For `asyncio.to_thread`, whose own few would make concurrent calls wait for each other."""
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -28,20 +34,29 @@ class Load(Struct, frozen=True, tag=True):
 
 
 class Call(Struct, frozen=True, tag=True):
+    number: int
     part: str | None
     """None is the filter, whose one score is 1 for a group that stays."""
-    pickled: bytes
-    """The samples. Only a pickle keeps every value of a row, and only the parent can write here."""
+    pickled: list[bytes]
+    """The samples, apart, so that each has a row of its own that the function may change.
+
+    Only a pickle keeps every value of a row, and only the parent can write here.
+    """
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    number: int
 
 
 class Loaded(Struct, frozen=True, tag=True):
     failure: Failure | None = None
     batched: set[str] = set()
     concurrent: set[str] = set()
-    """The async parts that take a sample at a time."""
+    """The async parts."""
 
 
 class Returned(Struct, frozen=True, tag=True):
+    number: int
     scores: list[Score]
 
 
@@ -49,7 +64,7 @@ def _load(config: RewardConfig) -> dict[str, RewardFunction]:
     functions = {}
     for name, part in config.all_parts().items():
         if part.fn == "math":
-            math_score("1.0", "1")  # The first call is slow, and would count against a sample.
+            math_score("1/1", "1")  # The first call is slow, and would count against a sample.
         if part.fn:
             key = config.key_of(name)
             function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, BUILT_IN)
@@ -67,42 +82,86 @@ def _verdict(keep: Callable[..., Any], group: list[dict[str, Any]]) -> Score:
     return Score(float(result))
 
 
-def serve(pipe: Pipe[Any]) -> None:
-    order: Load = pipe.receive()
-    try:
-        functions = _load(order.config)
-        keep = usercode.load("algorithm.filter", order.filter) if order.filter else bool
-    except InputError as error:
-        pipe.send(Loaded(Failure.of(error)))
-        return
-    batched = {name for name, each in functions.items() if each.style in BATCHED}
-    pipe.send(
-        Loaded(None, batched, {n for n, each in functions.items() if each.is_async} - batched)
-    )
-    errors = itertools.count()
-    # One event loop for all calls, so that an async reward can keep its connections.
-    with asyncio.Runner() as runner:
-        while True:
-            call: Call = pipe.receive()
-            values = pickle.loads(call.pickled)
-            if call.part is None:
-                scores = [_verdict(keep, values)]
-            else:
-                scores = functions[call.part].score(values, runner)
-            for text in {each.traceback for each in scores} - {""}:
-                if next(errors) < usercode.MAX_TRACEBACKS:
-                    print(text, file=sys.stderr)
-            # An alarm that the function left set would strike another sample.
-            signal.alarm(0)
-            pipe.send(Returned(scores))
+class _Server:
+    def __init__(self, connection: socket.socket, running: Running) -> None:
+        self._connection, self._running = connection, running
+        self._pipe: Pipe[Any] = Pipe(connection, Load | Call | Cancel)
+        self._errors = itertools.count()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def serve(self) -> None:
+        order: Load = self._pipe.receive()
+        try:
+            self._functions = _load(order.config)
+            keep = usercode.load("algorithm.filter", order.filter) if order.filter else bool
+        except InputError as error:
+            self._pipe.send(Loaded(Failure.of(error)))
+            return
+        batched = {name for name, each in self._functions.items() if each.style in BATCHED}
+        concurrent = {name for name, each in self._functions.items() if each.is_async}
+        self._running.set(TAILRACE)
+        self._pipe.send(Loaded(None, batched, concurrent))
+        # One event loop for all calls, so that a reward can keep its connections.
+        with asyncio.Runner() as runner:
+            while (call := self._pipe.receive()).part not in concurrent:
+                values = list(map(pickle.loads, call.pickled))
+                with self._running.during(call.number):
+                    if call.part is None:
+                        scores = [_verdict(keep, values)]
+                    else:
+                        scores = self._functions[call.part].score(values, runner)
+                    # An alarm that the function left set would strike another sample.
+                    signal.alarm(0)
+                self._answer(call, scores)
+            self._serve_async(call, runner.get_loop())
+
+    def _serve_async(self, first: Call, loop: asyncio.AbstractEventLoop) -> None:
+        def begin(call: Call) -> None:
+            current_call.set(call.number)
+            self._tasks[call.number] = loop.create_task(self._score(call))
+            self._tasks[call.number].add_done_callback(lambda _: self._tasks.pop(call.number))
+
+        def read() -> None:
+            try:
+                with self._running.during(TAILRACE):
+                    message = self._pipe.receive()
+            except EOFError:
+                os._exit(0)
+            if isinstance(message, Call):
+                begin(message)
+            elif task := self._tasks.get(message.number):
+                task.cancel()
+
+        self._running.follow(loop)
+        loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS))
+        loop.add_reader(self._connection, read)
+        begin(first)
+        self._running.set(NOTHING)
+        loop.run_forever()
+
+    async def _score(self, call: Call) -> None:
+        assert call.part is not None
+        with self._running.during(TAILRACE):
+            samples = list(map(pickle.loads, call.pickled))
+        scores = await self._functions[call.part](samples)
+        with self._running.during(TAILRACE):
+            self._answer(call, scores)
+
+    def _answer(self, call: Call, scores: list[Score]) -> None:
+        for text in {each.traceback for each in scores} - {""}:
+            if next(self._errors) < usercode.MAX_TRACEBACKS:
+                print(text, file=sys.stderr)
+        self._pipe.send(Returned(call.number, scores))
 
 
 if __name__ == "__main__":
-    descriptor, parent = map(int, sys.argv[1:])
+    outlast_stop_signals()  # Or a stop would fail the calls under way, and checkpoint that.
+    descriptor, shared, parent = map(int, sys.argv[1:])
     die_with_parent(parent)
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
+    os.set_inheritable(shared, False)
     try:
-        serve(Pipe(connection, Load | Call))
+        _Server(connection, Running(shared)).serve()
     except (EOFError, BrokenPipeError):
         sys.exit(0)

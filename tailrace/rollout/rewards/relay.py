@@ -13,7 +13,8 @@ def exchange_of(sample: Sample) -> Exchange:
     prompt = sample.prompt
     if not isinstance(prompt, str):
         prompt = "".join(f"{each['content']}\n\n" for each in prompt)
-    return Exchange(prompt, sample.text, json.dumps(sample.messages, default=str))
+    answer = sample.transcript or sample.text
+    return Exchange(prompt, answer, json.dumps(sample.messages, default=str))
 
 
 class Relay:

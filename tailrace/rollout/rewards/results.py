@@ -1,5 +1,6 @@
 """What a reward may return, and the sum of several."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,29 +10,44 @@ from tailrace.core.errors import shorten
 from tailrace.core.records import Score
 from tailrace.core.usercode import finite
 
-MAX_EXTRAS, MAX_NOTES, MAX_NOTE_CHARACTERS = 256, 32, 4000
+MAX_FIELDS = 10_000
+MAX_NAME_CHARACTERS, MAX_NOTE_CHARACTERS = 200, 1 << 18
 
 
-def score_of(result: Any, may_abstain: bool = False, more: Mapping[str, Any] = {}) -> Score:
-    """With `may_abstain`, None gives a score that has neither a reward nor a failure."""
+def score_of(
+    result: Any, may_abstain: bool = False, more: Mapping[str, Any] = {}, key: str = "reward"
+) -> Score:
+    """With `may_abstain`, None gives a score that has neither a reward nor a failure.
+
+    Of a dict that has both "reward" and "score", `key` is the one that counts.
+    """
     if result is None and may_abstain:
         return Score(None)
     fields = dict(result) if isinstance(result, Mapping) else {"reward": result}
-    reward = finite(fields.pop("reward" if "reward" in fields else "score", None))
+    key = next((each for each in (key, "reward") if each in fields), "score")
+    reward = finite(fields.pop(key, None))
     if reward is None:
         return failed(
             f"it returned {shorten(repr(result), 80)}; a reward is a finite number, "
             'or a dict with one under "reward" or "score"'
         )
+    if len(fields := {**more, **fields}) > MAX_FIELDS:
+        return failed(f"it returned {len(fields)} fields; return at most {MAX_FIELDS}")
     extras, notes = {}, {}
-    for key, value in {**more, **fields}.items():
+    for name, value in fields.items():
         if (number := finite(value)) is not None:
-            extras[shorten(str(key), 100)] = number
+            extras[_cut(name, MAX_NAME_CHARACTERS)] = number
         elif value is not None:
-            notes[shorten(str(key), 100)] = shorten(str(value), MAX_NOTE_CHARACTERS)
-    return Score(
-        reward, dict([*extras.items()][:MAX_EXTRAS]), notes=dict([*notes.items()][:MAX_NOTES])
-    )
+            notes[_cut(name, MAX_NAME_CHARACTERS)] = _cut(value, MAX_NOTE_CHARACTERS)
+    return Score(reward, extras, notes=notes)
+
+
+def _cut(value: Any, limit: int) -> str:
+    """Long texts that differ still do, since a filter may compare them."""
+    shown = shorten(text := str(value), limit)
+    if len(text) <= limit:
+        return shown
+    return f"{shown} [cut; SHA-256 {hashlib.sha256(text.encode(errors='replace')).hexdigest()}]"
 
 
 def failed(detail: str) -> Score:

@@ -5,14 +5,10 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from tailrace.core.config import Recipe, RewardPart
-from tailrace.core.errors import LastingError
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
 from tailrace.rollout.rewards.results import combine, failed
 from tailrace.rollout.tasks import run_together
-
-# Rows that may time out with no score in between: before the first score, and after it.
-STUCK_ROWS_AT_START, STUCK_ROWS = 4, 8
 
 Classify = Callable[[str, list[Sample]], Awaitable[list[Score]]]
 """Has the reward model of a part score these."""
@@ -32,9 +28,7 @@ class Rewards:
         self.pending = self.scored = 0
         self._recipe, self._classify = recipe, classify
         self._filter = recipe.algorithm.filter if ":" in recipe.algorithm.filter else None
-        self._pool = RewardPool(recipe.reward, self._filter)
-        self._stuck_rows: set[int] = set()
-        self._stuck_limit = STUCK_ROWS_AT_START
+        self._pool = RewardPool(recipe.reward, self._filter, recipe.stall_timeout_s)
 
     async def start(self) -> None:
         """Raises InputError if a function cannot be loaded."""
@@ -67,7 +61,6 @@ class Rewards:
             score = combine(terms) if terms else self._without_any(sample)
             if score.failure and not any(each.failure for _, each in terms.values()):
                 score = replace(score, detail=f"no reward for row {row}: {score.detail}")
-            self._note(score, row)
             scores.append(score)
         return scores
 
@@ -76,7 +69,7 @@ class Rewards:
         group = [each.fields() for each in scores if each.reward is not None]
         if not self._filter or not group:
             return None
-        verdict = (await self._pool.call(None, group))[0]
+        verdict = (await self._pool.call(None, group, row))[0]
         if verdict.failure:
             return Rejection(
                 "error", f"filter {self._filter} failed on row {row}: {verdict.detail}"
@@ -94,20 +87,12 @@ class Rewards:
         self, name: str, part: RewardPart, samples: list[Sample], row: int
     ) -> list[Score]:
         if part.model:
-            scores = await self._classify(name, samples)
+            shown = [replace(s, transcript=None) if part.answer_only else s for s in samples]
+            scores = await self._classify(name, shown)
         elif name in self._pool.loaded.batched:
-            scores = await self._pool.call(name, samples)
+            scores = await self._pool.call(name, samples, row)
         else:
-            singly = await run_together(self._pool.call(name, [each]) for each in samples)
+            singly = await run_together(self._pool.call(name, [each], row) for each in samples)
             scores = [each for (each,) in singly]
         where = f"reward {part.fn or part.model} failed on row {row}"
         return [replace(s, detail=f"{where}: {s.detail}") if s.failure else s for s in scores]
-
-    def _note(self, score: Score, row: int) -> None:
-        """Reaching the limit on drops by timeouts alone would take most of an hour."""
-        if score.failure is None:
-            self._stuck_rows, self._stuck_limit = set(), STUCK_ROWS
-        elif score.failure == "timeout":
-            self._stuck_rows.add(row)
-            if (count := len(self._stuck_rows)) >= self._stuck_limit:
-                raise LastingError(f"no sample of {count} rows was scored: {score.detail}")

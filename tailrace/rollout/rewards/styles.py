@@ -1,10 +1,11 @@
 """Calling a reward function as the system that it was written for would. Its signature tells."""
 
 import asyncio
-import copy
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, Literal
 
 from tailrace.core import usercode
@@ -16,7 +17,7 @@ Style = Literal["native", "verl", "verl batch", "trl", "areal"]
 BATCHED: tuple[Style, ...] = ("verl batch", "trl")
 
 _AREAL = ("prompt", "completions", "prompt_ids", "completion_ids")
-_TRL = {"completions", "prompts", "completion_ids"}
+_TRL = {"completions", "prompts", "completion_ids", "trainer_state"}
 _VERL_BATCH = {
     "data_sources": "data_source",
     "solution_strs": "solution_str",
@@ -64,37 +65,22 @@ class RewardFunction:
         )
 
     async def __call__(self, samples: list[Sample]) -> list[Score]:
-        """For an async function. What it raises becomes a failed score."""
-
-        async def score(batch: list[Sample]) -> list[Score]:
-            try:
-                logged: _Logged = {}
-                return self._scores(await self._call(batch, logged), len(batch), logged)
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                return [usercode.failure(error)] * len(batch)
-
-        scored = await asyncio.gather(*map(score, self._batches(samples)))
-        return [each for scores in scored for each in scores]
+        """One call of an async function. What it raises becomes a failed score."""
+        try:
+            logged: _Logged = {}
+            return self._scores(await self._call(samples, logged), len(samples), logged)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return [usercode.failure(error)] * len(samples)
 
     def score(self, samples: list[Sample], runner: asyncio.Runner) -> list[Score]:
-        """A plain function is called outside the event loop, since it may start its own."""
-        if self.is_async:
-            return runner.get_loop().run_until_complete(self(samples))
-        scores: list[Score] = []
-        for batch in self._batches(samples):
-            try:
-                logged: _Logged = {}
-                if inspect.isawaitable(result := self._call(batch, logged)):
-                    result = runner.get_loop().run_until_complete(result)
-                scores += self._scores(result, len(batch), logged)
-            except (Exception, SystemExit) as error:
-                scores += [usercode.failure(error)] * len(batch)
-        return scores
-
-    def _batches(self, samples: list[Sample]) -> list[list[Sample]]:
-        # Each with a row of its own, which the function may change.
-        apart = samples if len(samples) == 1 else list(map(copy.deepcopy, samples))
-        return [apart] if self.style in BATCHED else [[each] for each in apart]
+        """One call of a plain function: outside the event loop, since it may start its own."""
+        try:
+            logged: _Logged = {}
+            if inspect.isawaitable(result := self._call(samples, logged)):
+                result = runner.get_loop().run_until_complete(result)
+            return self._scores(result, len(samples), logged)
+        except (Exception, SystemExit) as error:
+            return [usercode.failure(error)] * len(samples)
 
     def _call(self, batch: list[Sample], logged: _Logged) -> Any:
         first = batch[0]
@@ -131,16 +117,23 @@ class RewardFunction:
         )
 
     def _scores(self, result: Any, count: int, logged: _Logged) -> list[Score]:
+        key = "score" if self.style.startswith("verl") else "reward"
         if self.style not in BATCHED:
-            return [score_of(result)]
+            return [score_of(result, key=key)]
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
             shown = shorten(repr(values), 80)
             return [failed(f"it returned {shown}, not a list of {count} rewards")] * count
+        if self.style == "trl":  # It takes NaN for None.
+            values = [None if _is_nan(each) else each for each in values]
         return [
-            score_of(each, may_abstain=True, more={key: got[n] for key, got in logged.items()})
+            score_of(each, True, {name: got[n] for name, got in logged.items()}, key)
             for n, each in enumerate(values)
         ]
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, Real) and math.isnan(value)
 
 
 def _are_ids(names: list[str]) -> bool:
@@ -149,12 +142,35 @@ def _are_ids(names: list[str]) -> bool:
 
 def _verl(sample: Sample) -> dict[str, Any]:
     info = sample.row.get("extra_info")
+    if info is None or isinstance(info, Mapping):
+        # What verl's agent loop adds. Tailrace's tools and environments give no reward here.
+        empty: dict[str, Any] = {"turn_scores": [], "tool_rewards": [], "rollout_reward_scores": {}}
+        # It counts the prompt, each answer, and each reply to an answer.
+        info = {**empty, **(info or {}), **sample.info, "num_turns": 2 * sample.turns}
     return {
         "data_source": sample.source,
-        "solution_str": sample.text,
+        "solution_str": sample.transcript or sample.text,
         "ground_truth": sample.answer,
-        "extra_info": {} if info is None else info,
+        "extra_info": info,
     }
+
+
+class TrainerState:
+    """The fields of `transformers.TrainerState` that a reward's process can know."""
+
+    def __init__(self, batch: list[Sample]) -> None:
+        self.global_step = max(each.version for each in batch)
+        self.max_steps = max(1, batch[0].steps)
+        self.epoch = self.global_step / batch[0].steps_per_epoch
+        self.num_train_epochs = math.ceil(round(self.max_steps / batch[0].steps_per_epoch, 6))
+        self.is_world_process_zero = self.is_local_process_zero = True
+        self.is_hyper_param_search, self.trial_name, self.trial_params = False, None, None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"trainer_state has no {name}, since rewards run apart from the trainer; "
+            "use global_step, max_steps, epoch or num_train_epochs"
+        )
 
 
 def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
@@ -162,8 +178,7 @@ def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
         "prompts": [each.prompt for each in batch],
         "completions": list(map(_completion, batch)),
         "completion_ids": [each.tokens for each in batch],
-        # A function may name it without needing it.
-        "trainer_state": None,
+        "trainer_state": TrainerState(batch),
         "log_extra": lambda column, values: logged.update({column: list(values)}),
         "log_metric": lambda name, value: logged.update({name: [value] * len(batch)}),
     }
@@ -171,7 +186,7 @@ def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
 
 def _completion(sample: Sample) -> str | list[dict[str, Any]]:
     if isinstance(sample.prompt, str):
-        return sample.text
+        return sample.transcript or sample.text
     count = len(sample.prompt)
     rest = sample.messages[count:] if sample.messages[:count] == sample.prompt else []
     return rest or [{"role": "assistant", "content": sample.text}]
