@@ -22,7 +22,7 @@ WARM_STEPS, STEPS = 2, 7
 def recipe_in(folder):
     return {
         "model": {"name": str(folder / "model"), "device": DEVICE},
-        "data": {"train": str(folder / "rows.jsonl")},
+        "data": {"train": str(folder / "rows.jsonl"), "chat": True},
         "reward": {"fn": f"{lottery.__file__}:reward"},
         "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": ANSWER},
         "train": {"groups_per_step": GROUPS, "steps": STEPS, "lr": 1e-6},

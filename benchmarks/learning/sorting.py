@@ -73,6 +73,7 @@ def train(folder, settings, target=math.inf):
     """The lines of a run's metrics and of its evaluations. It is stopped at the `target` reward."""
     folder.mkdir(parents=True)
     usual = {"model.device": "cpu", "reward.fn": "exact", "cluster.threads": 1, "run.dir": "run"}
+    usual["data.chat"] = True
     (recipe := folder / "recipe.json").write_text(json.dumps(usual | settings, default=str))
 
     def read(name):

@@ -1,4 +1,4 @@
-"""Kills and freezes a run's processes at random, then verifies it. See docs/benchmarks.md."""
+"""Kills, freezes and preempts a run at random, then verifies it. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from tests.support.chaos import Chaos
 from tests.support.models import make_model
 from tests.support.runs import Job
 
-ROLES = ["rollout", "engine", "sender", "trainer", "coordinator", "command"]
+ROLES = ["rollout", "engine", "sender", "trainer", "coordinator", "command", "all"]
 
 
 def main():
@@ -37,8 +37,11 @@ def main():
                 )
                 freeze = role != "command" and rng.random() < 0.3
                 time.sleep(rng.random() * 0.2)
-                took = chaos.strike(role, signal.SIGSTOP if freeze else signal.SIGKILL, during)
-                fault = f"{'freeze' if freeze else 'kill'} {role}"
+                if role == "all":
+                    fault, took = "terminate all", chaos.preempt(during)
+                else:
+                    fault = f"{'freeze' if freeze else 'kill'} {role}"
+                    took = chaos.strike(role, signal.SIGSTOP if freeze else signal.SIGKILL, during)
                 seconds[fault].append(took)
                 when = f" during a {during}" if during else ""
                 print(

@@ -35,7 +35,7 @@ class Gauge:
     """The most that the coordinator has stored and has grown by, until it is replaced."""
 
     def __init__(self, job):
-        self._job, self._process = job, psutil.Process(pid_of(job, "coordinator"))
+        self._job, self._process = job, psutil.Process(job.pid_of("coordinator"))
         self._base = self._process.memory_info().rss
         self._steps = self._ended = self.tokens = self.bytes = 0
 
@@ -70,7 +70,7 @@ def run(folder, model, prompts):
             gauge.read()
             time.sleep(0.1)
         stored = max((each / "state.msgpack").stat().st_size for each in checkpoints(run_dir))
-        os.kill(pid_of(job, "trainer"), signal.SIGKILL)
+        os.kill(job.pid_of("trainer"), signal.SIGKILL)
         job.finish()
     finally:
         job.close()
@@ -92,12 +92,6 @@ def run(folder, model, prompts):
         "checkpoint_pause_s": round(max(each.end - each.start for each in saves), 2),
         "audit": "passed",
     }
-
-
-def pid_of(job, role):
-    path = RunDir(job.dir).processes
-    job.wait_for(path.exists)
-    return next(each["pid"] for each in json.loads(path.read_text()) if each["role"] == role)
 
 
 def main():

@@ -27,7 +27,7 @@ DEFAULT_BOUND = 1
 def recipe_of(model, rows_file, steps):
     return {
         "model": {"name": model, "device": "cpu"},
-        "data": {"train": str(rows_file)},
+        "data": {"train": str(rows_file), "chat": True},
         "reward": {"fn": f"{lottery.__file__}:reward"},
         "rollout": {"group_size": GROUP_SIZE, "max_new_tokens": NEW_TOKENS},
         "train": {"groups_per_step": GROUPS, "steps": steps, "lr": RATE},

@@ -51,7 +51,8 @@ def check(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
         plan = _plan(forks, PlanRequest(loaded, str(check_quickly(loaded, True)), thorough=True))
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."
-        say([*plan_lines(plan), *memory_lines(plan), *first_row_lines(loaded), verdict])
+        first_row = first_row_lines(loaded, plan.first_prompt)
+        say([*plan_lines(plan), *memory_lines(plan), *first_row, verdict])
 
 
 def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> Result:

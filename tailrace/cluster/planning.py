@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tailrace.cluster.budget import Budget, check_caches, overfull
 from tailrace.cluster.engine_plans import choose_transport, plan_engines
 from tailrace.cluster.gpu_size import gpu_size
-from tailrace.cluster.lengths import DEFAULT_NEW_TOKENS, Lengths
+from tailrace.cluster.lengths import DEFAULT_NEW_TOKENS, Lengths, check_template_args
 from tailrace.cluster.memory import estimate_memory
 from tailrace.cluster.method_checks import check_length_buffer, check_methods
 from tailrace.cluster.placement import (
@@ -76,6 +76,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> Plan:
         except InputError as error:
             raise InputError(f"policies.{name}: {error}") from error
         plans.append(replace(plan, policy=name, reward_field=own.reward or name, frozen=own.frozen))
+    check_template_args(recipe, [each.model.folder for each in plans])
     first, *others = side_by_side(plans, _gpus(request, max(plans, key=on_gpus).recipe))
     return replace(first, others=tuple(others))
 
@@ -134,6 +135,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
     lengths, data = Lengths(recipe, tokenizer, config, request.thorough), Dataset.of(recipe)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
+    stored = shape.state_dict().keys()
     model = ModelPlan(
         folder=request.folder,
         architecture=architecture(config),
@@ -143,6 +145,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
         context=lengths.context,
         longest=lengths.overall,
         vocabulary=lengths.vocabulary,
+        has_stored_buffers=any(name in stored for name, _ in shape.named_buffers()),
     )
     epochs, steps = _duration(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
@@ -164,6 +167,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
         micro_batch_tokens=tokens,
         attention=_attention(recipe, config, on_cpu),
         max_episode_tokens=lengths.episode_tokens,
+        first_prompt=lengths.first_prompt,
         **roles,
     )
     return _with_cache_sizes(plan, shape), longest_trained

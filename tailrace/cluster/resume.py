@@ -35,6 +35,7 @@ _SAFE = (
     *("reward.timeout_s", "reward.workers", "reward.on_failure", "algorithm.*", "replay.choice"),
     *("rollout.segment_tokens", "rollout.retries", "rollout.timeout_s"),
     *("rollout.max_drops_in_a_row", "autoscale.*", "data.overlong", "data.max_prompt_tokens"),
+    *("data.ignore_columns", "data.mix.*.ignore_columns"),
     *("agent.*timeout_s", "agent.tool_concurrency", "agent.python_*"),
 )
 _FINGERPRINTED = ("model.name", "data.train", "data.mix.*.data")
@@ -42,6 +43,14 @@ _UNREMARKED = ("run.dir", "train.activation_checkpointing", *_FINGERPRINTED)
 """Checkpointing is chosen anew for the GPUs at hand, and changes no result."""
 _WRITTEN_OUT = {"rollout.max_drops_in_a_row": 64, "run.stall_timeout_s": 900.0}
 """A `run.json` of format 1 may have these values where its recipe left the key open."""
+_ONCE_UNREAD = (
+    "data.*_column",
+    "data.*system_prompt",
+    "data.chat_template_args.*",
+    "agent.tool_format",
+)
+"""A run without a `scoring` fingerprint may have these with no effect, which is now refused. They
+may be unset."""
 _FIXED = (
     "train.groups_per_step",
     "run.seed",
@@ -182,7 +191,8 @@ def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
         if is_credential(key) or (new is None and old == _WRITTEN_OUT.get(plain)):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
-        if plain in _FIXED or not any(fnmatchcase(plain, pattern) for pattern in _SAFE):
+        safe = (*_SAFE, *(_ONCE_UNREAD if new is None and earlier.scoring is None else ()))
+        if plain in _FIXED or not any(fnmatchcase(plain, pattern) for pattern in safe):
             raise InputError(f"the run in {run_dir.path} cannot change {change}; {remedy}")
         changes.append(change)
     return changes

@@ -81,10 +81,18 @@ def _rewards(recipe: Recipe) -> Iterator[Rules]:
 
 
 def _agent(recipe: Recipe) -> Rules:
-    agent = recipe.agent
+    agent, usual = recipe.agent, AgentConfig()
+    has_python = "python" in agent.tools
+    unread = {
+        "python_sandbox": not has_python and 'agent.tools has no "python"',
+        "python_memory_mb": not has_python and 'agent.tools has no "python"',
+        "tool_timeout_s": not agent.tools and "agent.tools is not set",
+        "tool_concurrency": not agent.tools and "agent.tools is not set",
+        "tool_format": agent.environment and "an environment reads the answer itself",
+    }
     return {
         "the [agent] settings have no effect: set agent.fn, agent.tools or agent.environment": (
-            not agent.is_set and agent != AgentConfig()
+            not agent.is_set and agent != usual
         ),
         "agent.environment runs the episode itself: unset agent.fn and agent.tools": (
             bool(agent.environment and (agent.fn or agent.tools))
@@ -95,6 +103,10 @@ def _agent(recipe: Recipe) -> Rules:
         "agent.tool_format must be 'hermes', 'json', file.py:function or module:function": (
             agent.tool_format not in (None, "hermes", "json") and ":" not in str(agent.tool_format)
         ),
+    } | {
+        f"agent.{name} has no effect: {why}": getattr(agent, name) != getattr(usual, name)
+        for name, why in unread.items()
+        if why
     }
 
 

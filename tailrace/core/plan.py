@@ -33,6 +33,8 @@ class ModelPlan(Struct, frozen=True):
     longest: int
     """The longest prompt and answer expected in this run."""
     vocabulary: int = 0
+    has_stored_buffers: bool = False
+    """Its files hold tensors that are no parameters, and so are in no update."""
 
     @property
     def reach(self) -> int:

@@ -13,11 +13,12 @@ import msgspec
 from tailrace.core.errors import InputError
 
 SHORTEST_KEY = 12
+_SENSITIVE = re.compile(r"key$|token$|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
 _CREDENTIAL = re.compile(
-    r"(^|api|access|private)[_-]?key|token$|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE
+    r"(api|access|secret)[_-]?key|(^|(api|access|auth|bearer|hf)[_-])token$|passw|authorization",
+    re.IGNORECASE,
 )
 _HIDDEN = re.compile(r"<hidden [0-9a-f]{4}>")
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 
 
 def without_secrets(value: Any) -> Any:
@@ -44,26 +45,26 @@ def is_credential(key: str) -> bool:
     return any(map(_CREDENTIAL.search, name.split(".")))
 
 
+def _is_sensitive(name: str) -> bool:
+    return bool(_SENSITIVE.search(name) or _CREDENTIAL.search(name))
+
+
 def _walk(value: Any) -> Any:
     if isinstance(value, dict):
         return {k: _arguments(v) if k == "args" else _walk(v) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_walk, value))
-    if isinstance(value, str):
-        return _URL_LOGIN.sub(lambda found: _hide(found[0]), value)
-    return value
+    return list(map(_walk, value)) if isinstance(value, list | tuple) else value
 
 
 def _arguments(value: Any) -> Any:
     """A function's keywords, or a server's flags."""
-    if isinstance(value, dict):
-        return _texts(value, is_secret=False)
-    return [_flag(each, before) for before, each in zip(["", *value], value, strict=False)]
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        return [_flag(each, before) for before, each in zip(["", *value], value, strict=False)]
+    return _texts(value, is_secret=False)
 
 
 def _texts(value: Any, is_secret: bool) -> Any:
     if isinstance(value, dict):
-        return {k: _texts(v, is_secret or bool(_CREDENTIAL.search(k))) for k, v in value.items()}
+        return {k: _texts(v, is_secret or _is_sensitive(k)) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_texts(each, is_secret) for each in value]
     if isinstance(value, str) and (is_secret or len(value) >= SHORTEST_KEY):
@@ -74,8 +75,8 @@ def _texts(value: Any, is_secret: bool) -> Any:
 def _flag(word: str, before: str) -> str:
     name, equals, text = word.partition("=")
     if word.startswith("-"):
-        return f"{name}={_hide(text)}" if equals and _CREDENTIAL.search(name) else word
-    return _hide(word) if "=" not in before and _CREDENTIAL.search(before) else word
+        return f"{name}={_hide(text)}" if equals and _is_sensitive(name) else word
+    return _hide(word) if "=" not in before and _is_sensitive(before) else word
 
 
 def _hide(text: str) -> str:

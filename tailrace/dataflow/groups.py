@@ -205,11 +205,12 @@ class Groups:
         self._keep_own(group)
         self.store.compact(group)
         failure = self._score_failures(self.store[group])
-        if rejected := rejection(self.store[group], self._recipe.algorithm):
+        rejected = rejection(self.store[group], self._recipe.algorithm)
+        if failure is not None and not (rejected and rejected.reason in _FAILURES):
+            self._count_failure(group, failure, "failed")
+        if rejected:
             self._drop(group, rejected.reason, rejected.detail)
         else:
-            if failure is not None:
-                self._count_failure(group, failure, "failed")
             with self._users_code():
                 self._subset.choose(self.store[group])
             self.ledger.generated(group)

@@ -155,7 +155,8 @@ class Lane:
         staging = self.fleet.move_weights(now, can_stage=wanted and free)
         if staging or (state == "committed" and not wanted):
             self.activity.trainer = "exported" if state == "exported" else "publishing"
-            self._post(TRAINER, m.Stage(staging))
+            guests = (e for n, e in self.roster.workers.items() if n >= self.roster.own_engines)
+            self._post(TRAINER, m.Stage(staging, any(e.greeting.version is None for e in guests)))
 
     def feed_stages(self) -> None:
         if requests := self.groups.classifying.lease():

@@ -211,6 +211,8 @@ class Stage(Message, frozen=True):
     """Copy the weights to the staging buffer, which is free, if they are `wanted`."""
 
     wanted: bool
+    probe: bool = False
+    """An engine that has joined needs a probe, though the plan has none that does."""
 
 
 class Staged(Message, frozen=True):

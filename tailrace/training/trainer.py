@@ -96,9 +96,9 @@ class _Trainer:
                 case m.Lease():
                     order = self._train(order)
                     continue
-                case m.Stage(wanted):
+                case m.Stage(wanted, probe):
                     if wanted:
-                        self._stage()
+                        self._stage(probe)
                     self._export_if_due()
                 case m.Save(_, healthy, folder):
                     self._saver.save(self._learner.state(), Path(folder), healthy)
@@ -139,13 +139,13 @@ class _Trainer:
             append_lines(self._run_dir.samples, sample_lines(self._learner.version, groups))
         return self._ask(m.Commit(metrics))
 
-    def _stage(self) -> None:
+    def _stage(self, with_probe: bool) -> None:
         plan, version = self._plan, self._learner.version
         dtype = getattr(torch, plan.model.dtype)
         for name, tensor in self._network.weights(not plan.sends_adapter, dtype):
             if self._link:
                 self._staging.tensors[name].copy_(tensor)
-        needed = not all(each.abilities.starts_loaded for each in plan.engines)
+        needed = with_probe or not all(each.abilities.starts_loaded for each in plan.engines)
         # Always, since a server may join at any version.
         probe = self._network.probe() if plan.recipe.weights.verify and needed else None
         if self._link:

@@ -1,10 +1,14 @@
+import asyncio
 import json
+from unittest import mock
 
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.records import Sampling
-from tests.support.plans import plan_for, write_rows
+from tailrace.core.records import FileSource, Sampling, WeightLayout, WeightUpdate
+from tailrace.engines.conformance.models import write_model
+from tailrace.engines.servers.sglang import SGLangEngine
+from tests.support.plans import plan_for, spec_for, write_rows
 
 
 @pytest.mark.parametrize(
@@ -41,3 +45,21 @@ def test_a_set_takes_its_own_settings_then_the_shared_ones_then_the_rollouts(tin
         ("eval", 59, 3, 2, Sampling(0.8)),
         ("greedy", 5, 3, 8, Sampling(0)),
     ]
+
+
+def test_a_server_erases_no_model_whose_routing_bias_it_would_not_get_back(tiny, tmp_path):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 8}
+    biased = write_model(tmp_path, "glm4_moe", shape | {"n_routed_experts": 8})
+
+    def erases(model):
+        engine = SGLangEngine(spec_for(plan_for(model), tmp_path))
+        engine._client = mock.AsyncMock()
+        update = WeightUpdate(0, WeightLayout("float32", ()), 0, FileSource(""))
+        engine._flush_and_resume = mock.AsyncMock()
+        asyncio.run(engine._load(update, erase=True))
+        return (
+            mock.call("/weights_checker", action="reset_tensors") in engine._client.post.mock_calls
+        )
+
+    assert (erases(tiny()), erases(biased)) == (True, False)

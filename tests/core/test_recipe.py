@@ -1,6 +1,8 @@
 import re
+from operator import attrgetter
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tailrace.core.errors import InputError
@@ -131,3 +133,34 @@ def test_the_reference_describes_every_key():
 def test_a_recipe_that_cannot_exist_is_no_such_file(name):
     with pytest.raises(InputError, match="no such file"):
         load_recipe(name)
+
+
+@pytest.mark.parametrize(
+    "table", ["reward.args", "agent.args", "data.chat_template_args", "model.overrides"]
+)
+def test_a_quoted_key_in_a_table_of_the_users_arrives_unchanged(tmp_path, table):
+    (path := tmp_path / "r.toml").write_text(
+        'model.name = "m"\ndata.train = "d"\nreward.fn = "r.py:f"\nagent.fn = "a.py:f"\n'
+        f'{table} = {{ "gpt-4.1" = 2, weights = {{ "a.b" = 1 }}, plain.nested = 3 }}\n'
+    )
+    recipe = load_recipe(path, [f'{table}."v1.5"=4', f"{table}.plain.more=5"])
+    wanted = {"gpt-4.1": 2, "weights": {"a.b": 1}, "plain": {"nested": 3, "more": 5}, "v1.5": 4}
+    assert attrgetter(table)(recipe) == wanted
+    assert load_recipe(msgspec.to_builtins(recipe)) == recipe
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["algorithm.loss=cispo", "algorithm.dual_clip=5"],
+        ["algorithm.loss=kl_cov", "algorithm.clip_high=0.3"],
+        ["cluster.address=head:6379"],
+        ["agent.fn=a.py:f", "agent.python_sandbox=false"],
+        ["agent.fn=a.py:f", "agent.tool_timeout_s=5"],
+        ["agent.environment=a.py:E", "agent.tool_format=json"],
+    ],
+)
+def test_a_setting_that_nothing_would_read_is_refused(overrides):
+    tree = {"model.name": "m", "data.train": "d", "reward.fn": "math"}
+    with pytest.raises(InputError, match=f"{overrides[-1].partition('=')[0]} has no effect"):
+        load_recipe(tree, overrides)

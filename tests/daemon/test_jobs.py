@@ -14,8 +14,11 @@ import pytest
 
 from tailrace import InputError
 from tailrace.cluster.audit import audit
-from tests.support.processes import addresses
+from tailrace.core.checkpoint import checkpoints, read_snapshot
+from tailrace.core.rundir import RunDir, read_lines
+from tests.support.processes import addresses, signal_all
 
+STORED = Path(__file__).parents[1] / "stored"
 ENDLESS = "train.steps=100000"
 SECRET = "correct-horse-battery"
 
@@ -190,14 +193,7 @@ def test_a_job_is_scaled_and_resumes_after_a_stop_of_the_daemon_and_a_cancel(job
 
 @pytest.mark.cluster
 def test_a_home_of_format_1_opens_and_its_jobs_run(new_daemon, tmp_path):
-    daemon, stored = new_daemon(), Path(__file__).parents[1] / "stored"
-    shutil.copytree(stored / "format-1/model", tmp_path / "format-1/model")
-    shutil.copytree(stored / "daemon-1", daemon.home)
-    for path in (*daemon.home.glob("jobs/*/order.json"), daemon.home / "jobs.sql"):
-        text = path.read_text().replace("/ROOT/daemon/home", str(daemon.home))
-        path.write_text(text.replace("/ROOT", str(tmp_path)))
-    with closing(sqlite3.connect(daemon.home / "jobs.sqlite")) as database:
-        database.executescript((daemon.home / "jobs.sql").read_text())
+    stored_home(daemon := new_daemon(), "daemon-1", tmp_path)
     client = daemon.start("--cpus=2").client
     jobs = [client.wait(id, 300) for id in (1, 2, 3, 4)]
     assert [(each.name, each.state, each.starts) for each in jobs] == [
@@ -225,3 +221,57 @@ def test_a_job_that_would_not_fit_the_gpus_is_refused_before_it_waits(job, new_d
     with pytest.raises(InputError, match=r"does not fit: .* 2 GiB \(this machine\)"):
         daemon.submit(job, "model.device=cuda")
     assert daemon.client.jobs() == []
+
+
+def stored_home(daemon, name, root):
+    """Puts a stored home in the daemon's place, with the model that its jobs name."""
+    shutil.copytree(STORED / "format-1/model", root / "format-1/model")
+    shutil.copytree(STORED / name, daemon.home)
+    patterns = ("jobs.sql", "**/order.json", "**/run.json", "**/recipe.toml")
+    for path in (each for pattern in patterns for each in daemon.home.glob(pattern)):
+        text = path.read_text().replace("/ROOT/daemon/home", str(daemon.home))
+        path.write_text(text.replace("/ROOT", str(root)))
+    with closing(sqlite3.connect(daemon.home / "jobs.sqlite")) as database:
+        database.executescript((daemon.home / "jobs.sql").read_text())
+
+
+@pytest.mark.cluster
+def test_a_released_run_of_two_policies_resumes_by_command_and_in_its_home(new_daemon, tmp_path):
+    """Commit fda2b52 wrote it, and stopped it at step 3 of 6 with groups in flight.
+
+    Never write it anew. The daemon is stopped on the way, as systemd would stop it.
+    """
+    daemon = new_daemon({"HOLD_ROW_6": "1"})
+    stored_home(daemon, "daemon-policies", tmp_path)
+    home, alone = RunDir(daemon.home / "jobs/1/run"), RunDir(tmp_path / "alone")
+    shutil.copytree(home.path, alone.path)
+    snapshots = {n: read_snapshot(checkpoints(home.of(n))[0]) for n in ("policy", "checker")}
+    before = home.metrics.read_text()
+
+    daemon.start("--cpus=2")
+    daemon.wait_for(lambda: home.processes.exists() and '"engine"' in home.processes.read_text())
+    daemon.wait_for(lambda: daemon.client.status(1).run.phase == "running")
+    signal_all(daemon, signal.SIGTERM)
+    assert daemon.process.wait(120) == 0
+    assert checkpoints(home)[0].name.startswith("0002")
+    del daemon.env["HOLD_ROW_6"]
+    job = daemon.start("--cpus=2").client.wait(1, 300)
+    assert (job.state, job.starts) == ("done", 3), job.summary
+    daemon.command(
+        "train", daemon.home / "jobs/1/files/project/recipe.toml", f"run.dir={alone.path}"
+    )
+
+    for run_dir in (home, alone):
+        result = audit(run_dir.path)
+        assert (result.problems, result.steps, result.others["checker"].steps) == ([], 6, 6)
+        assert result.tokens["rolled back"] == 0
+        assert run_dir.metrics.read_text().startswith(before)
+        assert not list(run_dir.path.glob("best-earlier*"))
+        assert "a text that is long" not in run_dir.description.read_text()
+        for name, snapshot in snapshots.items():
+            samples = list(map(json.loads, read_lines(run_dir.of(name).samples)))
+            trained = [(each["prompt_ids"], each["tokens"]) for each in samples]
+            stored = [t for f in snapshot.flights for e in f.group.episodes for t in e.trajectories]
+            assert len(stored) >= 8
+            assert all((t.prompt.ids(), t.tokens()) in trained for t in stored if t.policy == name)
+            assert json.loads(list(read_lines(run_dir.of(name).metrics))[-1])["kl"] > 0

@@ -11,6 +11,7 @@ from tailrace.cluster.audit import audit
 from tailrace.cluster.door import Visitor
 from tailrace.dataflow.messages import Watch
 from tests.support.plans import write_rows
+from tests.support.processes import signal_all
 from tests.support.runs import assert_logprobs_match_the_exports
 
 
@@ -78,6 +79,26 @@ class Chaos:
                 lambda: set(self.pids(role)) - {victim} and victim not in self.pids(role)
             )
         self.job.wait_for_step(reached + 2)
+        return time.monotonic() - began
+
+    def preempt(self, during=None):
+        """SIGTERM to every process, which must cost no step and no stored token. As `strike`."""
+        job = self.job
+        job.wait_for(lambda: len(self.pids("engine")) == 2)
+        restarts = len(job.lines("restarts"))
+        if during == "checkpoint":
+            self.await_checkpoint()
+        held = self.await_broadcast() if during == "broadcast" else None
+        began = time.monotonic()
+        signal_all(job, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            if held:
+                os.kill(held, signal.SIGCONT)
+        reached = job.finish(status=143).step()
+        job.start(*self.overrides).wait_for_step(reached + 2)
+        (resume,) = job.lines("restarts")[restarts:]
+        lost = resume["rolled_back_steps"], resume["rolled_back_tokens"]
+        assert (resume["version"], lost) == (reached, (0, 0)), resume
         return time.monotonic() - began
 
     def verify(self):

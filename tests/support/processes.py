@@ -35,6 +35,15 @@ def kill_until_gone(find):
                     action(process)
 
 
+def signal_all(owner, number):
+    """As a scheduler does, to all processes of a job or a daemon. The youngest get it first."""
+    processes = owner.processes()[::-1]
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    return processes
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

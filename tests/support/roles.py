@@ -20,7 +20,7 @@ UPDATE = UpdateMetrics(
 
 
 class Roles:
-    def __init__(self, model, folder, wire=None, start=None, scoring=0, **overrides):
+    def __init__(self, model, folder, wire=None, start=None, scoring=0, slots=4, **overrides):
         settings = {
             "engine__count": 2,
             "rollout__group_size": 2,
@@ -39,11 +39,14 @@ class Roles:
         self.assigned, self.leases, self.orders, self.now = [], [], [], 1
         self.say(SENDER, m.SenderReady())
         for index in range(2):
-            self.say(Peer("rollout", index), m.WorkerReady(4, [], wire=wire))
+            self.say(Peer("rollout", index), m.WorkerReady(slots, [], wire=wire))
         self.say(TRAINER, m.Pull())
 
     def say(self, peer, message):
-        for to, answer in self.coordinator.handle(peer, message, self.now):
+        self._take(self.coordinator.handle(peer, message, self.now))
+
+    def _take(self, outbox):
+        for to, answer in outbox:
             if isinstance(answer, m.Assign):
                 self.assigned.append((to, answer))
             elif isinstance(answer, m.Halt | m.Save | m.Export):
@@ -62,7 +65,7 @@ class Roles:
             self.now = now
             for index in range(2):
                 self.coordinator.hear(Peer("pulse", index), [m.Working()], self.now)
-            self.coordinator.tick(self.now)
+            self._take(self.coordinator.tick(self.now))
 
     def generate(self, worker, assign, episode=0):
         head = assign.group.id, assign.attempt, episode, 0

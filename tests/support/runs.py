@@ -129,6 +129,11 @@ class Job:
     def pid(self, role):
         return next(each["pid"] for each in self.roles() if each["role"] == role)
 
+    def pid_of(self, role):
+        """Also with an engine that has no process of its own."""
+        self.wait_for((path := self.dir / "processes.json").exists)
+        return next(each["pid"] for each in json.loads(path.read_text()) if each["role"] == role)
+
     def lines(self, name):
         path = Path(self.dir, f"{name}.jsonl")
         return [json.loads(line) for line in read_lines(path)]

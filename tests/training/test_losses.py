@@ -116,7 +116,14 @@ FACTORS = {
 def compare(reference, factors, correction="none", **settings):
     old = B if correction == "ratio" else P
     x, *rest = (torch.tensor(each, dtype=torch.float64) for each in (F, B, P, old, A, ENTROPY))
-    tokens = Tokens(x.requires_grad_(), *rest, torch.tensor(SEQUENCE), torch.tensor(NOISE))
+    tokens = Tokens(
+        x.requires_grad_(),
+        *rest,
+        torch.tensor(SEQUENCE),
+        torch.tensor(NOISE),
+        np.mean(A),
+        np.mean(F),
+    )
     settings |= {"correction": correction, "weight_range": (0.5, 2), "bapo_limits": (0.9, 2)}
     terms = Objective(AlgorithmConfig(**SETTINGS | settings))(tokens)
     terms.losses.sum().backward()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
 from tailrace.engines.conformance.models import load_plain
@@ -159,3 +160,22 @@ def test_a_part_that_cannot_work_is_refused_before_weights_load(tiny, tmp_path, 
     (own := tmp_path / "own.py").write_text(OWN)
     with pytest.raises(InputError, match=message):
         plan_for(tiny(), **{key: f"{own}:{name}"})
+
+
+def test_covariances_are_centred_on_the_update_though_each_answer_is_a_micro_batch(tiny):
+    plain = load_plain(tiny())
+    groups = awkward_groups(plain)
+    rows = [row for row in scored(plain, groups) if len(row[1])]
+    advantages = torch.cat([torch.full_like(b, a) for _, b, a in rows])
+    now, sampled = (torch.cat([row[n] for row in rows]) for n in range(2))
+    covariance = (advantages - advantages.mean()) * (now.detach() - sampled.mean())
+    left_out = (covariance > 0.01) & (covariance < 50)
+    assert 0 < left_out.sum() < len(left_out)
+    (-advantages * (now - now.detach()).exp() * ~left_out).mean().backward()
+    algorithm = {"loss": "clip_cov", "cov_share": 1, "cov_range": [0.01, 50], "correction": "none"}
+    plan = plan_for(tiny(), algorithm=algorithm | {"advantage": "dr_grpo"})
+    learner = Learner(replace(plan, micro_batch_tokens=1))
+    assert accumulate(learner, groups[:2], last=False) == []
+    accumulate(learner, groups[2:])
+    wanted = torch.cat([each.grad.flatten() for each in plain.parameters()])
+    torch.testing.assert_close(gradient_of(learner) / len(now), wanted, atol=1e-5, rtol=1e-3)

@@ -74,7 +74,7 @@ class ServerEngine(Engine):
             spec.model.stop_ids,
             spec.weights.timeout_s,
         )
-        self._updates = 0
+        self._updates = self._verified = 0
         self._adapter: str | None = None
         self._joined: BroadcastSource | None = None
         self._spare: WeightUpdate | None = None
@@ -228,8 +228,9 @@ class ServerEngine(Engine):
             async with self._streams.stopped():
                 await self._load(update, erase=first and update.probe is not None)
                 # The first shows that every tensor arrives, and the second that a change does.
-                if update.probe and self._updates < 2:
+                if update.probe and self._verified < 2:
                     await self._verify(update.version, update.probe)
+                    self._verified += 1
                 if first:
                     await self._check_logprobs()
                 self._streams.version = update.version
@@ -247,8 +248,9 @@ class ServerEngine(Engine):
             await self._use_adapter(f"version-{update.version}", source.path)
             return
         await self._pause()
-        if erase:
-            # The server began with the same weights, so a tensor that it ignored would not show.
+        # The server began with the same weights, so a tensor that it ignored would not show. But
+        # a buffer, such as a router's bias, would stay erased.
+        if erase and not self._spec.model.has_stored_buffers:
             await self._erase()
         if isinstance(source, FileSource):
             await self._read(source.path)
