@@ -92,6 +92,6 @@ def test_avg_and_pass_at_k():
     plan = EvalPlan("set", 3, 0, 2, Sampling(), 8, pass_reward=1.0)
     rewards = [[1.0, 1.0], [0.5, 1.0], [None, 0.0]]
     rows = [[Outcome(Score(reward), True) for reward in row] for row in rewards]
-    result = summarize(plan, version=4, rows=rows, tokens=12)
+    result = summarize(plan, version=4, rows=rows, tokens=12, skip_failures=False)
     assert (result.avg_at_k, result.pass_at_k) == pytest.approx((0.5, 2 / 3))
-    assert (result.reward_mean, result.reward_failures, result.k) == (0.7, 1, 2)
+    assert (result.reward_mean, result.reward_failures, result.k) == (3.5 / 6, 1, 2)

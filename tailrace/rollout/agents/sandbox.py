@@ -143,7 +143,10 @@ def _watch(child: int) -> int:
 def _call(name: str, *arguments: int | bytes | None) -> None:
     words = (ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments)
     if getattr(_libc, name)(*words):
-        raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")
+        number = ctypes.get_errno()
+        is_capped = name == "unshare" and number == errno.ENOSPC
+        cause = "the sysctl user.max_*_namespaces is too low" if is_capped else os.strerror(number)
+        raise OSError(f"{name}: {cause}")
 
 
 def _write(path: str, data: bytes) -> None:
