@@ -101,6 +101,14 @@ The answer is 3 sqrt(7). | 3 | 0
 The answer is 3*sqrt(7) | 3\sqrt7 | 1
 The answer is 3 times the square root of 7. | 3 | 0
 Answer: 2x + 1 | 2 | 0
+The difference is 50% - 25% = 25%. | 25 | 1
+She pays $18,000/year. | 18000 | 1
+Answer: $2 n-1$ | 2 | 0
+Answer: $2 n-1$ | 2n - 1 | 1
+Answer: 5 cm, 6 cm | 5 | 0
+Answer: 3 cats + 4 cats = 7 cats | 3 | 0
+Answer: 3 cats + 4 cats = 7 cats | 7 | 1
+Answer: 11 cats or 12 cats | 11 | 0
 Answer: 2x + 1 | 1+2x | 1
 Answer: 2\pi | 2 | 0
 Answer: 2 pi | 2\pi | 1

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from tailrace.rollout.rewards.math.words import QUALIFIER, SCALES, is_word, unit_of
@@ -19,7 +20,9 @@ _CORRECTION = re.compile(
 )
 _CONCLUSION = re.compile(r"\b(?:so|thus|hence|therefore|then|gives?|final|finally)\b", re.I)
 _ALTERNATIVE = re.compile(
-    r"(?:\W*\b(?:or|and|maybe|perhaps|possibly)\b)+(?: it is)?\W*|\W*[或和]\W*", re.IGNORECASE
+    r"(?:\W*\b(?:or|and|maybe|perhaps|possibly)\b)+(?: it is)?\W*|\W*[或和]\W*"
+    r"| \w+,? or\W*",
+    re.IGNORECASE,
 )
 _DISPLAY = re.compile(
     r"\$\$.{0,2000}?\$\$|\\\[.{0,2000}?\\\]|\\begin\{.{0,2000}?\\end\{", re.DOTALL
@@ -171,7 +174,7 @@ def _stated(text: str) -> list[str] | None:
         lead = re.sub(r"\\[a-zA-Z]+", "", rest[: spans[0].start])
         filler = r"(?i)\b(?:about|approximately|exactly|equal|to|just|simply|either|then|thus)\b"
         if not re.search(r"\w", re.sub(filler, "", lead)):
-            return _joined(rest, spans, 0)
+            return _result(rest, spans)
         if re.fullmatch(r"\W*(?:at (?:least|most)|\w+ than|over|under)\W*", lead):
             return []
         # A sentence, which ends with its answer.
@@ -182,6 +185,17 @@ def _stated(text: str) -> list[str] | None:
         spans = list(_expressions(line))
         return _joined(line, spans, len(spans) - 1) if spans else None
     return None
+
+
+def _result(text: str, spans: list[Span]) -> list[str]:
+    """The first expression; or of a sum with words in it, "3 cats + 4 cats = 7", the result."""
+    last, is_result = 0, True
+    for before, span in pairwise(spans):
+        link = text[before.end : span.start] + span.text
+        if not re.match(r"[A-Za-z $]+(?:[+*/=\u00d7]|- |x \d)", link):
+            break
+        last, is_result = last + 1, "=" in link
+    return _joined(text, spans, last) if is_result else []
 
 
 def _joined(text: str, spans: list[Span], chosen: int) -> list[str]:
@@ -229,7 +243,7 @@ def _ends_expression(text: str, token: re.Match[str]) -> bool:
         return False
     follows_value = re.search(r"[\d}$][ /]?\Z", text[max(0, token.start() - 2) : token.start()])
     if follows_value and letters != "in" and (letters.lower() in SCALES or unit_of(letters)):
-        return not re.match(r" \d|\W*(?:\Z|[A-Za-z]{2})", text[token.end() : token.end() + 8])
+        return False
     return not letters.isalpha() or is_word(letters)
 
 

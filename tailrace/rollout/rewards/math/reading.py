@@ -29,6 +29,7 @@ _SPELLINGS = {
     r"<=": r"\\le ",
     r">=": r"\\ge ",
     r"\*\*": "^",
+    r"(?<=\d)/(?=(?:hour|day|week|month|year)\b)": " per ",
     r"(?i)\b([ap])\.m\b\.?": r"\1m",
     r"\\(?:text(?:bf|it|rm|normal)|mbox|mathrm)\s*\{": r"\\text{",
     r"\{\s*\\rm\b": r"\\text{",
@@ -107,7 +108,7 @@ def read(answer: str) -> Reading:
     latex, base = _without_base(latex)
     latex = re.sub(rf"(\\(?:sin|cos|tan|cot|sec|csc) ?)\(?([\d.]+){_DEGREE}\)?", _radians, latex)
     latex, labels = _without_labels(re.sub(rf"{_DEGREE}(?: ?([CF])\b)?", r"\\text{deg \1}", latex))
-    if is_percent := latex.endswith("%") and latex.count("%") == 1:
+    if is_percent := latex.endswith("%") and re.split(r"=(?=[^,]*\Z)", latex)[-1].count("%") == 1:
         latex = latex[:-1]
     for pattern, replacement in _ARITHMETIC.items():
         latex = re.sub(pattern, replacement, latex.strip())  # type: ignore[call-overload]

@@ -184,19 +184,28 @@ def _same_scalar(expected: Value, given: Value) -> bool:
         return bool(one == other)
     difference = one - other
     if not difference.is_number:
+        # One point is enough to tell most of them apart, and simplifying is slow.
+        symbols = enumerate(sorted(difference.free_symbols, key=str))
+        tried = difference.subs({each: sympy.Rational(11 + 2 * n, 7) for n, each in symbols})
+        if tried.is_number and tried.is_finite and not _is_zero(tried):
+            return False
         return bool(sympy.expand(difference) == 0 or sympy.simplify(difference) == 0)
-    # A difference that is not there shrinks as more digits are worked out.
-    rough, fine = (abs(difference.evalf(digits)) for digits in (30, 300))
-    if fine == 0 or (fine < rough * 1e-100 and fine < 1e-100):
+    if _is_zero(difference):
         return True
     decimals = expected.atoms(sympy.Float)
     if decimals or not one.is_Integer:  # An exact integer must be met exactly.
         decimals |= given.atoms(sympy.Float)
     if not decimals or not one.is_number:
         return False
-    size = abs(one.evalf(30))
-    is_close = fine <= 0.5 * 10**-DIGITS * min(1, 10 * size)
-    return bool(is_close or fine <= size * max(map(_rounding, decimals)))
+    size, error = abs(one.evalf(30)), abs(difference.evalf(30))
+    is_close = error <= 0.5 * 10**-DIGITS * min(1, 10 * size)
+    return bool(is_close or error <= size * max(map(_rounding, decimals)))
+
+
+def _is_zero(number: Value) -> bool:
+    """A difference that is not there shrinks as more digits are worked out."""
+    rough, fine = (abs(number.evalf(digits)) for digits in (30, 300))
+    return bool(fine == 0 or (fine < rough * 1e-100 and fine < 1e-100))
 
 
 def _rounding(number: sympy.Float) -> float:

@@ -7,7 +7,6 @@ FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sin|cos|tan|cot|ln|log|exp"
 """Those that plain text writes without a backslash."""
 _MATH_WORDS = "mod|modulo|choose|root|alpha|beta|gamma|delta|theta|lambda|sigma|phi|omega|infinity"
 SCALES = {
-    "dozen": 12,
     "hundred": 100,
     "thousand": 10**3,
     "million": 10**6,
