@@ -80,6 +80,16 @@ class Trajectory(Struct):
     segments: list[Segment] = []
     reference: Payload | None = None
     """The reference policy's log-probabilities of the policy's tokens, once they are known."""
+    retracted: dict[int, int] | None = None
+    """By version, how many of the policy's tokens `retract` has taken out."""
+
+    def retract(self, kept: int) -> None:
+        """Takes out all but the first segments, since the episode has gone another way."""
+        counts = self.retracted = dict(self.retracted or {})
+        for segment in self.segments[kept:]:
+            if segment.version is not None:
+                counts[segment.version] = counts.get(segment.version, 0) + len(segment.tokens)
+        del self.segments[kept:]
 
     def tokens(self) -> list[int]:
         return [token for segment in self.segments for token in segment.tokens.ids()]

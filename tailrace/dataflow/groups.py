@@ -131,6 +131,8 @@ class Groups:
                 left |= self._score(group, each.episode, each.outcome, each.veto)
             elif type(each) is m.Called:
                 store.remember(group, each.episode, each.key, each.result)
+            elif type(each) is m.Retract:
+                store[group].episodes[each.episode].trajectories[each.trajectory].retract(each.kept)
             else:
                 self._take_back(group, each)
                 left = True
@@ -236,7 +238,7 @@ class Groups:
         return own_outcome(outcome, self._plan.reward_field, self._recipe.agent.limit_reward)
 
     def _keep_own(self, group: int) -> None:
-        if self._is_shared:
+        if self._is_shared or self._recipe.agent.is_set:
             keep_own(self.store[group], self._plan.policy)
 
     def _needs_reference(self, group: Group) -> bool:

@@ -201,6 +201,9 @@ def _group_line(group: Group, state: str, oldest: float = math.inf) -> dict[str,
     rewards = [episode.reward for episode in group.episodes]
     for episode, reward in zip(group.episodes, rewards, strict=True):
         for trajectory in episode.trajectories:
+            if trajectory.retracted:
+                _add(by_version, trajectory.retracted)
+                fates["dropped_tokens"] += sum(trajectory.retracted.values())
             for segment in trajectory.segments:
                 if (version := segment.version) is None:
                     continue

@@ -70,6 +70,14 @@ class Append(Write, frozen=True):
     segment: Segment
 
 
+class Retract(Write, frozen=True):
+    """Only the first `kept` segments of a trajectory have led to the episode's reward."""
+
+    episode: int
+    trajectory: int
+    kept: int
+
+
 class Called(Write, frozen=True):
     """A tool has answered."""
 

@@ -50,10 +50,19 @@ class Tape:
         self._strands: list[Strand] = []
         self._turns = 0
 
-    @property
-    def has_diverged(self) -> bool:
-        """Whether the episode, run anew, has left stored tokens unplayed."""
-        return bool(self._unclaimed) or any(map(self._unplayed, self._strands))
+    async def retract_unplayed(self) -> bool:
+        """Gives up the stored tokens that the episode, run anew, has not come to.
+
+        They have no part in its reward. Returns whether there were any.
+        """
+        played = dict.fromkeys(self._unclaimed, 0)
+        played |= {each.number: each.played for each in self._strands if each.number is not None}
+        stored = self.record.trajectories
+        kept = {n: count for n, count in played.items() if count < len(stored[n].segments)}
+        for number, count in kept.items():
+            stored[number].retract(count)
+            await self._write(m.Retract, number, count)
+        return bool(kept)
 
     def for_policy(self, policy: str) -> "Tape":
         """Another policy's tape, on the same record."""

@@ -68,7 +68,7 @@ def sample_lines(step: int, groups: Iterable[Group]) -> Iterator[dict[str, Any]]
         for number, episode in enumerate(group.episodes):
             if episode.outcome is None or episode.reward is None:
                 continue
-            for trajectory in episode.trajectories:
+            for trajectory in (each for each in episode.trajectories if each.segments):
                 yield {
                     "step": step,
                     "group": group.id,

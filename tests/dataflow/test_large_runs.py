@@ -159,3 +159,15 @@ def test_a_server_that_joins_has_the_trainer_make_probes(tiny, tmp_path, starts_
     roles.say(Peer("rollout", 2), m.WorkerReady(4, [], starts_with))
     orders = roles.coordinator.handle(TRAINER, m.Commit(UPDATE), now=1)
     assert (TRAINER, m.Stage(True, probe=starts_with is None)) in orders
+
+
+def test_retracted_tokens_are_not_trained_and_count_as_dropped(tiny, tmp_path):
+    roles = Roles(tiny(), tmp_path)
+    worker, assign = roles.assigned[0]
+    roles.generate(worker, assign)
+    roles.say(worker, m.Retract(assign.group.id, assign.attempt, 0, 0, 0))
+    for each in roles.assigned:
+        roles.complete(*each)
+    roles.say(TRAINER, m.Commit(UPDATE))
+    line = json.loads(roles.run_dir.groups.read_text().splitlines()[0])
+    assert (line["trained_tokens"], line["dropped_tokens"], roles.run_dir.generated()) == (4, 2, 10)

@@ -104,9 +104,10 @@ def test_only_the_call_that_was_under_way_is_made_again(run, tmp_path):
     )
 
 
-def test_an_episode_that_goes_another_way_keeps_its_tokens_and_is_counted(run):
+def test_an_episode_that_goes_another_way_trains_only_what_led_to_its_reward(run):
     run(["Seven.", "Yes, sure."], {"fails_at": [10]}, fn="drifts")
-    assert run.texts(0)[3] == "Yes"
+    assert run.texts(0)[1:] == ["Seven.<|im_end|>"]
+    assert sum(run.episode.trajectories[0].retracted.values()) == len("Yes")
     assert run.texts(1)[1] == "Yes, sure.<|im_end|>"
     first = run.episode.trajectories[1].prompt.ids()
     assert bytes(run.engine.spell("Seven.")) in bytes(min(each, 255) for each in first)

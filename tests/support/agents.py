@@ -125,6 +125,8 @@ def play(model, engine, size=1, recall_when=None, **overrides):
                 store.begin(0, episode, trajectory, policy, prompt)
             case m.Append(_, _, episode, trajectory, segment):
                 assert store.append(0, episode, trajectory, segment)
+            case m.Retract(_, _, episode, trajectory, kept):
+                store[0].episodes[episode].trajectories[trajectory].retract(kept)
             case m.Called(_, _, episode, key, result):
                 store.remember(0, episode, key, result)
             case m.Scored(_, _, episode, outcome):

@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
+from tailrace.core.records import Payload, Trajectory
 from tailrace.engines.conformance.models import load_plain
 from tailrace.training.learner import Learner
 from tests.support.learning import accumulate, awkward_groups
@@ -179,3 +180,13 @@ def test_covariances_are_centred_on_the_update_though_each_answer_is_a_micro_bat
     accumulate(learner, groups[2:])
     wanted = torch.cat([each.grad.flatten() for each in plain.parameters()])
     torch.testing.assert_close(gradient_of(learner) / len(now), wanted, atol=1e-5, rtol=1e-3)
+
+
+def test_a_trajectory_that_was_retracted_whole_changes_no_gradient(tiny):
+    gradients = []
+    for extra in (0, 1):
+        groups = awkward_groups(load_plain(tiny()))
+        groups[0].episodes[0].trajectories += [Trajectory("policy", Payload.of_ids([1]))] * extra
+        accumulate(learner := Learner(plan_for(tiny())), groups)
+        gradients.append(gradient_of(learner))
+    torch.testing.assert_close(*gradients)

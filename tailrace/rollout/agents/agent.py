@@ -71,7 +71,9 @@ class Agent:
             raise bridge.fault.result()
         for other in (each for each in conversations.values() if each is not conversation):
             conversation.over = conversation.over or other.over
-            conversation.events += other.events + Counter(diverged=other.tape.has_diverged)
+            conversation.events += other.events
+        if any([await each.tape.retract_unplayed() for each in conversations.values()]):
+            conversation.events["diverged"] = 1
         if not in_time:
             conversation.over = conversation.over or "timeout"
         return _concluded(conversation, episode, *(running.result() if in_time else (None, None)))

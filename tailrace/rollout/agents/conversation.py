@@ -139,8 +139,7 @@ class Conversation:
             steps_per_epoch=self._plan.rows / self._plan.recipe.train.groups_per_step,
             raw_text=None if self._raw_text == self._text else self._raw_text,
         )
-        events = dict(self.events) | ({"diverged": 1} if self.tape.has_diverged else {})
-        return Played(sample, score, self._turns, events)
+        return Played(sample, score, self._turns, dict(self.events))
 
     def _transcript(self) -> str:
         own = (each for each in self.tape.record.trajectories if each.policy == POLICY)
