@@ -3,20 +3,10 @@
 import re
 
 from tailrace.core.records import Sample
+from tailrace.rollout.agents.calls import REASONING
 
-_MARKS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<reasoning>": "</reasoning>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "◁think▷": "◁/think▷",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel>": "<channel|>",
-    "<|channel|>analysis": "<|channel|>final<|message|>",
-}
+# In gpt-oss's format, tool calls may follow the reasoning, and the answer has a channel of its own.
+_MARKS = REASONING | {"<|channel|>analysis<|message|>": "<|channel|>final<|message|>"}
 _OPENING = re.compile("|".join(map(re.escape, _MARKS)))
 _CLOSING = re.compile("|".join(map(re.escape, _MARKS.values())))
 
