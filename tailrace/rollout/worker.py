@@ -1,6 +1,7 @@
 """The rollout worker: it runs the groups that it is assigned on the engines that it owns."""
 
 import asyncio
+import gc
 import socket
 
 from tailrace.core.errors import InputError, KilledError
@@ -20,6 +21,8 @@ from tailrace.rollout.host import Host, link_of
 from tailrace.rollout.rewards.relay import Relay
 from tailrace.rollout.tasks import run_together, task_group
 
+_COLLECT_AFTER_OBJECTS = 100_000
+"""A collection walks the tokens of every episode in flight, so a large job can afford few."""
 _LAST_WORDS_S = 0.2
 """For the last tokens to be sent, and for a signal that has ended the engine to arrive here too."""
 _DISMISSAL_S = 20.0
@@ -28,6 +31,7 @@ _DISMISSAL_S = 20.0
 
 def run_worker(launch: Launch, index: int) -> None:
     engines = make_engines(launch, index)
+    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     # Thousands of long answers that end together keep the event loop from reporting.
     every_s = min(1.0, launch.plan.recipe.cluster.heartbeat_timeout_s / 4)
     start_pulse(launch, peer_of(launch, "pulse", index), every_s)
