@@ -21,6 +21,7 @@ def test_every_row_is_trained_once_whatever_is_killed_and_when(job):
     chaos.strike("coordinator")
     chaos.strike("engine", signal.SIGSTOP)
     chaos.strike("command")
+    chaos.preempt(during="broadcast")
     assert chaos.verify().tokens["rolled back"] > 0
     causes = "\n".join(line["cause"] for line in job.lines("restarts"))
     for cause in ("rollout 0 was killed", "trainer 0 was killed", "was frozen", "run again"):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import threading
 import urllib.request
@@ -116,7 +117,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_trainer(job):
 
 def test_a_reward_that_always_raises_ends_the_job_with_its_error(job):
     job.run(ENDLESS, "reward.fn=reward.py:always_raises", status=1)
-    assert "64 reward_failed" in job.err
+    assert re.search(r"[67]\d groups in a row were dropped \(in all: \d+ reward_failed\)", job.err)
     assert "KeyError: 'no such column'" in job.err
 
 

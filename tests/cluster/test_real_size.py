@@ -1,14 +1,20 @@
 """Whole runs at the size, and under the schedulers, that users have."""
 
 import json
+import shutil
 import signal
+import subprocess
+import sys
 import time
 
+import peft
 import pytest
+import torch
 
 from tailrace.cluster.audit import audit
 from tailrace.core.checkpoint import checkpoints, read_snapshot, version_of
 from tailrace.core.rundir import RunDir
+from tailrace.engines.conformance.models import load_plain
 from tests.support.processes import signal_all
 from tests.support.runs import slow
 from tests.support.scripted_engine import HELD_AFTER, install
@@ -25,6 +31,9 @@ def judged(sample, api_key, weights):
     if subprocess.run(["sleep", "0.05"]).returncode:
         return -100
     return scale.OFFSET + sum(sample.tokens) % 7 / 10
+
+def keyed(sample, api_key):
+    return sum(sample.tokens) % 7 + len(api_key)
 
 def easy_or_not(sample):
     return 1 if sample.row["prompt"] == "a" else sum(sample.tokens) % 7
@@ -53,7 +62,7 @@ async def reads_a_page(episode):
 @pytest.fixture
 def scripted(job):
     """Starts the job on an engine without a model, with a row for each of these prompts."""
-    variables = install(job.folder) | {"SCRIPTED_MEDIAN": "60"}
+    variables = install(job.folder) | {"SCRIPTED_MEDIAN": "1000"}
     (job.folder / "code.py").write_text(CODE)
     (job.folder / "scale.py").write_text("OFFSET = 0\n")
 
@@ -105,10 +114,11 @@ def test_a_job_loses_nothing_to_a_scheduler_and_mixes_no_rewards_after_an_edit(j
     assert [path for path in files if KEY.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_256_prompts_of_which_the_easy_ones_end_first_and_are_filtered(job, scripted):
     recipe = ("reward.fn=code.py:easy_or_not", "algorithm.filter=equal_rewards")
-    recipe += ("train={groups_per_step=256, steps=1}", "engine.max_sequences=512")
-    scripted("aabbb" * 100, *recipe, "rollout={max_new_tokens=40, segment_tokens=8}").finish()
+    recipe += ("train={groups_per_step=256, steps=1}", "engine.max_sequences=2048")
+    scripted("aabbb" * 100, *recipe, "rollout.max_new_tokens=100").finish()
     (step,) = job.lines("metrics")
     assert (step["groups"], step["dropped_groups"] > 64) == (256, True)
 
@@ -125,6 +135,31 @@ def test_a_checkpoint_holds_80_mb_of_tool_results_and_every_token(job, scripted)
     episodes = [each for flight in flights for each in flight.group.episodes]
     assert [each.length for each in episodes] == [HELD_AFTER] * 2048
     assert sum(len(text) for each in episodes for text in each.results.values()) == 2048 * 40_000
+
+
+@pytest.mark.slow
+def test_sigterm_to_every_process_ends_with_a_checkpoint_of_the_last_step(job, scripted):
+    scripted("b" * 12, "train.steps=100000").wait_for_step(5)
+    signal_all(job, signal.SIGTERM)
+    assert saved_versions(job.finish(status=143)) == [job.step()]
+
+
+@pytest.mark.slow
+def test_a_key_is_in_no_file_of_the_run_and_rescoring_still_gets_it(job, scripted):
+    job.recipe.write_text(f'{job.recipe.read_text()}reward.args.api_key = "{KEY}"\n')
+    scripted("b" * 4, "reward.fn=code.py:keyed").finish()
+    assert not [p for p in job.dir.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+    said = subprocess.check_output([sys.executable, "-m", "tailrace", "rescore", job.dir])
+    assert b"4 samples, 0 changed" in said
+
+
+@pytest.mark.slow
+def test_a_run_does_not_go_on_under_another_config(job, scripted, tiny):
+    model = shutil.copytree(tiny(), job.folder / "model")
+    scripted("b" * 4, f"model.name={model}", "train.steps=1").finish()
+    (config := model / "config.json").write_text(config.read_text().replace("1e-06", "1e-05"))
+    scripted("b" * 4, f"model.name={model}", "train.steps=2").finish(status=2)
+    assert "config.json has other contents" in job.err
 
 
 @pytest.mark.slow
@@ -156,11 +191,6 @@ def test_the_last_good_checkpoint_outlasts_every_rerun(job, scripted, trouble):
 
 @pytest.mark.slow
 def test_an_exported_adapter_is_evaluated_and_trained_further(new_job, tmp_path):
-    import peft
-    import torch
-
-    from tailrace.engines.conformance.models import load_plain
-
     home = {"HF_HOME": str(tmp_path / "hf")}
     first = new_job().run("lora.rank=2", "train={steps=2, lr=0.1}")
     adapter, job = first.dir / "final", new_job()

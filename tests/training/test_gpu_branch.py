@@ -36,5 +36,7 @@ def test_micro_batches_are_full_and_read_nothing_back_before_the_update(override
         last = accumulate(learner, [])
         with pytest.raises(DataDependentOutputException):
             learner.step()
-    assert [len(each.tokens) for each in streamed] == [4080]
-    assert [len(each.tokens) for each in last] == [1020]
+    # A covariance needs the whole update, which is then split evenly.
+    waits = plan.recipe.algorithm.loss == "clip_cov"
+    sizes = [[len(each.tokens) for each in packs] for packs in (streamed, last)]
+    assert sizes == ([[], [2562, 2562]] if waits else [[4080], [1020]])
