@@ -133,7 +133,9 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
         _check_length(each, snapshot, max(other.admitted for _, other in snapshots))
     restart = cut_back(run_dir, folder, "the command was run again")
     tell([restart_line(restart), *(f"  changed: {each}" for each in changes + edits)])
-    if folder and earlier.scoring not in (None, plan.scoring):
+    if folder and earlier.scoring is None:
+        tell(["  An earlier release began this run; see CHANGELOG.md on how rows are read now."])
+    elif folder and earlier.scoring != plan.scoring:
         tell(["  The answers that are stored will be scored anew."])
     return Start(str(folder)) if folder else _begin(plan)
 
@@ -182,13 +184,13 @@ def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
                 f"{key} has other contents than in the run in {run_dir.path}; {remedy}"
             )
     before, after = (dict(leaves(without_secrets(r))) for r in (earlier.recipe, plan.recipe))
-    changes = []
+    changes, given = [], dict(leaves(msgspec.to_builtins(plan.recipe)))
     for key in sorted(before.keys() | after.keys()):
         old, new = (_without_folders(key, each.get(key)) for each in (before, after))
         plain = plain_key(key)
         if old == new or any(fnmatchcase(plain, each) for each in _UNREMARKED):
             continue
-        if is_credential(key) or (new is None and old == _WRITTEN_OUT.get(plain)):
+        if is_credential(key, given.get(key)) or (new is None and old == _WRITTEN_OUT.get(plain)):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
         safe = (*_SAFE, *(_ONCE_UNREAD if new is None and earlier.scoring is None else ()))

@@ -5,8 +5,11 @@ is too short for a key and has a harmless name. A few digits of its hash stay, t
 """
 
 import hashlib
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
@@ -19,6 +22,7 @@ _CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _HIDDEN = re.compile(r"<hidden [0-9a-f]{4}>")
+_guarded: set[str] = set()
 
 
 def without_secrets(value: Any) -> Any:
@@ -33,16 +37,40 @@ def restore_secrets(stored: Any, given: Any, key: str) -> Any:
         return {k: restore_secrets(v, known.get(k), f"{key}.{k}") for k, v in stored.items()}
     if not _HIDDEN.search(str(stored)):
         return stored
-    is_renewed = given is not None and is_credential(key)
+    is_renewed = given is not None and is_credential(key, given)
     if is_renewed or _texts(stored, is_secret=True) == _texts(given, is_secret=True):
         return given
     raise InputError(f"a run does not store the value of {key}; give it again, as {key}=...")
 
 
-def is_credential(key: str) -> bool:
+def is_credential(key: str, value: Any) -> bool:
     """Whether a dotted key is an argument that only gives access, and so may be renewed."""
-    _, _, name = key.partition(".args.")
-    return any(map(_CREDENTIAL.search, name.split(".")))
+    names = key.partition(".args.")[2].split(".")
+    is_sensitive = any(map(_is_sensitive, names))
+    return any(map(_CREDENTIAL.search, names)) or (is_sensitive and _looks_like_key(value))
+
+
+def guard(arguments: Mapping[str, Any]) -> None:
+    """Has `redact` take the keys among these arguments out of this process's error texts."""
+    for name, value in arguments.items():
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, Mapping):
+                guard(each)
+            elif isinstance(each, str) and (_is_sensitive(name) or _looks_like_key(each)):
+                _guarded.update(word for word in (each, *each.split()[-1:]) if len(word) >= 6)
+
+
+def redact(text: str) -> str:
+    """Without the guarded keys, and without those in the environment. Errors often quote a URL."""
+    exported = (v for k, v in os.environ.items() if _is_sensitive(k) and _looks_like_key(v))
+    for key in sorted({*_guarded, *exported}, key=len, reverse=True):
+        text = text.replace(key, _hide(key)).replace(quote(key, safe=""), _hide(key))
+    return text
+
+
+def _looks_like_key(value: Any) -> bool:
+    is_word = isinstance(value, str) and len(value.split()) == 1
+    return is_word and len(value) >= SHORTEST_KEY and not value.startswith("/")
 
 
 def _is_sensitive(name: str) -> bool:

@@ -26,19 +26,22 @@ Sources = dict[str, bytes]
 def find_sources(name: str) -> Sources:
     """The file of `file.py:function` or `module:function`, and those that it imports from nearby.
 
-    Nothing is run. Installed packages count only for the module that is named.
+    That is its folder, the two above, and PYTHONPATH. Nothing is run. Installed
+    packages count only for the module that is named.
     """
     place = name.rpartition(":")[0]
     if place.endswith(".py"):
-        root, waiting = Path(place).parent, [Path(place)]
+        # A file often puts its project's root on the search path.
+        roots, waiting = list(Path(place).parents[:3]), [Path(place)]
     else:
         named = (_files(Path(each), place) for each in [*sys.path, "."] if place)
-        root, waiting = Path.cwd(), next(filter(None, named), [])
+        roots, waiting = [Path.cwd()], next(filter(None, named), [])
+    roots += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     found: Sources = {}
     while waiting:
         if (path := waiting.pop().absolute()).is_file() and str(path) not in found:
             found[str(path)] = path.read_bytes()
-            waiting += _imported(path, found[str(path)], root)
+            waiting += _imported(path, found[str(path)], roots)
     return found
 
 
@@ -50,18 +53,20 @@ def _files(root: Path, module: str) -> list[Path]:
     return list(filter(Path.is_file, paths))
 
 
-def _imported(path: Path, source: bytes, root: Path) -> Iterator[Path]:
+def _imported(path: Path, source: bytes, roots: list[Path]) -> Iterator[Path]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
         return  # Importing it will tell the user.
     for node in nodes:
+        modules, folders = [], roots
         if isinstance(node, ast.Import):
-            yield from (each for alias in node.names for each in _files(root, alias.name))
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.parents):
-            folder = path.parents[node.level - 1] if node.level else root
-            for alias in node.names:
-                yield from _files(folder, ".".join(filter(None, [node.module, alias.name])))
+            modules = [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            modules = [".".join(filter(None, [node.module, each.name])) for each in node.names]
+            folders = list(path.parents[node.level - 1 : node.level]) if node.level else roots
+        for module in (each for each in modules if each.partition(".")[0] != "tailrace"):
+            yield from next(filter(None, (_files(each, module) for each in folders)), [])
 
 
 def pin(sources: Sources, folder: Path) -> None:

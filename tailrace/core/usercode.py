@@ -11,6 +11,7 @@ from typing import Any
 
 from tailrace.core.errors import InputError, LastingError, describe, shorten, suggestion
 from tailrace.core.records import Score
+from tailrace.core.secrets import redact
 from tailrace.core.userfiles import add_folder, import_file
 
 MAX_TRACEBACK_CHARACTERS = 4000
@@ -76,9 +77,9 @@ def failure(error: BaseException) -> Score:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    text = "".join(traceback.format_exception(error))[-MAX_TRACEBACK_CHARACTERS:]
+    text = redact("".join(traceback.format_exception(error)))[-MAX_TRACEBACK_CHARACTERS:]
     trace = shorten(text, MAX_TRACEBACK_CHARACTERS)
-    return Score(None, failure="error", detail=describe(error) + place, traceback=trace)
+    return Score(None, failure="error", detail=redact(describe(error)) + place, traceback=trace)
 
 
 def finite(value: Any) -> float | None:

@@ -67,24 +67,26 @@ class Groups:
         self.ledger.counts[State.COMMITTED] = start.admitted - dropped - len(start.flights)
         for flight in start.flights:
             group = flight.group
-            if start.scoring != self._plan.scoring:
-                self._forget_scores(group, is_certain=start.scoring is not None)
+            if self._is_scored_anew(group, start.scoring):
+                for episode in group.episodes:
+                    episode.outcome = None
+                    episode.use = "train" if episode.use == "spare" else episode.use
             self.store.restore(group)
             whole = self.store.is_whole(group.id)
             self.ledger.restore(group.id, group.row, flight.deadline, flight.masked, whole)
             if whole:
                 self._pass_on(group.id)
 
-    def _forget_scores(self, group: Group, is_certain: bool) -> None:
-        """The reward has changed, or may have, so the stored answers are scored anew.
+    def _is_scored_anew(self, group: Group, scoring: int | None) -> bool:
+        """Whether a restored group loses its scores, which a reward of this fingerprint gave.
 
-        A whole group of an agent's keeps its scores, since it can no longer be played back.
+        A reward may depend on more than its code, so one that is scored in part always does.
+        But an agent's episode must be played again for that, which a whole group cannot be.
         """
         is_whole = all(each.outcome for each in group.episodes)
-        if not is_whole or (is_certain and not self._recipe.agent.is_set):
-            for episode in group.episodes:
-                episode.outcome = None
-                episode.use = "train" if episode.use == "spare" else episode.use
+        if self._recipe.agent.is_set:
+            return not is_whole and scoring != self._plan.scoring
+        return not is_whole or scoring not in (None, self._plan.scoring)
 
     def flights(self) -> list[Flight]:
         entries = self.ledger.entries.items()

@@ -1,6 +1,5 @@
 """Playing the episodes of one row and scoring them, for training and for evaluation alike."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
@@ -25,8 +24,6 @@ from tailrace.rollout.readable import sample_line, with_score
 from tailrace.rollout.rewards.scoring import Classify, Rewards
 from tailrace.rollout.tape import Tape
 from tailrace.rollout.tasks import run_together
-
-_SIGNAL_SPREAD_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +89,6 @@ class Player:
         async def play(numbers: list[int]) -> None:
             played = await run_together(self._play(problem, tapes[n]) for n in numbers)
             scores = await self._score(played, problem.row)
-            if any(each.failure == "crash" for each in scores):
-                # If the whole job is being signalled, the worker will know before this is stored.
-                await asyncio.sleep(_SIGNAL_SPREAD_S)
             for n, each, score in zip(numbers, played, scores, strict=True):
                 await on_outcome(n, self._outcome(problem, n, tapes[n], each, score))
 

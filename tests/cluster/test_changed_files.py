@@ -125,6 +125,13 @@ def test_a_stored_best_whose_mean_left_failures_out_is_set_aside(project):
     assert evaluate(run_dir, plan, 12, [1, 0.5]) == 12
 
 
+def test_code_is_followed_into_the_root_of_its_project(project, tmp_path):
+    (tmp_path / "rewards").mkdir()
+    (tmp_path / "rewards/r.py").write_text("import json, tailrace, grading.numbers\n")
+    found = find_sources(f"{tmp_path}/rewards/r.py:score")
+    assert list(found) == [f"{tmp_path}/rewards/r.py", f"{tmp_path}/grading/numbers.py"]
+
+
 def test_a_running_job_imports_its_code_as_it_was_at_the_start(project, tmp_path, monkeypatch):
     name = f"{tmp_path}/grader.py:score"
     monkeypatch.setattr(os, "environ", dict(os.environ))
@@ -154,9 +161,17 @@ def test_a_secret_is_hidden_wherever_it_stands(section):
 
 
 def test_a_key_may_be_renewed_but_another_hidden_argument_may_not_change(project):
-    arguments = {"api_key": KEY, "rubric": "Be strict about units.", "mode": "fast", "n": 3}
+    arguments = {
+        "api_key": KEY,
+        "judge_key": KEY,
+        "rubric": "Be strict about units.",
+        "mode": "fast",
+        "n": 3,
+    }
     run_dir = begun(project(reward__args=arguments))
-    prepare(run_dir, project(reward__args=arguments | {"api_key": "another"}), print)
+    prepare(
+        run_dir, project(reward__args=arguments | {"api_key": "new", "judge_key": KEY * 2}), print
+    )
     run_dir.export(1).mkdir(parents=True)
     with pytest.raises(InputError, match=r"cannot change reward\.args\.rubric") as refusal:
         prepare(run_dir, project(reward__args=arguments | {"rubric": KEY}), print)

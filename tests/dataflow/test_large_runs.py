@@ -110,8 +110,10 @@ def test_a_snapshot_is_of_its_moment_however_late_it_is_read(tiny, tmp_path, mon
     assert snapshot.account.totals.generated_tokens == 2
 
 
-@pytest.mark.parametrize(("scoring", "unscored"), [(1, {1: 1}), (2, {0: 2, 1: 2})])
-def test_stored_answers_are_scored_anew_only_by_a_changed_reward(tiny, tmp_path, scoring, unscored):
+@pytest.mark.parametrize(("scoring", "unscored"), [(1, {1: 2}), (2, {0: 2, 1: 2})])
+def test_stored_answers_are_scored_anew_so_that_no_group_mixes_rewards(
+    tiny, tmp_path, scoring, unscored
+):
     roles = Roles(tiny(), tmp_path, scoring=1)
     roles.complete(*roles.assigned[0])
     roles.complete(*roles.assigned[1], (1.0,))

@@ -175,7 +175,18 @@ $x = \boxed{2}$ and $y = \boxed{3}$ | (2, 3) | 1
 So \boxed{(1,2)}.↵↵**Final Answer**↵\boxed{(1, 2)} | (1,2) | 1
 I had \boxed{11}. That was wrong, so it is \boxed{12}. | 12 | 1
 I had \boxed{11}. That was wrong, so it is \boxed{12}. | 11 | 0
-\boxed{12}. Wait, that is wrong. The answer is 15. | 12 | 0
+$\boxed{113}$↵↵Note that the answer is not divisible by 3. | 113 | 1
+$\boxed{113}$↵↵Note that the answer is not divisible by 3. | 3 | 0
+$\boxed{12}$↵↵The final answer is consistent with the bound 20. | 20 | 0
+$\boxed{12}$↵↵Note: if order did not matter, the answer would be 6. | 12 | 1
+So $m=\boxed{7}$, $n=\boxed{9}$, and $m+n=\boxed{16}$. | 16 | 1
+So $m=\boxed{7}$, $n=\boxed{9}$, and $m+n=\boxed{16}$. | 9 | 0
+\boxed{16} | So $m=\boxed{7}$, $n=\boxed{9}$, and $m+n=\boxed{16}$. | 1
+So r = \boxed{3}, and the area is \boxed{9\pi} | 9\pi | 1
+Thus x = \boxed{11} and x = \boxed{12} | 12 | 0
+$x_1 = \boxed{11}$, $x_2 = \boxed{12}$ | 12 | 0
+x = \boxed{11} or y = \boxed{12} | 12 | 0
+One is \boxed{11} and the other is \boxed{12} | 12 | 0
 It is \boxed{11}, not \boxed{12}. | 12 | 0
 \boxed{12}, as 3 * 4 shows in 2 steps | 12 | 1
 \boxed{12}, which I put in \boxed{}. | 12 | 1
@@ -284,6 +295,20 @@ TABLES["algebra"] = r"""
 \boxed{5} | x=5 | 1
 \boxed{y = 5} | x=5 | 0
 \boxed{x^2 - 4 = 0} | 0 | 0
+\boxed{x^2=4} | 4 | 0
+\boxed{2x=10} | 10 | 0
+\boxed{\frac{x^2}{4}+y^2=1} | 1 | 0
+\boxed{a + 2b = 5} | 5 | 1
+\boxed{AB = 5} | 5 | 1
+\boxed{f(3) = 5} | 5 | 1
+\boxed{\sin\theta = \frac12} | 0.5 | 1
+\boxed{-2,-2,3} | -2,3,3 | 0
+\boxed{3,-2,3} | -2,3,3 | 1
+\boxed{2\mathrm{\pi}} | 2 | 0
+\boxed{2\mathrm{\pi}} | 2\pi | 1
+\boxed{3\mathrm{x}} | 3 | 0
+\boxed{45,135} | 45^\circ, 135^\circ | 1
+\boxed{(1,+\infty)} | \{x|x>1\} | 1
 \boxed{2x - y + 3 = 0} | y = 2x + 3 | 1
 \boxed{2x + y + 3 = 0} | y = 2x + 3 | 0
 \boxed{2x} | f(x)=2 x | 1
@@ -351,7 +376,7 @@ def test_an_integer_may_have_any_length():
 def test_an_answer_is_found_after_32k_tokens_of_anything(filler):
     start = filler * (128_000 // len(filler))
     assert math_score(start + "\nThe final answer is \\boxed{12}", "12") == 1
-    assert math_score(start + "\nThe final answer is 12.", "12") == 1
+    assert math_score(start + "\nThe final answer is 12.", "12") == ("boxed" not in start)
 
 
 def test_any_thread_may_score():

@@ -311,6 +311,7 @@ AFTER_CALL = [said("user"), said("assistant", "Hm.", tool_calls=[CALL]), said("t
         ({"prompt": "Q", "chat_template_kwargs": {"hury": 1}}, {}, "does not read 'hury'"),
         ({"prompt": [said("system"), said("user")], "system": "S"}, {}, "different system prompts"),
         ({"question": "Q", "choices": ["A", "B"]}, {"keys": OWN_REWARD}, "without 'choices'"),
+        ({"question": "Q", "choices": [1, 2]}, {}, "without 'choices'"),
         ({"question": "Q", "context": "C"}, {}, "without 'context'"),
         ({"prompt": ASKED}, {"keys": {"data.system_prompt": "S"}}, "formatted twice"),
         ({"prompt": [said("user"), said("assistant"), said("user", ASKED)]}, {}, "2 has the marks"),
@@ -331,6 +332,7 @@ def test_what_would_not_reach_the_model_is_refused(texts, row, options, message)
         ({"image": "A cat on a mat.", "functions": ["f"], "tools": 2, "options": ["Q"]}, {}),
         ({"image": "python:3.12", "target_drawing": IMAGE, "context": "C"}, OWN_REWARD),
         ({"image": IMAGE, "system": "x + y = 2"}, {"data.ignore_columns": ["image", "System"]}),
+        ({"options": ["Q "]}, {}),
         ({"choices": ["A"]}, {"data.prompt_column": "question"}),
     ],
 )

@@ -7,9 +7,12 @@ from collections import Counter
 
 import pytest
 
+from tailrace.core.config import Source
 from tailrace.core.errors import InputError, RunError
 from tailrace.core.recipe import load_recipe
 from tailrace.core.records import Sample
+from tailrace.rollout.data.columns import Reading, read_item
+from tailrace.rollout.rewards import pool
 from tailrace.rollout.rewards.scoring import Rewards
 
 SOURCE = """
@@ -39,8 +42,17 @@ server = asyncio.Semaphore(1)
 
 async def in_turn(sample):
     async with server:
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(sample.row.get("wait", 0.02))
     return 1
+
+def by_program(sample):
+    return 1 + os.system("true")
+
+def leaks(sample, headers):
+    raise OSError(f"429 for https://judge/?key={headers['Authorization'].split()[1]}")
+
+def lengths(prompts, completions, **others):
+    return [len(each) + len(prompts[0]) / 10 for each in completions]
 
 async def judge(sample):
     note(sample)
@@ -197,3 +209,38 @@ def test_a_whole_step_with_long_samples_may_wait(using, function):
         return Counter(each.reward for scores in await asyncio.gather(*groups) for each in scores)
 
     assert using(work, fn=f"mine.py:{function}", workers=2, timeout_s=2) == {1: 16_384}
+
+
+def test_a_hung_call_costs_none_of_those_that_wait_behind_it(failures):
+    rows = [{}, {"wait": 600}] + [{}] * 30
+    assert failures("in_turn", rows, timeout_s=1) == [None, "timeout"] + [None] * 30
+
+
+def test_a_score_that_rests_on_another_process_waits_for_a_stop_signal(using, monkeypatch):
+    monkeypatch.setattr(pool, "SIGNAL_SPREAD_S", 600)
+
+    async def work(rewards):
+        call = asyncio.create_task(rewards.score([Sample("", [], True, {})], [None], 0))
+        while not (call.done() or rewards._pool._scorers[0].runs_programs):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        return call.done()
+
+    assert not using(work, fn="mine.py:by_program")
+
+
+def test_an_error_that_quotes_a_key_is_stored_and_logged_without_it(using, capfd):
+    (score,) = using(
+        lambda rewards: rewards.score([Sample("", [], True, {})], [None], 0),
+        fn="mine.py:leaks",
+        args={"headers": {"Authorization": "Bearer sk-0123456789"}},
+    )
+    for text in (score.detail, score.traceback, capfd.readouterr().err):
+        assert ("key=<hidden" in text, "sk-0123" in text) == (True, False)
+
+
+def test_a_system_column_leaves_text_completions_text_for_trl(using):
+    item = read_item({"question": "Why?", "system": "Be brief."}, Source(()), Reading())
+    sample = Sample("Since.", [], True, item.row, prompt=item.prompt)
+    (score,) = using(lambda rewards: rewards.score([sample], [None], 0), fn="mine.py:lengths")
+    assert (len(item.prompt), score.reward) == (2, 6.4)

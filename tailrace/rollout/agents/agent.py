@@ -13,6 +13,7 @@ from tailrace.core import usercode
 from tailrace.core.config import AgentConfig
 from tailrace.core.errors import TailraceError
 from tailrace.core.records import POLICY, Score, StopReason
+from tailrace.core.secrets import guard
 from tailrace.core.timeouts import time_limit
 from tailrace.rollout.agents.clock import CURRENT, Clock
 from tailrace.rollout.agents.conversation import Conversation, Played
@@ -31,6 +32,7 @@ T = TypeVar("T")
 class Agent:
     def __init__(self, program: Program, config: AgentConfig) -> None:
         self.playing = 0
+        guard(config.args)
         self._program, self._config, self._endpoint = program, config, Endpoint()
 
     async def start(self) -> None:

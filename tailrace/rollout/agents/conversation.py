@@ -63,6 +63,8 @@ class Conversation:
         limit = min(self.tape.generator.max_new_tokens, self._plan.model.context - len(ids))
         answer, self._first_ids, self._turns = self._answer(limit, ()), ids, 1
         await self.tape.answer(self.tape.open(ids), answer)
+        if await self.tape.retract_unplayed():  # The prompt is no longer formatted as it was.
+            self.events["diverged"] = 1
         self._note(self.item.messages, answer, None)
         return self.played(None, {})
 

@@ -109,14 +109,14 @@ class _Reader:
 
     def item(self) -> Item:
         row, source, reading = self._row, self._source, self._reading
-        prompt = self._with_system(self._prompt())
+        prompt = self._with_system(bare := self._prompt())
         text = "\n".join(each["content"] for each in as_messages(prompt))
         self._check_rest(text)
         tools, args = self._tools(text), self._template_args()
         is_standard = isinstance(prompt, str) and folded(self._column or "") == "prompt"
         wants_chat = bool(source.prompt_template or tools or args)
         is_raw = is_standard and reading.chat is None and not wants_chat
-        row.setdefault("prompt", prompt)
+        row.setdefault("prompt", prompt if source.system_prompt else bare)
         answer = find_answer(row, self._columns, source.answer_column, self._last_message)
         if reading.wants_numbers and isinstance(answer, str):
             answer = plain_number(answer)
@@ -264,7 +264,8 @@ class _Reader:
         if not is_bare or source.prompt_column or source.prompt_template or reading.has_agent:
             return
         for name in _CHOICES + (() if reading.has_own_reward else _CONTEXTS):
-            if any(each.strip() not in text for each in _texts(parsed(self._rest.get(name)))):
+            parts = _texts(parsed(self._rest.get(name)), with_numbers=name in _CHOICES)
+            if any(_unspaced(each) not in _unspaced(text) for each in parts):
                 raise ValueError(
                     f"the model would see the column {self._column!r} without {name!r}; join them "
                     f'as in data.prompt_template="{{{self._column}}}\\n{{{name}}}", '
@@ -272,12 +273,17 @@ class _Reader:
                 )
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: Any, with_numbers: bool = False) -> list[str]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
-        return [text for each in value for text in _texts(each)]
+        value = [str(e) if with_numbers and type(e) in (int, float) else e for e in value]
+        return [text for each in value for text in _texts(each, with_numbers)]
     return [value] if isinstance(value, str) else []
+
+
+def _unspaced(text: str) -> str:
+    return "".join(text.split())
 
 
 def _is_listed(function: dict[str, Any], text: str) -> bool:

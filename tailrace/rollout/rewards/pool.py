@@ -14,6 +14,10 @@ from tailrace.rollout.rewards.hangs import Hangs
 from tailrace.rollout.rewards.process import Load, Loaded
 from tailrace.rollout.rewards.scorer import MAX_CONCURRENT, Interrupted, Scorer
 
+SIGNAL_SPREAD_S = 0.5
+"""A score is held back so long if a signal to the whole job may have ended a process behind it. By
+then the worker has the signal too, and stores nothing more."""
+
 
 @dataclass(slots=True, eq=False)
 class _Job:
@@ -65,14 +69,18 @@ class _Queue:
 
     async def _run(self, scorer: Scorer, job: _Job) -> None:
         try:
-            scores = await self._call(scorer, job)
+            try:
+                scores = await self._call(scorer, job)
+            finally:
+                self._loads[scorer] -= len(job.values)
+                self._dispatch()
+            if scorer.runs_programs or any(each.failure == "crash" for each in scores):
+                await asyncio.sleep(SIGNAL_SPREAD_S)
             if not job.answer.done():
                 job.answer.set_result(scores)
         except Exception as error:  # The caller's to deal with.
             if not job.answer.done():
                 job.answer.set_exception(error)
-        self._loads[scorer] -= len(job.values)
-        self._dispatch()
 
     async def _call(self, scorer: Scorer, job: _Job) -> list[Score]:
         result: list[Score] | Score | None = None

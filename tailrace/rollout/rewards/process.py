@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import pickle
+import resource
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ from tailrace.core.errors import Failure, InputError, shorten
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, outlast_stop_signals
 from tailrace.core.records import Score
+from tailrace.core.secrets import guard
 from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.results import failed
 from tailrace.rollout.rewards.running import NOTHING, TAILRACE, Running, current_call
@@ -58,6 +60,7 @@ class Loaded(Struct, frozen=True, tag=True):
 class Returned(Struct, frozen=True, tag=True):
     number: int
     scores: list[Score]
+    ran_programs: bool
 
 
 def _load(config: RewardConfig) -> dict[str, RewardFunction]:
@@ -67,6 +70,7 @@ def _load(config: RewardConfig) -> dict[str, RewardFunction]:
             math_score("1/1", "1")  # The first call is slow, and would count against a sample.
         if part.fn:
             key = config.key_of(name)
+            guard(part.args)
             function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, BUILT_IN)
             functions[name] = RewardFunction(key, function, part.args)
     return functions
@@ -80,6 +84,11 @@ def _verdict(keep: Callable[..., Any], group: list[dict[str, Any]]) -> Score:
     except (Exception, SystemExit) as error:
         return usercode.failure(error)
     return Score(float(result))
+
+
+def _work_of_children() -> int:
+    """It rises whenever a child process has ended."""
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
 class _Server:
@@ -99,6 +108,7 @@ class _Server:
             return
         batched = {name for name, each in self._functions.items() if each.style in BATCHED}
         concurrent = {name for name, each in self._functions.items() if each.is_async}
+        self._work_at_start = _work_of_children()
         self._running.set(TAILRACE)
         self._pipe.send(Loaded(None, batched, concurrent))
         # One event loop for all calls, so that a reward can keep its connections.
@@ -151,7 +161,7 @@ class _Server:
         for text in {each.traceback for each in scores} - {""}:
             if next(self._errors) < usercode.MAX_TRACEBACKS:
                 print(text, file=sys.stderr)
-        self._pipe.send(Returned(call.number, scores))
+        self._pipe.send(Returned(call.number, scores, _work_of_children() > self._work_at_start))
 
 
 if __name__ == "__main__":

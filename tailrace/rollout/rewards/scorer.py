@@ -41,8 +41,11 @@ class _Process:
         """Those under way. They get None if the process ends."""
         self.answered: dict[int, float] = {}
         """For a call under way, when an earlier call was last answered."""
+        self.expired: dict[int, float] = {}
+        """When each call that timed out did."""
         self.abandoned = 0
         """Async calls that timed out. What they started may run on until the process ends."""
+        self.runs_programs = False
         self.ending = ""
         self.culprit: int | None = None
         """The call that was running when it ended."""
@@ -63,6 +66,7 @@ class _Process:
         with contextlib.suppress(EOFError):
             while True:
                 returned: Returned = await self.pipe.receive()
+                self.runs_programs = returned.ran_programs
                 if (answer := self.calls.get(returned.number)) and not answer.done():
                     answer.set_result(returned.scores)
                     later = (each for each in self.calls if each > returned.number)
@@ -75,13 +79,16 @@ class _Process:
         That is not the time for which another call, or Tailrace, keeps the process busy. And it
         begins anew whenever an earlier call is answered: a server or a semaphore that takes few
         at a time makes this one wait only because it was sent along with those.
+
+        For the same reason, calls that are overdue together end oldest first: one, and after each
+        further period without an answer twice as many.
         """
 
         def is_held_up() -> bool:
             running = self.running.call
             return running == TAILRACE or (running != number and running in self.calls)
 
-        left_s = limit_s
+        left_s, ending = limit_s, 1
         while True:
             try:
                 async with time_limit(left_s, is_held_up):
@@ -89,9 +96,16 @@ class _Process:
             except TimeoutError:
                 if self.calls[number].done():
                     return self.calls[number].result()
-                if number not in self.answered:
+                now = time.monotonic()
+                if number in self.answered:
+                    left_s, ending = max(0.01, limit_s - (now - self.answered.pop(number))), 1
+                    continue
+                just_ended = (n for n, at in self.expired.items() if now - at < limit_s / 2)
+                ahead = sum(each < number for each in {*self.calls, *just_ended})
+                if ahead < ending or self.running.call == number:
+                    self.expired[number] = now
                     raise
-                left_s = max(0.01, limit_s - (time.monotonic() - self.answered.pop(number)))
+                left_s, ending = limit_s, 2 * ending
 
     async def is_blocked(self, number: int) -> bool:
         """Whether its event loop is stuck in this call, or in one that was given up."""
@@ -131,6 +145,11 @@ class Scorer:
         """It should get no more calls until it is idle, which is when it is replaced."""
         process = self._process
         return bool(process and not process.ending and process.abandoned >= MAX_CONCURRENT)
+
+    @property
+    def runs_programs(self) -> bool:
+        """Whether a function has started other processes, which a stop signal would end."""
+        return bool(self._process and self._process.runs_programs)
 
     async def start(self) -> _Process:
         """Raises InputError if a function cannot be loaded."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError, shorten
-from tailrace.core.records import Sample, Score
+from tailrace.core.records import Prompt, Sample, Score
 from tailrace.rollout.rewards.results import failed, score_of
 
 Style = Literal["native", "verl", "verl batch", "trl", "areal"]
@@ -175,7 +175,7 @@ class TrainerState:
 
 def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
     return {
-        "prompts": [each.prompt for each in batch],
+        "prompts": list(map(_prompt, batch)),
         "completions": list(map(_completion, batch)),
         "completion_ids": [each.tokens for each in batch],
         "trainer_state": TrainerState(batch),
@@ -184,8 +184,18 @@ def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
     }
 
 
+def _prompt(sample: Sample) -> Prompt:
+    """Text stays text, as in TRL, though a column of the row has put a system prompt before it."""
+    prompt, row = sample.prompt, sample.row
+    if isinstance(prompt, list) and prompt[0]["role"] == "system" and len(prompt) == 2:
+        texts = [each for each in row.values() if isinstance(each, str)]
+        if isinstance(row.get("prompt"), str) and prompt[0]["content"] in texts:
+            return str(prompt[1]["content"])
+    return prompt
+
+
 def _completion(sample: Sample) -> str | list[dict[str, Any]]:
-    if isinstance(sample.prompt, str):
+    if isinstance(_prompt(sample), str):
         return sample.transcript or sample.text
     count = len(sample.prompt)
     rest = sample.messages[count:] if sample.messages[:count] == sample.prompt else []

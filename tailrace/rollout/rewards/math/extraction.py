@@ -143,14 +143,36 @@ def _boxed(text: str, boxes: list[Span]) -> list[str]:
     if _STATED.search(boxes[-1].text):
         return final_answers(re.sub(r"\\text\{([^{}]*)\}", r"\1", boxes[-1].text))
     rest = _tidy(text[boxes[-1].end :])
-    if (_CORRECTION.search(rest) or "final answer" in rest.lower()) and (stated := _stated(rest)):
-        return stated if re.search(r"\d", stated[0]) else [boxes[-1].text]
     first = len(boxes) - 1
     while first and _joins_boxes(text[boxes[first - 1].end : boxes[first].start]):
         first -= 1
     unboxed = re.match(r"[\s$,]*(?:\\[\])])?[\s,]*or\b(?: maybe| perhaps)?(?=[\s$]*[-\d\\])", rest)
     others = [each.text for each in _expressions(rest[unboxed.end() :])][:1] if unboxed else []
     return [each.text for each in boxes[first:]] + others
+
+
+def without_steps(text: str) -> str:
+    """The last box alone, if it names another quantity than the boxes before it.
+
+    So `m = [7], n = [9] and m + n = [16]` may mean 16, but `x = [1] and x = [2]` means both.
+    """
+    boxes = list(_boxes(text))[-8:]
+    gaps = [text[one.end : other.start] for one, other in pairwise([Span(0, 0, ""), *boxes])]
+    *earlier, last = [_quantity(each[-80:]) for each in gaps] or [""]
+    is_offer = re.search(r"\b(?:or|maybe|perhaps|also|(?:an)?other)\b", "".join(gaps[1:][-1:]))
+    is_new = earlier and last and last not in earlier and not is_offer
+    return text[boxes[-1].start :] if is_new else text
+
+
+def _quantity(before: str) -> str:
+    """What the text before a box says that the box holds, without subscripts."""
+    if named := re.search(r"(\w+)\$? (?:is|equals)[\s$\\(\[]*\Z", before):
+        return named[1]
+    named = re.search(r"([^$,;.:=]+)=[\s$]*\Z", before)
+    symbols = re.sub(
+        "[A-Za-z]+", lambda w: "" if is_word(w[0]) else w[0], named[1] if named else ""
+    )
+    return re.sub(r"_\{?\w+\}?|\\[(\[]|\s", "", symbols)
 
 
 def _joins_boxes(gap: str) -> bool:

@@ -10,7 +10,12 @@ from decimal import Decimal
 import sympy
 
 from tailrace.rollout.rewards.math import values
-from tailrace.rollout.rewards.math.extraction import expected_answers, final_answers, stated_words
+from tailrace.rollout.rewards.math.extraction import (
+    expected_answers,
+    final_answers,
+    stated_words,
+    without_steps,
+)
 from tailrace.rollout.rewards.math.reading import Reading, read
 from tailrace.rollout.rewards.math.words import is_word
 
@@ -27,7 +32,8 @@ def is_right(text: str, answer: str, may_guess: bool) -> bool:
     """What cannot be read, or compared within the limit, is wrong."""
     try:
         with _cpu_limit():
-            return _is_right(text, answer, may_guess)
+            readings = dict.fromkeys([(text, answer), (without_steps(text), without_steps(answer))])
+            return any(_is_right(*each, may_guess) for each in readings)
     except (_OutOfTime, Exception):
         return False
 
@@ -66,7 +72,11 @@ def _is_right(text: str, answer: str, may_guess: bool) -> bool:
     found = list(dict.fromkeys(final_answers(text, may_guess)))
     if len(found) > 1 and all(_same(expected, read(each)) for each in found):
         return True
-    return bool(found) and _same(expected, read(", ".join(found)))
+    # Where a list is expected, 45,135 is two numbers.
+    comma = ", " if "," in expected.latex else ","
+    joined = ", ".join(found)
+    spellings = dict.fromkeys([joined, re.sub(r"(?<=\d),(?=\d)", comma, joined)])
+    return bool(found) and any(_same(expected, read(each)) for each in spellings)
 
 
 def _is_textual(reading: Reading) -> bool:
@@ -130,6 +140,9 @@ def _same_value(expected: str, given: str) -> bool:
         are_named = all(isinstance(each, sympy.Eq) for each in [*(ours or [0]), *(theirs or [0])])
         if not are_named:
             return values.same_in_order(ours or values.items(one), theirs or values.items(other))
+    if ours and theirs and len(set(ours)) < len(ours):  # Such as roots, with their multiplicity.
+        counts = ([sum(values.same(e, o) for o in each) for e in ours] for each in (ours, theirs))
+        return next(counts) == next(counts) and len(ours) == len(theirs)
     return values.same(one, other)
 
 

@@ -113,11 +113,14 @@ def _sides(equation: Value) -> tuple[Value, Value]:
 
 
 def _states_a_value(equation: Value) -> bool:
-    """`x = 5`, `a + 2b = 5` and `2 + 3 = 5` do; `x^2 - 4 = 0` is still to be solved."""
+    """`x = 5`, `a + 2b = 5` and `2 + 3 = 5` do; `2x = 10` and `x^2 + y^2 = 1` are to be solved."""
     left, right = _sides(equation)
-    if is_assignment_relation(equation) or not left.free_symbols or len(_links(equation)) > 1:
+    is_name = isinstance(left, sympy.Symbol | sympy.Function) or items(left) is not None
+    if is_name or not left.free_symbols or len(_links(equation)) > 1:
         return True
-    return right != 0 and not (left.is_Add and any(each.is_number for each in left.args))
+    terms = sympy.Add.make_args(left.doit())
+    is_linear = all(each.as_coeff_Mul()[1].is_Symbol for each in terms)
+    return right != 0 and len(left.free_symbols) > 1 and (is_linear or len(terms) == 1)
 
 
 def _same_condition(expected: Value, given: Value) -> bool:
