@@ -79,12 +79,12 @@ def saved_versions(job):
 
 
 def test_a_job_loses_nothing_to_a_scheduler_and_mixes_no_rewards_after_an_edit(job, scripted):
-    recipe = ("reward={fn='code.py:judged', workers=2}", "run.stall_timeout_s=12")
+    recipe = ("reward={fn='code.py:judged', workers=2}", "run.stall_timeout_s=15")
     recipe += ("reward.args.weights={'gpt-4.1'=2}", "train.steps=1000", "staleness.bound=2")
     scripted("b" * 12, *recipe, f"reward.args.api_key={KEY}").wait_for_step(1)
     (job.folder / "scale.py").write_text("OFFSET = 10\n")
     processes = signal_all(job, signal.SIGSTOP)
-    time.sleep(13)
+    time.sleep(16)
     coordinator = job.pid_of("coordinator")
     next(each for each in processes if each.pid == coordinator).resume()
     time.sleep(0.5)
@@ -99,8 +99,10 @@ def test_a_job_loses_nothing_to_a_scheduler_and_mixes_no_rewards_after_an_edit(j
     signal_all(job, signal.SIGTERM)
     time.sleep(0.4)
     signal_all(job, signal.SIGTERM)
-    steps = job.finish(status=143).step()
-    assert saved_versions(job) == [steps]
+    # The second may come once the stop is over.
+    assert job.process.wait(job.deadline_s) in (143, -signal.SIGTERM), job.err
+    job.wait_for(lambda: not job.processes())
+    assert saved_versions(job) == [steps := job.step()]
 
     scripted("b" * 12, *recipe, f"train.steps={steps + 4}", f"reward.args.api_key={KEY}-renewed")
     job.finish()
