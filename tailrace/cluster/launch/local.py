@@ -17,7 +17,7 @@ from tailrace.core.records import split_role
 from tailrace.core.rundir import RunDir
 
 KILL_S = 60.0
-_CONSEQUENCES_S = 0.2
+_CONSEQUENCES_S, _CAUSE_S = 0.2, 2.0
 
 
 class LocalCrew(Crew):
@@ -52,7 +52,10 @@ class LocalCrew(Crew):
         self._exits += self._forks.exits(0 if self._exits else wait_s)
         if self._exits:
             time.sleep(_CONSEQUENCES_S)
-            self._exits += self._forks.exits()
+            # A worker whose engine has died first sends its last tokens, so it may end after the
+            # sender that its loss has broken.
+            lacks_cause = all(_consequence(each) == 2 for each in self._exits)
+            self._exits += self._forks.exits(_CAUSE_S * lacks_cause)
         exits, self._exits = sorted(self._exits, key=_consequence), []
         faults = []
         for each in exits:
