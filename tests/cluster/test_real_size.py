@@ -102,7 +102,8 @@ def test_a_job_loses_nothing_to_a_scheduler_and_mixes_no_rewards_after_an_edit(j
     # The second may come once the stop is over.
     assert job.process.wait(job.deadline_s) in (143, -signal.SIGTERM), job.err
     job.wait_for(lambda: not job.processes())
-    assert saved_versions(job) == [steps := job.step()]
+    steps = job.step()
+    assert saved_versions(job) == [steps]
 
     scripted("b" * 12, *recipe, f"train.steps={steps + 4}", f"reward.args.api_key={KEY}-renewed")
     job.finish()
