@@ -28,6 +28,7 @@ def test_every_row_is_trained_once_whatever_is_killed_and_when(job):
         assert cause in causes
 
 
+@pytest.mark.slow
 def test_open_files_and_checkpoints_do_not_pile_up_over_steps_with_drops_and_errors(job):
     job.deadline_s, counts = 400, []
     job.start("train.steps=100000", "reward.fn=reward.py:raises_on_one_row", "checkpoint.every=10")

@@ -74,6 +74,7 @@ def test_a_run_on_four_nodes_outlasts_the_loss_of_an_engines_node_and_of_a_ranks
     assert not roles_on(cluster)
 
 
+@pytest.mark.slow
 def test_jobs_queue_for_a_cluster_and_a_killed_one_frees_it(cluster, job, new_daemon):
     cluster.add("head", cpus=2)
     job.start(RAY, ENDLESS, env=cluster.env).wait_for_step(1)

@@ -47,6 +47,7 @@ def test_reward_rises_with_rollouts_that_span_broadcasts(job, server):
     assert_logprobs_match_the_exports(job, temperature=0.9)
 
 
+@pytest.mark.slow
 def test_three_kinds_of_engine_serve_one_run_and_take_only_the_adapter(job):
     job.run(
         "engine={on_update='recompute', max_sequences=2}",
@@ -64,6 +65,7 @@ def test_three_kinds_of_engine_serve_one_run_and_take_only_the_adapter(job):
     assert_the_weights_moved(job)
 
 
+@pytest.mark.slow
 def test_a_server_that_is_killed_is_replaced_and_joins_the_next_broadcast(job):
     job.start(
         "engine={on_update='recompute', max_sequences=2}",
@@ -84,6 +86,7 @@ def test_a_server_that_is_killed_is_replaced_and_joins_the_next_broadcast(job):
     assert_logprobs_match_the_exports(job)
 
 
+@pytest.mark.slow
 def test_eval_starts_a_server_and_scores_without_a_trainer(job):
     engine = f"engine={{kind='vllm', python='{PYTHONS['vllm']}'}}"
     job.run(engine, "data.eval=rows.jsonl", "--out=run", command="eval")

@@ -81,6 +81,7 @@ def test_the_commands_take_a_job_from_another_machine_to_its_results(job, new_da
 
 @pytest.mark.cluster
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_twenty_jobs_end_in_the_right_states_through_a_kill_of_the_daemon(job, new_daemon, scratch):
     daemon = new_daemon({"TMPDIR": str(scratch)}).start("--cpus=2")
     client = daemon.client

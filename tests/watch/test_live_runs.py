@@ -99,6 +99,7 @@ def test_loggers_that_fail_do_not_stop_a_run(job):
 
 @pytest.mark.cluster
 @pytest.mark.timeout(800)
+@pytest.mark.slow
 def test_status_names_each_stage_that_is_stalled_in_turn(job):
     (job.folder / "more.py").write_text(REWARDS)
     job.start(
