@@ -158,7 +158,7 @@ def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[Plan, int]:
         memory=estimate_memory(shape, model, lora, recipe.train, tokens),
         warnings=tuple(lengths.warnings),
         evals=tuple(evals),
-        fingerprints=data_fingerprints(recipe),
+        fingerprints=data_fingerprints(recipe, data),
         rows=len(data),
         epochs=epochs,
         steps=steps,

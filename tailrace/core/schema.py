@@ -124,7 +124,7 @@ def _nearest(key: str, section: inspect.Type, prefix: str, own: tuple[str, ...])
 
 
 def _split_name(path: list[str], section: inspect.Type, prefix: str, own: tuple[str, ...]) -> str:
-    """A dot divides keys even within quotes, so `"v1.5".data` arrives as `v1`, `5`, `data`."""
+    """A dot divides keys, so an unquoted `v1.5.data` arrives as `v1`, `5`, `data`."""
     known = next((at for at, name in enumerate(path) if _child(section, name)), None)
     if known is None or own != tuple(recipe_keys(section, prefix)):
         return ""

@@ -37,10 +37,10 @@ class Tokenizer:
         self.template, self._chat = self.chat_template.source, chat is not False
         self.render = self.chat_template.render
         """What the template makes of messages, whatever it leaves out."""
-        self._markers = tuple(
+        self.special_tokens = tuple(
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
-        self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
+        self._marker = re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
 
     @cached_property
     def _turn_marks(self) -> TurnMarks:
@@ -58,7 +58,7 @@ class Tokenizer:
         if not isinstance(prompt, str):
             is_lone = len(prompt) == 1 and prompt[0]["role"] == "user"
             return not (is_lone and self._turn_marks.is_whole(prompt[0]["content"]))
-        if not (self._chat and self.template) or prompt.lstrip().startswith(self._markers):
+        if not (self._chat and self.template) or prompt.lstrip().startswith(self.special_tokens):
             return False
         return not self._turn_marks.is_whole(prompt)
 

@@ -94,12 +94,10 @@ class Evaluation:
         return [each.readable for each in samples if each.readable]
 
 
-def data_fingerprints(recipe: Recipe) -> dict[str, int]:
+def data_fingerprints(recipe: Recipe, train: Dataset) -> dict[str, int]:
     """Of the training data and of each evaluation set, by the key that names it."""
-    keys = {None: "data.train"} | {
-        name: recipe.eval_source(name).key for name in recipe.eval_sets()
-    }
-    return {key: Dataset.of(recipe, name).fingerprint() for name, key in keys.items()}
+    sets = {recipe.eval_source(name).key: Dataset.of(recipe, name) for name in recipe.eval_sets()}
+    return {key: each.fingerprint() for key, each in ({"data.train": train} | sets).items()}
 
 
 def summarize(

@@ -53,7 +53,7 @@ class Worker:
         self._link, self._relay = links[POLICY], Relay(links[POLICY].send)
         self._player = player = Player(plan, self._relay.classify)
         prompts = player.prompts(None, recipe.rollout.max_new_tokens)
-        for key, fingerprint in data_fingerprints(recipe).items():
+        for key, fingerprint in data_fingerprints(recipe, prompts.dataset).items():
             if fingerprint != plan.fingerprints[key]:
                 raise InputError(f"{key} has other contents than when the run began; restore it")
         generators = player.generators(engines)

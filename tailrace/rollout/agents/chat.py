@@ -36,8 +36,7 @@ class Chat:
     def __init__(self, tokenizer: Tokenizer, config: AgentConfig, tools: Sequence[Any]) -> None:
         """`tools` are the recipe's own."""
         self.tokenizer, self._config, self._tools = tokenizer, config, tools
-        added = tokenizer.inner.added_tokens_decoder.values()
-        self._special = sorted((e.content for e in added if e.special), key=len, reverse=True)
+        self._special = sorted(tokenizer.special_tokens, key=len, reverse=True)
         given = config.tool_format
         self._find = usercode.load("agent.tool_format", given) if given and ":" in given else None
         if tools:

@@ -3,7 +3,7 @@
 import re
 
 from tailrace.core.records import Sample
-from tailrace.rollout.agents.calls import REASONING
+from tailrace.rollout.agents.calls import REASONING, opened_reasoning
 
 # In gpt-oss's format, tool calls may follow the reasoning, and the answer has a channel of its own.
 _MARKS = REASONING | {"<|channel|>analysis<|message|>": "<|channel|>final<|message|>"}
@@ -22,7 +22,7 @@ def after_reasoning(text: str, is_open: bool = False) -> str:
 
 def answer_of(sample: Sample) -> str:
     """Its text after the reasoning, which the prompt may have opened."""
-    is_open = sample.prompt_text.rstrip().endswith(tuple(_MARKS))
+    is_open = bool(opened_reasoning(sample.prompt_text))
     last = sample.prompt[-1] if isinstance(sample.prompt, list) and sample.prompt else {}
     if last.get("role") == "assistant" and sample.turns == 1:  # The model goes on with it.
         is_open |= not after_reasoning(f"{last.get('content')} ")
