@@ -13,8 +13,8 @@ from unittest.mock import patch
 import psutil
 import yaml
 
-from tailrace.cluster.launch.forks import ENVIRONMENT
-from tailrace.cluster.watch.trace import MAX_BYTES, recent_spans
+from tailrace.cluster.launch.local import ENVIRONMENT
+from tailrace.monitoring.trace import MAX_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
 MEMORY_EVERY_S = 1.0

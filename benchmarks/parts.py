@@ -8,13 +8,13 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-from tailrace.cluster.planning import make_plan
 from tailrace.core.plan import Launch, PlanRequest
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.adapter import BuiltinEngine
 from tailrace.engines.protocol import Request
-from tailrace.rollout.engines import engine_spec
+from tailrace.planning.planner import make_plan
+from tailrace.rollout.worker import engine_spec
 
 
 def plan_of(recipe, **overrides):

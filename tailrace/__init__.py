@@ -8,10 +8,10 @@ from tailrace.core.records import Sample
 
 if TYPE_CHECKING:
     from tailrace.cluster.api import Result, check, train
-    from tailrace.cluster.client.client import Client
-    from tailrace.cluster.web.records import Job
+    from tailrace.daemon.client import Client
     from tailrace.rollout.agents.episode import Episode, EpisodeOver, Reply
-    from tailrace.training.tokens import Tokens
+    from tailrace.training.losses import Tokens
+    from tailrace.web.records import Job
 
 __all__ = [
     "Client",
@@ -29,9 +29,9 @@ __all__ = [
     "train",
 ]
 _HOMES = {
-    "Client": "cluster.client.client",
-    "Job": "cluster.web.records",
-    "Tokens": "training.tokens",
+    "Client": "daemon.client",
+    "Job": "web.records",
+    "Tokens": "training.losses",
     **dict.fromkeys(["Episode", "EpisodeOver", "Reply"], "rollout.agents.episode"),
 }
 

@@ -5,10 +5,18 @@ import time
 
 from benchmarks.bus.workload import GROUP_SIZE, GROUPS_PER_STEP, STEP_SIZE, Answers, rate_of
 from tailrace.core.metrics import UpdateMetrics
-from tailrace.core.plan import Abilities, EnginePlan, Launch, Memory, ModelPlan, Placement, Plan
-from tailrace.core.recipe import load_recipe
+from tailrace.core.plan import (
+    Abilities,
+    EnginePlan,
+    Launch,
+    Memory,
+    ModelPlan,
+    Placement,
+    PolicyPlan,
+)
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import (
-    POLICY,
+    DEFAULT_POLICY,
     FileSource,
     Outcome,
     Payload,
@@ -37,7 +45,7 @@ def launch_of(folder, producers):
         "train": {"groups_per_step": GROUPS_PER_STEP},
     }
     engine = EnginePlan(kind="", abilities=Abilities(), on_update="keep", max_sequences=SEQUENCES)
-    plan = Plan(
+    plan = PolicyPlan(
         recipe=load_recipe(recipe),
         model=ModelPlan("", "", {}, "float32", (), 0, 0),
         lora=None,
@@ -85,7 +93,7 @@ class Producer:
 
     async def _beat(self):
         while True:
-            await self._link.send(m.Load(SEQUENCES, 0, 0, self._done, self._done, 0))
+            await self._link.send(m.Heartbeat(SEQUENCES, 0, 0, self._done, self._done, 0))
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _generate(self, group, attempt):
@@ -93,7 +101,7 @@ class Producer:
         send = self._link.send
         answers = [self._answers[group * GROUP_SIZE + n] for n in range(GROUP_SIZE)]
         for episode in range(GROUP_SIZE):
-            await send(m.Begin(group, attempt, episode, 0, POLICY, PROMPT))
+            await send(m.Begin(group, attempt, episode, 0, DEFAULT_POLICY, PROMPT))
         for sequence, cut in enumerate(self._cuts):
             for episode, (ids, logprobs, _) in enumerate(answers):
                 arrays = Payload(ids[cut]), Payload(logprobs[cut])

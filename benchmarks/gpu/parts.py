@@ -28,8 +28,8 @@ from benchmarks.gpu.job import (
     rows,
 )
 from tailrace.core.records import (
-    POLICY,
-    Episode,
+    DEFAULT_POLICY,
+    EpisodeRecord,
     Group,
     Outcome,
     Payload,
@@ -156,8 +156,8 @@ def _random_groups(version, vocabulary):
     def episode(prompt):
         ids, logprobs = rng.choices(range(vocabulary), k=ANSWER), [-12.0] * ANSWER
         segment = Segment(0, version, Payload.of_ids(ids), Payload.of_floats(logprobs))
-        trajectory = Trajectory(POLICY, Payload.of_ids(prompt), [segment])
-        return Episode([trajectory], Outcome(Score(rng.random()), True))
+        trajectory = Trajectory(DEFAULT_POLICY, Payload.of_ids(prompt), [segment])
+        return EpisodeRecord([trajectory], Outcome(Score(rng.random()), True))
 
     prompts = prompts_of(GROUPS, version)[::GROUP_SIZE]
     return [Group(n, n, [episode(p) for _ in range(GROUP_SIZE)]) for n, p in enumerate(prompts)]

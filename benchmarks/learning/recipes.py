@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.commands import TAILRACE, measure
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.rundir import read_lines
 from tailrace.models.hub import find_weights
 

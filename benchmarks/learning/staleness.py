@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.learning.sorting import pretrain, problem, train, write_rows
-from tailrace.core.methods import AlgorithmConfig
+from tailrace.core.recipe.methods import AlgorithmConfig
 
 BOUNDS, LENGTH, SMOOTHING = (0, 1, 4, 8, 16), 8, 10
 DEFAULT = AlgorithmConfig().correction

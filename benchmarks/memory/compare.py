@@ -14,9 +14,9 @@ import torch
 from benchmarks.memory.shapes import QWEN3, config_of
 from benchmarks.memory.trace import plan_of, trace_reference, trace_trainer
 from benchmarks.report import parser_of, report
-from tailrace.cluster.memory import estimate_memory
 from tailrace.core.processes import available_cores
 from tailrace.models.description import skeleton
+from tailrace.planning.memory import estimate_memory
 
 RANKS, TOKENS, LORA_RANKS = (1, 8, 64), (8192, 32768), (0, 16)
 

@@ -19,13 +19,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
 
 from tailrace.core.plan import ModelPlan
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.models.description import skeleton
 from tailrace.models.lora import plan_lora
 from tailrace.training.learner import Learner
+from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
-from tailrace.training.team import Team
 
 CPU = torch.device("cpu")
 
@@ -81,29 +81,29 @@ def faking(config, ranks, shard_size=None):
         fallback = torch.ops.transformers.grouped_mm_fallback
         return (grouped if rows.dtype == torch.bfloat16 else fallback)(rows, weights, **options)
 
-    team = Team(CPU, 0, ranks)
-    team.total = lambda values: values
+    mesh = Mesh(CPU, 0, ranks)
+    mesh.all_reduce = lambda values: values
     with contextlib.ExitStack() as stack:
         if ranks > 1:
             torch.distributed.init_process_group(
                 "fake", store=FakeStore(), world_size=ranks, rank=0
             )
             stack.callback(torch.distributed.destroy_process_group)
-            team.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
+            mesh.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
         for each in (
             warnings.catch_warnings(action="ignore"),
             patch("tailrace.models.decoder._load", load),
             patch("tailrace.models.decoder.Decoder.verify"),
             patch("torch.nn.Module.to", _convert),
             patch("tailrace.training.network.speed_up_linear_layers"),
-            patch("tailrace.training.flex._kernel", lambda _: attend),
+            patch("tailrace.training.attention._kernel", lambda _: attend),
             patch("torch.nn.functional.grouped_mm", grouped_mm),
             # Or the whole-size tensors by which DTensor works out shapes would be counted.
             patch("torch.distributed.tensor._sharding_prop.detect_fake_mode", lambda: None),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
             stack.enter_context(each)
-        yield team
+        yield mesh
 
 
 def _fake_like(tensor):
@@ -121,8 +121,8 @@ def _convert(module, *_, dtype=None):
 def trace_trainer(config, plan):
     """The peak bytes of one rank, in a later micro-batch of a later step and in its update."""
     train, packed = plan.recipe.train, full_pack(plan.micro_batch_tokens)
-    with faking(config, train.ranks, train.shard_size) as team:
-        learner = Learner(plan, team)
+    with faking(config, train.ranks, train.shard_size) as mesh:
+        learner = Learner(plan, mesh)
         learner.state()  # It makes Adam's moments.
         for each in learner.network.parameters.values():
             each.grad = torch.zeros_like(each)
@@ -142,8 +142,8 @@ def trace_trainer(config, plan):
 def trace_reference(config, plan):
     """The peak bytes of the reference model while it scores a micro-batch."""
     packed = full_pack(plan.micro_batch_tokens)
-    with faking(config, 1) as team:
-        network = Network(plan, team, frozen=True)
+    with faking(config, 1) as mesh:
+        network = Network(plan, mesh, frozen=True)
         with _tracking(_whole_model_tracker(network._root)) as tracker:
             network.logprobs(packed)
     return tracker.get_tracker_snapshot("peak")[CPU]["Total"]

@@ -11,12 +11,12 @@ import msgspec
 
 from benchmarks.report import parser_of, report
 from benchmarks.schedule import paced_roles
-from tailrace.cluster.simulator.fitting import fit
-from tailrace.cluster.simulator.scenario import Lengths, Scenario
-from tailrace.cluster.simulator.simulation import Layout, simulate
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import FORMAT, RunDir, read_lines, write_json
 from tailrace.dataflow.service import run_coordinator
+from tailrace.simulator.fitting import fit
+from tailrace.simulator.scenario import Lengths, Scenario
+from tailrace.simulator.simulation import Layout, simulate
 
 JOB = Scenario(
     groups_per_step=16,

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tailrace.cluster.simulator.scenario import Lengths
-from tailrace.cluster.watch.overview import Overview
 from tailrace.core.metrics import SampleLine, UpdateMetrics
 from tailrace.core.records import (
-    POLICY,
+    DEFAULT_POLICY,
     FileSource,
     Outcome,
     Passage,
@@ -26,6 +24,8 @@ from tailrace.core.records import (
 from tailrace.core.rundir import RunDir, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer, peer_of
+from tailrace.monitoring.progress import Overview
+from tailrace.simulator.scenario import Lengths
 
 LAYOUT = WeightLayout("float32", ())
 UPDATE = UpdateMetrics(**dict.fromkeys(UpdateMetrics.__struct_fields__, 0) | {"nonfinite": False})
@@ -64,7 +64,7 @@ class Worker:
                 self.decode()
             if time.monotonic() > self.beat_at or idle == bool(self.running or self.queue):
                 self.beat_at = time.monotonic() + HEARTBEAT_S
-                self.link.send(m.Load(len(self.running), len(self.queue), 0, self.steps, 0, 0))
+                self.link.send(m.Heartbeat(len(self.running), len(self.queue), 0, self.steps, 0, 0))
 
     def spend(self, seconds):
         """Until a deadline, so that what each sleep overshoots does not add up."""
@@ -91,7 +91,7 @@ class Worker:
                 self.link.send(m.Switched(version))
 
     def begin(self, group, attempt, number, episode):
-        self.link.send(m.Begin(group, attempt, number, 0, POLICY, Payload.of_ids([0])))
+        self.link.send(m.Begin(group, attempt, number, 0, DEFAULT_POLICY, Payload.of_ids([0])))
         missing = self.lengths[group][number] - episode.length
         self.queue.append(Sequence(group, attempt, number, missing, len([*episode.sampled()])))
 
@@ -155,7 +155,7 @@ def run_trainer(launch, scenario, ranks):
                     link.send(m.Commit(msgspec.structs.replace(UPDATE, train_s=train_s)))
                     version, train_s = version + 1, 0.0
                     continue
-            case m.Stage(wanted=True):
+            case m.StageWeights(wanted=True):
                 time.sleep(scenario.publish_s)
                 link.send(m.Staged(version, "", LAYOUT))
             case m.Export():

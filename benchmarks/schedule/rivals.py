@@ -5,8 +5,7 @@ import itertools
 import math
 from collections import Counter, deque
 
-from tailrace.cluster.simulator.engine import Engine, Rollout
-from tailrace.cluster.simulator.simulation import Forecast, Layout, Simulation
+from tailrace.simulator.simulation import Forecast, Layout, Rollout, SimulatedEngine, Simulation
 from tailrace.staleness.ledger import Assignment
 from tailrace.staleness.occupancy import Occupancy
 
@@ -19,7 +18,7 @@ def _forecast(layout, seconds, ages):
 
 def _generate(scenario, engines, rollouts, wanted, version):
     """Deals the groups out, and stops when so many are whole. Returns the seconds and those."""
-    pool = [Engine(scenario) for _ in range(engines)]
+    pool = [SimulatedEngine(scenario) for _ in range(engines)]
     for engine in pool:
         engine.version = version
     homes = dict(zip((each.group for each in rollouts), itertools.cycle(pool)))

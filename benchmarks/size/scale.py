@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.watch.trace import recent_spans
 from tailrace.core.checkpoint import checkpoints
 from tailrace.core.rundir import RunDir
+from tailrace.monitoring.trace import recent_spans
 from tests.support.models import make_model
 from tests.support.runs import Job
 from tests.support.scripted_engine import install

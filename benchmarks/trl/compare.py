@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 from benchmarks.commands import TAILRACE, measure, metrics_of
 from benchmarks.report import parser_of, report
 from tailrace import Sample
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.models.hub import find_weights
-from tailrace.rollout.data.arithmetic import arithmetic_rows
+from tailrace.rollout.data.dataset import arithmetic_rows
 from tailrace.rollout.rewards.builtin import last_number_reward
 
 RECIPE = Path(__file__).parents[2] / "recipes/demo.toml"

@@ -1,1 +1,1 @@
-"""Checking a recipe, then starting, watching and ending its roles."""
+"""Running a plan: launching and supervising its roles, resuming, scaling and the audit."""

@@ -9,27 +9,32 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tailrace.cluster.door import open_door
-from tailrace.cluster.fingerprints import sources_of, with_fingerprints
-from tailrace.cluster.launch.crew import Crew
-from tailrace.cluster.launch.forks import Forks
-from tailrace.cluster.launch.local import LocalCrew
-from tailrace.cluster.preflight import check_quickly, first_row_lines
+from tailrace.cluster.control import open_control_endpoint
+from tailrace.cluster.launch.launcher import Launcher
+from tailrace.cluster.launch.local import ForkServer, LocalLauncher
 from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import supervise
-from tailrace.cluster.watch.monitor import Monitor
-from tailrace.cluster.watch.progress import Progress
-from tailrace.cluster.watch.terminal import say
-from tailrace.cluster.watch.wording import fit_lines, memory_lines, plan_lines
-from tailrace.cluster.web.own import OwnServer
-from tailrace.core.config import Recipe
 from tailrace.core.errors import RunError
-from tailrace.core.plan import Launch, Plan, PlanRequest
-from tailrace.core.recipe import Overrides, RecipeSource, load_recipe, recipe_file, recipe_name
+from tailrace.core.plan import Launch, PlanRequest, PolicyPlan
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.loading import (
+    Overrides,
+    RecipeSource,
+    load_recipe,
+    recipe_file,
+    recipe_name,
+)
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, write_json
 from tailrace.core.secrets import without_secrets
 from tailrace.models.hub import find_weights, is_unmerged
+from tailrace.monitoring.formatting import fit_lines, memory_lines, plan_lines
+from tailrace.monitoring.monitor import Monitor
+from tailrace.monitoring.progress import Progress
+from tailrace.monitoring.terminal import print_lines
+from tailrace.planning.fingerprints import sources_of, with_fingerprints
+from tailrace.planning.preflight import check_quickly, first_row_lines
+from tailrace.web.server import RunServer
 
 PLAN_TIMEOUT_S = 3600.0
 
@@ -47,12 +52,12 @@ class Result:
 def check(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> None:
     """Raises InputError unless recipe, data, reward and model fit together. Loads no weights."""
     loaded = load_recipe(recipe, overrides)
-    with Forks() as forks:
+    with ForkServer() as forks:
         plan = _plan(forks, PlanRequest(loaded, str(check_quickly(loaded, True)), thorough=True))
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."
         first_row = first_row_lines(loaded, plan.first_prompt)
-        say([*plan_lines(plan), *memory_lines(plan), *first_row, verdict])
+        print_lines([*plan_lines(plan), *memory_lines(plan), *first_row, verdict])
 
 
 def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> Result:
@@ -70,7 +75,7 @@ def run(
     recipe: Recipe, name: str, quiet: bool = False, job: int | None = None, file: str | None = None
 ) -> Result:
     """A `job` of the daemon waits for a busy Ray cluster without a limit."""
-    started_at, tell = time.time(), (lambda lines: None) if quiet else say
+    started_at, tell = time.time(), (lambda lines: None) if quiet else print_lines
     run_dir = RunDir(recipe.run.dir) if recipe.run.dir else default_run_dir(name)
     run_dir.check_usable()
     with ExitStack() as stack:
@@ -78,8 +83,8 @@ def run(
         if claimed := run_dir.description.exists():
             stack.enter_context(run_dir.claim())
             recipe = with_stored_choices(recipe, run_dir)
-        forks = stack.enter_context(Forks())
-        server = stack.enter_context(OwnServer(recipe.metrics.port, run_dir))
+        forks = stack.enter_context(ForkServer())
+        server = stack.enter_context(RunServer(recipe.metrics.port, run_dir))
         # These run while torch is imported.
         request = PlanRequest(recipe, str(check_quickly(recipe)), thorough=False)
         if recipe.cluster.launcher == "ray":
@@ -90,14 +95,14 @@ def run(
         plan, sources = _plan_with_weights(forks, request), sources_of(recipe)
         if not claimed:
             stack.enter_context(run_dir.claim())
-        door = stack.enter_context(open_door(run_dir, recipe.cluster.listen))
+        endpoint = stack.enter_context(open_control_endpoint(run_dir, recipe.cluster.listen))
         tell([*plan_lines(plan), *fit_lines(plan), f"output   {run_dir.path}", *server.lines(), ""])
         if (start := prepare(run_dir, plan, tell)).finished:
             tell([f"This run is finished. Weights: {run_dir.final}"])
         else:
             _describe(run_dir, plan, server.metrics_url, file)
             folders = str(forks.scratch), str(run_dir.path)
-            launch = Launch(plan, "", *folders, started_at, start.checkpoint, doors=(door,))
+            launch = Launch(plan, "", *folders, started_at, start.checkpoint, endpoints=(endpoint,))
             launch = replace(launch, sources=sources)
             monitor = Monitor(launch, tell, live=not quiet)
             server.show(monitor)
@@ -109,7 +114,7 @@ def run(
     return _result(run_dir)
 
 
-def _describe(run_dir: RunDir, plan: Plan, metrics_url: str, file: str | None) -> None:
+def _describe(run_dir: RunDir, plan: PolicyPlan, metrics_url: str, file: str | None) -> None:
     head = {"format": FORMAT, "tailrace": version("tailrace"), "metrics_url": metrics_url}
     for each in plan.cast:
         folder = run_dir.of(each.policy)
@@ -122,53 +127,53 @@ def _describe(run_dir: RunDir, plan: Plan, metrics_url: str, file: str | None) -
 
 def check_fit(recipe: Recipe, folder: Path) -> None:
     """Raises InputError unless the job fits this machine's GPUs. It takes a few seconds."""
-    with Forks() as forks:
+    with ForkServer() as forks:
         _plan(forks, PlanRequest(recipe, str(folder), thorough=False))
 
 
-def plan_as_guest(forks: Forks, recipe: Recipe, scores: bool = False) -> Plan:
+def plan_as_remote(forks: ForkServer, recipe: Recipe, scores: bool = False) -> PolicyPlan:
     """For an engine on this machine, without a trainer; with the reward models if it `scores`."""
     folder = str(check_quickly(recipe))
-    request = PlanRequest(recipe, folder, thorough=False, guest=True, scores=scores)
+    request = PlanRequest(recipe, folder, thorough=False, remote=True, scores=scores)
     return _plan_with_weights(forks, request)
 
 
-def _plan_with_weights(forks: Forks, request: PlanRequest) -> Plan:
+def _plan_with_weights(forks: ForkServer, request: PlanRequest) -> PolicyPlan:
     """A plan that can be run: this machine then has the model's weights."""
     own, *others = (_with_weights(forks, each) for each in _plan(forks, request).cast)
-    reward_models = request.scores or not request.guest
+    reward_models = request.scores or not request.remote
     return with_fingerprints(replace(own, others=tuple(others)), reward_models)
 
 
-def _with_weights(forks: Forks, plan: Plan) -> Plan:
+def _with_weights(forks: ForkServer, plan: PolicyPlan) -> PolicyPlan:
     folder = find_weights(plan.recipe.model.name)
     if is_unmerged(folder) and not forks.run("merger", str(folder), bool, PLAN_TIMEOUT_S):
         raise RunError(f"merging {plan.recipe.model.name} took over {PLAN_TIMEOUT_S:g} s")
     return replace(plan, model=replace(plan.model, folder=str(folder)))
 
 
-def _plan(forks: Forks, request: PlanRequest) -> Plan:
-    if (plan := forks.run("planner", request, Plan, PLAN_TIMEOUT_S)) is not None:
+def _plan(forks: ForkServer, request: PlanRequest) -> PolicyPlan:
+    if (plan := forks.run("planner", request, PolicyPlan, PLAN_TIMEOUT_S)) is not None:
         return plan
     raise RunError(f"checking the model and the prompts took over {PLAN_TIMEOUT_S:g} s")
 
 
-def _see_through(forks: Forks, launch: Launch, monitor: Monitor, job: int | None) -> list[int]:
+def _see_through(forks: ForkServer, launch: Launch, monitor: Monitor, job: int | None) -> list[int]:
     """Returns the signals that came."""
     run_dir = RunDir(launch.run_dir)
-    crew: Crew = LocalCrew(forks)
+    launcher: Launcher = LocalLauncher(forks)
     with monitor, ExitStack() as cleanup:
         cleanup.callback(_clear_processes, run_dir)
         cleanup.callback(shutil.rmtree, run_dir.weights, ignore_errors=True)
-        cleanup.callback(crew.close)
+        cleanup.callback(launcher.close)
         if launch.plan.recipe.cluster.launcher == "ray":
-            from tailrace.cluster.launch.ray import RayCrew
+            from tailrace.cluster.launch.ray import RayLauncher
 
-            crew = RayCrew(crew, launch.plan, monitor.warn)
-            cleanup.callback(crew.close)
-            crew.reserve(monitor.placing, job is not None)
+            launcher = RayLauncher(launcher, launch.plan, monitor.warn)
+            cleanup.callback(launcher.close)
+            launcher.reserve(monitor.placing, job is not None)
         with catching_signals() as signals:
-            supervise(crew, launch, signals, monitor, _again(job))
+            supervise(launcher, launch, signals, monitor, _again(job))
     return signals
 
 

@@ -9,13 +9,12 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tailrace.cluster.resume import Earlier, read_description
 from tailrace.cluster.rollback import why_unusable
-from tailrace.cluster.watch.terminal import say
 from tailrace.core.checkpoint import checkpoints, find_damage, joint_checkpoints, read_outline
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import Restart
-from tailrace.core.rundir import RunDir, read_lines
+from tailrace.core.rundir import RunDir, StoredRun, read_description, read_lines
+from tailrace.monitoring.terminal import print_lines
 from tailrace.staleness.sampler import Sampler
 
 T = TypeVar("T")
@@ -77,7 +76,7 @@ def report(path: str) -> None:
         ", ".join(f"{n:,} {fate}" for fate, n in each.items())
         for each in (result.groups, result.tokens)
     )
-    say(
+    print_lines(
         [
             f"steps    {result.steps:,}{'' if result.finished else ' so far'}",
             f"groups   {groups}",
@@ -95,11 +94,11 @@ def report(path: str) -> None:
             f"the audit found {len(result.problems)} faults; first: {result.problems[0]}"
         )
     oldest = max(each.oldest_age for each in (result, *result.others.values()))
-    say([f"Each prompt ended once, and no trained token was older than {oldest}."])
+    print_lines([f"Each prompt ended once, and no trained token was older than {oldest}."])
 
 
 class _Auditor:
-    def __init__(self, run_dir: RunDir, plan: Earlier) -> None:
+    def __init__(self, run_dir: RunDir, plan: StoredRun) -> None:
         self._run_dir, self._plan, self._bound = run_dir, plan, plan.recipe.staleness.bound
         self._result = Audit(finished=run_dir.is_finished)
         self._problem = self._result.problems.append

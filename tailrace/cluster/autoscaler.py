@@ -1,8 +1,8 @@
 """How many engines a run should have, judged from where its time went."""
 
-from tailrace.cluster.watch.shares import BUSY, Shares
-from tailrace.core.config import AutoscaleConfig
 from tailrace.core.metrics import Status
+from tailrace.core.recipe.config import AutoscaleConfig
+from tailrace.monitoring.bottleneck import BUSY, Shares
 
 STARVING = 0.2
 """The share of its time that the trainer waits for rollouts, above which an engine is added."""

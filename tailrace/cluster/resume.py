@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.fingerprints import is_fixed
 from tailrace.cluster.rollback import cut_back, last_checkpoint
-from tailrace.cluster.watch.wording import restart_line
 from tailrace.core.checkpoint import (
     Outline,
     checkpoints,
@@ -21,12 +19,14 @@ from tailrace.core.checkpoint import (
     read_outline,
     version_of,
 )
-from tailrace.core.config import Recipe
-from tailrace.core.errors import InputError, describe, shorten
-from tailrace.core.locations import kind_of, leaves, plain_key
-from tailrace.core.plan import Plan
-from tailrace.core.rundir import FORMAT, RunDir
+from tailrace.core.errors import InputError, shorten
+from tailrace.core.plan import PolicyPlan
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.locations import kind_of, leaves, plain_key
+from tailrace.core.rundir import RunDir, StoredRun, read_description
 from tailrace.core.secrets import is_credential, without_secrets
+from tailrace.monitoring.formatting import restart_line
+from tailrace.planning.fingerprints import is_fixed
 
 # Stored tokens, deadlines, scores and the order of rows hold whatever these are.
 _SAFE = (
@@ -60,18 +60,6 @@ _FIXED = (
 )
 
 
-class Earlier(msgspec.Struct, frozen=True):
-    """What is read of a `run.json`'s plan; less than a `Plan`, which may grow."""
-
-    recipe: Recipe
-    rows: int
-    epochs: int | None
-    steps: int
-    fingerprints: dict[str, int]
-    scoring: int | None = None
-    recipe_file: str | None = None
-
-
 class Start(NamedTuple):
     checkpoint: str | None = None
     finished: bool = False
@@ -84,7 +72,7 @@ def with_stored_choices(recipe: Recipe, run_dir: RunDir) -> Recipe:
     return recipe
 
 
-def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> Start:
+def prepare(run_dir: RunDir, plan: PolicyPlan, tell: Callable[[list[str]], None]) -> Start:
     """Brings a claimed folder to where the run goes on from. A refusal loses nothing."""
     if not run_dir.description.exists():
         return _begin(plan)
@@ -140,7 +128,7 @@ def prepare(run_dir: RunDir, plan: Plan, tell: Callable[[list[str]], None]) -> S
     return Start(str(folder)) if folder else _begin(plan)
 
 
-def _begin(plan: Plan) -> Start:
+def _begin(plan: PolicyPlan) -> Start:
     source = plan.recipe.checkpoint.start_from
     if source and (damage := find_damage(Path(source))):
         raise InputError(
@@ -159,23 +147,7 @@ def _begin(plan: Plan) -> Start:
     return Start()
 
 
-def read_description(run_dir: RunDir) -> Earlier:
-    path = run_dir.description
-    try:
-        description = msgspec.json.decode(path.read_bytes(), type=dict)
-        if description["format"] != FORMAT:
-            raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
-        return replace(
-            msgspec.convert(description["plan"], Earlier),
-            recipe_file=description.get("recipe_file"),
-        )
-    except FileNotFoundError:
-        raise InputError(f"{run_dir.path} is no run directory: it has no run.json") from None
-    except (OSError, KeyError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path}: {describe(error)}") from None
-
-
-def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
+def check_recipe(run_dir: RunDir, earlier: StoredRun, plan: PolicyPlan) -> list[str]:
     """Raises InputError for a change that is not safe, and returns the others in words."""
     remedy = "undo it, or set another run.dir (checkpoint.start_from keeps the weights)"
     for key, fingerprint in earlier.fingerprints.items():
@@ -200,7 +172,7 @@ def check_recipe(run_dir: RunDir, earlier: Earlier, plan: Plan) -> list[str]:
     return changes
 
 
-def _edits(earlier: Earlier, plan: Plan) -> list[str]:
+def _edits(earlier: StoredRun, plan: PolicyPlan) -> list[str]:
     """The files that have other contents now, and that the run can go on with, in words."""
     return [
         f"the contents of {key}"
@@ -209,7 +181,7 @@ def _edits(earlier: Earlier, plan: Plan) -> list[str]:
     ]
 
 
-def _check_length(plan: Plan, snapshot: Outline, issued: int) -> None:
+def _check_length(plan: PolicyPlan, snapshot: Outline, issued: int) -> None:
     """A policy must have room for its groups, and no more if others have gone on to `issued`."""
     has_rows = plan.epochs is None or snapshot.admitted < plan.rows * plan.epochs
     if snapshot.admitted < issued and snapshot.version < plan.steps and has_rows:

@@ -9,17 +9,16 @@ from typing import Annotated
 import msgspec
 import typer
 
-from tailrace.cluster.client.client import Client
-from tailrace.cluster.client.wording import status_lines, table_lines
-from tailrace.cluster.daemon.home import DEFAULT_PORT
-from tailrace.cluster.watch.overview import read_overview
-from tailrace.cluster.watch.terminal import say
-from tailrace.cluster.web.records import Job, job_of
-from tailrace.cluster.web.tokens import link
 from tailrace.cmd.common import OverridesArgument, RecipeArgument, reporting
 from tailrace.core.errors import InputError, RunError, counted, printable
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.rundir import RunDir
+from tailrace.daemon.client import Client
+from tailrace.daemon.formatting import status_lines, table_lines
+from tailrace.daemon.home import DEFAULT_PORT
+from tailrace.monitoring.progress import read_overview
+from tailrace.monitoring.terminal import print_lines
+from tailrace.web.records import Job, job_of, link
 
 app = typer.Typer()
 command = app.command
@@ -49,7 +48,7 @@ def serve(
     max_upload_mib: Annotated[int, typer.Option(min=1, help="Of one job's files.")] = 2048,
 ) -> None:
     """Run the daemon: a queue of jobs, the HTTP API, the dashboard and /metrics."""
-    from tailrace.cluster.daemon.serve import serve
+    from tailrace.daemon.server import serve
 
     with reporting():
         serve(host, port, cpus, max_upload_mib << 20)
@@ -153,14 +152,14 @@ def scale(
     as_json: JsonOption = False,
 ) -> None:
     """Set the number of engines of a job or a run that is under way."""
-    from tailrace.cluster import elastic
+    from tailrace.cluster import scaling
 
     with reporting():
         if isinstance(target := _target(job), int):
             found = Client().scale(target, engines)
         else:
             found = _run_as_job(target)
-            elastic.scale(target, engines)
+            scaling.scale(target, engines)
         _show(found, as_json, [f"Going to {counted(engines, 'engine')}."])
 
 
@@ -195,14 +194,14 @@ def dashboard() -> None:
     with reporting():
         client = Client()
         client.jobs(0)
-        say([link(client.url, client.token)])
+        print_lines([link(client.url, client.token)])
 
 
 def _show(value: object, as_json: bool, lines: list[str]) -> None:
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(value)).decode())
     else:
-        say(lines)
+        print_lines(lines)
 
 
 def _target(text: str) -> int | RunDir:

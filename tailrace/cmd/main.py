@@ -59,10 +59,10 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="By default, runs/RECIPE-eval-N.")] = None,
 ) -> None:
     """Generate and score the recipe's evaluation sets, without training, and keep the samples."""
-    from tailrace.cluster import errands
+    from tailrace.cluster import offline
 
     with reporting():
-        errands.evaluate(recipe, overrides or [], out)
+        offline.evaluate(recipe, overrides or [], out)
 
 
 @app.command()
@@ -73,10 +73,10 @@ def rescore(
     overrides: OverridesArgument = None,
 ) -> None:
     """Run the reward, as it is now, on saved samples again."""
-    from tailrace.cluster import errands
+    from tailrace.cluster import offline
 
     with reporting():
-        errands.rescore(saved, overrides or [])
+        offline.rescore(saved, overrides or [])
 
 
 @app.command()
@@ -91,19 +91,19 @@ def audit(run: Annotated[str, typer.Argument(metavar="RUN_DIR")]) -> None:
 @app.command()
 def join(run: RunArgument, overrides: OverridesArgument = None) -> None:
     """Add an engine to a run that is under way. Ctrl-C drains it."""
-    from tailrace.cluster import elastic
+    from tailrace.cluster import scaling
 
     with reporting():
-        elastic.join(run, overrides or [])
+        scaling.join(run, overrides or [])
 
 
 @app.command()
 def drain(run: RunArgument, engine: Annotated[int, typer.Argument(min=0, max=10**6)]) -> None:
     """Have an engine hand on its rollouts and leave."""
-    from tailrace.cluster import elastic
+    from tailrace.cluster import scaling
 
     with reporting():
-        elastic.drain(run, engine)
+        scaling.drain(run, engine)
 
 
 app.add_typer(plan.app)

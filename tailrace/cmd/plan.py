@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tailrace.cluster.simulator.scenario import Scenario
 from tailrace.cmd.common import reporting
+from tailrace.simulator.scenario import Scenario
 
 app = typer.Typer()
 _EXAMPLE = Scenario()
@@ -89,7 +89,7 @@ def plan(
     tailrace plan --gpus 64 runs/gsm8k            with the lengths and costs of that run
     """
     options = dict(locals())
-    from tailrace.cluster.simulator import planner
+    from tailrace.simulator import planner
 
     given = {n: options[n] for n in Scenario.__dataclass_fields__ if options.get(n) is not None}
     with reporting():

@@ -26,7 +26,7 @@ PART_BYTES = 4 << 20
 T = TypeVar("T")
 
 
-class Flight(Struct, frozen=True):
+class InFlightGroup(Struct, frozen=True):
     """A group that is neither committed nor dropped, with every token stored of it."""
 
     group: Group
@@ -34,7 +34,7 @@ class Flight(Struct, frozen=True):
     masked: bool
 
 
-class Account(Struct):
+class JournalState(Struct):
     """The journal's counts, and how long each of the run's files was."""
 
     totals: Totals = msgspec.field(default_factory=Totals)
@@ -54,8 +54,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     version: int = 0
     admitted: int = 0
     """Also the sampler's position."""
-    flights: list[Flight] = []
-    account: Account = msgspec.field(default_factory=Account)
+    flights: list[InFlightGroup] = []
+    account: JournalState = msgspec.field(default_factory=JournalState)
     evaluations_due: dict[int, set[str]] = {}
     evaluations_done: dict[str, int] = {}
     planned: list[tuple[int, int]] = []
@@ -71,7 +71,7 @@ class _GroupId(Struct):
     id: int
 
 
-class _FlightId(Struct):
+class _InFlightId(Struct):
     group: _GroupId
 
 
@@ -80,8 +80,8 @@ class Outline(Struct, frozen=True):
 
     version: int = 0
     admitted: int = 0
-    flights: list[_FlightId] = []
-    account: Account = msgspec.field(default_factory=Account)
+    flights: list[_InFlightId] = []
+    account: JournalState = msgspec.field(default_factory=JournalState)
 
 
 class _Manifest(Struct, frozen=True):

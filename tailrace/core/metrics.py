@@ -190,12 +190,12 @@ class RoleProcess(Struct, frozen=True):
     host: str
 
 
-class Loss(Struct, frozen=True):
+class LostRole(Struct, frozen=True):
     """A role that the coordinator no longer listens to. Without a cause, it was drained."""
 
     role: str
     index: int
-    life: str
+    incarnation: str
     cause: str
 
 
@@ -220,9 +220,9 @@ class Status(Struct, frozen=True):
     phase: Phase
     failure: str
     """Why the coordinator is stopping the run, if it is."""
-    lasting: bool
+    fatal: bool
     """A restart would not help."""
-    losses: list[Loss]
+    losses: list[LostRole]
     working: list[int]
     """The engines that have made tokens."""
     version: int
@@ -248,7 +248,7 @@ class Status(Struct, frozen=True):
     open_spans: list[Span]
     quiet_s: float
     """Since anything last moved."""
-    holdup: str
+    blocking_stage: str
     """The stage that the others are waiting for."""
     others: dict[str, "Status"] = {}
     """Of the further policies."""

@@ -1,14 +1,24 @@
 """A checked recipe with every open value settled. It is all that a role is told."""
 
+import hashlib
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tailrace.core.checkpoint import counterpart
-from tailrace.core.config import OnUpdate, Precision, Recipe, Transport
-from tailrace.core.records import POLICY, Sampling, Wire
+from tailrace.core.recipe.config import OnUpdate, Precision, Recipe, Transport
+from tailrace.core.records import DEFAULT_POLICY, Sampling, Wire
 from tailrace.core.rundir import RunDir
+
+# Independent random streams from one seed.
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that changes wholly with any part, so that no two streams overlap."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
 
 LOOPBACK = "127.0.0.1"
 GPU_MARGIN = 0.1
@@ -149,7 +159,7 @@ class Memory(Struct, frozen=True):
         return sum(size for name, size in load.items() if name not in parts)
 
 
-class Plan(Struct, frozen=True):
+class PolicyPlan(Struct, frozen=True):
     recipe: Recipe
     model: ModelPlan
     lora: LoraPlan | None
@@ -173,25 +183,25 @@ class Plan(Struct, frozen=True):
     attention: Literal["blocks", "flex"]
     max_episode_tokens: int = 0
     """Of an agent's answers and observations together."""
-    policy: str = POLICY
+    policy: str = DEFAULT_POLICY
     reward_field: str = "reward"
     frozen: bool = False
     first_prompt: str = ""
     """For `check`: row 0 as the model reads it."""
     scoring: int = 0
     """The fingerprint of all the code and models that decide on a score."""
-    others: tuple["Plan", ...] = ()
+    others: tuple["PolicyPlan", ...] = ()
     """Of the further policies. Only the run's own has them."""
 
     @property
-    def cast(self) -> tuple["Plan", ...]:
+    def cast(self) -> tuple["PolicyPlan", ...]:
         return self, *self.others
 
     @property
-    def trained(self) -> list["Plan"]:
+    def trained(self) -> list["PolicyPlan"]:
         return [each for each in self.cast if not each.frozen]
 
-    def with_engine(self, index: int, devices: tuple[str, ...]) -> "Plan":
+    def with_engine(self, index: int, devices: tuple[str, ...]) -> "PolicyPlan":
         """The plan for one worker, whose engine is like the first if it was not planned."""
         engine = self.engines[index if index < len(self.engines) else 0]
         placement = replace(self.placement, engines=(devices,) * (index + 1))
@@ -209,7 +219,7 @@ class PlanRequest(Struct, frozen=True):
     folder: str
     thorough: bool
     """Only check: try the reward, tokenize every prompt, and allow for another machine's GPUs."""
-    guest: bool = False
+    remote: bool = False
     """Only an engine will run here."""
     cluster_gpus: int | None = None
     """How many the Ray cluster has, if the roles will run there."""
@@ -228,7 +238,7 @@ class Rescoring(Struct, frozen=True):
     output: str
 
 
-class Door(Struct, frozen=True):
+class ControlEndpoint(Struct, frozen=True):
     """Where the coordinator listens for other hosts, and its secret key."""
 
     address: str
@@ -238,7 +248,7 @@ class Door(Struct, frozen=True):
 class Launch(Struct, frozen=True):
     """One start of a plan: where its roles meet and write."""
 
-    plan: Plan
+    plan: PolicyPlan
     address: str
     scratch: str
     """A short path to a private folder, which goes with the run."""
@@ -246,16 +256,16 @@ class Launch(Struct, frozen=True):
     started_at: float
     checkpoint: str | None = None
     """The folder to go on from."""
-    life: str = ""
+    incarnation: str = ""
     """Tells a role from those that it replaces."""
     key: str | None = None
     """With it, `address` is another host's."""
-    doors: tuple[Door, ...] = ()
+    endpoints: tuple[ControlEndpoint, ...] = ()
     host: str = LOOPBACK
     """Where the other roles reach this one."""
     shared: str | None = None
     """A folder that all trainer ranks see, if `scratch` is none."""
-    guest: bool = False
+    remote: bool = False
     """The worker shares no disk with the run."""
     sources: dict[str, bytes] = {}
     """The user's code as it was when the command started, by path."""

@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-POLICY = "policy"
+DEFAULT_POLICY = "policy"
 """The name of a run's own policy."""
 
 
 def role_of(role: str, policy: str) -> str:
     """Its name among all the roles of a job."""
-    return role if policy == POLICY else f"{role}@{policy}"
+    return role if policy == DEFAULT_POLICY else f"{role}@{policy}"
 
 
 def split_role(name: str) -> tuple[str, str]:
     role, _, policy = name.partition("@")
-    return role, policy or POLICY
+    return role, policy or DEFAULT_POLICY
 
 
 Prompt = str | list[dict[str, Any]]
@@ -168,7 +168,7 @@ class Outcome(Struct, frozen=True):
     """A `SampleLine` as JSON, for the few episodes that may be written out."""
 
 
-class Episode(Struct):
+class EpisodeRecord(Struct):
     """One attempt at a prompt. It has an outcome once it is scored."""
 
     trajectories: list[Trajectory] = []
@@ -203,13 +203,13 @@ class Group(Struct):
 
     id: int
     row: int
-    episodes: list[Episode]
+    episodes: list[EpisodeRecord]
     engine: int = 0
     """The last one that it was assigned to."""
     value: float | None = None
     """Its prompt's running mean reward, from before this group."""
 
-    def sampled(self) -> Iterator[tuple[Episode, int, int]]:
+    def sampled(self) -> Iterator[tuple[EpisodeRecord, int, int]]:
         """The episode, version and length of each segment that a policy made."""
         return ((episode, *each) for episode in self.episodes for each in episode.sampled())
 

@@ -6,15 +6,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
-from tailrace.core.errors import InputError
-from tailrace.core.records import POLICY
+from tailrace.core.errors import InputError, describe
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import DEFAULT_POLICY
 
 FORMAT = 1
+
+T = TypeVar("T")
 
 
 class RunDir:
@@ -51,7 +55,7 @@ class RunDir:
 
     def of(self, policy: str) -> "RunDir":
         """A further policy has the files of a run in a folder of its own."""
-        return self if policy == POLICY else RunDir(self.policies / policy)
+        return self if policy == DEFAULT_POLICY else RunDir(self.policies / policy)
 
     def others(self) -> list["RunDir"]:
         """Of the further policies that are trained."""
@@ -123,6 +127,36 @@ class RunDir:
             yield
 
 
+class StoredRun(msgspec.Struct, frozen=True):
+    """The part of `run.json` that resuming, auditing and rescoring read. Its fields are stored."""
+
+    recipe: Recipe
+    rows: int
+    epochs: int | None
+    steps: int
+    fingerprints: dict[str, int]
+    scoring: int | None = None
+    recipe_file: str | None = None
+
+
+def read_description(run_dir: RunDir) -> StoredRun:
+    """Reads `run.json`, or raises InputError."""
+    path = run_dir.description
+    if not path.exists():
+        raise InputError(f"{run_dir.path} is no run directory: it has no run.json")
+    description = read_json(path, dict[str, Any])
+    if description.get("format", FORMAT) != FORMAT:
+        raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
+    stored = read_json(path, _Description)
+    return replace(stored.plan, recipe_file=stored.recipe_file)
+
+
+class _Description(msgspec.Struct):
+    format: int
+    plan: StoredRun
+    recipe_file: str | None = None
+
+
 def default_run_dir(name: str) -> RunDir:
     """The last of `runs/NAME`, `runs/NAME-2` and so on if it is unfinished, or else the next."""
     paths = (Path("runs", name if n == 1 else f"{name}-{n}").absolute() for n in itertools.count(1))
@@ -142,6 +176,14 @@ def unused(path: Path, suffix: str = "") -> Path:
 def unpublished(path: Path) -> Path:
     """Where `path` is written, before a rename makes it appear whole."""
     return path.with_name(f".{path.name}.partial")
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    """Decodes a JSON file as `kind`, or raises an InputError that names the file."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {path}: {describe(error)}") from None
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tailrace.core.errors import InputError, LastingError, describe, shorten, suggestion
+from tailrace.core.errors import FatalError, InputError, describe, shorten, suggestion
 from tailrace.core.records import Score
 from tailrace.core.secrets import redact
 from tailrace.core.userfiles import add_folder, import_file
@@ -49,13 +49,13 @@ def part(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Cal
         try:
             return function(*arguments)
         except Exception as error:
-            raise LastingError(f"{key}: {name} raised {failure(error).detail}") from error
+            raise FatalError(f"{key}: {name} raised {failure(error).detail}") from error
 
     return guarded
 
 
-def misshapen(key: str, result: Any, wanted: str) -> LastingError:
-    return LastingError(f"{key} returned {shorten(repr(result), 80)}, not {wanted}")
+def misshapen(key: str, result: Any, wanted: str) -> FatalError:
+    return FatalError(f"{key} returned {shorten(repr(result), 80)}, not {wanted}")
 
 
 def _import(place: str) -> ModuleType:

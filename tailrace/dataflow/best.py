@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.core.metrics import EvalMetrics
-from tailrace.core.plan import Plan
+from tailrace.core.plan import PolicyPlan
 from tailrace.core.rundir import RunDir, unpublished, unused, write_json
 
 _RESULT, _METHOD = "evaluation.json", "method.json"
 
 
 class Best:
-    def __init__(self, run_dir: RunDir, plan: Plan) -> None:
+    def __init__(self, run_dir: RunDir, plan: PolicyPlan) -> None:
         self._run_dir, self._name = run_dir, plan.recipe.run.keep_best
         self._results: dict[int, EvalMetrics] = {}
         self._method = _method(plan, self._name) if self._name else {}
@@ -66,7 +66,7 @@ class Best:
         return (held := self._held()) is None or result.reward_mean > (held.reward_mean or 0)
 
 
-def _method(plan: Plan, name: str) -> object:
+def _method(plan: PolicyPlan, name: str) -> object:
     """All that decides on the set's mean reward, besides the weights."""
     recipe, settings = plan.recipe, next(each for each in plan.evals if each.name == name)
     method = {

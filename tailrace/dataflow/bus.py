@@ -1,21 +1,11 @@
-"""The sockets of the bus: one hub in the coordinator, and a link in each other role.
-
-A send costs far more than a message, so the messages that are at hand together go as one packet.
-None is held back for a timer.
-
-Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
-sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
-that has stopped reading, and not for long.
-
-Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
-connection can cause, ends the link for good: its role is then replaced. So does a packet that
-the hub cannot read, whose sender is told why.
-"""
+"""Signs of life from a thread, for a role whose main thread may be busy for long."""
 
 import asyncio
 import sys
+import threading
+import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -23,10 +13,24 @@ from typing import Any, NamedTuple, cast
 import zmq
 
 from tailrace.core.errors import RunError
-from tailrace.core.plan import Door, Launch
-from tailrace.core.records import POLICY
-from tailrace.dataflow.messages import Gap, Message
+from tailrace.core.plan import ControlEndpoint, Launch
+from tailrace.core.records import DEFAULT_POLICY
+from tailrace.dataflow.messages import Gap, Message, Working
 from tailrace.dataflow.wire import MAX_FRAME_BYTES, REFUSAL, Codec, Frames, WireError
+
+# The sockets of the bus: one hub in the coordinator, and a link in each other role.
+#
+# A send costs far more than a message, so the messages that are at hand together go as one packet.
+# None is held back for a timer.
+#
+# Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
+# sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
+# that has stopped reading, and not for long.
+#
+# Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
+# connection can cause, ends the link for good: its role is then replaced. So does a packet that
+# the hub cannot read, whose sender is told why.
+
 
 QUEUE_PACKETS = 512
 ORDER_PACKETS = 4096
@@ -46,15 +50,15 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 class Peer(NamedTuple):
     role: str
     number: int = 0
-    life: str = ""
-    policy: str = POLICY
+    incarnation: str = ""
+    policy: str = DEFAULT_POLICY
 
     def __str__(self) -> str:
         return f"{self.role} {self.number}"
 
 
 def peer_of(launch: Launch, role: str, number: int) -> Peer:
-    return Peer(role, number, launch.life, launch.plan.policy)
+    return Peer(role, number, launch.incarnation, launch.plan.policy)
 
 
 class Channel:
@@ -128,13 +132,13 @@ def _is_readable(socket: zmq.Socket[bytes], timeout_s: float) -> bool:
 
 
 def _identity(peer: Peer) -> bytes:
-    return f"{peer} {peer.life} {peer.policy}".encode()
+    return f"{peer} {peer.incarnation} {peer.policy}".encode()
 
 
 def _peer(identity: bytes) -> Peer:
     try:
-        role, number, life, policy = identity.decode().split(" ")
-        return Peer(role, int(number), life, policy)
+        role, number, incarnation, policy = identity.decode().split(" ")
+        return Peer(role, int(number), incarnation, policy)
     except ValueError:
         raise WireError(f"a peer calls itself {identity!r}, which names no role") from None
 
@@ -154,10 +158,10 @@ class Hub:
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._socket.bind(address)
 
-    def open_door(self, door: Door) -> None:
+    def open_endpoint(self, endpoint: ControlEndpoint) -> None:
         """Listens under CURVE too. Its handshake needs the public key, which is kept secret."""
-        self._socket.curve_secretkey, self._socket.curve_server = door.secret.encode(), True
-        self._socket.bind(door.address)
+        self._socket.curve_secretkey, self._socket.curve_server = endpoint.secret.encode(), True
+        self._socket.bind(endpoint.address)
 
     def receive(self, timeout_s: float) -> list[tuple[Peer, list[Message]]]:
         """The packets that have come. It waits only for the first."""
@@ -297,3 +301,18 @@ class AsyncLink:
             self._readable.set()
         else:
             self._readable.clear()
+
+
+def start_keepalive(
+    launch: Launch, peer: Peer, every_s: float, is_due: Callable[[], bool] = lambda: True
+) -> None:
+    """Sends `Working` as `peer`, which needs a name of its own, until the process ends."""
+
+    def beat() -> None:
+        link = Link(launch.address, peer, key=launch.key)
+        while True:
+            time.sleep(every_s)
+            if is_due():
+                link.send(Working())
+
+    threading.Thread(target=beat, name="pulse", daemon=True).start()

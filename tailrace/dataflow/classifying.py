@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.staleness.stage import StageQueue
+from tailrace.staleness.queues import StageQueue
 
 MAX_REQUESTS_PER_BATCH = 256
 

@@ -1,6 +1,6 @@
 """The coordinator: it turns messages into events, and decisions into messages.
 
-It has no socket and no clock; `service` supplies both. Each trained policy has a `Lane`. This file
+It has no socket and no clock; `service` supplies both. This file
 has what they share: the workers, the start of each group, checkpoints and the run's phases.
 """
 
@@ -11,10 +11,10 @@ from typing import cast
 from msgspec.structs import replace
 
 from tailrace.core.metrics import Phase, Status
-from tailrace.core.records import POLICY, role_of, split_role
+from tailrace.core.records import DEFAULT_POLICY, role_of, split_role
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.lane import Lane, Seed
+from tailrace.dataflow.policy import PolicyCoordinator, PolicyStart
 from tailrace.staleness.ledger import Assignment
 
 CHECKPOINT_EVERY_S = 600.0
@@ -28,15 +28,15 @@ Outbox = list[tuple[Peer, m.Message]]
 
 
 class Coordinator:
-    def __init__(self, seeds: Sequence[Seed], now: float, life: str = "") -> None:
+    def __init__(self, seeds: Sequence[PolicyStart], now: float, incarnation: str = "") -> None:
         """The first is the run's own policy. Times are seconds since the command started."""
         self.phase: Phase = "starting"
         self._outbox: Outbox = []
-        self.lanes = [Lane(seed, life, self._post) for seed in seeds]
+        self.lanes = [PolicyCoordinator(seed, incarnation, self._post) for seed in seeds]
         self._main, self._recipe = self.lanes[0], seeds[0].plan.recipe
         self._by_policy = {lane.plan.policy: lane for lane in self.lanes}
         self._wanted_engines: int | None = None
-        self._failure, self._lasting = "", False
+        self._failure, self._fatal = "", False
         self._stop: m.Stop | None = None
         self._last_save_sent = self._undecided = False
         self._reporters: set[int] = set()
@@ -56,13 +56,13 @@ class Coordinator:
                 self._from_command(peer, message)
         elif peer.role == "pulse":
             for each in self.lanes:
-                each.roster.heard(Peer("rollout", peer.number, peer.life), now)
+                each.membership.heard(Peer("rollout", peer.number, peer.incarnation), now)
         elif lane := self._by_policy.get(peer.policy):
             if peer.role == "trainer":
                 for message in messages:
                     self._from_trainer(lane, message)
             else:
-                self._from_role(lane, Peer(peer.role, peer.number, peer.life), messages)
+                self._from_role(lane, Peer(peer.role, peer.number, peer.incarnation), messages)
 
     def answer(self) -> Outbox:
         """Decides once on all that it has heard, so a backlog makes each message cheaper."""
@@ -84,8 +84,8 @@ class Coordinator:
         self._progress_at = min(now, self._progress_at + deaf_s)
         self._stopped_at = min(now, self._stopped_at + deaf_s)
         for lane in self.lanes:
-            lane.roster.excuse(deaf_s, now)
-            lane.fleet.check_heartbeats(now)
+            lane.membership.excuse(deaf_s, now)
+            lane.pool.check_heartbeats(now)
         starting = 0 if self._stop else self._main.time_to_start()
         if now - self._progress_at > self._recipe.stall_timeout_s + starting:
             self._stalled()
@@ -97,7 +97,7 @@ class Coordinator:
     def status(self) -> Status:
         quiet_s = self._now - self._progress_at
         others = {n: e.status(self.phase, self._now, quiet_s) for n, e in self._by_policy.items()}
-        own, wanted, self._wanted_engines = others.pop(POLICY), self._wanted_engines, None
+        own, wanted, self._wanted_engines = others.pop(DEFAULT_POLICY), self._wanted_engines, None
         losses = [
             replace(loss, role=role_of(loss.role, name))
             for name, each in others.items()
@@ -107,7 +107,7 @@ class Coordinator:
         return replace(
             own,
             failure=self._failure,
-            lasting=self._lasting,
+            fatal=self._fatal,
             losses=own.losses + losses,
             wanted_engines=wanted,
             others=others,
@@ -123,17 +123,17 @@ class Coordinator:
         return outbox
 
     def _stalled(self) -> None:
-        lane = next((each for each in self.lanes if each.holdup() != "rollout"), self._main)
-        limit, stage = self._recipe.stall_timeout_s, lane.holdup()
+        lane = next((each for each in self.lanes if each.blocking_stage() != "rollout"), self._main)
+        limit, stage = self._recipe.stall_timeout_s, lane.blocking_stage()
         where = f"{role_of(stage, lane.plan.policy)}: {lane.stages()[stage]}"
         if stage == "trainer" or self._stop:
             self.phase = "stopped"  # No checkpoint will come.
         self._fail(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {where}", False)
         self._progress_at = self._now
 
-    def _fail(self, cause: str, lasting: bool) -> None:
-        self._failure, self._lasting = self._failure or cause, self._lasting or lasting
-        self._begin_stop(m.Stop(export=lasting))
+    def _fail(self, cause: str, fatal: bool) -> None:
+        self._failure, self._fatal = self._failure or cause, self._fatal or fatal
+        self._begin_stop(m.Stop(export=fatal))
 
     def _begin_stop(self, stop: m.Stop) -> None:
         if self._stop is None:
@@ -148,48 +148,52 @@ class Coordinator:
                 self._begin_stop(message)
             case m.Watch():
                 self._post(peer, m.Report(self.status()))
-            case m.Replace(name, index, life):
+            case m.Replace(name, index, incarnation):
                 role, policy = split_role(name)
                 for lane in self.lanes if role == "rollout" else [self._by_policy[policy]]:
-                    lane.fleet.lose(role, index, "has ended")
-                    lane.roster.expect(role, index, life)
-            case m.Excuse(engine):
+                    lane.pool.lose(role, index, "has ended")
+                    lane.membership.expect(role, index, incarnation)
+            case m.StartWithout(engine):
                 for lane in self.lanes:
-                    lane.roster.absent.discard(Peer("rollout", engine))
+                    lane.membership.absent.discard(Peer("rollout", engine))
             case m.Join():
-                place, *_ = [lane.roster.welcome() for lane in self.lanes]
-                self._post(peer, m.Welcome(self._main.plan, place.number, place.life))
+                place, *_ = [lane.membership.welcome() for lane in self.lanes]
+                self._post(peer, m.Welcome(self._main.plan, place.number, place.incarnation))
             case m.Scale(engines):
                 self._wanted_engines = engines
-                self._post(peer, m.Noted())
-            case m.Inquire():
+                self._post(peer, m.Ack())
+            case m.GetWorkerState():
                 over = self.phase == "done"
-                self._post(peer, m.Standing("over") if over else self._main.fleet.inquire(message))
+                self._post(
+                    peer, m.WorkerState("over") if over else self._main.pool.inquire(message)
+                )
 
-    def _from_trainer(self, lane: Lane, message: m.Message) -> None:
+    def _from_trainer(self, lane: PolicyCoordinator, message: m.Message) -> None:
         lane.from_trainer(message, self._now)
         if isinstance(message, m.Saved) and message.failure:
             self._last_save_sent, self._stop = True, m.Stop(export=False)
-            self._fail(message.failure, lasting=True)
+            self._fail(message.failure, fatal=True)
         self._progress_at, self._undecided = self._now, True
 
-    def _from_role(self, lane: Lane, peer: Peer, messages: Sequence[m.Message]) -> None:
+    def _from_role(
+        self, lane: PolicyCoordinator, peer: Peer, messages: Sequence[m.Message]
+    ) -> None:
         for kind, run in groupby(messages, type):
             if not issubclass(kind, m.Write):
                 for message in run:
                     self._hear_report(lane, peer, message)
-            elif lane.roster.knows(peer):
+            elif lane.membership.knows(peer):
                 self._progress_at, writes = self._now, cast("list[m.Write]", list(run))
                 # Each stores the whole of a group, until it has ended and needs no replay.
                 for each in self.lanes:
                     self._undecided |= each.groups.write(writes)
 
-    def _hear_report(self, lane: Lane, peer: Peer, message: m.Message) -> None:
-        if not lane.roster.knows(peer):
+    def _hear_report(self, lane: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
+        if not lane.membership.knows(peer):
             return
         if lane.from_role(peer, message, self._now):
             self._progress_at = self._now
-        self._undecided |= not isinstance(message, m.Load | m.Fetch)
+        self._undecided |= not isinstance(message, m.Heartbeat | m.Fetch)
         if peer.role == "rollout":
             self._reporters.add(peer.number)
         # At once, or the policies would disagree on whose writes count.
@@ -201,7 +205,7 @@ class Coordinator:
         self._undecided = False
         for lane in self.lanes:
             if lane.groups.failure:
-                self._fail(lane.groups.failure, lasting=True)
+                self._fail(lane.groups.failure, fatal=True)
         if self.phase in ("done", "stopped"):
             return
         self._share_losses()
@@ -209,7 +213,7 @@ class Coordinator:
             self._wind_down(self._stop)
             return
         if self.phase == "starting":
-            if any(lane.roster.absent for lane in self.lanes):
+            if any(lane.membership.absent for lane in self.lanes):
                 return
             self.phase = "running"
             for lane in self.lanes:
@@ -228,22 +232,26 @@ class Coordinator:
     def _share_losses(self) -> None:
         """A worker that one policy has given up is lost to all."""
         for lane in self.lanes if len(self.lanes) > 1 else ():
-            for loss in [each for each in lane.roster.losses.values() if each.role == "rollout"]:
+            for loss in [
+                each for each in lane.membership.losses.values() if each.role == "rollout"
+            ]:
                 for other in self.lanes:
-                    other.fleet.lose(loss.role, loss.index, loss.cause)
+                    other.pool.lose(loss.role, loss.index, loss.cause)
 
     def _drain(self, everyone: bool = False) -> None:
         """Recalls the groups of draining workers, and lets go of those that hold nothing."""
-        roster = self._main.roster
-        for index in sorted(roster.workers if everyone else roster.draining):
+        membership = self._main.membership
+        for index in sorted(membership.workers if everyone else membership.draining):
             self._recall([each for lane in self.lanes for each in lane.ledger.drain(index)])
-            if index in roster.draining and all(lane.fleet.is_idle(index) for lane in self.lanes):
+            if index in membership.draining and all(
+                lane.pool.is_idle(index) for lane in self.lanes
+            ):
                 for lane in self.lanes:
-                    lane.fleet.lose("rollout", index, "")
+                    lane.pool.lose("rollout", index, "")
 
     def _recall(self, assignments: list[Assignment]) -> None:
         for each in dict.fromkeys(assignments):
-            self._main.fleet.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
+            self._main.pool.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
 
     def _is_over(self) -> bool:
         """All steps are done, and the last evaluations would meet each policy's last version."""
@@ -272,15 +280,15 @@ class Coordinator:
             }
             lane.move_weights(self._now, needed)
 
-    def _assign(self, active: list[Lane]) -> None:
+    def _assign(self, active: list[PolicyCoordinator]) -> None:
         lead = active[0]
         for each in lead.ledger.assign([lane.ledger for lane in self.lanes if lane is not lead]):
             group, *_ = [lane.groups.started(each) for lane in active]
-            self._main.fleet.tell("rollout", each.engine, m.Assign(group, each.attempt))
+            self._main.pool.tell("rollout", each.engine, m.Assign(group, each.attempt))
         if len(self.lanes) == 1:
             self._recall(lead.ledger.rebalance())
 
-    def _lead_trainers(self, lead: Lane) -> None:
+    def _lead_trainers(self, lead: PolicyCoordinator) -> None:
         every, version = self._recipe.checkpoint.every, lead.ledger.version
         if every is None:
             due = self._now - self._saved_at > CHECKPOINT_EVERY_S
@@ -333,7 +341,7 @@ class Coordinator:
             return
         unexported = [e for e in self.lanes if e.ledger.version and e.activity.trainer == "pulling"]
         if not self._last_save_sent:
-            held = any(any(map(e.ledger.running_on, e.roster.workers)) for e in self.lanes)
+            held = any(any(map(e.ledger.running_on, e.membership.workers)) for e in self.lanes)
             quiet_s = self._now - max(self._stopped_at, self._progress_at)
             waited_s = self._now - self._stopped_at
             if not held or quiet_s > HAND_BACK_QUIET_S or waited_s > HAND_BACK_S:

@@ -4,26 +4,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 
-from tailrace.core.checkpoint import Flight, Snapshot
-from tailrace.core.errors import LastingError
-from tailrace.core.methods import WITHOUT_COMPARISON
+from tailrace.core.checkpoint import InFlightGroup, Snapshot
+from tailrace.core.errors import FatalError
 from tailrace.core.metrics import UpdateMetrics
-from tailrace.core.plan import Plan
-from tailrace.core.records import POLICY, Episode, Group, Outcome, Payload, Rejection
+from tailrace.core.plan import PolicyPlan
+from tailrace.core.recipe.methods import WITHOUT_COMPARISON
+from tailrace.core.records import DEFAULT_POLICY, EpisodeRecord, Group, Outcome, Payload, Rejection
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.classifying import Classifying
 from tailrace.dataflow.journal import Journal
 from tailrace.staleness.curriculum import Curriculum
-from tailrace.staleness.failures import score_failures
-from tailrace.staleness.filters import rejection
+from tailrace.staleness.filters import Streak, Streaks, Subset, rejection, score_failures
 from tailrace.staleness.ledger import Assignment, Ledger, State
-from tailrace.staleness.masking import masked, newest_version
-from tailrace.staleness.policies import keep_own, own_outcome
+from tailrace.staleness.queues import StageQueue
 from tailrace.staleness.replay import Replay
-from tailrace.staleness.stage import StageQueue
-from tailrace.staleness.store import Store
-from tailrace.staleness.streaks import Streak, Streaks
-from tailrace.staleness.subsets import Subset
+from tailrace.staleness.store import Store, keep_own, masked, newest_version, own_outcome
 
 MAX_GROUPS_PER_LEASE = 256
 FAILURES_IN_A_ROW, STEPS_OF_DROPS = 64, 4
@@ -33,9 +28,9 @@ _FAILURES = ("reward_failed", "error", "timeout")
 
 
 class Groups:
-    def __init__(self, plan: Plan, journal: Journal, start: Snapshot) -> None:
+    def __init__(self, plan: PolicyPlan, journal: Journal, start: Snapshot) -> None:
         recipe = self._recipe = plan.recipe
-        self._plan, self._is_shared = plan, bool(plan.others) or plan.policy != POLICY
+        self._plan, self._is_shared = plan, bool(plan.others) or plan.policy != DEFAULT_POLICY
         # The KL term may have been switched on since these were trained.
         replayable = [each for each in start.replayable if not self._needs_reference(each)]
         replayable = replayable if start.scoring in (None, plan.scoring) else []
@@ -88,9 +83,12 @@ class Groups:
             return not is_whole and scoring != self._plan.scoring
         return not is_whole or scoring not in (None, self._plan.scoring)
 
-    def flights(self) -> list[Flight]:
+    def flights(self) -> list[InFlightGroup]:
         entries = self.ledger.entries.items()
-        return [Flight(self.store.copy(id), entry.deadline, entry.masked) for id, entry in entries]
+        return [
+            InFlightGroup(self.store.copy(id), entry.deadline, entry.masked)
+            for id, entry in entries
+        ]
 
     def snapshot(self) -> Snapshot:
         """A copy, which the run's further course leaves as it is."""
@@ -233,7 +231,7 @@ class Groups:
             score_failures(group)
         return None if has_rewards else scores[0].detail
 
-    def _own(self, outcome: Outcome, episode: Episode) -> Outcome:
+    def _own(self, outcome: Outcome, episode: EpisodeRecord) -> Outcome:
         """An episode that did not call the policy will be spare, and owes it no reward."""
         if not self._is_shared or all(t.policy != self._plan.policy for t in episode.trajectories):
             return outcome
@@ -252,7 +250,7 @@ class Groups:
         """An error in it ends the run in order, with a checkpoint."""
         try:
             yield
-        except LastingError as error:
+        except FatalError as error:
             self.failure = self.failure or str(error)
 
     def _pass_on(self, group: int) -> None:

@@ -4,25 +4,68 @@ import math
 import os
 import shutil
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tailrace.core.checkpoint import Account
-from tailrace.core.metrics import EvalMetrics, StepMetrics, UpdateMetrics, breakdown
-from tailrace.core.plan import Plan
-from tailrace.core.records import Episode, Example, Group, Payload, Score
+from tailrace.core.checkpoint import JournalState
+from tailrace.core.metrics import EvalMetrics, SampleLine, StepMetrics, UpdateMetrics, breakdown
+from tailrace.core.plan import PolicyPlan
+from tailrace.core.records import EpisodeRecord, Example, Group, Payload, Score
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow.best import Best
-from tailrace.dataflow.examples import READABLE_GROUPS, chosen, group_lines, write_evaluation
+
+# Which readable samples are written out, and where.
+
+
+READABLE_GROUPS = 4
+"""Of a step: so many trained ones, as many more with a failure, and as many dropped ones."""
+
+_decode = msgspec.json.Decoder(SampleLine).decode
+
+
+def chosen(groups: list[Group]) -> list[Group]:
+    failed = [g for g in groups[READABLE_GROUPS:] if any(map(_has_failed, g.episodes))]
+    return groups[:READABLE_GROUPS] + failed[:READABLE_GROUPS]
+
+
+def _has_failed(episode: EpisodeRecord) -> bool:
+    return bool(episode.outcome and episode.outcome.score.failure)
+
+
+def group_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[SampleLine]:
+    for group in groups:
+        for episode in group.episodes:
+            if (outcome := episode.outcome) and outcome.readable:
+                fate = state if episode.use == "train" else episode.use
+                reward = outcome.score.reward
+                if outcome.score.failure:
+                    fate, reward = "reward_failed", None
+                line = _decode(outcome.readable.data)
+                yield replace(line, step=step, group=group.id, state=fate, reward=reward)
+
+
+def write_evaluation(run_dir: RunDir, result: EvalMetrics, samples: list[Payload]) -> None:
+    """The samples of one row are a group."""
+    path = run_dir.evaluation(result.name, result.version)
+    fields = {"step": result.version, "set": result.name, "state": "evaluated"}
+    lines = (_decode(each.data) for each in samples)
+    path.parent.mkdir(exist_ok=True)
+    unpublished(path).unlink(missing_ok=True)
+    append_lines(unpublished(path), (replace(each, group=each.row, **fields) for each in lines))
+    unpublished(path).replace(path)
+    append_lines(run_dir.evals, [result])
+
 
 EXAMPLES = 3
 
 
 class Journal:
-    def __init__(self, run_dir: RunDir, plan: Plan, account: Account) -> None:
+    def __init__(self, run_dir: RunDir, plan: PolicyPlan, account: JournalState) -> None:
         self.totals = account.totals
         self.first_examples: list[Example] = []
         self.examples: list[Example] = []
@@ -43,7 +86,7 @@ class Journal:
     def close(self) -> None:
         self._counter.close()
 
-    def account(self) -> Account:
+    def account(self) -> JournalState:
         files = filter(Path.exists, self._run_dir.histories)
         self._account.lengths = {path.name: path.stat().st_size for path in files}
         return self._account
@@ -137,7 +180,7 @@ class Journal:
         _add(self.totals.events, line.events)
         self.examples, self.first_examples = examples, self.first_examples or examples
         self._step_began = line.elapsed_s
-        self._account = Account(self.totals, generated_before=self.totals.generated_tokens)
+        self._account = JournalState(self.totals, generated_before=self.totals.generated_tokens)
         self._best.settle()
 
     def evaluated(self, metrics: EvalMetrics, samples: list[Payload], elapsed_s: float) -> None:
@@ -164,7 +207,7 @@ def _add(counts: dict[Any, int], more: dict[Any, int]) -> None:
         counts[key] = counts.get(key, 0) + count
 
 
-def _token_ages(episodes: list[Episode], version: int) -> tuple[Counter[int], int]:
+def _token_ages(episodes: list[EpisodeRecord], version: int) -> tuple[Counter[int], int]:
     """Policy tokens by age when trained from `version`, and the trajectories that span versions."""
     sizes: defaultdict[int, int] = defaultdict(int)
     continued = 0

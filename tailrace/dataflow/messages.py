@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
-from tailrace.core.plan import Plan
+from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import (
     Exchange,
     Group,
@@ -127,8 +127,8 @@ class Evaluated(Message, frozen=True):
     samples: list[Payload] = []
 
 
-class Load(Message, frozen=True):
-    """A worker's heartbeat. It is answered by `Noted`, which shows if an order was lost."""
+class Heartbeat(Message, frozen=True):
+    """A worker's heartbeat. It is answered by `Ack`, which shows if an order was lost."""
 
     running: int
     queued: int
@@ -147,7 +147,7 @@ class Load(Message, frozen=True):
     """How many sequences run, if more wait only because the KV cache is full."""
 
 
-class Noted(Message, frozen=True):
+class Ack(Message, frozen=True):
     pass
 
 
@@ -210,12 +210,12 @@ class Working(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    """The step is done. It is answered by `Stage`, and a `Pull` follows."""
+    """The step is done. It is answered by `StageWeights`, and a `Pull` follows."""
 
     metrics: UpdateMetrics
 
 
-class Stage(Message, frozen=True):
+class StageWeights(Message, frozen=True):
     """Copy the weights to the staging buffer, which is free, if they are `wanted`."""
 
     wanted: bool
@@ -282,7 +282,7 @@ class Send(Message, frozen=True):
     staged: Staged
     wire: Wire | None
     engines: dict[int, int]
-    lives: list[str]
+    incarnations: list[str]
     """A group can be used again only if they are the same."""
 
 
@@ -351,10 +351,10 @@ class Replace(Message, frozen=True):
 
     role: str
     index: int
-    life: str
+    incarnation: str
 
 
-class Excuse(Message, frozen=True):
+class StartWithout(Message, frozen=True):
     """Begin without this engine, which may come later."""
 
     engine: int
@@ -365,25 +365,25 @@ class Join(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    plan: Plan
+    plan: PolicyPlan
     index: int
-    life: str
+    incarnation: str
 
 
 class Scale(Message, frozen=True):
-    """Asks the run's command for so many engines. It is answered by `Noted`."""
+    """Asks the run's command for so many engines. It is answered by `Ack`."""
 
     engines: int
 
 
-class Inquire(Message, frozen=True):
+class GetWorkerState(Message, frozen=True):
     """Asks how a worker stands, of that life if one is given; with `drain`, that it be drained."""
 
     index: int
-    life: str | None = None
+    incarnation: str | None = None
     drain: bool = False
 
 
-class Standing(Message, frozen=True):
+class WorkerState(Message, frozen=True):
     state: Literal["working", "needed", "drained", "unknown", "over"]
     """The run's last own engine is "needed", and is not drained."""

@@ -11,7 +11,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.lane import Seed
+from tailrace.dataflow.policy import PolicyStart
 
 TICK_S = 0.2
 PART_BYTES = 8 << 20
@@ -27,12 +27,12 @@ def run_coordinator(launch: Launch, index: int) -> None:
         [_seed(launch.of(e.policy)) for e in launch.plan.trained],
     )
     ticked_at = time.monotonic() - origin
-    coordinator = Coordinator(seeds, ticked_at, launch.life)
+    coordinator = Coordinator(seeds, ticked_at, launch.incarnation)
     del seeds  # It would keep the restored groups alive.
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     hub = Hub(launch.address)
-    for door in launch.doors:
-        hub.open_door(door)
+    for endpoint in launch.endpoints:
+        hub.open_endpoint(endpoint)
     while True:
         packets = hub.receive(TICK_S)
         now = time.monotonic() - origin
@@ -48,9 +48,11 @@ def run_coordinator(launch: Launch, index: int) -> None:
             hub.send(coordinator.tick(now))
 
 
-def _seed(launch: Launch) -> Seed:
+def _seed(launch: Launch) -> PolicyStart:
     start = read_snapshot(launch.checkpoint)
-    return Seed(launch.plan, Journal(RunDir(launch.run_dir), launch.plan, start.account), start)
+    return PolicyStart(
+        launch.plan, Journal(RunDir(launch.run_dir), launch.plan, start.account), start
+    )
 
 
 def _read(run_dir: RunDir, request: m.Read) -> bytes:

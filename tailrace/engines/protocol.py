@@ -1,16 +1,20 @@
-"""What a rollout worker needs of an inference engine."""
+"""Finding a kind of engine, ours or a third party's, by its entry point."""
 
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
+from importlib.metadata import EntryPoint, entry_points
 from typing import ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from tailrace.core.config import WeightsConfig
-from tailrace.core.errors import RunError
+from tailrace.core.errors import InputError, RunError, describe, shorten, suggestion
 from tailrace.core.plan import Abilities, EnginePlan, LoraPlan, ModelPlan
+from tailrace.core.recipe.config import WeightsConfig
 from tailrace.core.records import Sampling, WeightUpdate
+
+# What a rollout worker needs of an inference engine.
+
 
 End = Literal["stop", "length", "interrupted"]
 
@@ -134,3 +138,24 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Ends what the engine started. In a run its processes are killed instead."""
+
+
+GROUP = "tailrace.engines"
+
+
+def engine_point(kind: str, key: str) -> EntryPoint:
+    points = entry_points(group=GROUP)
+    if kind not in points.names:
+        hint = suggestion(kind.lower(), points.names) or f"; install an adapter for it ({GROUP})"
+        known = ", ".join(sorted(points.names))
+        raise InputError(f"{key} must be one of {known}, not {shorten(repr(kind), 60)}{hint}")
+    return points[kind]
+
+
+def engine_class(kind: str, key: str = "engine.kind") -> type[Engine]:
+    point = engine_point(kind, key)
+    try:
+        found: type[Engine] = point.load()
+    except Exception as error:  # A third party's import may raise anything.
+        raise InputError(f"{key}: cannot load {point.value}: {describe(error)}") from error
+    return found

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from tailrace.core.config import RewardConfig, RewardPart
 from tailrace.core.errors import InputError, describe, shorten
+from tailrace.core.recipe.config import RewardConfig, RewardPart
 from tailrace.core.records import Exchange, Score
 from tailrace.models.description import context_length, load_config
 from tailrace.models.hub import find_model, find_weights

@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.records import Prompt
-from tailrace.models.chat_template import ChatTemplate, Message
-from tailrace.models.turn_marks import TurnMarks
+from tailrace.models.chat_template import ChatTemplate, Message, TurnMarks
 
 
 class Formatted(NamedTuple):

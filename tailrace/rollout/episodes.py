@@ -6,28 +6,27 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.core.config import Recipe
 from tailrace.core.errors import shorten
-from tailrace.core.plan import Plan
-from tailrace.core.records import POLICY, Example, Outcome, Payload, Sampling, Score
+from tailrace.core.plan import PolicyPlan
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import DEFAULT_POLICY, Example, Outcome, Payload, Sampling, Score
 from tailrace.engines.protocol import Engine
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
 from tailrace.rollout.agents.chat import Chat
-from tailrace.rollout.agents.conversation import Conversation, Played
+from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.program import Program, load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import Prompts
-from tailrace.rollout.generation import Generator
 from tailrace.rollout.readable import sample_line, with_score
+from tailrace.rollout.recorder import EpisodeRecorder, Generator
 from tailrace.rollout.rewards.scoring import Classify, Rewards
-from tailrace.rollout.tape import Tape
 from tailrace.rollout.tasks import run_together
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Task:
     row: int
     item: Item
     ids: list[int]
@@ -35,14 +34,14 @@ class Problem:
     """The same for all episodes of a group."""
 
 
-class Player:
-    def __init__(self, plan: Plan, classify: Classify) -> None:
+class EpisodeRunner:
+    def __init__(self, plan: PolicyPlan, classify: Classify) -> None:
         self._plan, recipe = plan, plan.recipe
         program = load_program(recipe.agent)
         self._chat = chat_of(recipe, plan.model.folder, program)
         self._others = [(each, chat_of(each.recipe, each.model.folder)) for each in plan.others]
         self.agent = Agent(program, recipe.agent) if program else None
-        self._tokenizers = {POLICY: self._chat.tokenizer} | {
+        self._tokenizers = {DEFAULT_POLICY: self._chat.tokenizer} | {
             p.policy: c.tokenizer for p, c in self._others
         }
         self.rewards = Rewards(recipe, classify)
@@ -80,32 +79,34 @@ class Player:
 
     async def play(
         self,
-        problem: Problem,
-        tapes: Mapping[int, Tape],
+        problem: Task,
+        recorders: Mapping[int, EpisodeRecorder],
         on_outcome: Callable[[int, Outcome], Awaitable[None]],
     ) -> None:
         """An episode for each tape, by its number in the group."""
 
         async def play(numbers: list[int]) -> None:
-            played = await run_together(self._play(problem, tapes[n]) for n in numbers)
+            played = await run_together(self._play(problem, recorders[n]) for n in numbers)
             scores = await self._score(played, problem.row)
             for n, each, score in zip(numbers, played, scores, strict=True):
-                await on_outcome(n, self._outcome(problem, n, tapes[n], each, score))
+                await on_outcome(n, self._outcome(problem, n, recorders[n], each, score))
 
         whole = self.rewards.needs_whole_groups(problem.item.source)
-        await run_together(map(play, [list(tapes)] if whole else [[n] for n in tapes]))
+        await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))
 
-    async def _play(self, problem: Problem, tape: Tape) -> Played:
-        conversation = Conversation(self._plan, self._chat, problem.item, tape)
+    async def _play(self, problem: Task, recorder: EpisodeRecorder) -> EpisodeResult:
+        conversation = Conversation(self._plan, self._chat, problem.item, recorder)
         if self.agent:
             others = {
-                plan.policy: Conversation(plan, chat, problem.item, tape.for_policy(plan.policy))
+                plan.policy: Conversation(
+                    plan, chat, problem.item, recorder.for_policy(plan.policy)
+                )
                 for plan, chat in self._others
             }
-            return await self.agent.play({POLICY: conversation} | others, problem.seed)
+            return await self.agent.play({DEFAULT_POLICY: conversation} | others, problem.seed)
         return await conversation.answer_once(problem.ids)
 
-    async def _score(self, played: list[Played], row: int) -> list[Score]:
+    async def _score(self, played: list[EpisodeResult], row: int) -> list[Score]:
         """An episode that has failed is not shown to the rewards."""
         sound = [each for each in played if not each.has_failed]
         samples, own = [each.sample for each in sound], [each.score for each in sound]
@@ -118,14 +119,19 @@ class Player:
         ]
 
     def _outcome(
-        self, problem: Problem, number: int, tape: Tape, played: Played, score: Score
+        self,
+        problem: Task,
+        number: int,
+        recorder: EpisodeRecorder,
+        played: EpisodeResult,
+        score: Score,
     ) -> Outcome:
         sample, question = played.sample, problem.item.question
         example = readable = None
         if number == 0:
             example = Example(shorten(question, 200), shorten(sample.text, 400), score.reward)
         if number == 0 or score.failure or self._plan.recipe.run.record_samples:
-            line = sample_line(self._tokenizers, problem.row, question, sample, tape.record)
+            line = sample_line(self._tokenizers, problem.row, question, sample, recorder.record)
             if played.score and not played.has_failed:
                 line = replace(line, episode_score=played.score.fields())
             readable = Payload.of_json(msgspec.json.encode(with_score(line, score)))

@@ -4,21 +4,20 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from tailrace.core.config import Recipe
 from tailrace.core.errors import InputError, RunError
 from tailrace.core.metrics import EvalMetrics, breakdown
-from tailrace.core.plan import EvalPlan, Plan
-from tailrace.core.records import Episode, Outcome, Payload
-from tailrace.core.seeds import derive_seed
+from tailrace.core.plan import EvalPlan, PolicyPlan, derive_seed
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import EpisodeRecord, Outcome, Payload
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import TooLongError
-from tailrace.rollout.episodes import Player, Problem
-from tailrace.rollout.tape import Tape
+from tailrace.rollout.episodes import EpisodeRunner, Task
+from tailrace.rollout.recorder import EpisodeRecorder
 from tailrace.rollout.tasks import run_together
-from tailrace.staleness.failures import lowest_reward, with_reward
-from tailrace.staleness.policies import own_outcome
+from tailrace.staleness.filters import lowest_reward, with_reward
+from tailrace.staleness.store import own_outcome
 
 EXAMPLES = 3
 READABLE_SAMPLES = 200
@@ -29,13 +28,13 @@ class Evaluation:
     """It reports on one policy. The others play with the versions that their engines hold."""
 
     def __init__(
-        self, own: Plan, plan: EvalPlan, player: Player, engines: dict[str, Engine]
+        self, own: PolicyPlan, plan: EvalPlan, runner: EpisodeRunner, engines: dict[str, Engine]
     ) -> None:
         self.generated_tokens, self._own, recipe = 0, own, own.recipe
-        self._recipe, self._plan, self._player = recipe, plan, player
-        self._generators = player.generators(engines, plan.name)
+        self._recipe, self._plan, self._runner = recipe, plan, runner
+        self._generators = runner.generators(engines, plan.name)
         given = recipe.eval_setting(plan.name, "max_new_tokens", recipe.rollout.max_new_tokens)
-        self._prompts = player.prompts(plan.name, given)
+        self._prompts = runner.prompts(plan.name, given)
 
     async def run(self, version: int, max_sequences: int) -> Evaluated:
         plan, tokens_before = self._plan, self.generated_tokens
@@ -69,20 +68,23 @@ class Evaluation:
         # The same draws for every version, so that two results differ by less noise.
         seed = self._recipe.run.seed, "eval", self._plan.name, index
         numbers = range(self._plan.samples)
-        tapes = {n: Tape(Episode(), self._generators, derive_seed(*seed, n)) for n in numbers}
+        recorders = {
+            n: EpisodeRecorder(EpisodeRecord(), self._generators, derive_seed(*seed, n))
+            for n in numbers
+        }
         outcomes = {}
 
         async def scored(number: int, outcome: Outcome) -> None:
             outcomes[number] = own_outcome(
                 outcome, self._own.reward_field, self._recipe.agent.limit_reward
             )
-            for made_by, count in tapes[number].record.sampled(self._own.policy):
+            for made_by, count in recorders[number].record.sampled(self._own.policy):
                 if made_by != version:
                     raise RunError(f"the engine left version {version} during its evaluation")
                 self.generated_tokens += count
 
-        problem = Problem(index, *self._prompts[index], derive_seed(*seed))
-        await self._player.play(problem, tapes, scored)
+        problem = Task(index, *self._prompts[index], derive_seed(*seed))
+        await self._runner.play(problem, recorders, scored)
         return [outcomes[number] for number in numbers]
 
     def _readable(self, samples: list[Outcome]) -> list[Payload]:

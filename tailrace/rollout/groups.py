@@ -5,23 +5,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tailrace.core.config import Recipe
 from tailrace.core.errors import describe
+from tailrace.core.plan import derive_seed
+from tailrace.core.processes import time_limit
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Outcome, Sampling
-from tailrace.core.seeds import derive_seed
-from tailrace.core.timeouts import time_limit
 from tailrace.dataflow import messages as m
 from tailrace.engines.protocol import RequestError
 from tailrace.rollout.data.prompts import Prompts, TooLongError
-from tailrace.rollout.episodes import Player, Problem
-from tailrace.rollout.generation import Generator
-from tailrace.rollout.tape import Tape
+from tailrace.rollout.episodes import EpisodeRunner, Task
+from tailrace.rollout.recorder import EpisodeRecorder, Generator
 
 
 @dataclass(frozen=True, slots=True)
 class GroupRunner:
     recipe: Recipe
-    player: Player
+    runner: EpisodeRunner
     generators: dict[str, Generator]
     prompts: Prompts
     send: Callable[[m.Message], Awaitable[None]]
@@ -54,14 +53,14 @@ class GroupRunner:
             scores[number], veto = outcome.score, None
             if len(scores) == len(group.episodes):
                 in_order = [scores[n] for n in sorted(scores) if group.episodes[n].use == "train"]
-                veto = await self.player.rewards.judge(in_order, group.row)
+                veto = await self.runner.rewards.judge(in_order, group.row)
             await write(number, m.Scored, outcome, veto)
 
         greedy = {
             n: replace(e, sampling=Sampling(temperature=0)) for n, e in self.generators.items()
         }
-        tapes = {
-            n: Tape(
+        recorders = {
+            n: EpisodeRecorder(
                 each,
                 greedy if each.use == "baseline" else self.generators,
                 derive_seed(seed, "rollout", group.id, n),
@@ -70,5 +69,5 @@ class GroupRunner:
             for n, each in enumerate(group.episodes)
             if n not in scores
         }
-        problem = Problem(group.row, *self.prompts[group.row], derive_seed(seed, "group", group.id))
-        await self.player.play(problem, tapes, scored)
+        problem = Task(group.row, *self.prompts[group.row], derive_seed(seed, "group", group.id))
+        await self.runner.play(problem, recorders, scored)

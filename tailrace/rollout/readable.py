@@ -8,7 +8,7 @@ import msgspec
 
 from tailrace.core.errors import describe, shorten
 from tailrace.core.metrics import SampleLine
-from tailrace.core.records import Episode, Passage, Sample, Score, Trajectory
+from tailrace.core.records import EpisodeRecord, Passage, Sample, Score, Trajectory
 from tailrace.models.tokenizer import Tokenizer
 
 PROMPT_CHARACTERS = 2000
@@ -44,7 +44,11 @@ def with_score(line: SampleLine, score: Score) -> SampleLine:
 
 
 def sample_line(
-    tokenizers: Mapping[str, Tokenizer], row: int, question: str, sample: Sample, record: Episode
+    tokenizers: Mapping[str, Tokenizer],
+    row: int,
+    question: str,
+    sample: Sample,
+    record: EpisodeRecord,
 ) -> SampleLine:
     """Without its score, and without what only the coordinator knows."""
     passages: list[Passage] = []

@@ -1,17 +1,127 @@
 """Choosing the next prompts, and how many samples each gets, from how earlier groups went."""
 
+import heapq
 import random
+from array import array
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 from tailrace.core import usercode
 from tailrace.core.checkpoint import Snapshot
-from tailrace.core.errors import LastingError
-from tailrace.core.plan import Plan
-from tailrace.core.records import Group
-from tailrace.core.seeds import derive_seed
-from tailrace.staleness.estimates import Estimates
+from tailrace.core.errors import FatalError
+from tailrace.core.plan import PolicyPlan, derive_seed
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import Group, Payload
 from tailrace.staleness.sampler import Sampler
-from tailrace.staleness.sizes import SIZES
+
+# What past groups say of each prompt: its success rate, and its running mean reward.
+
+
+def _arrays(recipe: Recipe) -> dict[str, float]:
+    """Those that the recipe needs, each with a row's value before its first group."""
+    counts = dict.fromkeys(("successes", "failures", "seen_at"), 0.0)
+    values = {"reward_sum": 0.5, "reward_count": 1.0}
+    return (counts if recipe.sampling.is_adaptive else {}) | (
+        values if recipe.algorithm.advantage == "spo" else {}
+    )
+
+
+class Estimates:
+    def __init__(self, recipe: Recipe, rows: int, saved: dict[str, Payload]) -> None:
+        self._config, self._value_decay = recipe.sampling, recipe.algorithm.value_decay
+        self._arrays = {
+            name: array("f", saved[name].data) if name in saved else array("f", [start]) * rows
+            for name, start in _arrays(recipe).items()
+        }
+        self.are_kept = bool(self._arrays)
+
+    def saved(self) -> dict[str, Payload]:
+        return {name: Payload(each.tobytes()) for name, each in self._arrays.items()}
+
+    def counts(self, row: int, version: int) -> tuple[float, float]:
+        """Successes and failures, which fade with each step."""
+        arrays = self._arrays
+        left = self._config.step_decay ** (version - arrays["seen_at"][row])
+        return arrays["successes"][row] * left, arrays["failures"][row] * left
+
+    def rate(self, row: int, version: int) -> float | None:
+        """Strictly between 0 and 1; None before the row's first group."""
+        successes, failures = self.counts(row, version)
+        return (successes + 0.5) / (successes + failures + 1) if successes + failures else None
+
+    def value(self, row: int) -> float | None:
+        arrays = self._arrays
+        return (
+            arrays["reward_sum"][row] / arrays["reward_count"][row]
+            if "reward_sum" in arrays
+            else None
+        )
+
+    def count(self, row: int, passed: int, failed: int, version: int) -> None:
+        arrays, decay = self._arrays, self._config.visit_decay
+        successes, failures = self.counts(row, version)
+        arrays["successes"][row] = decay * successes + passed
+        arrays["failures"][row] = decay * failures + failed
+        arrays["seen_at"][row] = version
+
+    def observe(self, row: int, rewards: list[float], version: int) -> None:
+        arrays, config = self._arrays, self._config
+        if "successes" in arrays:
+            passed = sum(each >= config.pass_reward for each in rewards)
+            self.count(row, passed, len(rewards) - passed, version)
+        if "reward_sum" in arrays:
+            for name, new in (("reward_sum", sum(rewards)), ("reward_count", len(rewards))):
+                arrays[name][row] = self._value_decay * arrays[name][row] + new
+
+
+# Group sizes that follow difficulty, with a fixed mean.
+#
+# Each function takes the success rates of a step's prompts, the mean size, and the least and most.
+
+
+Rates = list[float | None]
+
+
+def knapsack(rates: Rates, mean: int, low: int, high: int) -> list[int]:
+    """The sizes `n` with the highest sum of `(1 - p^n - (1 - p)^n) * p * (1 - p)^2`."""
+
+    def gain(p: float, n: int) -> float:
+        return (p**n * (1 - p) + (1 - p) ** n * p) * p * (1 - p) ** 2
+
+    return _greedily(rates, mean, low, high, gain)
+
+
+def dars(rates: Rates, mean: int, low: int, high: int) -> list[int]:
+    """In proportion to `1 / (p * (1 - p))` below a rate of a half, and alike above it."""
+
+    def gain(p: float, n: int) -> float:
+        hard = min(p, 0.5)
+        return 1 / (hard * (1 - hard)) / (n + 0.5)
+
+    return _greedily(rates, mean, low, high, gain)
+
+
+def _greedily(
+    rates: Rates, mean: int, low: int, high: int, gain: Callable[[float, int], float]
+) -> list[int]:
+    """Exact, since a sample's `gain` falls with the size. A prompt without a rate has the mean."""
+    sizes = [mean if rate is None else low for rate in rates]
+    offers = [(-gain(rate, low), n, rate) for n, rate in enumerate(rates) if rate is not None]
+    heapq.heapify(offers)
+    for _ in range(mean * len(rates) - sum(sizes)):
+        _, n, rate = heapq.heappop(offers)
+        sizes[n] += 1
+        if sizes[n] < high:
+            heapq.heappush(offers, (-gain(rate, sizes[n]), n, rate))
+    return sizes
+
+
+SIZES: dict[str, Callable[..., Any]] = {
+    "fixed": lambda rates, mean, *_: [mean] * len(rates),
+    "knapsack": knapsack,
+    "dars": dars,
+}
 
 
 def thompson(successes: float, failures: float, rng: random.Random) -> float:
@@ -26,7 +136,7 @@ PROMPTS = {"uniform": lambda *_: 0.0, "thompson": thompson}
 class Curriculum(Sampler):
     """It plans a step's worth of groups at a time, among which the samples are shared out."""
 
-    def __init__(self, plan: Plan, start: Snapshot) -> None:
+    def __init__(self, plan: PolicyPlan, start: Snapshot) -> None:
         recipe = self._recipe = plan.recipe
         shuffle, seed = recipe.data.shuffle, recipe.run.seed
         super().__init__(
@@ -48,7 +158,7 @@ class Curriculum(Sampler):
             try:
                 rows = self._next_rows()
                 self.planned += zip(rows, self._sizes(rows), strict=True)
-            except LastingError as error:
+            except FatalError as error:
                 # The ledger is in the middle of an admission, and must be whole for a checkpoint.
                 self.failure = str(error)
                 row = self.candidates(self.issued, self._recipe.sampling.width)[0]

@@ -12,7 +12,7 @@ _Rank = tuple[float, int, int]
 
 
 @dataclass(slots=True)
-class Engine:
+class EngineSlots:
     version: int
     slots: int
     """Half of them are decoded at once. None are left to one that is drained."""
@@ -50,7 +50,7 @@ class _Ranking:
 
 class Occupancy:
     def __init__(self) -> None:
-        self.engines: dict[int, Engine] = {}
+        self.engines: dict[int, EngineSlots] = {}
         self._joins = itertools.count()
         self._open: defaultdict[int, _Ranking] = defaultdict(_Ranking)
         """Those with a free slot, by version."""
@@ -59,7 +59,7 @@ class Occupancy:
     def join(self, index: int, version: int, slots: int) -> None:
         if index in self.engines:
             self._close(index)
-        self.engines[index] = Engine(version, slots, next(self._joins))
+        self.engines[index] = EngineSlots(version, slots, next(self._joins))
         self._rank(index)
 
     def leave(self, index: int) -> None:
@@ -106,7 +106,7 @@ class Occupancy:
             ranks = [rank for each in rankings for n, rank in each.ranks.items() if among(n)]
         return min(ranks)[-1] if ranks else None
 
-    def imbalance(self) -> tuple[Engine, Engine] | None:
+    def imbalance(self) -> tuple[EngineSlots, EngineSlots] | None:
         """The most crowded engine and the newest idle one, if there are both."""
         if not (self._crowded.ranks and self._idle.ranks):
             return None

@@ -5,9 +5,9 @@ import random
 from statistics import fmean
 
 from tailrace.core import usercode
-from tailrace.core.config import Recipe
+from tailrace.core.plan import derive_seed
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Group
-from tailrace.core.seeds import derive_seed
 
 
 def priority(rewards: list[float], age: int) -> float:

@@ -3,7 +3,7 @@
 import random
 from array import array
 
-from tailrace.core.seeds import derive_seed
+from tailrace.core.plan import derive_seed
 
 
 class _Shuffle:

@@ -1,11 +1,14 @@
-"""The payload of the groups in flight, keyed by group and kept apart from the ledger."""
+"""One policy's part of episodes that several have played."""
 
 from itertools import groupby
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from tailrace.core.records import Episode, Group, Outcome, Payload, Segment, Trajectory
+from tailrace.core.errors import shorten
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
+
+# The payload of the groups in flight, keyed by group and kept apart from the ledger.
 
 
 class Store:
@@ -23,7 +26,9 @@ class Store:
         return group in self._groups
 
     def open(self, group: int, row: int, size: int, baseline: bool = False) -> None:
-        episodes = [Episode() for _ in range(size)] + [Episode(use="baseline")] * baseline
+        episodes = [EpisodeRecord() for _ in range(size)] + [
+            EpisodeRecord(use="baseline")
+        ] * baseline
         self._groups[group], self._unscored[group] = Group(group, row, episodes), len(episodes)
 
     def restore(self, group: Group) -> None:
@@ -108,3 +113,64 @@ def _joined(sequence: int, run: list[Segment]) -> Segment:
 def _check_resend(number: int, stored: int, what: str) -> None:
     if number > stored:
         raise ValueError(f"a {what} is missing: got number {number} after {stored} were stored")
+
+
+# What is left to train of a straggler.
+
+
+def newest_version(group: Group) -> int:
+    """Of the tokens that could be trained."""
+    return max((v for episode, v, _ in group.sampled() if episode.reward is not None), default=0)
+
+
+def masked(group: Group, oldest: int) -> Group:
+    """A copy in which tokens from before version `oldest` are context, like the environment's."""
+    episodes = [
+        replace(
+            episode,
+            trajectories=[_masked(each, oldest) for each in episode.trajectories],
+            masked_tokens=sum(count for version, count in episode.sampled() if version < oldest),
+        )
+        for episode in group.episodes
+    ]
+    return replace(group, episodes=episodes)
+
+
+def _masked(trajectory: Trajectory, oldest: int) -> Trajectory:
+    segments, kept, end = [], [], 0
+    for segment in trajectory.segments:
+        if segment.version is not None:
+            start, end = end, end + len(segment.tokens.data)
+            if segment.version < oldest:
+                segment = replace(segment, version=None, logprobs=None)
+            elif trajectory.reference:
+                kept.append(trajectory.reference.data[start:end])
+        segments.append(segment)
+    return replace(trajectory, segments=segments, reference=Payload(b"".join(kept)))
+
+
+_LIMITS = ("max_turns", "max_tokens", "context", "timeout")
+
+
+def own_outcome(outcome: Outcome, field: str, limit_reward: float) -> Outcome:
+    """With that field of the reward as the reward."""
+    score = outcome.score
+    if field == "reward" or score.reward is None:
+        return outcome
+    # An episode that a limit has ended may not have come to its fields.
+    usual = limit_reward if outcome.stop_reason in _LIMITS else None
+    reward = score.extras.get(field, score.extras.get(f"episode/{field}", usual))
+    if reward is None:
+        has = shorten(", ".join(["reward", *score.extras]), 200)
+        detail = f"the reward has no number named {field!r} for that policy; it has {has}"
+        return replace(outcome, score=Score(None, score.extras, "error", detail))
+    example = outcome.example and replace(outcome.example, reward=reward)
+    return replace(outcome, score=replace(score, reward=reward), example=example)
+
+
+def keep_own(group: Group, policy: str) -> None:
+    """Takes the others' trajectories out. An episode without any of this policy's is spare."""
+    for episode in group.episodes:
+        episode.trajectories = [each for each in episode.trajectories if each.policy == policy]
+        if episode.reward is not None and not episode.length:
+            episode.use = "spare"

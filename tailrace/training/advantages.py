@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from statistics import mean, stdev
 
 from tailrace.core import usercode
-from tailrace.core.methods import AlgorithmConfig
-from tailrace.core.records import Episode, Group
+from tailrace.core.recipe.methods import AlgorithmConfig
+from tailrace.core.records import EpisodeRecord, Group
 
 
 def grpo(rewards: Sequence[float], baseline: float | None = None) -> list[float]:
@@ -47,7 +47,7 @@ class Estimator:
         self._config, self._limit = config, limit
         self._function = usercode.part("algorithm.advantage", config.advantage, ADVANTAGES)
 
-    def __call__(self, group: Group) -> list[tuple[Episode, float]]:
+    def __call__(self, group: Group) -> list[tuple[EpisodeRecord, float]]:
         """The episodes to train, each with its advantage."""
         episodes = [each for each in group.episodes if each.reward is not None]
         baseline = None if group.value is None else self._scaled(group.value)
@@ -57,7 +57,7 @@ class Estimator:
         advantages = usercode.numbers("algorithm.advantage", result, len(episodes))
         return list(zip(episodes, advantages, strict=True))
 
-    def _shaped(self, episode: Episode) -> float:
+    def _shaped(self, episode: EpisodeRecord) -> float:
         assert episode.outcome and episode.outcome.score.reward is not None
         config = self._config
         buffer = config.length_buffer or max(1, self._limit // 5)

@@ -18,7 +18,7 @@ from tailrace.core.errors import InputError, describe
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link
-from tailrace.training.team import Team
+from tailrace.training.mesh import Mesh
 
 dcp: Any = torch.distributed.checkpoint
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -42,12 +42,12 @@ class Saver:
     reports `Saved`.
     """
 
-    def __init__(self, run_dir: RunDir, team: Team, keep: int, link: Link) -> None:
-        self._run_dir, self._team, self._keep, self._link = run_dir, team, keep, link
+    def __init__(self, run_dir: RunDir, mesh: Mesh, keep: int, link: Link) -> None:
+        self._run_dir, self._mesh, self._keep, self._link = run_dir, mesh, keep, link
 
     def save(self, tensors: Mapping[str, Tensor], folder: Path, healthy: bool) -> None:
         """Returns once the tensors are copied to the host. Every rank must call it."""
-        group = self._team.background
+        group = self._mesh.background
         try:
             written = dcp.async_save(
                 dict(tensors),
@@ -58,7 +58,7 @@ class Saver:
         except OSError as error:
             self._fail(folder, error)
             return
-        if self._team.rank == 0:
+        if self._mesh.rank == 0:
             threading.Thread(
                 target=self._publish, args=(written, folder, healthy), daemon=True
             ).start()
@@ -85,7 +85,7 @@ class Saver:
         self._link.send(m.Saved(f"cannot write the checkpoint {folder}: {cause}"))
 
 
-def load(tensors: Mapping[str, Tensor], folder: str, team: Team) -> None:
+def load(tensors: Mapping[str, Tensor], folder: str, mesh: Mesh) -> None:
     """Fills the tensors, however they were sharded when they were saved."""
     reader = _Reader(folder)
     saved = reader.read_metadata().state_dict_metadata
@@ -95,7 +95,7 @@ def load(tensors: Mapping[str, Tensor], folder: str, team: Team) -> None:
                 f"the checkpoint {folder} is of another model.name or [lora]: "
                 f"it has no {name} of shape {tuple(tensor.shape)}"
             )
-    group = team.background
+    group = mesh.background
     dcp.load(dict(tensors), storage_reader=reader, process_group=group, no_dist=not group)
 
 

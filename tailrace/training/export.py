@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from tailrace.core.plan import Plan
+from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Group
 from tailrace.models.hub import ADAPTER_ORIGIN
 from tailrace.models.lora import adapter_config, is_transposed
@@ -19,7 +19,7 @@ from tailrace.training.network import Network
 
 
 class Exporter:
-    def __init__(self, network: Network, plan: Plan) -> None:
+    def __init__(self, network: Network, plan: PolicyPlan) -> None:
         self._network, self._model, self._plan = network, network.decoder.model, plan.model
         self._dtype = plan.recipe.run.export_dtype
         self._base = plan.recipe.model.name

@@ -10,24 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.core.errors import LastingError, RunError
+from tailrace.core.errors import FatalError, RunError
 from tailrace.core.metrics import UpdateMetrics
-from tailrace.core.plan import Plan
-from tailrace.core.records import Episode, Group
-from tailrace.core.seeds import derive_seed
+from tailrace.core.plan import PolicyPlan, derive_seed
+from tailrace.core.records import EpisodeRecord, Group
 from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
-from tailrace.training.losses import kl
+from tailrace.training.losses import Tokens, kl
+from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.objective import Objective
 from tailrace.training.optimizer import Optimizer, rate_factor
 from tailrace.training.packing import Pack, Sequence, pack, share_out, split_off_full
-from tailrace.training.team import Team
-from tailrace.training.tokens import Tokens
 
 MAX_NONFINITE_IN_A_ROW = 10
 
-_Judged = list[tuple[Episode, float]]
+_Judged = list[tuple[EpisodeRecord, float]]
 """A group's episodes, with their advantages."""
 
 
@@ -61,17 +59,17 @@ class _Counts:
 class Learner:
     """Every rank makes the same calls, with the same groups."""
 
-    def __init__(self, plan: Plan, team: Team | None = None) -> None:
+    def __init__(self, plan: PolicyPlan, mesh: Mesh | None = None) -> None:
         recipe = plan.recipe
         self.version = 0
-        self._team = team or Team(torch.device(plan.placement.trainers[0]))
-        self.network = Network(plan, self._team)
+        self._mesh = mesh or Mesh(torch.device(plan.placement.trainers[0]))
+        self.network = Network(plan, self._mesh)
         self._plan, self._algorithm = plan, recipe.algorithm
         self._limit = plan.max_episode_tokens or plan.max_new_tokens
         self._objective = Objective(recipe.algorithm)
         self._estimate = Estimator(recipe.algorithm, self._limit)
         self._skip = recipe.train.skip_zero_advantage and self._objective.ignores_zero_advantage
-        self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._team)
+        self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._mesh)
         self._sums, self._counts = _Sums(), _Counts()
         self._held: dict[int, _Judged] = {}
         self._left_over: list[Sequence] = []
@@ -114,7 +112,7 @@ class Learner:
         parts = [_sequences(judged[n::updates]) for n in range(min(updates, len(judged)) or 1)]
         yield from self._learn_in_parts(parts, last)
         began = time.monotonic()
-        wait_for(self._team.device)  # Or a GPU's work would be timed as a wait for rollouts.
+        wait_for(self._mesh.device)  # Or a GPU's work would be timed as a wait for rollouts.
         self._sums.seconds += time.monotonic() - began
 
     def _learn_in_parts(self, parts: list[list[Sequence]], last: bool) -> Iterator[Pack | None]:
@@ -140,7 +138,7 @@ class Learner:
         """Makes the next version. An update whose gradient is not finite is left out."""
         self._update()
         lr, counts, norms = self._rate(), self._counts, self._norms
-        sums = _Sums(*self._team.total(list(map(float, vars(self._sums).values()))))
+        sums = _Sums(*self._mesh.all_reduce(list(map(float, vars(self._sums).values()))))
         self._sums, self._counts, self._norms = _Sums(), _Counts(), []
         self.version += 1
         finite = [each for each in norms if each is not None]
@@ -158,7 +156,7 @@ class Learner:
             computed_tokens=int(sums.packed_tokens),
             micro_batches=int(sums.micro_batches),
             nonfinite=not sound,
-            train_s=round(sums.seconds / self._team.size, 3),
+            train_s=round(sums.seconds / self._mesh.size, 3),
             zero_advantage_groups=counts.zero_advantage_groups,
         )
 
@@ -173,10 +171,10 @@ class Learner:
         return self._estimate(group)
 
     def _packs(self, sequences: list[Sequence], last: bool) -> list[Pack | None]:
-        team, tokens = self._team, self._plan.micro_batch_tokens
+        mesh, tokens = self._mesh, self._plan.micro_batch_tokens
         needed = self._left_over + [each for each in sequences if each.advantage or not self._skip]
-        due, self._left_over = (needed, []) if last else split_off_full(needed, tokens, team.size)
-        return list(share_out(due, tokens, team.rank, team.size))
+        due, self._left_over = (needed, []) if last else split_off_full(needed, tokens, mesh.size)
+        return list(share_out(due, tokens, mesh.rank, mesh.size))
 
     def _count(self, sequences: list[Sequence]) -> None:
         counts, lengths = self._counts, [len(each.trained) for each in sequences]
@@ -220,7 +218,7 @@ class Learner:
         sampled = to_device(packed.logprobs, device)
         proximal = logprobs.detach() if proximal is None else proximal
         lengths = [len(each.trained) for each in packed.sequences]
-        place = self.version, self._team.rank, int(self._sums.micro_batches)
+        place = self.version, self._mesh.rank, int(self._sums.micro_batches)
         rng = np.random.default_rng(derive_seed(self._plan.recipe.run.seed, "loss", *place))
         return Tokens(
             logprobs=logprobs,
@@ -246,7 +244,7 @@ class Learner:
         self._sums.seconds += time.monotonic() - began
         self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if norm is None else 0
         if self._nonfinite_in_a_row == MAX_NONFINITE_IN_A_ROW:
-            raise LastingError(
+            raise FatalError(
                 f"the gradient was not finite in {MAX_NONFINITE_IN_A_ROW} updates in a row"
             )
 

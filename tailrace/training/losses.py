@@ -1,10 +1,109 @@
 """Policy losses. Each gives a value for each token; `docs/algorithms.md` has the formulas."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from tailrace.core.methods import AlgorithmConfig
-from tailrace.training.tokens import MAX_LOG_RATIO, Tokens, bounded_exp
+from tailrace.core.recipe.methods import AlgorithmConfig
+
+# What a loss, a correction or a mask is given. This is public.
+
+
+MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """The trained tokens of one micro-batch, sequence after sequence. Each tensor is `[tokens]`."""
+
+    logprobs: Tensor
+    """Under the present weights. Only these have a gradient."""
+    sampled: Tensor
+    """Log-probabilities as the engine reported them."""
+    proximal: Tensor
+    """Under the weights that the step began with."""
+    old: Tensor
+    """What the ratio is taken against: `sampled` or `proximal`."""
+    advantages: Tensor
+    entropies: Tensor
+    sequence: Tensor
+    """The number of each token's sequence, from 0."""
+    noise: Tensor
+    """Uniform in [0, 1), from the run's seed."""
+    mean_advantage: float = 0.0
+    mean_sampled: float = 0.0
+    """These two are over all tokens of the update, for the losses that wait for it whole."""
+
+    @property
+    def ratio(self) -> Tensor:
+        return bounded_exp(self.logprobs - self.old)
+
+    @property
+    def drift(self) -> Tensor:
+        """The logarithm of the importance weight for staleness."""
+        return self.proximal - self.sampled
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean over its sequence."""
+        return self.sequence_sum(values) / self.sequence_sum(torch.ones_like(values))
+
+    def sequence_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its sequence."""
+        # A place for each token is more than enough, and counting the sequences would stall a GPU.
+        return torch.zeros_like(values).index_add(0, self.sequence, values)[self.sequence]
+
+
+def bounded_exp(values: Tensor) -> Tensor:
+    return values.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+# Corrections and masks: a factor for each token's loss, without a gradient.
+
+
+def unweighted(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    return torch.ones_like(tokens.sampled)
+
+
+def truncated(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    return bounded_exp(tokens.drift).clamp(*config.weight_range)
+
+
+def banded(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    weights = bounded_exp(tokens.drift)
+    return weights * _within(weights, config.weight_range)
+
+
+def sequence(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    return _within(bounded_exp(tokens.sequence_mean(tokens.drift)), config.sequence_range)
+
+
+def m2po(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    """Without the fewest tokens that bring the second moment of the drift below its limit."""
+    squares, order = tokens.drift.square().sort(stable=True)
+    counts = torch.arange(1, len(squares) + 1, device=squares.device)
+    kept = (squares.cumsum(0) / counts < config.m2po_tau) | (counts == 1)
+    return torch.zeros_like(kept).scatter(0, order, kept)
+
+
+def high_entropy(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
+    return tokens.entropies >= tokens.entropies.quantile(1 - config.entropy_share)
+
+
+# "ratio" needs no factor: its ratio is taken against the sampling policy, and holds the weight.
+CORRECTIONS = {
+    "ratio": unweighted,
+    "none": unweighted,
+    "tis": truncated,
+    "icepop": banded,
+    "decoupled": banded,
+}
+MASKS = {each.__name__: each for each in (sequence, m2po, high_entropy)}
+
+
+def _within(values: Tensor, band: tuple[float, float]) -> Tensor:
+    return (band[0] <= values) & (values <= band[1])
+
 
 _MAX_KL = 10.0
 _BAPO_STEP = 0.05

@@ -9,36 +9,81 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tailrace.core.plan import Plan
+from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Probe
 from tailrace.models.decoder import Decoder
 from tailrace.models.description import layers_of
 from tailrace.models.devices import to_device
 from tailrace.models.lora import is_transposed, merge, published_name
-from tailrace.training.attention import TreeAttention
-from tailrace.training.flex import FlexTreeAttention
+from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.linear import speed_up_linear_layers
-from tailrace.training.logprobs import pack_logprobs
+from tailrace.training.mesh import Mesh, Root, gather, shard
 from tailrace.training.packing import Pack, Sequence, pack
-from tailrace.training.sharding import Root, gather, shard
-from tailrace.training.team import Team
+
+# The log-probabilities of a pack's trained tokens, with logits in chunks.
+
+
+def pack_logprobs(
+    decoder: Decoder,
+    hidden: Tensor,
+    pack: Pack,
+    temperature: float,
+    chunk_tokens: int,
+    with_entropy: bool,
+) -> tuple[Tensor, Tensor]:
+    """From `[packed tokens, width]` to log-probabilities and entropies, each `[trained tokens]`.
+
+    Logits are computed once for a packed token, however many sequences continue from it.
+    """
+
+    def score(chunk: Tensor, picks: Tensor) -> Tensor:
+        rows, targets = picks
+        logits = decoder.logits(chunk)
+        if temperature != 1:
+            logits = logits / temperature
+        everything = logits.log_softmax(-1)
+        logprobs = everything[rows, targets]
+        if not with_entropy:
+            return torch.stack([logprobs, torch.zeros_like(logprobs)])
+        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
+
+    device = decoder.device
+    order = np.argsort(pack.sources, kind="stable")
+    sources, rows = np.unique(pack.sources[order], return_inverse=True)
+    # The short chunk comes first, since all but the last are computed twice.
+    starts = [0, *range(len(sources) % chunk_tokens or chunk_tokens, len(sources), chunk_tokens)]
+    sizes = np.diff([*starts, len(sources)]).tolist()
+    chunks = hidden[to_device(sources, device)].split(sizes)
+    results = []
+    for start, chunk in zip(starts, chunks, strict=True):
+        inside = (start <= rows) & (rows < start + len(chunk))
+        picks = np.stack([rows[inside] - start, pack.targets[order][inside]])
+        arguments = chunk, to_device(picks, device)
+        if start == starts[-1]:
+            # The backward pass starts with the last chunk, so that one's logits can stay.
+            results.append(score(*arguments))
+        else:
+            results.append(checkpoint(score, *arguments, use_reentrant=False))
+    both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
+    return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.
+
 
 T = TypeVar("T")
 
 
 class Network:
-    def __init__(self, plan: Plan, team: Team, *, frozen: bool = False) -> None:
+    def __init__(self, plan: PolicyPlan, mesh: Mesh, *, frozen: bool = False) -> None:
         """What learns is kept in fp32, and the rest in the precision of computation."""
-        train, self._plan, self._team = plan.recipe.train, plan, team
+        train, self._plan, self._mesh = plan.recipe.train, plan, mesh
         self._compute = getattr(torch, plan.model.dtype)
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
         self.lora = None if frozen else plan.lora
-        sharded = team.shards is not None
+        sharded = mesh.shards is not None
         # Ranks share the files' memory, and make fp32 of one layer at a time.
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same adapter.
-        self.decoder = Decoder(plan.model, team.device, dtype, self.lora)
-        if team.device.type == "cpu" and self._compute == torch.float32:
+        self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora)
+        if mesh.device.type == "cpu" and self._compute == torch.float32:
             speed_up_linear_layers(self.decoder.model)
         self._root = Root(self.decoder.model)
         if frozen:
@@ -48,11 +93,11 @@ class Network:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:
             offload = train.offload_reference if frozen else train.offload_optimizer
-            shard(self._root, team, self._compute, offload)
+            shard(self._root, mesh, self._compute, offload)
         else:
             for parameter in self.decoder.parameters().values():
                 parameter.data = parameter.data.float()
-            self._root.to(team.device)
+            self._root.to(mesh.device)
         self._infer(lambda: self.decoder.verify(self._last_logits))
         self.parameters = self.decoder.parameters()
 
@@ -97,7 +142,7 @@ class Network:
 
     def weights(self, merged: bool, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Those tensors whole, in at least this precision. Every rank must read to the end."""
-        whole = gather(self.tensors(merged), self._team, dtype)
+        whole = gather(self.tensors(merged), self._mesh, dtype)
         if not (merged and self.lora):
             return whole
         lora, transposed = self.lora, is_transposed(self.decoder.model)
@@ -106,7 +151,7 @@ class Network:
 
     def _run(self, work: Callable[[], T]) -> T:
         mixed = self._compute != torch.float32
-        with torch.autocast(self._team.device.type, torch.bfloat16, enabled=mixed):
+        with torch.autocast(self._mesh.device.type, torch.bfloat16, enabled=mixed):
             result: T = self._root(work)
         return result
 
@@ -117,13 +162,13 @@ class Network:
         return result
 
     def _reshard(self) -> None:
-        if self._team.shards is not None:
+        if self._mesh.shards is not None:
             # Only a backward pass would free the gathered weights, and a step outdates them.
             root: Any = self._root
             root.reshard()
 
     def _hidden(self, packed: Pack) -> Tensor:
-        device = self._team.device
+        device = self._mesh.device
         tokens, positions = to_device(np.stack([packed.tokens, packed.positions]), device)
         return self.decoder.hidden(tokens, positions, self._attention(packed, device))
 

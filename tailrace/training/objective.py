@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from tailrace.core import usercode
-from tailrace.core.errors import LastingError
-from tailrace.core.methods import AlgorithmConfig
-from tailrace.training.corrections import CORRECTIONS, MASKS
-from tailrace.training.losses import LOSSES
-from tailrace.training.tokens import Tokens
+from tailrace.core.errors import FatalError
+from tailrace.core.recipe.methods import AlgorithmConfig
+from tailrace.training.losses import CORRECTIONS, LOSSES, MASKS, Tokens
 
 
 class Terms(NamedTuple):
@@ -48,7 +46,7 @@ class Objective:
         tokens = replace(tokens, logprobs=tokens.logprobs.clone())
         losses = self._loss(tokens, self._config)
         if not losses.requires_grad:
-            raise LastingError("algorithm.loss has no gradient; compute it from tokens.logprobs")
+            raise FatalError("algorithm.loss has no gradient; compute it from tokens.logprobs")
         with torch.no_grad():
             factors = [each(tokens, self._config).to(losses.dtype) for each in self._factors]
             factor = torch.stack(factors).prod(0)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tailrace.core.config import TrainConfig
-from tailrace.training.sharding import local
-from tailrace.training.team import Team
+from tailrace.core.recipe.config import TrainConfig
+from tailrace.training.mesh import Mesh, local
 
 
 def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
@@ -24,8 +23,8 @@ def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig, team: Team) -> None:
-        self._team = team
+    def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._parameters = list(parameters)
         self._max_norm = config.max_grad_norm
         # Decay would pull the gains of norms towards zero, so only matrices have it.
@@ -64,10 +63,10 @@ class Optimizer:
                 # Skipped work is a gradient of zero: momentum and decay still act.
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [local(each.grad) for each in self._parameters if each.grad is not None]
-        replicas = self._team.add_replicas(gradients)
+        replicas = self._mesh.add_replicas(gradients)
         squares = torch.stack([each.flatten().dot(each.flatten()) for each in gradients])
         # Every rank gets the same norm, so all skip a step or none does.
-        norm = math.sqrt(self._team.total([squares.sum().item()])[0] / replicas) / divisor
+        norm = math.sqrt(self._mesh.all_reduce([squares.sum().item()])[0] / replicas) / divisor
         if math.isfinite(norm):
             clip = max(1.0, (norm + 1e-6) / self._max_norm) if self._max_norm else 1.0
             torch._foreach_div_(gradients, divisor * clip)

@@ -8,19 +8,21 @@ from tailrace.core.records import Group, Payload
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, peer_of
 from tailrace.models.devices import limit_memory
+from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
-from tailrace.training.team import Team
 
 
 def run_reference(launch: Launch, index: int) -> None:
     plan, train = launch.plan, launch.plan.recipe.train
     torch.set_num_threads(plan.placement.threads)
-    team = Team(torch.device(plan.placement.trainers[-1]))
-    limit_memory(team.device, plan.memory.limit_of("reference"))
+    mesh = Mesh(torch.device(plan.placement.trainers[-1]))
+    limit_memory(mesh.device, plan.memory.limit_of("reference"))
     if train.offload_reference:
-        team.meet(f"{launch.scratch}/reference-{plan.policy}{launch.life}", 1, train.timeout_s)
-    network = Network(plan, team, frozen=True)
+        mesh.init(
+            f"{launch.scratch}/reference-{plan.policy}{launch.incarnation}", 1, train.timeout_s
+        )
+    network = Network(plan, mesh, frozen=True)
     link = Link(launch.address, peer_of(launch, "reference", index), key=launch.key)
     while True:
         link.send(m.Pull())

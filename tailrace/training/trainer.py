@@ -16,32 +16,30 @@ from tailrace.core.plan import Launch
 from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.bus import Link, Peer
-from tailrace.dataflow.pulse import start_pulse
+from tailrace.dataflow.bus import Link, Peer, start_keepalive
 from tailrace.dataflow.weights.flat import layout_of
 from tailrace.dataflow.weights.staging import create_staging
-from tailrace.models.devices import limit_memory
-from tailrace.models.threads import Threads
+from tailrace.models.devices import Threads, limit_memory
 from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
-from tailrace.training.team import Team
+from tailrace.training.mesh import Mesh
 
 _BUSY_BYTES = 1 << 20
 
 
 def run_trainer(launch: Launch, index: int) -> None:
     placement, train = launch.plan.placement, launch.plan.recipe.train
-    team = Team(torch.device(placement.trainers[index]), index, train.ranks)
-    limit_memory(team.device, launch.plan.memory.limit_of("trainer"))
+    mesh = Mesh(torch.device(placement.trainers[index]), index, train.ranks)
+    limit_memory(mesh.device, launch.plan.memory.limit_of("trainer"))
     if index == 0:
         peer = Peer("trainer", 0, "pulse", launch.plan.policy)
-        start_pulse(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _watch_bytes())
+        start_keepalive(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _watch_bytes())
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
-        team.meet(store, train.shard_size or train.ranks, train.timeout_s)
-    with team.naming_the_missing():
-        _Trainer(launch, team).run()
+        mesh.init(store, train.shard_size or train.ranks, train.timeout_s)
+    with mesh.naming_the_missing():
+        _Trainer(launch, mesh).run()
 
 
 def _watch_bytes() -> Callable[[], bool]:
@@ -62,11 +60,11 @@ def _watch_bytes() -> Callable[[], bool]:
 
 
 class _Trainer:
-    def __init__(self, launch: Launch, team: Team) -> None:
+    def __init__(self, launch: Launch, mesh: Mesh) -> None:
         plan = self._plan = launch.plan
-        self._team, self._config, self._run_dir = team, plan.recipe.run, RunDir(launch.run_dir)
+        self._mesh, self._config, self._run_dir = mesh, plan.recipe.run, RunDir(launch.run_dir)
         self._threads = Threads(plan.placement.threads)
-        self._learner = Learner(plan, team)
+        self._learner = Learner(plan, mesh)
         self._network = self._learner.network
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}
@@ -74,18 +72,18 @@ class _Trainer:
         self._restore(launch)
         # A socket of its own, since another thread uses it.
         saves = Link(
-            launch.address, Peer("trainer", team.rank, "saver", plan.policy), key=launch.key
+            launch.address, Peer("trainer", mesh.rank, "saver", plan.policy), key=launch.key
         )
         keep = plan.recipe.checkpoint.keep
-        self._saver = Saver(self._run_dir, team, keep, saves)
+        self._saver = Saver(self._run_dir, mesh, keep, saves)
         self._link = (
             Link(launch.address, Peer("trainer", policy=plan.policy), key=launch.key)
-            if team.rank == 0
+            if mesh.rank == 0
             else None
         )
         if self._link:
             layout = layout_of(self._network.tensors(not plan.sends_adapter), plan.model.dtype)
-            device = team.device if plan.placement.transport == "shared" else torch.device("cpu")
+            device = mesh.device if plan.placement.transport == "shared" else torch.device("cpu")
             self._staging_path, self._staging = create_staging(layout, device)
 
     def run(self) -> None:
@@ -96,7 +94,7 @@ class _Trainer:
                 case m.Lease():
                     order = self._train(order)
                     continue
-                case m.Stage(wanted, probe):
+                case m.StageWeights(wanted, probe):
                     if wanted:
                         self._stage(probe)
                     self._export_if_due()
@@ -127,11 +125,11 @@ class _Trainer:
     def _restore(self, launch: Launch) -> None:
         start_from = launch.plan.recipe.checkpoint.start_from
         if launch.checkpoint:
-            load(self._learner.state(), launch.checkpoint, self._team)
+            load(self._learner.state(), launch.checkpoint, self._mesh)
             self._learner.version = version_of(launch.checkpoint)
         elif start_from:
             weights = {n: t for n, t in self._learner.state().items() if n.startswith("weights/")}
-            load(weights, start_from, self._team)
+            load(weights, start_from, self._mesh)
 
     def _commit(self, groups: list[Group]) -> m.Message | None:
         metrics = self._learner.step()
@@ -161,7 +159,7 @@ class _Trainer:
         order = link.receive() if link and (wait or link.ready(0)) else None
         if isinstance(order, m.Save):
             order = replace(order, folder=str(next_checkpoint(self._run_dir, order.version)))
-        return self._team.share(order)
+        return self._mesh.broadcast(order)
 
     def _ask(self, message: m.Message) -> m.Message | None:
         self._send(message)

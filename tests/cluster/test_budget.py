@@ -10,13 +10,13 @@ import torch
 
 import tailrace
 from benchmarks.memory.shapes import config_of
-from tailrace.cluster.gpu_size import gpu_size
-from tailrace.cluster.planning import make_plan
 from tailrace.core.errors import InputError
 from tailrace.core.plan import PlanRequest
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.engines.conformance.models import make_tokenizer
-from tailrace.engines.registry import engine_class
+from tailrace.engines.protocol import engine_class
+from tailrace.planning.memory import gpu_size
+from tailrace.planning.planner import make_plan
 from tests.support.plans import spec_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for the servers")

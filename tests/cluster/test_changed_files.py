@@ -10,7 +10,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from tailrace.cluster.fingerprints import with_fingerprints
 from tailrace.cluster.resume import prepare
 from tailrace.core.errors import InputError
 from tailrace.core.records import Outcome, Score
@@ -18,6 +17,7 @@ from tailrace.core.rundir import FORMAT, RunDir, write_json
 from tailrace.core.secrets import restore_secrets, without_secrets
 from tailrace.core.sources import find_sources, pin
 from tailrace.dataflow.best import Best
+from tailrace.planning.fingerprints import with_fingerprints
 from tailrace.rollout.evaluation import summarize
 from tests.support.plans import plan_for, write_rows
 
@@ -28,7 +28,7 @@ KEY = "sk-0123456789abcdef"
 def project(tiny, tmp_path, monkeypatch):
     """Plans a job from the files as they then are."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tailrace.cluster.planning.check_reward", lambda *_, **__: None)
+    monkeypatch.setattr("tailrace.planning.planner.check_reward", lambda *_, **__: None)
     shutil.copytree(tiny(), tmp_path / "model")
     write_rows(tmp_path / "test.jsonl")
     (tmp_path / "grader.py").write_text("from grading.rules import LIMIT\ndef score(s): return 1\n")

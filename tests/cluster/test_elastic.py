@@ -15,10 +15,10 @@ import pytest
 import zmq
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.door import Visitor
-from tailrace.cluster.patience import Patience
+from tailrace.cluster.control import ControlClient
+from tailrace.cluster.supervisor import RestartPolicy
 from tailrace.core.errors import InputError, RunError
-from tailrace.dataflow.messages import Inquire, Standing
+from tailrace.dataflow.messages import GetWorkerState, WorkerState
 from tests.support.runs import assert_logprobs_match_the_exports
 
 pytestmark = [pytest.mark.recovery, pytest.mark.timeout(600)]
@@ -44,16 +44,16 @@ def test_an_engine_joins_with_the_key_outlasts_a_rollback_and_is_drained(job, tm
     ).wait_for_step(2)
     assert stat.S_IMODE((job.dir / "join.key").stat().st_mode) == 0o600
     key, wrong = shutil.copy(job.dir / "join.key", tmp_path), tmp_path / "wrong.key"
-    with closing(Visitor(key)) as visitor:
-        assert visitor.ask(Inquire(0), 30) == Standing("working")
+    with closing(ControlClient(key)) as control:
+        assert control.ask(GetWorkerState(0), 30) == WorkerState("working")
         wrong.write_text(
-            json.dumps({"address": visitor.key.address, "key": zmq.curve_keypair()[0].decode()})
+            json.dumps({"address": control.key.address, "key": zmq.curve_keypair()[0].decode()})
         )
-    with closing(Visitor(wrong)) as stranger:
-        assert stranger.ask(Inquire(0), 1) is None
+    with closing(ControlClient(wrong)) as stranger:
+        assert stranger.ask(GetWorkerState(0), 1) is None
 
     environment = os.environ | {"TAILRACE_TEST_JOB": job.marker, "TMPDIR": "/tmp"}
-    guest = subprocess.Popen(
+    remote = subprocess.Popen(
         command("join", key), stdout=subprocess.PIPE, text=True, env=environment
     )
     try:
@@ -65,10 +65,10 @@ def test_an_engine_joins_with_the_key_outlasts_a_rollback_and_is_drained(job, tm
         assert subprocess.run(command("drain", job.dir, 1)).returncode == 0
         refused = subprocess.run(command("drain", job.dir, 0), capture_output=True, text=True)
         assert (refused.returncode, "is the last" in refused.stderr) == (2, True)
-        guest.send_signal(signal.SIGINT)
-        assert "This engine is drained." in guest.communicate(timeout=60)[0]
+        remote.send_signal(signal.SIGINT)
+        assert "This engine is drained." in remote.communicate(timeout=60)[0]
     finally:
-        guest.kill()
+        remote.kill()
     job.wait_for_step(len(job.lines("metrics")) + 8)
     job.process.terminate()
     job.finish(status=143)
@@ -82,11 +82,11 @@ def test_an_engine_joins_with_the_key_outlasts_a_rollback_and_is_drained(job, tm
 def test_an_engine_without_the_runs_disk_reads_deltas_of_bf16_weights(job):
     job.start(ENDLESS, "model.dtype=bfloat16", "train.lr=1e-6").wait_for_step(2)
     environment = os.environ | {"TAILRACE_TEST_JOB": job.marker, "TMPDIR": "/tmp"}
-    guest = subprocess.Popen(
+    remote = subprocess.Popen(
         command("join", job.dir), stdout=subprocess.PIPE, text=True, env=environment
     )
     try:
-        logs = Path(re.search(r"logs in (\S+)\. ", guest.stdout.readline())[1])
+        logs = Path(re.search(r"logs in (\S+)\. ", remote.stdout.readline())[1])
 
         def log():
             return "".join(each.read_text() for each in logs.iterdir())
@@ -95,10 +95,10 @@ def test_an_engine_without_the_runs_disk_reads_deltas_of_bf16_weights(job):
         count = len(job.lines("groups"))
         job.wait_for(lambda: 1 in engines_since(job, count))
         assert "reading the whole" not in log()
-        guest.send_signal(signal.SIGINT)
-        assert guest.wait(60) == 0
+        remote.send_signal(signal.SIGINT)
+        assert remote.wait(60) == 0
     finally:
-        guest.kill()
+        remote.kill()
     job.process.terminate()
     job.finish(status=143)
     assert (job.lines("restarts"), audit(job.dir).problems) == ([], [])
@@ -112,7 +112,7 @@ def test_a_worker_that_keeps_dying_ends_the_job_with_the_first_cause(job):
 
 
 def test_restarts_are_counted_between_signs_of_progress_and_never_for_bad_input():
-    patience, first = Patience(2), RunError("first")
+    patience, first = RestartPolicy(2), RunError("first")
     assert [patience.verdict("all", first, version) for version in (5, 5, 6, 6)] == [None] * 4
     assert patience.verdict("rollout 1", first, 6) is None
     assert str(patience.verdict("all", RunError("later"), 4)) == "first; 2 restarts did not help"

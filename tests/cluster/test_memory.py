@@ -6,8 +6,8 @@ from transformers import AutoConfig
 from benchmarks.memory.compare import Case, compare
 from benchmarks.memory.shapes import config_of
 from benchmarks.memory.trace import plan_of
-from tailrace.cluster.memory import estimate_memory
 from tailrace.models.description import skeleton
+from tailrace.planning.memory import estimate_memory
 
 LAYERS = 3
 """Few, for speed. That gives the embeddings and the logits more weight than in a real model."""

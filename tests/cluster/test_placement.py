@@ -5,9 +5,9 @@ import venv
 import pytest
 import torch
 
-from tailrace.cluster.placement import count_gpus, threads_each
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.planning.placement import count_gpus, threads_each
 from tests.support.plans import plan_for
 
 URL = "http://127.0.0.1:1"

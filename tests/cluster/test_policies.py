@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.placement import gpus_needed
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Outcome, Score
-from tailrace.staleness.policies import own_outcome
+from tailrace.planning.placement import gpus_needed
+from tailrace.staleness.store import own_outcome
 from tests.support.plans import plan_for
 from tests.support.ray_cluster import RayCluster
 from tests.support.runs import Job, assert_logprobs_match_the_exports

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.resume import prepare, read_description
+from tailrace.cluster.resume import prepare
 from tailrace.core.checkpoint import checkpoints, read_snapshot
 from tailrace.core.errors import InputError
-from tailrace.core.rundir import RunDir
+from tailrace.core.rundir import RunDir, read_description
 from tailrace.engines.conformance.models import load_plain
 from tailrace.training.checkpoints import load
-from tailrace.training.team import Team
+from tailrace.training.mesh import Mesh
 from tests.support.plans import plan_for, write_rows
 from tests.support.runs import assert_logprobs_match_the_exports
 
@@ -181,7 +181,7 @@ def test_a_checkpoints_index_cannot_run_code(tmp_path):
 
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Planted()))
     with pytest.raises(InputError, match="mkdir, which is not loaded"):
-        load({}, str(tmp_path), Team(torch.device("cpu")))
+        load({}, str(tmp_path), Mesh(torch.device("cpu")))
     assert not (tmp_path / "ran").exists()
 
 

@@ -7,7 +7,7 @@ from tailrace.cluster import rollback
 from tailrace.cluster.audit import audit
 from tailrace.dataflow import groups
 from tailrace.dataflow.bus import Channel
-from tailrace.dataflow.roster import Roster
+from tailrace.dataflow.membership import Membership
 from tailrace.staleness import replay
 from tailrace.staleness.ledger import Ledger
 from tests.support.plans import plan_for
@@ -41,7 +41,7 @@ PLANTED = {
     ),
     "files are not cut back": (rollback.os, "truncate", lambda *_: None),
     "a group is replayed for too long": (replay, "_oldest", lambda _: 99),
-    "zombies are heard": (Roster, "knows", lambda *_: True),
+    "zombies are heard": (Membership, "knows", lambda *_: True),
     "a lost message goes unnoticed": (Channel, "unpack", _ignore_gaps),
 }
 

@@ -8,11 +8,10 @@ import pytest
 from pytest import approx
 
 from benchmarks.schedule import paced, rivals
-from tailrace.cluster.simulator.engine import Engine, Rollout
-from tailrace.cluster.simulator.fitting import fit
-from tailrace.cluster.simulator.scenario import Lengths, Scenario
-from tailrace.cluster.simulator.search import advise, best_split, splits
-from tailrace.cluster.simulator.simulation import Forecast, Layout, simulate
+from tailrace.simulator.fitting import fit
+from tailrace.simulator.scenario import Lengths, Scenario
+from tailrace.simulator.search import advise, best_split, splits
+from tailrace.simulator.simulation import Forecast, Layout, Rollout, SimulatedEngine, simulate
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -37,7 +36,7 @@ def forecast(scenario, bound, lengths=None):
 
 
 def test_a_decode_step_costs_more_with_each_sequence_and_the_rest_queue():
-    engine = Engine(replace(EVEN, sequence_ms=500, max_sequences=2))
+    engine = SimulatedEngine(replace(EVEN, sequence_ms=500, max_sequences=2))
     engine.start(Rollout(0, [2, 6, 1]), now=0)
     # Two steps of 2 s; one more, with the third sequence; three of 1.5 s.
     for end in (4, 6):
@@ -48,7 +47,7 @@ def test_a_decode_step_costs_more_with_each_sequence_and_the_rest_queue():
 
 
 def test_a_sequence_keeps_its_tokens_across_an_update_and_a_move():
-    first, second, rollout = Engine(EVEN), Engine(EVEN), Rollout(0, [10])
+    first, second, rollout = SimulatedEngine(EVEN), SimulatedEngine(EVEN), Rollout(0, [10])
     first.start(rollout, now=0)
     first.switch(1, now=3, resume_at=5)
     first.recall(0, now=6)

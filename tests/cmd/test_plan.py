@@ -8,10 +8,10 @@ import pytest
 from pytest import approx
 from typer.testing import CliRunner
 
-from tailrace.cluster.simulator.fitting import fit
 from tailrace.cmd.main import app
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.rundir import append_lines, write_json
+from tailrace.simulator.fitting import fit
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 
 SPO = "algorithm.advantage=spo rollout.group_size=1"
 

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
-from tailrace.core.schema import recipe_keys
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.core.recipe.schema import recipe_keys
 
 LEAST = {"model": {"name": "org/m"}, "data": {"train": "arithmetic"}, "reward": {"fn": "math"}}
 ROOT = Path(__file__).parents[2]

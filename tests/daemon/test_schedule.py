@@ -1,9 +1,9 @@
 import pytest
 
-from tailrace.cluster.daemon.schedule import Machine, decide, demand
-from tailrace.cluster.web.records import Job
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.daemon.schedule import Machine, decide, demand
+from tailrace.web.records import Job
 
 FOUR_GPUS, NO_GPU = Machine(16, ("a", "b", "c", "d")), Machine(16, ())
 

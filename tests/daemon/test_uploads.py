@@ -6,11 +6,11 @@ import tarfile
 
 import pytest
 
-from tailrace.cluster.client.client import without_bulk
-from tailrace.cluster.client.parcel import MAX_CODE_FILE_BYTES, Parcel
-from tailrace.cluster.daemon.uploads import Uploads
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.daemon.archive import MAX_CODE_FILE_BYTES, JobArchive
+from tailrace.daemon.client import without_bulk
+from tailrace.daemon.files import Uploads
 
 
 @pytest.fixture
@@ -33,15 +33,15 @@ def test_code_and_data_arrive_and_secrets_runs_and_environments_stay(
         f'model.name = "org/model"\ndata.train = "{tmp_path}/data/rows.jsonl"\n'
         'reward.fn = "reward.py:score"'
     )
-    parcel, archive = Parcel("recipe.toml", load_recipe("recipe.toml")), io.BytesIO()
-    parcel.write(archive)
-    assert archive.tell() <= parcel.size
-    archive.seek(0)
-    cwd = uploads.take(id := uploads.add(archive)).files / parcel.cwd
+    archive, file = JobArchive("recipe.toml", load_recipe("recipe.toml")), io.BytesIO()
+    archive.write(file)
+    assert file.tell() <= archive.size
+    file.seek(0)
+    cwd = uploads.take(id := uploads.add(file)).files / archive.cwd
 
     arrived = {str(p.relative_to(cwd.parent)) for p in cwd.parent.rglob("*") if p.is_file()}
-    assert (arrived, parcel.left_out) == (set(sent), [project / "large"])
-    recipe = load_recipe(parcel.tree, (), cwd)
+    assert (arrived, archive.left_out) == (set(sent), [project / "large"])
+    recipe = load_recipe(archive.tree, (), cwd)
     assert os.path.samefile(recipe.data.train, cwd.parent / "data/rows.jsonl")  # noqa: PTH121
     assert (recipe.model.name, recipe.reward.fn) == ("org/model", f"{cwd}/reward.py:score")
     with pytest.raises(InputError, match="it was used"):

@@ -10,7 +10,7 @@ import pytest
 import zmq
 
 from tailrace.core.errors import RunError
-from tailrace.core.records import Episode, Group, Outcome, Payload, Score, Segment, Trajectory
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
 from tailrace.dataflow import bus
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import PACKET_BYTES, AsyncLink, Channel, Hub, Link, Peer
@@ -68,7 +68,7 @@ def test_another_version_is_refused():
     "large",
     [
         lambda: m.Referred(0, [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4)), LARGE]),
-        lambda: m.Assign(Group(0, 0, [Episode(results={"call": "x" * (9 << 20)})] * 16), 1),
+        lambda: m.Assign(Group(0, 0, [EpisodeRecord(results={"call": "x" * (9 << 20)})] * 16), 1),
     ],
 )
 def test_a_message_of_any_size_crosses_a_socket(address, large):
@@ -90,7 +90,7 @@ def damaged(rng, data):
 def test_any_bytes_give_messages_or_a_wire_error():
     rng, codec = random.Random(0), Codec()
     outcome = Outcome(Score(1.0, {"a": 2.0}), True, readable=Payload(b"{}  "))
-    episode = Episode([Trajectory("policy", LARGE, [append(0).segment])], outcome)
+    episode = EpisodeRecord([Trajectory("policy", LARGE, [append(0).segment])], outcome)
     samples = [append(1), m.Scored(3, 1, 0, outcome), m.Lease(0, [Group(0, 0, [episode])], True)]
     (packet,) = Channel(codec).pack(samples)
     head, array = map(bytes, packet)
@@ -152,7 +152,7 @@ def test_a_link_is_ready_until_a_packet_is_read_to_its_end(address):
     with closing(Hub(address)) as hub, closing(Link(address, WORKER)) as link:
         link.send(m.Pull())
         heard(hub, 1)
-        hub.send([(WORKER, m.Switch(1)), (Peer("gone"), m.Noted()), (WORKER, m.Switch(2))])
+        hub.send([(WORKER, m.Switch(1)), (Peer("gone"), m.Ack()), (WORKER, m.Switch(2))])
         assert link.receive(30) == m.Switch(1)
         assert link.ready(0)
         assert link.receive(0) == m.Switch(2)
@@ -161,7 +161,7 @@ def test_a_link_is_ready_until_a_packet_is_read_to_its_end(address):
 
 def test_the_hub_does_not_wait_for_a_frozen_worker_with_many_slots(address, monkeypatch):
     monkeypatch.setattr(bus, "HUB_SEND_TIMEOUT_S", 5)
-    orders = [m.Assign(Group(n, n, [Episode()] * 8), 1) for n in range(3000)]
+    orders = [m.Assign(Group(n, n, [EpisodeRecord()] * 8), 1) for n in range(3000)]
     with closing(Hub(address)) as hub, closing(Link(address, WORKER, queue=1)) as link:
         link.send(m.Pull())
         heard(hub, 1)

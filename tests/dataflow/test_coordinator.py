@@ -9,7 +9,7 @@ from tailrace.core.records import Outcome, Payload, Score, Segment, WeightLayout
 from tailrace.core.rundir import unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.lane import TRAINER
+from tailrace.dataflow.policy import TRAINER
 from tests.support.roles import REFERENCE, SENDER, UPDATE, Roles
 
 
@@ -73,7 +73,7 @@ def test_lasting_drops_fail_the_run_with_the_first_cause_and_the_counts(tiny, tm
 def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10)
     if reached == 1:
-        roles.say(Peer("rollout", 0), m.Load(0, 0, 3, 0, 0, 0))
+        roles.say(Peer("rollout", 0), m.Heartbeat(0, 0, 3, 0, 0, 0))
     if reached >= 2:
         for each in roles.assigned:
             roles.complete(*each)
@@ -97,21 +97,26 @@ def test_a_stall_is_put_down_to_a_silent_worker_until_it_is_heard(tiny, tmp_path
             roles.complete(*each)
         for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
             roles.say(TRAINER, message)
-    load = m.Load(0, 0, int(seeming == "reward"), 0, 0, 0)
+    load = m.Heartbeat(0, 0, int(seeming == "reward"), 0, 0, 0)
     roles.say(Peer("rollout", 1), load)
     for now in range(1, 11):
-        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 0, 0, 0, 0), now)
+        roles.coordinator.handle(Peer("rollout", 0), m.Heartbeat(0, 0, 0, 0, 0, 0), now)
         roles.coordinator.tick(now)
     status = roles.coordinator.status()
-    assert (status.holdup, status.stages["rollout"]) == ("rollout", "no heartbeat from engine 1")
+    assert (status.blocking_stage, status.stages["rollout"]) == (
+        "rollout",
+        "no heartbeat from engine 1",
+    )
     roles.coordinator.handle(Peer("rollout", 1), load, now=10)
-    assert roles.coordinator.status().holdup == seeming
+    assert roles.coordinator.status().blocking_stage == seeming
 
 
 def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
     for scored in range(5):
-        roles.coordinator.handle(Peer("rollout", 0), m.Load(0, 0, 9, 0, scored, 0), now=8 * scored)
+        roles.coordinator.handle(
+            Peer("rollout", 0), m.Heartbeat(0, 0, 9, 0, scored, 0), now=8 * scored
+        )
         roles.wait(8 * scored + 7)
     for each in roles.assigned:
         roles.complete(*each)
@@ -143,18 +148,18 @@ def test_draining_an_engine_in_mid_broadcast_costs_no_other_role(tiny, tmp_path,
         roles.complete(*each)
     for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
         roles.say(TRAINER, message)
-    roles.say(Peer("command"), m.Inquire(1, drain=True))
+    roles.say(Peer("command"), m.GetWorkerState(1, drain=True))
     events = {
         "sent": (SENDER, m.Sent()),
         "fetched": (worker, m.Fetched(1)),
         "switched": (worker, m.Switched(1)),
     }
     for name in order.split():
-        assert not roles.lane.roster.losses
+        assert not roles.lane.membership.losses
         roles.say(*events[name])
     if order == "fetched sent":
         roles.say(*events["switched"])
-    assert {peer: loss.cause for peer, loss in roles.lane.roster.losses.items()} == {worker: ""}
+    assert {peer: loss.cause for peer, loss in roles.lane.membership.losses.items()} == {worker: ""}
 
 
 def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
@@ -183,8 +188,8 @@ def test_a_silent_worker_or_a_hung_engine_loses_its_group_to_another(tiny, tmp_p
     orders = []
     for now in range(1, 305):
         if beats:
-            roles.coordinator.handle(worker, m.Load(2, 0, 0, 0, 0, 0), now)
-        roles.coordinator.handle(Peer("rollout", 1), m.Load(2, 0, 0, now, 0, 0), now)
+            roles.coordinator.handle(worker, m.Heartbeat(2, 0, 0, 0, 0, 0), now)
+        roles.coordinator.handle(Peer("rollout", 1), m.Heartbeat(2, 0, 0, now, 0, 0), now)
         orders += roles.coordinator.tick(now)
     (loss,) = roles.coordinator.status().losses
     assert (loss.index, cause in loss.cause) == (0, True)
@@ -224,7 +229,7 @@ def test_a_worker_that_is_given_up_in_mid_packet_is_heard_no_further(tiny, tmp_p
     roles = Roles(tiny(), tmp_path)
     worker, assign = roles.assigned[0]
     before, after = writes_of(assign, 0, 0.0), writes_of(assign, 1, 1.0)
-    scoring = m.Load(0, 0, 3, 0, 0, 0)
+    scoring = m.Heartbeat(0, 0, 3, 0, 0, 0)
     roles.coordinator.hear(worker, [*before, scoring, m.Gap(), *after, scoring], now=1)
     _noted, (other, again) = roles.coordinator.answer()
     assert (other.number, [each.length for each in again.group.episodes]) == (1, [6, 0])
@@ -236,7 +241,7 @@ def test_an_engine_is_given_as_many_groups_as_it_last_had_slots_for(tiny, tmp_pa
     ledger, worker = roles.lane.ledger, Peer("rollout", 0)
 
     def announce(slots):
-        roles.say(worker, m.Load(0, 0, 0, 0, 0, 0, slots=slots))
+        roles.say(worker, m.Heartbeat(0, 0, 0, 0, 0, 0, slots=slots))
         roles.coordinator.tick(roles.now)
 
     announce(6)

@@ -7,7 +7,7 @@ import pytest
 from tailrace.core.errors import RunError
 from tailrace.dataflow.weights import delta
 from tailrace.dataflow.weights.delta import apply_delta, delta_name, make_delta
-from tailrace.rollout.download import Download
+from tailrace.dataflow.weights.download import Download
 
 FILE = "model.safetensors"
 

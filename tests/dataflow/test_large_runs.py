@@ -9,7 +9,7 @@ from tailrace.core import checkpoint
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.lane import TRAINER
+from tailrace.dataflow.policy import TRAINER
 from tests.support.roles import UPDATE, Roles
 
 UNFILTERED = {"algorithm__filter": "none"}
@@ -160,7 +160,7 @@ def test_a_server_that_joins_has_the_trainer_make_probes(tiny, tmp_path, starts_
     roles.say(Peer("command"), m.Join())
     roles.say(Peer("rollout", 2), m.WorkerReady(4, [], starts_with))
     orders = roles.coordinator.handle(TRAINER, m.Commit(UPDATE), now=1)
-    assert (TRAINER, m.Stage(True, probe=starts_with is None)) in orders
+    assert (TRAINER, m.StageWeights(True, probe=starts_with is None)) in orders
 
 
 def test_retracted_tokens_are_not_trained_and_count_as_dropped(tiny, tmp_path):

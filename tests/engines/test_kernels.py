@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from tailrace.engines.builtin import paged_attention
-from tailrace.engines.builtin.paged import PAGE, PagedCache
+from tailrace.engines.builtin import paged_cache
+from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
 from tests.support.gpu import DEVICE, ON_GPU, load_kernels
 
 pytestmark = pytest.mark.gpu
@@ -20,8 +20,8 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 @pytest.mark.parametrize("window", [0, 100])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (HALF, 3e-2)])
 def test_each_token_attends_to_its_own_history(monkeypatch, kind, window, dtype, tolerance):
-    make = paged_attention.GatherAttention
-    monkeypatch.setattr(paged_attention, "GATHER_TOKENS", 200)
+    make = paged_cache.GatherAttention
+    monkeypatch.setattr(paged_cache, "GATHER_TOKENS", 200)
     if kind == "kernels":
         make = load_kernels(monkeypatch).KernelAttention
     torch.manual_seed(0)

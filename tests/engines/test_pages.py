@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.paged import PAGE, PageTable, pages_for
+from tailrace.engines.builtin.paged_cache import PAGE, PageTable, pages_for
 from tailrace.engines.builtin.scheduler import Scheduler
 from tailrace.engines.protocol import Request
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from tailrace.core.config import RewardPart
+from tailrace.core.recipe.config import RewardPart
 from tailrace.core.records import Sample
 from tailrace.engines.conformance.models import make_tokenizer
 from tailrace.models.classifier import Classifier

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from tailrace.models.threads import Reading, Threads, threads_for
+from tailrace.models.devices import Reading, Threads, threads_for
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from tailrace.cluster.preflight import check_data
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.planning.preflight import check_data
 from tailrace.rollout.data import cache
 from tailrace.rollout.data.dataset import Dataset
 from tests.support.plans import plan_for

@@ -11,9 +11,9 @@ from pyarrow import parquet
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tailrace.cluster.preflight import check_data
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.planning.preflight import check_data
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.prompts import Prompts
@@ -376,7 +376,7 @@ def test_a_setting_that_changes_no_row_is_refused(recipe_for, keys, message):
 
 
 def test_a_setting_that_one_row_needs_is_found_beyond_a_quick_scan(recipe_for, monkeypatch):
-    monkeypatch.setattr("tailrace.cluster.preflight.QUICK_SCAN_S", 0)
+    monkeypatch.setattr("tailrace.planning.preflight.QUICK_SCAN_S", 0)
     rows = [{"question": "Q", "system": "S" * (n != 1001), "answer": 1} for n in range(3000)]
     check_data(recipe_for(rows, {"data.system_prompt": "T"}), thorough=False)
 

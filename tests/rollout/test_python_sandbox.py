@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 import tailrace
-from tailrace.core.config import AgentConfig
+from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents.python_tool import python_tool
 
 TRIES = """

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from tailrace.core.config import Source
 from tailrace.core.errors import InputError, RunError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.config import Source
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Sample
 from tailrace.rollout.data.columns import Reading, read_item
 from tailrace.rollout.rewards import pool

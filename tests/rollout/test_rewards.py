@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe import load_recipe
+from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Sample, Score
 from tailrace.rollout.rewards.scoring import Rewards
 

@@ -8,15 +8,12 @@ import msgspec
 import pytest
 
 from tailrace.core.checkpoint import Snapshot
-from tailrace.core.errors import InputError, LastingError
-from tailrace.core.methods import AlgorithmConfig, SamplingConfig
+from tailrace.core.errors import FatalError, InputError
+from tailrace.core.recipe.methods import AlgorithmConfig, SamplingConfig
 from tailrace.core.records import Group
-from tailrace.staleness.curriculum import Curriculum, thompson
-from tailrace.staleness.estimates import Estimates
-from tailrace.staleness.filters import rejection
+from tailrace.staleness.curriculum import Curriculum, Estimates, dars, knapsack, thompson
+from tailrace.staleness.filters import Subset, rejection, resample_on_correct
 from tailrace.staleness.replay import Replay
-from tailrace.staleness.sizes import dars, knapsack
-from tailrace.staleness.subsets import Subset, resample_on_correct
 from tests.support.learning import episode
 from tests.support.plans import plan_for
 
@@ -106,7 +103,7 @@ def test_own_functions_choose_and_a_wrong_result_names_its_key(tiny, tmp_path):
     (own := tmp_path / "own.py").write_text("def same(*given):\n    return [3] * 4")
     plan = plan_for(tiny(), sampling__sizes=f"{own}:same")
     assert [size for _, size in issue(Curriculum(plan, Snapshot()), 4)] == [3] * 4
-    with pytest.raises(LastingError, match=r"sampling\.subset returned .* 4 different indices"):
+    with pytest.raises(FatalError, match=r"sampling\.subset returned .* 4 different indices"):
         Subset(SamplingConfig(keep=4, subset=f"{own}:same")).choose(group_of([0] * 5))
     curriculum = Curriculum(plan_for(tiny(), sampling__prompts=f"{own}:same"), Snapshot())
     assert len(issue(curriculum, 1)) == 1

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tailrace.core.seeds import derive_seed
+from tailrace.core.plan import derive_seed
 from tailrace.staleness.sampler import Sampler
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.wire import Codec
 from tailrace.engines.protocol import Chunk, RequestError
-from tailrace.rollout.episodes import Player
+from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.groups import GroupRunner
 from tailrace.staleness.store import Store
 from tests.support.agent_code import SOURCE
@@ -133,15 +133,15 @@ def play(model, engine, size=1, recall_when=None, **overrides):
                 assert store.score(0, episode, outcome)
 
     async def main():
-        player = Player(plan, classify=None)
-        generators = player.generators({"policy": engine})
-        runner = GroupRunner(plan.recipe, player, generators, player.prompts(None, None), send)
+        runner = EpisodeRunner(plan, classify=None)
+        generators = runner.generators({"policy": engine})
+        groups = GroupRunner(plan.recipe, runner, generators, runner.prompts(None, None), send)
 
         def attempt():
-            return runner.run(codec.decode(codec.encode(m.Assign(store[0], 1))))
+            return groups.run(codec.decode(codec.encode(m.Assign(store[0], 1))))
 
         try:
-            await player.start()
+            await runner.start()
             if recall_when:
                 first = asyncio.create_task(attempt())
                 while not recall_when(said):
@@ -152,7 +152,7 @@ def play(model, engine, size=1, recall_when=None, **overrides):
             while getattr(said[-1], "retry", False):
                 await attempt()
         finally:
-            await player.close()
+            await runner.close()
 
     asyncio.run(main())
     return store[0], said

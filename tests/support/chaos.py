@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.door import Visitor
+from tailrace.cluster.control import ControlClient
 from tailrace.dataflow.messages import Watch
 from tests.support.plans import write_rows
 from tests.support.processes import signal_all
@@ -47,9 +47,9 @@ class Chaos:
         """Holds the sender until a version is on its way, then an engine in that broadcast."""
         (sender,), engine = self.pids("sender"), self.pids("engine")[0]
         os.kill(sender, signal.SIGSTOP)
-        with contextlib.closing(Visitor(self.job.dir)) as visitor:
+        with contextlib.closing(ControlClient(self.job.dir)) as control:
             self.job.wait_for(
-                lambda: "sending" in visitor.ask(Watch(), 10).status.stages["weights"]
+                lambda: "sending" in control.ask(Watch(), 10).status.stages["weights"]
             )
         os.kill(engine, signal.SIGSTOP)
         os.kill(sender, signal.SIGCONT)

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from tailrace.core.records import Episode, Group, Outcome, Payload, Score, Segment, Trajectory
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
 from tailrace.engines.conformance.models import END, plain_logprobs
 
 
@@ -16,7 +16,7 @@ def episode(prompt, parts, reward):
         for n, (tokens, known) in enumerate(parts)
     ]
     trajectory = Trajectory("policy", Payload.of_ids(prompt), segments)
-    return Episode([trajectory], Outcome(Score(reward), True))
+    return EpisodeRecord([trajectory], Outcome(Score(reward), True))
 
 
 def accumulate(learner, groups, last=True):

@@ -3,10 +3,10 @@
 import json
 import tempfile
 
-from tailrace.cluster.planning import make_plan
 from tailrace.core.plan import Launch, PlanRequest
-from tailrace.core.recipe import load_recipe
-from tailrace.rollout.engines import engine_spec
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.planning.planner import make_plan
+from tailrace.rollout.worker import engine_spec
 
 
 def write_rows(path, count=12):

@@ -10,7 +10,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.lane import TRAINER, Seed
+from tailrace.dataflow.policy import TRAINER, PolicyStart
 from tests.support.plans import plan_for
 
 SENDER, REFERENCE = Peer("sender"), Peer("reference")
@@ -33,7 +33,7 @@ class Roles:
         plan = replace(plan_for(model, **settings | overrides), scoring=scoring)
         start = start or Snapshot()
         self.coordinator = Coordinator(
-            [Seed(plan, Journal(self.run_dir, plan, start.account), start)], now=0
+            [PolicyStart(plan, Journal(self.run_dir, plan, start.account), start)], now=0
         )
         (self.lane,) = self.coordinator.lanes
         self.assigned, self.leases, self.orders, self.now = [], [], [], 1

@@ -7,7 +7,7 @@ from msgspec.structs import fields
 from tailrace.core import checkpoint
 from tailrace.core.metrics import EvalMetrics, UpdateMetrics
 from tailrace.core.records import (
-    POLICY,
+    DEFAULT_POLICY,
     FileSource,
     Outcome,
     Payload,
@@ -55,12 +55,12 @@ class Worker(Role):
         self.version, self.weights, self.spare = (0, 0, None) if loaded else (None, None, None)
         self.made, self.running = 0, {}
         self.hosts = {peer.policy: self}
-        for other in world.plan.others if peer.policy == POLICY else ():
+        for other in world.plan.others if peer.policy == DEFAULT_POLICY else ():
             self.hosts[other.policy] = Worker(world, peer._replace(policy=other.policy))
         self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire))
 
     def beat(self):
-        self.say(m.Load(len(self.running), 0, 0, self.made, 0, 0))
+        self.say(m.Heartbeat(len(self.running), 0, 0, self.made, 0, 0))
 
     def hears(self, message):
         match message:
@@ -170,7 +170,7 @@ class Trainer(Role):
         super().__init__(world, Peer("trainer", policy=plan.policy))
         self.plan, self.run_dir = plan, world.run_dir.of(plan.policy)
         self.history, self.groups = list(history), []
-        self.saver = Saver(world, self.peer._replace(life="saver"))
+        self.saver = Saver(world, self.peer._replace(incarnation="saver"))
         self.say(m.Pull())
 
     def hears(self, order):
@@ -187,7 +187,7 @@ class Trainer(Role):
                     self.groups = []
                     self.say(m.Commit(UPDATE))
                     return
-            case m.Stage(True):
+            case m.StageWeights(True):
                 world.staging[self.peer.policy] = version, self.history[-1][0]
                 self.say(m.Staged(version, "", LAYOUT))
             case m.Save():
@@ -206,7 +206,7 @@ class Trainer(Role):
         for number, episode in enumerate(group.episodes):
             (each,) = episode.trajectories
             assert each.policy == self.plan.policy
-            assert episode.reward is None or (episode.reward < 0) == (each.policy != POLICY)
+            assert episode.reward is None or (episode.reward < 0) == (each.policy != DEFAULT_POLICY)
             assert len(each.tokens()) == self.world.length(group.id, number), "tokens were lost"
             rows = zip(each.tokens(), each.versions(), each.logprobs(), strict=True)
             for at, (weights, made_by, logprob) in enumerate(rows):

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from tailrace.cluster.audit import audit
 from tailrace.cluster.rollback import roll_back
 from tailrace.core import checkpoint
-from tailrace.core.methods import ReplayConfig, SamplingConfig
 from tailrace.core.plan import EvalPlan
+from tailrace.core.recipe.methods import ReplayConfig, SamplingConfig
 from tailrace.core.records import (
     Sampling,
     role_of,
@@ -28,7 +28,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.lane import Seed
+from tailrace.dataflow.policy import PolicyStart
 from tests.support.models import make_model
 from tests.support.plans import plan_for
 from tests.support.simulated_roles import Reference, Sender, Trainer, Worker
@@ -61,20 +61,20 @@ class World:
         )
 
     def start(self, folder):
-        self.roles, life = {}, str(self.new_id())
-        self.lives = {("rollout", n): life for n in range(len(self.plan.engines))}
+        self.roles, incarnation = {}, str(self.new_id())
+        self.incarnations = {("rollout", n): incarnation for n in range(len(self.plan.engines))}
         self.seeds, self.trainers = [], []
         for plan in self.plan.cast:
             run_dir = self.run_dir.of(plan.policy)
             snapshot = checkpoint.read_snapshot(own := checkpoint.counterpart(run_dir, folder))
-            self.seeds.append(Seed(plan, Journal(run_dir, plan, snapshot.account), snapshot))
+            self.seeds.append(PolicyStart(plan, Journal(run_dir, plan, snapshot.account), snapshot))
             self.trainers.append(Trainer(self, plan, self.saved.get(own, [(0, [])])))
-            self.lives |= {
-                (role_of(each, plan.policy), 0): life for each in ("sender", "reference")
+            self.incarnations |= {
+                (role_of(each, plan.policy), 0): incarnation for each in ("sender", "reference")
             }
-        self.coordinator = Coordinator(self.seeds, self.now, life)
-        for place in self.lives:
-            self.spawn(_peer(place, life))
+        self.coordinator = Coordinator(self.seeds, self.now, incarnation)
+        for place in self.incarnations:
+            self.spawn(_peer(place, incarnation))
 
     def spawn(self, peer):
         {"rollout": Worker, "sender": Sender, "reference": Reference}[peer.role](self, peer)
@@ -91,10 +91,10 @@ class World:
     def replace(self, place):
         """The old one may live on as a zombie."""
         if self.rng.random() < 0.5:
-            self.roles.pop(_peer(place, self.lives[place]), None)
-        life = self.lives[place] = str(self.new_id())
-        self.tell(COMMAND, m.Replace(*place, life))
-        self.spawn(_peer(place, life))
+            self.roles.pop(_peer(place, self.incarnations[place]), None)
+        incarnation = self.incarnations[place] = str(self.new_id())
+        self.tell(COMMAND, m.Replace(*place, incarnation))
+        self.spawn(_peer(place, incarnation))
 
     def carry(self, role, queue, frames):
         """Only a worker's connection may cross a network."""
@@ -117,7 +117,7 @@ class World:
 
     def is_replaced(self, peer):
         (lane,) = (each for each in self.coordinator.lanes if each.plan.policy == peer.policy)
-        return not lane.roster.knows(peer)
+        return not lane.membership.knows(peer)
 
     def act(self):
         role = self.rng.choice(list(self.roles.values()))
@@ -150,7 +150,7 @@ class World:
         status = self.coordinator.status()
         assert not status.failure, status.failure
         for loss in status.losses:
-            if loss.cause and self.lives.get((loss.role, loss.index)) == loss.life:
+            if loss.cause and self.incarnations.get((loss.role, loss.index)) == loss.incarnation:
                 self.faults["given up"] += 1
                 self.replace((loss.role, loss.index))
         if status.phase == "stopped":
@@ -166,14 +166,16 @@ class World:
             case "stop":
                 self.tell(COMMAND, m.Stop())
             case "kill":
-                self.replace(self.rng.choice(list(self.lives)))
+                self.replace(self.rng.choice(list(self.incarnations)))
             case "freeze" if workers:
                 self.rng.choice(workers).frozen_until = self.now + self.rng.choice([2, 15])
             case "join":
                 (welcome,) = self.tell(COMMAND, m.Join())
-                self.spawn(Peer("rollout", welcome.index, welcome.life))
+                self.spawn(Peer("rollout", welcome.index, welcome.incarnation))
             case "drain" if workers:
-                self.tell(COMMAND, m.Inquire(self.rng.choice(workers).peer.number, drain=True))
+                self.tell(
+                    COMMAND, m.GetWorkerState(self.rng.choice(workers).peer.number, drain=True)
+                )
 
     def run(self):
         while self.coordinator.phase != "done":
@@ -194,9 +196,9 @@ class World:
         return self.faults + result.tokens
 
 
-def _peer(place, life):
+def _peer(place, incarnation):
     role, policy = split_role(place[0])
-    return Peer(role, place[1], life, policy)
+    return Peer(role, place[1], incarnation, policy)
 
 
 def cast(base, rng):

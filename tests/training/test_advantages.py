@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tailrace.core.methods import AlgorithmConfig
+from tailrace.core.recipe.methods import AlgorithmConfig
 from tailrace.core.records import Group
-from tailrace.staleness.masking import masked
+from tailrace.staleness.store import masked
 from tailrace.training.advantages import Estimator
 from tests.support.learning import episode
 

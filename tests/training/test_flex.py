@@ -8,8 +8,7 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.memory.trace import faking
-from tailrace.training.attention import TreeAttention
-from tailrace.training.flex import BLOCK, FlexTreeAttention
+from tailrace.training.attention import BLOCK, FlexTreeAttention, TreeAttention
 from tailrace.training.packing import Sequence, pack
 from tests.support.gpu import DEVICE, ON_GPU
 

@@ -29,8 +29,8 @@ def test_micro_batches_are_full_and_read_nothing_back_before_the_update(override
         answers = ([([n] * 250, [-1.0] * 250)] for n in range(4))
         return Group(number, 0, [episode([number] * 24, a, n) for n, a in enumerate(answers)])
 
-    with faking(config, ranks) as team:
-        learner = Learner(plan, team)
+    with faking(config, ranks) as mesh:
+        learner = Learner(plan, mesh)
         # Each has 1,020 packed tokens, and comes by itself.
         streamed = [p for n in range(5 * ranks) for p in accumulate(learner, [group(n)], False)]
         last = accumulate(learner, [])

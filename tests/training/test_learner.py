@@ -12,9 +12,9 @@ from tailrace.engines.conformance.models import END, load_plain, perturbed
 from tailrace.training import attention
 from tailrace.training.export import Exporter
 from tailrace.training.learner import Learner
+from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.reference import refer
-from tailrace.training.team import Team
 from tests.support.gpu import KIND, ON_GPU, dense_flex
 from tests.support.learning import accumulate, awkward_groups, episode, naive_loss
 from tests.support.models import make_model
@@ -162,7 +162,7 @@ def test_the_kl_term_is_taken_against_the_reference_stages_logprobs(tiny, tmp_pa
         "algorithm": {"kl_coef": 0.3, "kl_estimator": estimator},
         "rollout__temperature": 0.7,
     }
-    reference = Network(plan_for(tmp_path, **settings), Team(torch.device("cpu")), frozen=True)
+    reference = Network(plan_for(tmp_path, **settings), Mesh(torch.device("cpu")), frozen=True)
     for group in groups:
         for each, values in zip(group.episodes, refer(reference, group, 16), strict=True):
             each.trajectories[0].reference = values
@@ -207,7 +207,7 @@ def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(
     tmp_path, monkeypatch, name, kernel, dtype, similarity
 ):
     if not ON_GPU:
-        monkeypatch.setattr("tailrace.training.flex._kernel", lambda _: dense_flex)
+        monkeypatch.setattr("tailrace.training.attention._kernel", lambda _: dense_flex)
     plain = load_plain(make_model(tmp_path, name, head_dim=64))
     groups = awkward_groups(plain, noise=0)
     naive_loss(plain, groups)[0].backward()

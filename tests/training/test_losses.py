@@ -12,10 +12,9 @@ import pytest
 import torch
 
 from tailrace import Tokens
-from tailrace.core.methods import CHOICES, AlgorithmConfig
+from tailrace.core.recipe.methods import CHOICES, AlgorithmConfig
 from tailrace.training.advantages import ADVANTAGES
-from tailrace.training.corrections import CORRECTIONS, MASKS
-from tailrace.training.losses import LOSSES
+from tailrace.training.losses import CORRECTIONS, LOSSES, MASKS
 from tailrace.training.objective import Objective
 
 RNG = random.Random(0)

@@ -12,9 +12,8 @@ import torch
 from tailrace.core.errors import RunError
 from tailrace.engines.conformance.models import load_plain
 from tailrace.training.learner import Learner
+from tailrace.training.mesh import Mesh, gather, local
 from tailrace.training.packing import Sequence, share_out
-from tailrace.training.sharding import gather, local
-from tailrace.training.team import Team
 from tests.support.gpu import KIND
 from tests.support.learning import accumulate, awkward_groups, naive_loss
 from tests.support.plans import plan_for
@@ -27,11 +26,11 @@ CONTEXT.set_forkserver_preload(["tailrace.cluster.launch.roles", "tests.support.
 def _rank(work, plan, rank, folder, arguments):
     torch.set_num_threads(1)
     train = plan.recipe.train
-    team = Team(torch.device(plan.placement.trainers[rank]), rank, train.ranks)
+    mesh = Mesh(torch.device(plan.placement.trainers[rank]), rank, train.ranks)
     try:
-        team.meet(str(folder / "store"), train.shard_size or train.ranks, train.timeout_s)
-        with team.naming_the_missing():
-            result = work(Learner(plan, team), team, *arguments)
+        mesh.init(str(folder / "store"), train.shard_size or train.ranks, train.timeout_s)
+        with mesh.naming_the_missing():
+            result = work(Learner(plan, mesh), mesh, *arguments)
     except RunError as error:
         result = str(error)
     torch.save(result, folder / f"result-{rank}")
@@ -55,18 +54,18 @@ def on_ranks(work, plan, folder, *arguments, ranks=None):
     return torch.load(folder / "result-0", weights_only=False)
 
 
-def learn(learner, team, groups):
+def learn(learner, mesh, groups):
     """One step in which the groups come one by one, and one in which they come together."""
     idle = sum(each is None for group in groups for each in accumulate(learner, [group]))
     gradients = {name: each.grad for name, each in learner.network.parameters.items()}
-    gradients = {n: g.to("cpu", copy=True) for n, g in gather(gradients, team, torch.float32)}
+    gradients = {n: g.to("cpu", copy=True) for n, g in gather(gradients, mesh, torch.float32)}
     first = learner.step()
     learner.network.probe()
     accumulate(learner, groups)
     second = learner.step()
     weights = {n: w.cpu() for n, w in learner.network.weights(True, torch.float32)}
     held = sum(local(each).numel() for each in learner.network.parameters.values())
-    return gradients, [first, second], weights, team.total([idle])[0], held
+    return gradients, [first, second], weights, mesh.all_reduce([idle])[0], held
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_bfloat16_shards_keep_fp32_masters_and_nearly_the_same_gradient(tiny, tm
         assert 5e-7 < (weights[name] - start).abs().median() < 3e-6
 
 
-def one_step(learner, team, groups):
+def one_step(learner, mesh, groups):
     accumulate(learner, groups)
     return learner.step(), dict(learner.network.weights(True, torch.float32))
 
@@ -140,10 +139,10 @@ def test_ranks_make_the_updates_of_one_against_the_same_proximal_policy(tiny, tm
     torch.testing.assert_close(weights, alone[1], atol=3e-4, rtol=0)
 
 
-def poison_one_rank(learner, team, groups):
+def poison_one_rank(learner, mesh, groups):
     before = {n: w.clone() for n, w in learner.network.weights(True, torch.float32)}
     accumulate(learner, groups)
-    if team.rank == 1:
+    if mesh.rank == 1:
         local(next(iter(learner.network.parameters.values())).grad)[0, 0] = torch.nan
     return learner.step(), before, dict(learner.network.weights(True, torch.float32))
 
@@ -157,8 +156,8 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(tiny, tmp_path):
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
-def lose_rank_one(learner, team, groups, number):
-    if team.rank == 1:
+def lose_rank_one(learner, mesh, groups, number):
+    if mesh.rank == 1:
         os.kill(os.getpid(), number)
     accumulate(learner, groups)
 

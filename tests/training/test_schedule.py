@@ -1,6 +1,6 @@
 import pytest
 
-from tailrace.core.config import TrainConfig
+from tailrace.core.recipe.config import TrainConfig
 from tailrace.training.optimizer import rate_factor
 
 

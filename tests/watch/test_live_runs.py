@@ -8,10 +8,10 @@ import signal
 import pytest
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.client.wording import status_lines
-from tailrace.cluster.watch.overview import read_overview
-from tailrace.cluster.web.records import job_of
 from tailrace.core.rundir import RunDir
+from tailrace.daemon.formatting import status_lines
+from tailrace.monitoring.progress import read_overview
+from tailrace.web.records import job_of
 
 ENDLESS = "train.steps=100000"
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

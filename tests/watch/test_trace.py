@@ -1,7 +1,7 @@
 import json
 
-from tailrace.cluster.watch import trace
 from tailrace.core.metrics import Span
+from tailrace.monitoring import trace
 
 FIRST, SECOND = Span("trainer", 0, "training", 1.0, 1.5), Span("engine", 3, "generating", 2.0, 4.0)
 

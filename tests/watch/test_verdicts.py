@@ -6,17 +6,16 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.cluster.autoscaler import Autoscaler
-from tailrace.cluster.watch.bottleneck import find_bottleneck, limit_of
-from tailrace.cluster.watch.monitor import Monitor
-from tailrace.cluster.watch.progress import Progress
-from tailrace.cluster.watch.shares import Shares
-from tailrace.core.config import AutoscaleConfig
 from tailrace.core.metrics import EvalMetrics, Status, Totals
 from tailrace.core.plan import Launch
+from tailrace.core.recipe.config import AutoscaleConfig
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.lane import TRAINER
+from tailrace.dataflow.policy import TRAINER
+from tailrace.monitoring.bottleneck import Shares, find_bottleneck, limit_of
+from tailrace.monitoring.monitor import Monitor
+from tailrace.monitoring.progress import Progress
 from tests.support.roles import SENDER, UPDATE, Roles
 
 

@@ -19,8 +19,7 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
-from tailrace.core.errors import Failure
-from tailrace.core.oom import explained
+from tailrace.core.errors import Failure, explained
 from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
 from tailrace.core.processes import (

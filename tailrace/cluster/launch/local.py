@@ -1,43 +1,183 @@
 """The local launcher: every role is a process on this machine."""
 
 import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self, TypeVar
 
+import msgspec
 import psutil
+from msgspec.structs import replace
 
-from tailrace.cluster.launch.crew import Crew, Fault, Place, place_of
-from tailrace.cluster.launch.forks import Forks, exit_error
-from tailrace.cluster.launch.forkserver import Exited
-from tailrace.core.errors import KilledError, RunError
+from tailrace.cluster.launch.forkserver import END, Exited, Start, Started
+from tailrace.cluster.launch.launcher import Fault, Launcher, RoleId, role_id_of
+from tailrace.core.errors import Failure, KilledError, RunError, TailraceError
 from tailrace.core.metrics import RoleProcess
+from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
+from tailrace.core.processes import describe_exit, ended, kill_all, processes_with
 from tailrace.core.records import split_role
 from tailrace.core.rundir import RunDir
+
+# Starting roles on this machine, through a fork server.
+
+
+T = TypeVar("T")
+START_TIMEOUT_S = 600.0
+_MAX_SOCKET_FOLDER = 30
+
+# The user's own settings win.
+ENVIRONMENT = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+    # Nothing may start threads or CUDA before the fork.
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Both ends of a broadcast must agree on it, and SGLang turns it off.
+    "NCCL_CUMEM_ENABLE": "0",
+    # Roles share cores, so a thread without work must sleep, not spin.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Each step frees and allocates the same tensors: keep their memory, in large pages.
+    "GLIBC_TUNABLES": (
+        "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=268435456"
+        ":glibc.malloc.trim_threshold=2147483648"
+    ),
+}
+
+
+class ForkServer:
+    """A context manager: no process that it started, or that those did, is left at its end."""
+
+    def __init__(self) -> None:
+        # A socket's path has about 100 bytes at most. Only the user can enter the folder.
+        parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
+        self.scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
+        self._log = self.scratch / "log"
+        self._exits: list[Exited] = []
+        ours, theirs = socket.socketpair()
+        self._pipe: Pipe[Started | Exited] = Pipe(ours, Started | Exited)
+        arguments = [str(theirs.fileno()), str(os.getpid()), str(self.scratch)]
+        with theirs, self._log.open("ab") as log:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tailrace.cluster.launch.forkserver", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=ENVIRONMENT | os.environ,
+                # Out of the terminal's reach: Ctrl-C is for the command to handle.
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, role: str, index: int, argument: object, log: Path | None) -> RoleProcess:
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send(
+                Start(role, index, msgspec.json.encode(argument), str(log or self._log))
+            )
+        while self._pipe.ready(START_TIMEOUT_S):
+            if started := self._receive():
+                return RoleProcess(role, index, started.pid, socket.gethostname())
+        raise RunError(f"importing torch and transformers took over {START_TIMEOUT_S:g} s")
+
+    def exits(self, timeout_s: float = 0) -> list[Exited]:
+        """The roles that have ended since the last call, waiting this long for the first."""
+        while self._pipe.ready(0 if self._exits else timeout_s):
+            self._receive()
+        exits, self._exits = self._exits, []
+        return exits
+
+    def run(
+        self, role: str, argument: object, kind: type[T], timeout_s: float, log: Path | None = None
+    ) -> T | None:
+        """The result of a role that runs alone; None if it takes too long."""
+        self.start(role, 0, argument, log)
+        for exited in self.exits(timeout_s):
+            if exited.status != 0:
+                raise exit_error(exited, log)
+            return msgspec.json.decode(exited.output, type=kind)
+        return None
+
+    def close(self) -> None:
+        if self._server.returncode is None:
+            self._server.send_signal(END)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._server.wait(20)
+            self._kill_session()
+        self._pipe.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _kill_session(self) -> int:
+        # For when the server was itself killed or frozen, and could not clean up.
+        kill_all(processes_with(os.getsid, self._server.pid))
+        return self._server.wait()
+
+    def _receive(self) -> Started | None:
+        try:
+            message = self._pipe.receive()
+        except EOFError:
+            status = self._kill_session()
+            said = self._log.read_text(errors="replace").strip() if self._log.exists() else ""
+            cause = f": {said.splitlines()[-1]}" if said and status > 0 else ""
+            raise RunError(f"the launcher {describe_exit(status)}{cause}") from None
+        if isinstance(message, Started):
+            return message
+        self._exits.append(message)
+        return None
+
+
+def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
+    """What to tell the user of a role that has ended before its time."""
+    who = f"{exited.role} {exited.index}"
+    where = f" (see {log})" if log else ""
+    if not exited.output or exited.status != 1:
+        return ended(exited.status, f"{who} {describe_exit(exited.status)}{where}")
+    failure = msgspec.json.decode(exited.output, type=Failure)
+    if failure.bad_input:
+        return failure.error()
+    message = f"{who}: {failure.message}{'' if '(see ' in failure.message else where}"
+    return replace(failure, message=message).error()
+
 
 KILL_S = 60.0
 _CONSEQUENCES_S, _CAUSE_S = 0.2, 2.0
 
 
-class LocalCrew(Crew):
-    def __init__(self, forks: Forks) -> None:
-        self.lives = {}
+class LocalLauncher(Launcher):
+    def __init__(self, forks: ForkServer) -> None:
+        self.incarnations = {}
         self._forks = forks
-        self._processes: dict[Place, RoleProcess] = {}
-        self._logs: dict[Place, Path] = {}
+        self._processes: dict[RoleId, RoleProcess] = {}
+        self._logs: dict[RoleId, Path] = {}
         self._exits: list[Exited] = []
         self._stopped_s: dict[int, float] = {}
         self._looked_at = time.monotonic()
 
-    def start(self, place: Place, launch: Launch) -> None:
+    def start(self, place: RoleId, launch: Launch) -> None:
         self._logs[place] = RunDir(launch.run_dir).log(split_role(place[0])[0], place[1])
         self._frozen_s = launch.plan.recipe.cluster.heartbeat_timeout_s
         self._processes[place] = self._forks.start(*place, launch, self._logs[place])
-        self.lives[place] = launch.life
+        self.incarnations[place] = launch.incarnation
 
-    def kill(self, *places: Place) -> None:
-        pids = {self._forget(place).pid for place in places if place in self.lives}
+    def kill(self, *places: RoleId) -> None:
+        pids = {self._forget(place).pid for place in places if place in self.incarnations}
         for pid in pids - {each.pid for each in self._exits}:
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(pid).kill()
@@ -64,17 +204,17 @@ class LocalCrew(Crew):
         return faults + list(self._frozen(engines))
 
     def processes(self, engines: list[RoleProcess]) -> list[RoleProcess]:
-        own = (each for each in engines if ("rollout", each.index) in self.lives)
+        own = (each for each in engines if ("rollout", each.index) in self.incarnations)
         return [*self._processes.values(), *own]
 
-    def release(self, place: Place) -> None:
+    def release(self, place: RoleId) -> None:
         pass  # The run keeps its GPUs, for the next engine that it adds.
 
     def close(self) -> None:
         self._forks.close()
 
-    def _forget(self, place: Place) -> RoleProcess:
-        del self.lives[place]
+    def _forget(self, place: RoleId) -> RoleProcess:
+        del self.incarnations[place]
         return self._processes.pop(place)
 
     def _frozen(self, engines: list[RoleProcess]) -> Iterator[Fault]:
@@ -86,7 +226,7 @@ class LocalCrew(Crew):
         for each in stopped:
             if self._stopped_s[each.pid] > self._frozen_s:
                 cause = f"was frozen for {self._frozen_s:g} s (cluster.heartbeat_timeout_s)"
-                yield place_of(each), KilledError(f"{each.role} {each.index} {cause}")
+                yield role_id_of(each), KilledError(f"{each.role} {each.index} {cause}")
 
 
 def _is_stopped(pid: int) -> bool:

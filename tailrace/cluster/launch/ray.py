@@ -27,25 +27,24 @@ from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tailrace.cluster.launch.bundles import Bundle
-from tailrace.cluster.launch.crew import Crew, Fault, Place
+from tailrace.cluster.launch.launcher import Fault, Launcher, RoleId
 from tailrace.cluster.launch.local import KILL_S
-from tailrace.cluster.launch.station import Surroundings
-from tailrace.cluster.placement import on_gpus
+from tailrace.cluster.launch.ray_actor import Bundle, RuntimeEnv
 from tailrace.core.errors import (
+    FatalError,
     InputError,
     KilledError,
-    LastingError,
     RunError,
     counted,
     describe,
     shorten,
 )
 from tailrace.core.metrics import RoleProcess
-from tailrace.core.plan import Door, Launch, Plan
+from tailrace.core.plan import ControlEndpoint, Launch, PolicyPlan
 from tailrace.core.processes import reserve_port
 from tailrace.core.records import role_of, split_role
 from tailrace.core.rundir import RunDir
+from tailrace.planning.placement import on_gpus
 
 PATIENCE_S = 10.0
 """A role that has not started after so long is warned of."""
@@ -53,7 +52,7 @@ _ASK_EVERY_S = 0.25
 _CALLS_A_SECOND = 500
 _COORDINATOR = "coordinator", 0
 
-_Devices = dict[Place, tuple[str, ...]]
+_Devices = dict[RoleId, tuple[str, ...]]
 
 
 @contextlib.contextmanager
@@ -107,16 +106,16 @@ def _attach(address: str) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-class RayCrew(Crew):
-    def __init__(self, local: Crew, plan: Plan, warn: Callable[[str], None]) -> None:
-        self.lives = {}
+class RayLauncher(Launcher):
+    def __init__(self, local: Launcher, plan: PolicyPlan, warn: Callable[[str], None]) -> None:
+        self.incarnations = {}
         self._local, self._plan, self._warn = local, plan, warn
         variables = {name: os.environ[name] for name in plan.recipe.run.env}
-        self._command = Surroundings(variables, str(Path.cwd()), version("tailrace"))
-        self._bundles: dict[Place, Bundle] = {}
+        self._command = RuntimeEnv(variables, str(Path.cwd()), version("tailrace"))
+        self._bundles: dict[RoleId, Bundle] = {}
         self._this_start = contextlib.ExitStack()
         self._faults: list[Fault] = []
-        self._unplaced: list[Place] = []
+        self._unplaced: list[RoleId] = []
         self._asked_at = 0.0
 
     def reserve(self, on_wait: Callable[[str], None], queued: bool) -> None:
@@ -143,22 +142,24 @@ class RayCrew(Crew):
                     raise RunError(f"after {limit:g} s (cluster.placement_timeout_s), {state}")
                 on_wait(f"Waiting: {state}.")
 
-    def start(self, place: Place, launch: Launch) -> None:
-        self.lives[place] = launch.life
+    def start(self, place: RoleId, launch: Launch) -> None:
+        self.incarnations[place] = launch.incarnation
         if place == _COORDINATOR:
-            self._local.start(place, replace(launch, doors=(*launch.doors, self._open(launch))))
+            self._local.start(
+                place, replace(launch, endpoints=(*launch.endpoints, self._open(launch)))
+            )
             return
         home = self._home(place)
         if home not in self._bundles:
             self._add_group({home: _of_worker(launch.plan, place[1])})
         plan = _as_seen_from(home, launch.plan)
-        self._bundles[home].start(place, replace(launch, plan=plan, doors=(), **self._meeting))
+        self._bundles[home].start(place, replace(launch, plan=plan, endpoints=(), **self._meeting))
 
-    def kill(self, *places: Place) -> None:
+    def kill(self, *places: RoleId) -> None:
         self._local.kill(*places)
         self._faults = [each for each in self._faults if each[0] not in places]
         for place in places:
-            if self.lives.pop(place, None) is not None and place != _COORDINATOR:
+            if self.incarnations.pop(place, None) is not None and place != _COORDINATOR:
                 self._bundles[self._home(place)].kill(place)
         deadline = time.monotonic() + KILL_S
         while killing := [each for each in self._bundles.values() if each.is_killing]:
@@ -182,11 +183,11 @@ class RayCrew(Crew):
         remote = (each for bundle in self._bundles.values() for each in bundle.processes)
         return [*self._local.processes([]), *remote]
 
-    def release(self, place: Place) -> None:
+    def release(self, place: RoleId) -> None:
         if bundle := self._bundles.pop(place, None):
             _give_back([bundle])
 
-    def unplaced(self) -> list[Place]:
+    def unplaced(self) -> list[RoleId]:
         return self._unplaced
 
     def close(self) -> None:
@@ -196,19 +197,19 @@ class RayCrew(Crew):
         finally:
             self._this_start.close()
 
-    def _open(self, launch: Launch) -> Door:
+    def _open(self, launch: Launch) -> ControlEndpoint:
         """A port and a key for this start alone, so that no role of an earlier one is heard."""
         self._this_start.close()
         host = ray.util.get_node_ip_address()
         port = self._this_start.enter_context(reserve_port(host)).getsockname()[1]
         key, secret = (each.decode() for each in zmq.curve_keypair())
         rendezvous = RunDir(launch.run_dir).rendezvous
-        (shared := rendezvous / launch.life).mkdir(parents=True)
+        (shared := rendezvous / launch.incarnation).mkdir(parents=True)
         self._this_start.callback(shutil.rmtree, rendezvous, ignore_errors=True)
         self._meeting = {"address": f"tcp://{host}:{port}", "key": key, "shared": str(shared)}
-        return Door(self._meeting["address"], secret)
+        return ControlEndpoint(self._meeting["address"], secret)
 
-    def _home(self, place: Place) -> Place:
+    def _home(self, place: RoleId) -> RoleId:
         """The role whose bundle this one runs in."""
         role, policy = split_role(place[0])
         placement = next(each.placement for each in self._plan.cast if each.policy == policy)
@@ -247,7 +248,7 @@ class RayCrew(Crew):
         known, self._unplaced = self._unplaced, []
         for place, bundle in self._bundles.items():
             waited = now - (bundle.unplaced_since or now)
-            if place in self.lives and waited > min(PATIENCE_S, limit):
+            if place in self.incarnations and waited > min(PATIENCE_S, limit):
                 self._unplaced.append(place)
                 wants = (
                     f"{place[0]} {place[1]} has not started: its node is slow, "
@@ -258,14 +259,14 @@ class RayCrew(Crew):
                 # A run goes on without an engine, and stalls without any.
                 if split_role(place[0])[0] == "trainer" and waited > limit:
                     cause = f"after {limit:g} s (cluster.placement_timeout_s), {wants}"
-                    self._faults.append((place, LastingError(cause)))
+                    self._faults.append((place, FatalError(cause)))
 
 
-def _of_worker(plan: Plan, index: int) -> tuple[str, ...]:
+def _of_worker(plan: PolicyPlan, index: int) -> tuple[str, ...]:
     return tuple(device for each in plan.cast for device in each.placement.engines[index])
 
 
-def _as_seen_from(home: Place, plan: Plan) -> Plan:
+def _as_seen_from(home: RoleId, plan: PolicyPlan) -> PolicyPlan:
     """A bundle sees only its own GPUs, and numbers them from 0."""
     seen, taken = [], 0
     for each in plan.cast:

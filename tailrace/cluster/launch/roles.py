@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from tailrace.cluster.planning import make_plan
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
 from tailrace.dataflow.service import run_coordinator
 from tailrace.dataflow.weights.sender import run_sender
-from tailrace.models.merging import merge_adapter
-from tailrace.rollout.alone import evaluate_alone, rescore
+from tailrace.models.lora import merge_adapter
+from tailrace.planning.planner import make_plan
+from tailrace.rollout.offline import evaluate_alone, rescore
 from tailrace.rollout.rewards.stage import run_classifier
 from tailrace.rollout.worker import run_worker
 from tailrace.training.reference import run_reference

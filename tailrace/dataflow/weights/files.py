@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from tailrace.core.errors import LastingError, RunError, describe
+from tailrace.core.errors import FatalError, RunError, describe
 from tailrace.core.records import WeightLayout
 from tailrace.core.rundir import unpublished
 from tailrace.dataflow.weights.flat import FlatWeights
@@ -32,7 +32,7 @@ def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> Non
             config.save_pretrained(str(partial))
         partial.rename(folder)
     except (OSError, SafetensorError) as error:
-        raise LastingError(f"cannot write {folder}: {describe(error)}") from error
+        raise FatalError(f"cannot write {folder}: {describe(error)}") from error
 
 
 def read_weights(folder: str, into: FlatWeights) -> None:

@@ -58,7 +58,7 @@ class _Sender:
             self._link.send(m.Sent())
 
     def _group(self, order: m.Send, wire: Wire) -> Broadcaster | Lender:
-        members = frozenset(zip(order.engines, order.lives, strict=True))
+        members = frozenset(zip(order.engines, order.incarnations, strict=True))
         if members not in self._groups:
             # An engine is in one group at a time.
             self._groups = {

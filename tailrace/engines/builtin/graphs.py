@@ -10,8 +10,7 @@ import sys
 import torch
 from torch import Tensor
 
-from tailrace.engines.builtin.paged import PagedCache
-from tailrace.engines.builtin.paged_attention import TokenAttention
+from tailrace.engines.builtin.paged_cache import PagedCache, TokenAttention
 from tailrace.engines.builtin.scheduler import Step
 from tailrace.models.decoder import Decoder
 from tailrace.models.devices import to_device

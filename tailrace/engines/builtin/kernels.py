@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.engines.builtin.paged import PAGE, PagedCache
+from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
 
 PROGRAMS = 1024
 """With fewer tokens and heads than this, each history is split, so that the GPU is still full."""

@@ -7,14 +7,13 @@ import time
 import traceback
 from collections.abc import Callable
 
-from tailrace.core.errors import Failure, RunError
-from tailrace.core.oom import explained
+from tailrace.core.errors import Failure, RunError, explained
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, name_process
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.protocol import EngineSpec, Health
-from tailrace.models.threads import Threads
+from tailrace.models.devices import Threads
 
 
 def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None:

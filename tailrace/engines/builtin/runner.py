@@ -10,15 +10,18 @@ from tailrace.core.errors import InputError, RunError
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
-from tailrace.engines.builtin.attention import SlotAttention
-from tailrace.engines.builtin.cache import Shapes, SlotCache
 from tailrace.engines.builtin.graphs import Graphs
-from tailrace.engines.builtin.linear import speed_up_linear_layers
-from tailrace.engines.builtin.norms import fuse_norms
-from tailrace.engines.builtin.paged import PAGE, PagedCache
-from tailrace.engines.builtin.paged_attention import GatherAttention, PagedAttention, TokenAttention
+from tailrace.engines.builtin.layers import fuse_norms, speed_up_linear_layers
+from tailrace.engines.builtin.paged_cache import (
+    PAGE,
+    GatherAttention,
+    PagedAttention,
+    PagedCache,
+    TokenAttention,
+)
 from tailrace.engines.builtin.sampling import Draw, draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
+from tailrace.engines.builtin.slot_cache import Shapes, SlotAttention, SlotCache
 from tailrace.engines.protocol import EngineSpec, Request
 from tailrace.models.decoder import Attention, Decoder
 from tailrace.models.devices import to_device

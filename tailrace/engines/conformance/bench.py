@@ -12,15 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from tailrace.core.config import Transport, WeightsConfig
 from tailrace.core.plan import EnginePlan, ModelPlan
+from tailrace.core.recipe.config import Transport, WeightsConfig
 from tailrace.core.records import FileSource, Probe, Sampling, WeightUpdate
 from tailrace.dataflow.weights.collective import Broadcaster
 from tailrace.dataflow.weights.files import write_weights
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.engines.conformance import models
-from tailrace.engines.protocol import End, EngineSpec, Request
-from tailrace.engines.registry import engine_class
+from tailrace.engines.protocol import End, EngineSpec, Request, engine_class
 
 T = TypeVar("T")
 CONTEXT, SLOTS, STOP_IDS = 128, 8, (models.END, 9)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace.core.config import Transport
 from tailrace.core.errors import RunError
+from tailrace.core.recipe.config import Transport
 from tailrace.core.records import Sampling
 from tailrace.engines.conformance.bench import CONTEXT, SLOTS, STOP_IDS, Answer, Bench, file_update
 from tailrace.engines.protocol import Request, RequestError

@@ -24,7 +24,7 @@ class Refused(RunError):
     """The server answered that it could not do it."""
 
 
-class Client:
+class ServerClient:
     def __init__(self, name: str, url: str, key: str | None, timeout_s: float) -> None:
         self._name, self._url, self._timeout_s = name, url.rstrip("/"), timeout_s
         # It ignores proxy variables. No connection is reused: servers close them unannounced.

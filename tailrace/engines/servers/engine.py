@@ -15,13 +15,13 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from tailrace.core.errors import InputError, LastingError, RunError, TailraceError
+from tailrace.core.errors import FatalError, InputError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
 from tailrace.dataflow.weights.collective import announce
 from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
-from tailrace.engines.servers.client import KEY_VARIABLE, Client, Refused, Unreachable
+from tailrace.engines.servers.client import KEY_VARIABLE, Refused, ServerClient, Unreachable
 from tailrace.engines.servers.process import ServerProcess, installed_version
 from tailrace.engines.servers.streams import Piece, Streams
 
@@ -111,7 +111,7 @@ class ServerEngine(Engine):
             )
 
     async def start(self) -> None:
-        self._client = Client(self.name, self._url, self._key, self._spec.weights.timeout_s)
+        self._client = ServerClient(self.name, self._url, self._key, self._spec.weights.timeout_s)
         if self._process:
             self._process.start(*self._command(self._process.port))
             await self._wait_until_ready(self._process)
@@ -269,7 +269,7 @@ class ServerEngine(Engine):
         write_noise_adapter(folder, noise)
         await self._use_adapter("noise", str(noise))
         if await self._gap(probe) <= _PROBE_TOLERANCE[self._spec.model.dtype]:
-            raise LastingError(
+            raise FatalError(
                 f"{self.name} ignores LoRA adapters for {self._spec.model.architecture}; "
                 'weights.transport="collective" sends merged weights instead'
             )
@@ -297,7 +297,7 @@ class ServerEngine(Engine):
                 if gap < math.inf
                 else "it gives other tokens"
             )
-            raise LastingError(
+            raise FatalError(
                 f"{self.name} reported success, but does not hold version {version} of "
                 f"{self._spec.model.architecture}: {found}. It serves another model or precision, "
                 "or cannot take this one's tensors; try engine.kind=builtin"

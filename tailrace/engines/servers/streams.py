@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailrace.core.errors import RunError, TailraceError, describe
-from tailrace.core.seeds import derive_seed
+from tailrace.core.plan import derive_seed
 from tailrace.engines.protocol import Chunk, End, Health, Request, RequestError
 
 _ABORT_AGAIN_S = 0.05

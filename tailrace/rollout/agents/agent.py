@@ -10,20 +10,26 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, get_args
 
 from tailrace.core import usercode
-from tailrace.core.config import AgentConfig
 from tailrace.core.errors import TailraceError
-from tailrace.core.records import POLICY, Score, StopReason
+from tailrace.core.processes import time_limit
+from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.records import DEFAULT_POLICY, Score, StopReason
 from tailrace.core.secrets import guard
-from tailrace.core.timeouts import time_limit
-from tailrace.rollout.agents.clock import CURRENT, Clock
-from tailrace.rollout.agents.conversation import Conversation, Played
+from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.endpoint import Endpoint
-from tailrace.rollout.agents.episode import Ask, Episode, EpisodeOver, Reply
+from tailrace.rollout.agents.episode import Episode, EpisodeOver, GenerateRequest, Reply
 from tailrace.rollout.agents.program import Program
-from tailrace.rollout.agents.threads import OutOfThreadsError, on_users_loop, run_on, users_loop
+from tailrace.rollout.agents.threads import (
+    CURRENT,
+    Clock,
+    OutOfThreadsError,
+    on_users_loop,
+    run_on,
+    users_loop,
+)
 from tailrace.rollout.agents.tools import Tools
-from tailrace.rollout.generation import Answer
 from tailrace.rollout.readable import plain
+from tailrace.rollout.recorder import Answer
 from tailrace.rollout.rewards.results import failed, score_of
 
 T = TypeVar("T")
@@ -42,9 +48,9 @@ class Agent:
     async def close(self) -> None:
         await self._endpoint.close()
 
-    async def play(self, conversations: dict[str, Conversation], seed: int) -> Played:
+    async def play(self, conversations: dict[str, Conversation], seed: int) -> EpisodeResult:
         """With one for each policy. Raises what the engine does, which the program never sees."""
-        conversation = conversations[POLICY]
+        conversation = conversations[DEFAULT_POLICY]
         bridge, item = _Bridge(conversations, self._program.tools), copy.deepcopy(conversation.item)
         clock = bridge.clock
         with self._endpoint.serving(bridge.generate, conversations, clock) as base_url:
@@ -74,7 +80,7 @@ class Agent:
         for other in (each for each in conversations.values() if each is not conversation):
             conversation.over = conversation.over or other.over
             conversation.events += other.events
-        if any([await each.tape.retract_unplayed() for each in conversations.values()]):
+        if any([await each.recorder.retract_unplayed() for each in conversations.values()]):
             conversation.events["diverged"] = 1
         if not in_time:
             conversation.over = conversation.over or "timeout"
@@ -111,7 +117,7 @@ class Agent:
 
 def _concluded(
     conversation: Conversation, episode: Episode, result: Any, error: BaseException | None
-) -> Played:
+) -> EpisodeResult:
     if isinstance(error, EpisodeOver):
         reason = error.args[0] if error.args and error.args[0] in get_args(StopReason) else None
         conversation.over, error = conversation.over or reason, None
@@ -120,7 +126,7 @@ def _concluded(
     # After a limit, an error is only the way in which the agent heard of it.
     if error and not conversation.over:
         conversation.over, score = "error", usercode.failure(error)
-    elif not any(conversation.tape.record.sampled()):
+    elif not any(conversation.recorder.record.sampled()):
         cause = f"it met the limit {conversation.over}" if conversation.over else "it returned"
         score = failed(f"{cause} before the model had made a token")
     try:
@@ -135,13 +141,15 @@ class _Bridge:
 
     def __init__(self, conversations: dict[str, Conversation], tools: Tools) -> None:
         self.fault: asyncio.Future[TailraceError] = asyncio.Future()
-        self._conversations, self._conversation = conversations, conversations[POLICY]
+        self._conversations, self._conversation = conversations, conversations[DEFAULT_POLICY]
         self._tools, self.clock = tools, Clock()
         self._loop, self._closed = asyncio.get_running_loop(), False
         self._generating: set[asyncio.Task[Reply]] = set()
         self._calls: Counter[str] = Counter()
 
-    async def generate(self, ask: Ask, on_answer: Callable[[Answer], None] | None = None) -> Reply:
+    async def generate(
+        self, ask: GenerateRequest, on_answer: Callable[[Answer], None] | None = None
+    ) -> Reply:
         if self._closed or self.fault.done():
             raise EpisodeOver
         if ask.policy not in self._conversations:
@@ -163,7 +171,7 @@ class _Bridge:
             raise self._fail(error)
         return task.result()
 
-    async def generate_from_outside(self, ask: Ask) -> Reply:
+    async def generate_from_outside(self, ask: GenerateRequest) -> Reply:
         return await self._from_outside(self.generate(ask))
 
     async def call(self, name: str, arguments: Any) -> str:
@@ -192,21 +200,23 @@ class _Bridge:
             self.fault.set_result(error)
         return EpisodeOver()
 
-    async def _answer(self, ask: Ask, on_answer: Callable[[Answer], None] | None) -> Reply:
+    async def _answer(
+        self, ask: GenerateRequest, on_answer: Callable[[Answer], None] | None
+    ) -> Reply:
         with self.clock.doing("answer"):
             reply = await self._conversations[ask.policy].generate(ask, on_answer)
         self.clock.note_answer()
         return reply
 
     async def _call(self, name: str, arguments: Any) -> str:
-        conversation, tape = self._conversation, self._conversation.tape
+        conversation, recorder = self._conversation, self._conversation.recorder
         if self._closed:
             raise EpisodeOver
         call = json.dumps([name, arguments], sort_keys=True, default=repr)
         self._calls[call] += 1
         conversation.events["tool_call"] += 1
         key = f"{hashlib.sha256(call.encode()).hexdigest()[:24]}-{self._calls[call]}"
-        if key not in tape.record.results:
+        if key not in recorder.record.results:
             events: Counter[str] = Counter()
             CURRENT.set(self.clock)
             try:
@@ -218,5 +228,5 @@ class _Bridge:
                 raise EpisodeOver
             conversation.events.update(events)
             with self.clock.doing("queue"):
-                await tape.remember(key, result)
-        return tape.record.results[key]
+                await recorder.remember(key, result)
+        return recorder.record.results[key]

@@ -15,12 +15,11 @@ from aiohttp import web
 
 from tailrace.core.errors import describe
 from tailrace.core.plan import LOOPBACK
-from tailrace.core.records import POLICY
-from tailrace.rollout.agents.chat_request import ChatRequest, overridden
-from tailrace.rollout.agents.clock import Clock
-from tailrace.rollout.agents.completion import Completion, Generate
+from tailrace.core.records import DEFAULT_POLICY
+from tailrace.rollout.agents.completion import ChatRequest, Completion, Generate, overridden
 from tailrace.rollout.agents.conversation import Conversation
 from tailrace.rollout.agents.episode import EpisodeOver
+from tailrace.rollout.agents.threads import Clock
 
 MAX_REQUEST_BYTES = 1 << 30
 """A history has its tool results uncut."""
@@ -120,7 +119,7 @@ class Endpoint:
         fields = msgspec.json.decode(data, type=dict)
         body, conversations = msgspec.convert(fields, ChatRequest), served.conversations
         # With one policy any name will do, so that an agent need not change.
-        policy = body.model if len(conversations) > 1 else POLICY
+        policy = body.model if len(conversations) > 1 else DEFAULT_POLICY
         if policy not in conversations:
             raise ValueError(f"model must be one of the policies: {', '.join(conversations)}")
         conversation = conversations[policy]

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.core.records import POLICY, Prompt, StopReason
+from tailrace.core.records import DEFAULT_POLICY, Prompt, StopReason
 
 Message = dict[str, Any]
 
@@ -36,12 +36,12 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class GenerateRequest:
     prompt: Prompt | list[int]
     tools: Sequence[Any] = ()
     max_new_tokens: int | None = None
     stop: Sequence[str] = ()
-    policy: str = POLICY
+    policy: str = DEFAULT_POLICY
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class Episode:
     """The schemas of the row's tools, and of `agent.tools`."""
     base_url: str
     """Of this episode's own OpenAI-compatible endpoint."""
-    _generate: Callable[[Ask], Awaitable[Reply]] = field(repr=False)
+    _generate: Callable[[GenerateRequest], Awaitable[Reply]] = field(repr=False)
     _call: Callable[[str, Any], Awaitable[str]] = field(repr=False)
     _fit: Callable[[str], Awaitable[str]] = field(repr=False)
     api_key: str = "unused"
@@ -70,7 +70,7 @@ class Episode:
         self,
         prompt: Prompt | list[int] | None = None,
         *,
-        policy: str = POLICY,
+        policy: str = DEFAULT_POLICY,
         tools: Sequence[Any] | None = None,
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
@@ -78,8 +78,8 @@ class Episode:
         """A policy's answer to messages, text or ids; by default, to the row's prompt."""
         prompt = copy.deepcopy(self.prompt if prompt is None else prompt)
         stops = [stop] if isinstance(stop, str) else list(stop)
-        offered = self.tools if tools is None and policy == POLICY else tools or ()
-        return await self._generate(Ask(prompt, offered, max_new_tokens, stops, policy))
+        offered = self.tools if tools is None and policy == DEFAULT_POLICY else tools or ()
+        return await self._generate(GenerateRequest(prompt, offered, max_new_tokens, stops, policy))
 
     async def call(self, tool_call: dict[str, Any]) -> Message:
         """Runs one of a reply's `tool_calls`. A failure is told in the message, not raised."""

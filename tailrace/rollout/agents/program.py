@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any
 
 from tailrace.core import usercode
-from tailrace.core.config import AgentConfig
 from tailrace.core.errors import InputError, shorten
+from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message
-from tailrace.rollout.agents.results import as_text
-from tailrace.rollout.agents.tools import Tools
+from tailrace.rollout.agents.tools import Tools, as_text
 
 _OFFERED = ("row", "prompt", "messages", "answer", "base_url", "api_key", "seed")
 _UNREADABLE = {"role": "tool", "content": "Error: a call is not valid JSON with name and arguments"}

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.core.config import Source
 from tailrace.core.errors import shorten
+from tailrace.core.recipe.config import Source
 from tailrace.core.records import Prompt
 from tailrace.rollout.data import names
-from tailrace.rollout.data.answers import find_answer
-from tailrace.rollout.data.media import media_column
 from tailrace.rollout.data.messages import (
     as_messages,
     ends_with_answer,
     is_message,
+    media_column,
     parsed,
     plain_message,
     read_prompt,
     read_tools,
 )
-from tailrace.rollout.data.names import Row, folded, named
+from tailrace.rollout.data.names import Row, find_answer, folded, named
 from tailrace.rollout.data.numerals import plain_number
 
 __all__ = ["Item", "Reading", "as_messages", "is_message", "plain_message", "read_item"]

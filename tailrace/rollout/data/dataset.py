@@ -9,17 +9,40 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import Literal
 
-from tailrace.core.config import Recipe, Source
 from tailrace.core.errors import InputError, suggestion
-from tailrace.core.locations import TASKS, expand
+from tailrace.core.recipe.config import Recipe, Source
+from tailrace.core.recipe.locations import TASKS, expand
 from tailrace.rollout.data import names
-from tailrace.rollout.data.arithmetic import arithmetic_rows
 from tailrace.rollout.data.columns import Item, Reading, read_item
 from tailrace.rollout.data.formats import open_table
 from tailrace.rollout.data.hub import arrow_files
 from tailrace.rollout.data.sheets import Expected
 from tailrace.rollout.data.tables import Listed, Table
+
+# The built-in task: sums of two numbers from 2 to 20.
+
+
+Split = Literal["train", "test"]
+
+
+def arithmetic_rows(split: Split) -> list[dict[str, str]]:
+    """The rows of one split. A + B and B + A are always in the same split."""
+    numbers = range(2, 21)
+    return [
+        {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+        for a in numbers
+        for b in numbers
+        if _is_held_out(a, b) == (split == "test")
+    ]
+
+
+def _is_held_out(a: int, b: int) -> bool:
+    # About one pair in six, scattered so that neither a number nor a sum is special.
+    low, high = sorted((a, b))
+    return (low * 7 + high * 11 + low * high) % 31 < 5
+
 
 MAX_FILES = 500
 """Of one dataset. Each is held open."""

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tailrace.core.config import Source
 from tailrace.core.errors import InputError, describe
+from tailrace.core.recipe.config import Source
 from tailrace.rollout.data import cache
 
 

@@ -2,29 +2,96 @@
 
 import asyncio
 import itertools
+import mmap
 import os
 import pickle
 import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct
 
 from tailrace.core import usercode
-from tailrace.core.config import RewardConfig
 from tailrace.core.errors import Failure, InputError, shorten
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, outlast_stop_signals
+from tailrace.core.recipe.config import RewardConfig
 from tailrace.core.records import Score
 from tailrace.core.secrets import guard
 from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.results import failed
-from tailrace.rollout.rewards.running import NOTHING, TAILRACE, Running, current_call
 from tailrace.rollout.rewards.styles import BATCHED, RewardFunction
+
+# Which call a reward's process is running at this moment, in memory that its parent shares.
+#
+# The parent reads it to charge time, and a crash, to the right call. It needs no answer for that,
+# so it works while the process is stuck in C code, and after its death.
+
+
+NOTHING, TAILRACE = 0, -1
+"""In place of a call's number: the event loop waits, or Tailrace's own code runs."""
+
+current_call: ContextVar[int] = ContextVar("current_call", default=NOTHING)
+
+
+class Running:
+    def __init__(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, 8)
+        self._cell = memoryview(mmap.mmap(descriptor, 8)).cast("q")
+
+    @property
+    def call(self) -> int:
+        return self._cell[0]
+
+    def set(self, call: int) -> None:
+        self._cell[0] = call
+
+    @contextmanager
+    def during(self, call: int) -> Iterator[None]:
+        before, self._cell[0] = self._cell[0], call
+        try:
+            yield
+        finally:
+            self._cell[0] = before
+
+    def follow(self, loop: asyncio.AbstractEventLoop) -> None:
+        """From now on each task shows the `current_call` under which it was made."""
+
+        def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+            return asyncio.Task(_Shown(work, self), loop=loop, **options)
+
+        loop.set_task_factory(make_task)
+
+
+class _Shown(Coroutine[Any, Any, Any]):
+    """A coroutine that shows its call during each of its steps."""
+
+    def __init__(self, work: Coroutine[Any, Any, Any], running: Running) -> None:
+        self._work, self._running, self._call = work, running, current_call.get()
+
+    def send(self, value: Any) -> Any:
+        with self._running.during(self._call):
+            return self._work.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        with self._running.during(self._call):
+            return self._work.throw(*error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._work.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)  # asyncio and anyio inspect a task's coroutine.
+
 
 MAX_THREADS = 1024
 """For `asyncio.to_thread`, whose own few would make concurrent calls wait for each other."""

@@ -13,11 +13,18 @@ from typing import Any, Literal
 
 from tailrace.core.errors import InputError, KilledError
 from tailrace.core.pipes import AsyncPipe
-from tailrace.core.processes import STOP_SIGNALS, describe_exit, kill_descendants
+from tailrace.core.processes import STOP_SIGNALS, describe_exit, kill_descendants, time_limit
 from tailrace.core.records import Score
-from tailrace.core.timeouts import time_limit
-from tailrace.rollout.rewards.process import Call, Cancel, Load, Loaded, Returned
-from tailrace.rollout.rewards.running import NOTHING, TAILRACE, Running
+from tailrace.rollout.rewards.process import (
+    NOTHING,
+    TAILRACE,
+    Call,
+    Cancel,
+    Load,
+    Loaded,
+    Returned,
+    Running,
+)
 
 MAX_CONCURRENT = 64
 """Samples that one process has under way, of async functions."""

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from tailrace.core.config import Recipe, RewardPart
+from tailrace.core.recipe.config import Recipe, RewardPart
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
 from tailrace.rollout.rewards.results import combine, failed

@@ -12,7 +12,7 @@ def run_classifier(launch: Launch, index: int) -> None:
     placement = launch.plan.placement
     torch.set_num_threads(placement.threads)
     classifiers = load_classifiers(launch.plan.recipe.reward, placement.trainers[-1])
-    link = Link(launch.address, Peer("classifier", index, launch.life), key=launch.key)
+    link = Link(launch.address, Peer("classifier", index, launch.incarnation), key=launch.key)
     while True:
         link.send(m.Pull())
         batch = link.receive()

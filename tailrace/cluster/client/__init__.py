@@ -1,1 +1,0 @@
-"""Talking to the daemon, from this machine or another."""

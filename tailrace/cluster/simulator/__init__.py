@@ -1,1 +1,0 @@
-"""The simulator behind `tailrace plan`: the real ledger, among modelled engines and a trainer."""

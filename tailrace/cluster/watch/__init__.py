@@ -1,1 +1,0 @@
-"""What a run tells of itself: on the terminal, in files, and to Prometheus and the loggers."""

@@ -1,0 +1,171 @@
+"""Reading a recipe: TOML or YAML, then overrides, then paths, then types."""
+
+import copy
+import functools
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError, describe
+from tailrace.core.recipe.config import POLICY_SECTIONS, EvalConfig, Recipe
+from tailrace.core.recipe.conflicts import conflict
+from tailrace.core.recipe.locations import anchor
+from tailrace.core.recipe.methods import with_presets
+from tailrace.core.recipe.schema import decode_recipe, is_users_table, takes_text
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
+
+MAX_RECIPE_BYTES = 1 << 20
+
+
+def load_recipe(source: RecipeSource, overrides: Overrides = (), cwd: Path | None = None) -> Recipe:
+    """The recipe in a file or a mapping, with every path made absolute.
+
+    Paths in a file are relative to it; those in a mapping or an override, to the working
+    directory, or to `cwd`.
+    """
+    cwd = cwd or Path.cwd()
+    tree: dict[str, Any] = {}
+    if isinstance(source, Mapping):
+        _merge(tree, source, cwd)
+    else:
+        path = find_recipe(source)
+        _merge(tree, _read(path), path.absolute().parent)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
+    for key, value in pairs:
+        _merge(tree, {key: value}, cwd)
+    recipe = decode_recipe(with_presets(_with_inheritance(tree)))
+    if not recipe.eval_sets() and "eval" in (tree.get("data") or {}):
+        # data.eval=null turns evaluation off, settings and all.
+        recipe = replace(recipe, eval=EvalConfig())
+    if reason := conflict(recipe):
+        raise InputError(reason)
+    return recipe
+
+
+def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
+    """With the policies last, so that a mistake in what they inherit is named where it stands."""
+
+    def filled(own: Any, usual: Any) -> Any:
+        return usual | own if isinstance(own, dict) and isinstance(usual, dict) else own
+
+    if not isinstance(policies := tree.pop("policies", {}), dict):
+        return tree | {"policies": policies}
+    for name, own in policies.items():
+        if isinstance(own, dict):
+            sections = {key: filled(own.get(key, {}), tree.get(key)) for key in POLICY_SECTIONS}
+            policies[name] = with_presets(own | sections)
+    return tree | {"policies": policies}
+
+
+def recipe_name(source: RecipeSource) -> str:
+    return "run" if isinstance(source, Mapping) else Path(source).stem
+
+
+def recipe_file(source: RecipeSource) -> str | None:
+    return None if isinstance(source, Mapping) else str(find_recipe(source).absolute())
+
+
+def find_recipe(source: str | os.PathLike[str]) -> Path:
+    """That file, or the recipe of that name that comes with the package."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on "~nobody"
+    package = Path(__file__).parents[2]
+    # The second folder is where a checkout keeps them.
+    folders = [folder / "recipes" for folder in (package, package.parent)]
+    shipped = [place / f"{path}.toml" for each in folders for place in (each, each / path)]
+    for candidate in [path, *(shipped if path.name == str(path) else [])]:
+        if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 - and this on long names
+            return candidate
+    raise InputError(f"recipe {path}: no such file")
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
+            raise InputError(f"recipe {path}: larger than 1 MiB; is this the data?")
+        text = data.decode("utf-8-sig")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
+        tree = yaml.load(text, _YamlLoader) if is_yaml else tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise InputError(f"recipe {path}: not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"recipe {path}: {describe(error)}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"recipe {path}: expected sections such as model, data and reward")
+    return tree
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise ValueError(f"the key {key} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text, because it has no point.
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override; write key=value, as in train.steps=20")
+    if text == "null":
+        return key, None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return key, text
+    return key, text if takes_text(key, value) else value
+
+
+def _merge(
+    tree: dict[str, Any], new: Mapping[Any, Any], base: Path, section: tuple[str, ...] = ()
+) -> None:
+    """Writes `new` over `tree`. Its keys may be dotted, except within a table of the user's own."""
+    if len(section) > 16:
+        raise InputError(f"{'.'.join(section)[:60]}: nested too deeply")
+    for name, value in new.items():
+        *parents, last = [str(name)] if is_users_table(section) else _split(str(name))
+        table, key = functools.reduce(_table, parents, tree), (*section, *parents, last)
+        if isinstance(value, Mapping):
+            _merge(_table(table, last), value, base, key)
+        elif isinstance(value, list | tuple):
+            table[last] = [_anchored(".".join(key), each, base) for each in value]
+        else:
+            table[last] = _anchored(".".join(key), value, base)
+
+
+def _split(key: str) -> list[str]:
+    """The parts of a dotted key. As in TOML, a part in quotes may have dots of its own."""
+    parts = re.findall(r"""(?:^|\.)(?:"([^"]*)"|'([^']*)'|([^.]*))(?=\.|$)""", key)
+    return ["".join(each) for each in parts]
+
+
+def _table(tree: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(tree.get(name), dict):
+        tree[name] = {}
+    table: dict[str, Any] = tree[name]
+    return table
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return anchor(key, os.fspath(value), base)
+    return copy.deepcopy(value)

@@ -1,0 +1,1 @@
+"""`tailrace serve`: the job queue, its HTTP routes and its client."""

@@ -1,0 +1,284 @@
+"""The daemon's jobs, from submission to their end. Every change is stored before it is acted on."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError, describe
+from tailrace.core.rundir import RunDir, write_private
+from tailrace.daemon import runners
+from tailrace.daemon.files import Uploads
+from tailrace.daemon.home import Home
+from tailrace.daemon.schedule import Machine, decide
+from tailrace.daemon.store import JobEntry, JobStore
+from tailrace.daemon.submission import admit, store_variables
+from tailrace.monitoring.progress import Overview, read_overview
+from tailrace.monitoring.prometheus import exposition
+from tailrace.web.records import ConflictError, Info, Job, State, Submission
+
+STOP_S = 3600.0
+"""How long a job has to write its checkpoint, before it is killed."""
+MAX_LOSSES = 3
+SCRAPED_FOR_S = 300.0
+"""How long an ended job stays in `/metrics`, so that its last values are seen."""
+_CHECKS_AT_ONCE = 4
+_WILL_RESUME = "It will resume from its last checkpoint."
+_KILLED = "Killed; the steps since its last checkpoint are lost."
+
+
+class Queue:
+    """Any thread may call it."""
+
+    def __init__(
+        self, home: Home, machine: Machine, max_upload_bytes: int, log: Callable[[str], None]
+    ) -> None:
+        self.home, self.uploads = home, Uploads(home.uploads, max_upload_bytes)
+        self._machine, self._log, self._store = machine, log, JobStore(home.database)
+        self._runners, self._lock = runners.Runners(), threading.RLock()
+        self._checking = threading.Semaphore(_CHECKS_AT_ONCE)
+        home.jobs.mkdir(exist_ok=True)
+
+    # Questions
+
+    def info(self) -> Info:
+        cpus, gpus = self._machine
+        return Info(version("tailrace"), True, cpus, len(gpus), self.uploads.max_bytes)
+
+    def job(self, id: int) -> Job:
+        with self._lock:
+            job = self._store.get(id).job
+        return _as_it_stands(job)
+
+    def jobs(self, limit: int) -> list[Job]:
+        with self._lock:
+            entries = self._store.active() + self._store.ended(limit)
+        return sorted((_as_it_stands(e.job) for e in entries), key=lambda job: -job.id)
+
+    def metrics(self) -> bytes:
+        with self._lock:
+            counts = dict.fromkeys(get_args(State), 0) | self._store.counts()
+            active, ended = self._store.active(), self._store.ended(50)
+        since, jobs = time.time() - SCRAPED_FOR_S, [_as_it_stands(e.job) for e in active + ended]
+        # One that waits for room on a cluster is stored as running, and shown as queued.
+        for entry, job in zip(active, jobs, strict=False):
+            counts[entry.job.state] -= 1
+            counts[job.state] += 1
+        runs = [
+            ({"job_id": str(job.id), "job_name": job.name}, job.run)
+            for job in jobs
+            if job.run and (job.ended_at or since) >= since
+        ]
+        return exposition(runs, counts)
+
+    # Requests
+
+    def submit(self, submission: Submission) -> Job:
+        arrival = self.uploads.take(submission.upload)
+        try:
+            with self._checking:
+                job, order = admit(submission, arrival, self._machine)
+            with self._lock:
+                self._check_free(job.run_dir)
+                job.id = self._store.next_id()
+                folder = self.home.job(job.id)
+                job.run_dir = job.run_dir or str(folder.run)
+                overrides = order.overrides | {"run.dir": job.run_dir}
+                order = replace(order, overrides=overrides)
+                write_private(arrival.order, msgspec.json.format(msgspec.json.encode(order)))
+                # Of a submission that a kill cut short, and that was never answered.
+                shutil.rmtree(folder.path, ignore_errors=True)
+                arrival.path.rename(folder.path)
+                self._put(JobEntry(job), "queued", job.summary)
+        finally:
+            shutil.rmtree(arrival.path, ignore_errors=True)
+        return job
+
+    def cancel(self, id: int) -> Job:
+        """A running job first writes a checkpoint, unless it is cancelled a second time."""
+        with self._lock:
+            entry = self._store.get(id)
+            if entry.job.state == "queued":
+                self._end(entry, "cancelled", "Cancelled.")
+            elif entry.job.state == "running":
+                self._put(entry, "cancelling", "Stopping with a checkpoint.")
+            elif entry.job.state == "cancelling":
+                self._put(entry, "cancelling", _KILLED)
+                runners.send(self.home.job(id), signal.SIGKILL)
+            elif entry.job.state != "cancelled":
+                raise ConflictError(f"job {id} has already ended: it is {entry.job.state}")
+        return self.job(id)
+
+    def resume(self, id: int, env: dict[str, str]) -> Job:
+        with self._lock:
+            job = self._store.get(id).job
+            if job.state not in ("cancelled", "failed"):
+                raise ConflictError(f"job {id} is {job.state}, not cancelled or failed")
+            self._check_free(job.run_dir)
+            self._check_latest(job)
+            if missing := [name for name in job.env if name not in env and name not in os.environ]:
+                raise InputError(f"job {id} needs its variable {missing[0]} again; export it")
+            store_variables(self.home.job(id), env)
+            job.ended_at = job.exit_status = None
+            self._put(JobEntry(job), "queued", _WILL_RESUME)
+        return self.job(id)
+
+    def with_results(self, id: int) -> Job:
+        """Raises ConflictError if its run directory holds another job's results."""
+        with self._lock:
+            self._check_latest(job := self._store.get(id).job)
+        return _as_it_stands(job)
+
+    def remove(self, id: int) -> None:
+        with self._lock:
+            if not self._store.get(id).job.has_ended:
+                raise ConflictError(f"job {id} has not ended; cancel it first")
+            folder = self.home.job(id)
+            for other in self._store.sharing(str(folder.path)):
+                if other.id != id:
+                    raise ConflictError(
+                        f"job {other.id} has its results in the folder of job {id}; remove it first"
+                    )
+            self._store.remove(id)
+        shutil.rmtree(folder.path, ignore_errors=True)
+
+    # Time
+
+    def tick(self, closing: bool = False) -> bool:
+        """Returns whether a job is running. While `closing`, jobs go back to the queue."""
+        with self._lock:
+            self._runners.reap()
+            for entry in self._store.active():
+                if entry.job.state == "queued":
+                    continue
+                if not runners.is_alive(self.home.job(entry.job.id)):
+                    self._conclude(entry)
+                elif closing or entry.job.state == "cancelling":
+                    self._stop(entry)
+            active = self._store.active()
+            if not closing:
+                self._start_what_fits(active)
+            return any(entry.job.state != "queued" for entry in active)
+
+    def close(self) -> None:
+        with self._lock:
+            self._store.close()
+
+    def _check_free(self, run_dir: str) -> None:
+        for other in self._store.active():
+            if other.job.run_dir == run_dir:
+                raise ConflictError(f"run.dir {run_dir} is in use by job {other.job.id}")
+
+    def _check_latest(self, job: Job) -> None:
+        trained = (each for each in self._store.sharing(job.run_dir) if _as_it_stands(each).run)
+        same = [each for each in trained if each.run_dir == job.run_dir]
+        latest = max(same, key=lambda each: each.started_at or 0, default=job)
+        if latest.id != job.id and _as_it_stands(job).run:
+            raise ConflictError(f"job {latest.id} has gone on with the run of job {job.id}")
+
+    def _start_what_fits(self, active: list[JobEntry]) -> None:
+        jobs = [entry.job for entry in active]
+        verdicts = decide(jobs, self._machine, placing=any(map(_seeks_room, jobs)))
+        for entry in active:
+            verdict = verdicts.get(entry.job.id)
+            if isinstance(verdict, list):
+                self._start(entry, verdict)
+            elif verdict and verdict != entry.job.summary:
+                entry.job.summary = verdict
+                self._store.put(entry)
+
+    def _start(self, entry: JobEntry, devices: list[str]) -> None:
+        job = entry.job
+        job.devices, job.started_at, job.starts = devices, time.time(), job.starts + 1
+        entry.signalled_at = None
+        self._put(entry, "running", "Starting.")
+        try:
+            self._runners.start(self.home.job(job.id), devices if job.launcher == "local" else None)
+        except (OSError, ValueError) as error:
+            self._end(entry, "failed", f"it cannot be started: {describe(error)}", 1)
+
+    def _stop(self, entry: JobEntry) -> None:
+        folder = self.home.job(entry.job.id)
+        if entry.signalled_at is None:
+            if runners.send(folder, signal.SIGTERM):
+                entry.signalled_at = time.time()
+                self._store.put(entry)
+        elif time.time() - entry.signalled_at > STOP_S:
+            runners.send(folder, signal.SIGKILL)
+
+    def _conclude(self, entry: JobEntry) -> None:
+        """The job's process is gone."""
+        job, outcome = entry.job, runners.read_exit(self.home.job(entry.job.id))
+        run = _overview(job)
+        if outcome and outcome.status == 0:
+            self._end(entry, "done", run.summary if run and run.phase == "done" else "Done.", 0)
+        elif job.state == "cancelling":
+            killed = not outcome and (job.summary == _KILLED or entry.signalled_at)
+            problem = f" But {outcome.error}" if outcome and outcome.error else ""
+            self._end(entry, "cancelled", _KILLED if killed else f"Cancelled.{problem}")
+        elif outcome and outcome.error and not outcome.stopped:
+            self._end(entry, "failed", outcome.error, outcome.status)
+        else:
+            if entry.signalled_at is None and not outcome:
+                reached = run.version if run else 0
+                entry.losses = 1 + entry.losses * (reached <= entry.version_at_loss)
+                entry.version_at_loss = max(reached, entry.version_at_loss)
+            if entry.losses > MAX_LOSSES:
+                cause = f"its process was killed {entry.losses} times without progress"
+                self._end(entry, "failed", f"{cause} (out of memory?)", 1)
+            else:
+                job.devices = []
+                self._put(entry, "queued", _WILL_RESUME)
+
+    def _end(self, entry: JobEntry, state: State, summary: str, status: int | None = None) -> None:
+        job = entry.job
+        # Kept here, since a later job may go on in the same run directory.
+        job.run, job.ended_at, job.exit_status = _at_rest(_overview(job)), time.time(), status
+        job.devices = []
+        self._put(entry, state, summary)
+        self.home.job(job.id).env.unlink(missing_ok=True)
+
+    def _put(self, entry: JobEntry, state: State, summary: str) -> None:
+        entry.job.state, entry.job.summary = state, summary
+        self._store.put(entry)
+        self._log(f"job {entry.job.id} is {state}" + f": {summary}" * (state == "failed"))
+
+
+def _overview(job: Job) -> Overview | None:
+    """Not that of an earlier job in the same run directory."""
+    run = read_overview(RunDir(job.run_dir)) if job.starts else None
+    return run if run and run.started_at >= job.submitted_at else None
+
+
+def _at_rest(run: Overview | None) -> Overview | None:
+    """A process that was killed could not say that it has stopped."""
+    return run if run is None or run.has_ended else run.at_rest("stopped", "Stopped.")
+
+
+def _is_current(job: Job, run: Overview) -> bool:
+    return job.state != "queued" and run.started_at >= (job.started_at or 0)
+
+
+def _seeks_room(job: Job) -> bool:
+    if job.launcher != "ray" or job.state == "queued":
+        return False
+    run = _overview(job)
+    return run is None or not _is_current(job, run) or run.phase == "placing"
+
+
+def _as_it_stands(job: Job) -> Job:
+    if job.has_ended or (run := _overview(job)) is None:
+        return job
+    if not _is_current(job, run):
+        return replace(job, run=_at_rest(run))
+    if job.state == "cancelling":
+        return replace(job, run=run)
+    state: State = "queued" if run.phase == "placing" else "running"
+    return replace(job, state=state, summary=run.latest_word(), run=run)

@@ -1,0 +1,89 @@
+"""The jobs, in SQLite."""
+
+import sqlite3
+from pathlib import Path
+
+import msgspec
+
+from tailrace.core.errors import InputError
+from tailrace.web.records import Job, NotFoundError
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT NOT NULL, ended_at REAL, entry TEXT NOT NULL
+);
+CREATE INDEX jobs_by_state ON jobs (state);
+CREATE INDEX jobs_by_end ON jobs (ended_at);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class JobEntry(msgspec.Struct):
+    """A job, and what only the daemon needs to know of it."""
+
+    job: Job
+    signalled_at: float | None = None
+    """When its process was asked to stop."""
+    losses: int = 0
+    """How often its process was lost since it last got further."""
+    version_at_loss: int = -1
+
+
+class JobStore:
+    """For one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+            (found,) = self._database.execute("PRAGMA user_version").fetchone()
+            if found == 0:
+                self._database.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"cannot open {path}: {error}") from None
+        if found > FORMAT:
+            raise InputError(f"{path} has format {found}; upgrade Tailrace to read it")
+
+    def next_id(self) -> int:
+        """No job has had it, not even one that was removed."""
+        last = self._database.execute("SELECT seq FROM sqlite_sequence").fetchone()
+        return int(last[0]) + 1 if last else 1
+
+    def put(self, entry: JobEntry) -> None:
+        row = entry.job.id, entry.job.state, entry.job.ended_at, msgspec.json.encode(entry).decode()
+        self._database.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
+
+    def remove(self, id: int) -> None:
+        self._database.execute("DELETE FROM jobs WHERE id = ?", (id,))
+
+    def get(self, id: int) -> JobEntry:
+        for entry in self._select("id = ?", id):
+            return entry
+        raise NotFoundError(f"there is no job {id}; `tailrace jobs` lists them")
+
+    def active(self) -> list[JobEntry]:
+        """Oldest first."""
+        return self._select("state IN ('queued', 'running', 'cancelling') ORDER BY id")
+
+    def ended(self, limit: int) -> list[JobEntry]:
+        """The latest to end first."""
+        return self._select("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", limit)
+
+    def sharing(self, folder: str) -> list[Job]:
+        """Those whose run directory is `folder`, or is in it."""
+        entries = self._select(
+            "instr(json_extract(entry, '$.job.run_dir') || '/', ?) = 1", f"{folder}/"
+        )
+        return [entry.job for entry in entries]
+
+    def counts(self) -> dict[str, int]:
+        return dict(self._database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _select(self, condition: str, *values: int | str) -> list[JobEntry]:
+        rows = self._database.execute(f"SELECT entry FROM jobs WHERE {condition}", values)
+        return [msgspec.json.decode(text, type=JobEntry) for (text,) in rows]

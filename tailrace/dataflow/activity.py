@@ -1,0 +1,239 @@
+"""Where each role's time goes, as the coordinator sees it."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tailrace.core.errors import counted
+from tailrace.core.metrics import Seconds, Span
+from tailrace.dataflow.membership import Membership
+from tailrace.staleness.ledger import Ledger, State
+from tailrace.staleness.queues import StageQueue
+from tailrace.staleness.versions import Versions
+
+# What each stage of a run is doing or waiting for, in words.
+
+
+TrainerState = Literal[
+    "loading",
+    "pulling",
+    "training",
+    "committed",
+    "publishing",
+    "saving",
+    "halting",
+    "exporting",
+    "exported",
+]
+
+
+@dataclass(slots=True)
+class Activity:
+    """What the coordinator last heard from the roles."""
+
+    membership: Membership
+    trainer: TrainerState = "loading"
+    saving: bool = False
+    reference: StageQueue = field(default_factory=StageQueue)
+
+
+def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
+    membership = activity.membership
+    stages = {
+        "rollout": _rollout(activity, ledger, versions),
+        "reward": f"scoring {membership.scoring} samples" if membership.scoring else "idle",
+        "trainer": _trainer(activity, ledger),
+        "weights": _weights(versions),
+    }
+    if membership.acting:
+        stages["agent"] = f"playing {counted(membership.acting, 'episode')}"
+    if activity.reference:
+        stages["reference"] = f"computing for {counted(len(activity.reference), 'group')}"
+    if activity.saving:
+        stages["checkpoint"] = "writing"
+    if versions.evaluating:
+        version = versions.evaluated_version
+        names = ", ".join(sorted(versions.evaluating))
+        stages["evaluation"] = f"running {names} on version {version}"
+    return stages
+
+
+def blocking_stage(activity: Activity, versions: Versions) -> str:
+    """The stage that the others wait for, when nothing moves."""
+    decoding = activity.membership.requests > 0
+    if activity.membership.absent and not decoding:
+        stage = "rollout"
+    elif activity.trainer not in ("pulling", "committed", "exported"):
+        stage = "trainer"
+    elif activity.membership.silent:
+        # What it last reported is out of date, and an update waits for it too.
+        stage = "rollout"
+    elif not decoding and (busy := _busy_stage(activity)):
+        stage = busy
+    elif versions.evaluating:
+        stage = "evaluation"
+    elif versions.moving is not None and not decoding:
+        stage = "weights"
+    else:
+        stage = "rollout"
+    return stage
+
+
+def _busy_stage(activity: Activity) -> str | None:
+    work = {
+        "checkpoint": activity.saving,
+        "reward": activity.membership.scoring,
+        "agent": activity.membership.acting,
+        "reference": activity.reference,
+    }
+    return next((stage for stage, has_work in work.items() if has_work), None)
+
+
+def trainer_activity(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    """A word for the timeline, which for a wait names the cause."""
+    if activity.trainer == "pulling":
+        stage = blocking_stage(activity, versions)
+        if stage == "rollout" and ledger.counts[State.READY]:
+            stage = "straggler"
+        return f"waiting for {stage}"
+    held_up_by = "evaluation" if _weights_await_evaluation(versions) else "weights"
+    waits = {"committed": f"waiting for {held_up_by}", "exported": "idle"}
+    return waits.get(activity.trainer, activity.trainer)
+
+
+def engine_activity(activity: Activity, versions: Versions, index: int) -> str:
+    engine = versions.engines[index]
+    if engine.busy == "switching" or (engine.busy == "fetching" and not engine.has_spare_buffer):
+        return "updating"
+    if not activity.membership.workers[index].has_requests:
+        return "idle"
+    return "evaluating" if index == versions.evaluator and versions.evaluating else "generating"
+
+
+def _weights_await_evaluation(versions: Versions) -> bool:
+    """The staging buffer keeps a version until the evaluator has room for it."""
+    return bool(versions.evaluating) and versions.moving is None
+
+
+def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    if silent := activity.membership.silent:
+        return f"no heartbeat from {_engines(silent)}"
+    if groups := ledger.counts[State.GENERATING] - len(activity.reference):
+        where = _engines({index for index in versions.engines if ledger.running_on(index)})
+        return f"generating {counted(groups, 'group')} on {where}"
+    if absent := activity.membership.absent:
+        return f"waiting for {', '.join(sorted(map(str, absent)))} to start"
+    if all(engine.serving is None for engine in versions.engines.values()):
+        return "waiting for the first weights"
+    if ledger.needs_engines:
+        return "waiting for newer weights (at the staleness bound)"
+    return "done"
+
+
+def _engines(indices: set[int]) -> str:
+    if len(indices) >= 5:
+        return f"{len(indices)} engines"
+    return f"engine {', '.join(map(str, sorted(indices)))}"
+
+
+def _trainer(activity: Activity, ledger: Ledger) -> str:
+    if ledger.done and activity.trainer == "pulling":
+        return "has no step left"
+    step = ledger.version + 1
+    waiting = "a straggler" if ledger.counts[State.READY] else "rollouts"
+    leased = counted(ledger.counts[State.LEASED], "group")
+    return {
+        "loading": "loading the model",
+        "pulling": f"waiting for {waiting} (step {step} has {leased})",
+        "training": f"training step {step}",
+        "committed": "waiting for the previous weights to be sent",
+        "publishing": f"publishing version {ledger.version}",
+        "saving": f"copying version {ledger.version} for a checkpoint",
+        "halting": "stopping",
+        "exporting": f"exporting version {ledger.version}",
+        "exported": "done",
+    }[activity.trainer]
+
+
+def _weights(versions: Versions) -> str:
+    if versions.moving is not None:
+        return f"sending version {versions.moving}"
+    held = sorted(
+        {engine.serving for engine in versions.engines.values() if engine.serving is not None}
+    )
+    return f"engines hold version {', '.join(map(str, held))}" if held else "none sent yet"
+
+
+MAX_UNREAD_SPANS = 20_000
+SHOWN_ENGINES = 8
+"""The trace has every engine; a status, which is sent ten times a second, only so many."""
+
+_Track = tuple[str, int]
+
+
+class Timeline:
+    def __init__(
+        self, activity: Activity, ledger: Ledger, versions: Versions, seconds: Seconds
+    ) -> None:
+        """It adds to `seconds`."""
+        self._activity, self._ledger, self._versions = activity, ledger, versions
+        self._seconds = seconds
+        self._open: dict[_Track, tuple[str, float]] = {}
+        self._counted_at: dict[_Track, float] = {}
+        self._closed: deque[Span] = deque(maxlen=MAX_UNREAD_SPANS)
+
+    def note(self, now: float, workers: Iterable[int]) -> None:
+        """After messages, among whose senders were these `workers`."""
+        activity, versions = self._activity, self._versions
+        self._set(("trainer", 0), trainer_activity(activity, self._ledger, versions), now)
+        self._set(("sender", 0), "idle" if versions.moving is None else "sending", now)
+        if activity.reference or ("reference", 0) in self._open:
+            self._set(("reference", 0), "computing" if activity.reference else "idle", now)
+        for index in workers:
+            if index in activity.membership.workers:
+                self._note_worker(index, now)
+
+    def settle(self, now: float) -> None:
+        """Brings every track, and the totals, up to now."""
+        workers = self._activity.membership.workers
+        for index in workers:
+            self._note_worker(index, now)
+        for track in list(self._open):
+            self._count(track, now)
+            if track[0] in ("engine", "reward") and track[1] not in workers:
+                self._close(track, now)
+
+    def take_closed(self) -> list[Span]:
+        spans = list(self._closed)
+        self._closed.clear()
+        return spans
+
+    def open_spans(self, now: float) -> list[Span]:
+        shown = {0, *sorted(self._activity.membership.workers)[:SHOWN_ENGINES]}
+        tracks = (track for track in self._open if track[1] in shown)
+        return [Span(*track, *self._open[track], now) for track in tracks]
+
+    def _note_worker(self, index: int, now: float) -> None:
+        scoring = self._activity.membership.workers[index].load.scoring
+        self._set(("engine", index), engine_activity(self._activity, self._versions, index), now)
+        self._set(("reward", index), "scoring" if scoring else "idle", now)
+
+    def _set(self, track: _Track, activity: str, now: float) -> None:
+        if track in self._open:
+            if self._open[track][0] == activity:
+                return
+            self._close(track, now)
+        self._open[track], self._counted_at[track] = (activity, now), now
+
+    def _count(self, track: _Track, now: float) -> None:
+        spent, activity = self._seconds.setdefault(track[0], {}), self._open[track][0]
+        spent[activity] = spent.get(activity, 0.0) + now - self._counted_at[track]
+        self._counted_at[track] = now
+
+    def _close(self, track: _Track, now: float) -> None:
+        self._count(track, now)
+        del self._counted_at[track]
+        span = Span(*track, *self._open.pop(track), now)
+        if span.activity != "idle":
+            self._closed.append(span)

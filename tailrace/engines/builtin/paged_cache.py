@@ -1,0 +1,197 @@
+"""Attention over the paged KV cache in plain torch."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from tailrace.engines.builtin.scheduler import Step
+from tailrace.engines.builtin.slot_cache import Shapes, alike, causal_mask
+from tailrace.models.decoder import Attention, masked_attention
+from tailrace.models.devices import to_device
+
+# The KV cache of a GPU: a pool of pages, of which a sequence holds only as many as it has filled.
+#
+# A table gives each slot's pages in order. A full page never changes, so slots with a common prefix
+# share it, and moving a row to another slot moves only its line of the table.
+
+
+PAGE = 16
+"""Tokens in a page."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class PageTable:
+    """Which pages each slot holds, on the host. Page 0 stands for none, and is never given out."""
+
+    def __init__(self, slots: int, length: int, pages: int) -> None:
+        # One more line, which stays empty, for the slot -1 of padding.
+        self.lines = np.zeros((slots + 1, pages_for(length)), np.int32)
+        self.width = 0
+        """No line has a page beyond so many."""
+        self._pages = pages
+        self._free: list[int] = []
+
+    def update(self, step: Step) -> list[tuple[int, int]]:
+        """Gives each of the step's tokens a place. Returns the pages to copy, as (from, to)."""
+        held = np.zeros(len(self.lines), np.int64)
+        held[: len(step.held)] = step.held
+        used = self.lines[:, : self.width]
+        used[[each.target for each in step.copies]] = used[[each.source for each in step.copies]]
+        used[np.arange(self.width) * PAGE >= held[:, None]] = 0
+        self.width = pages_for(max(int(held.max()), max(step.positions) + 1))
+
+        # A page that is still being filled cannot be shared, so a copied row gets its own.
+        unfilled = [(e.target, e.length // PAGE) for e in step.copies if e.length % PAGE]
+        sources = [int(self.lines[place]) for place in unfilled]
+        for place in unfilled:
+            self.lines[place] = 0
+        copies = [(page, self._fill(*place)) for page, place in zip(sources, unfilled, strict=True)]
+
+        for slot, position in enumerate(step.positions[: step.decoding]):
+            if position % PAGE == 0:
+                self._fill(slot, position // PAGE)
+        for each in step.prefills:
+            first = pages_for(each.start)
+            if each.donor is not None:
+                self.lines[each.slot, :first] = self.lines[each.donor, :first]
+            for index in range(first, pages_for(each.stop)):
+                self._fill(each.slot, index)
+        return copies
+
+    def _fill(self, slot: int, index: int) -> int:
+        if not self._free:
+            # Nothing is freed one by one: a page is free when no line names it any more.
+            named = np.bincount(self.lines[:, : self.width].ravel(), minlength=self._pages)
+            self._free = (np.flatnonzero(named[1:] == 0) + 1).tolist()
+        page = self.lines[slot, index] = self._free.pop()
+        return page
+
+
+class PagedCache:
+    """`layers` has each layer's keys and values, as `[pages, PAGE, heads, size]`."""
+
+    def __init__(self, shapes: Shapes, slots: int, length: int, tokens: int) -> None:
+        """It holds `tokens` in all, in sequences of up to `length`."""
+        # Each slot's last page may be nearly empty.
+        self.slots, self.length, pages = slots, length, 1 + pages_for(tokens) + slots
+        self._table = PageTable(slots, length, pages)
+        self.device = next(iter(shapes.values()))[0].device
+        self.table = to_device(self._table.lines, self.device)
+        """`[slots + 1, pages of the longest sequence]`. Its address stays, for CUDA graphs."""
+        self.layers: dict[int, list[Tensor]] = {layer: list(pair) for layer, pair in shapes.items()}
+        self._blocks = []
+        for (shape, dtype), members in alike(shapes).items():
+            # Zeros, because a masked NaN would still spoil a sum.
+            block = torch.zeros(len(members), pages, PAGE, *shape, dtype=dtype, device=self.device)
+            self._blocks.append(block)
+            for (layer, side), tensor in zip(members, block, strict=True):
+                self.layers[layer][side] = tensor
+
+    def prepare(self, step: Step) -> None:
+        """Moves and branches the step's rows, and makes room for its tokens."""
+        if copies := self._table.update(step):
+            sources, targets = to_device(copies, self.device).T
+            for block in self._blocks:
+                block[:, targets] = block[:, sources]
+        width = self._table.width
+        self.table[:, :width].copy_(to_device(self._table.lines[:, :width], self.device))
+
+    def store(self, layer: int, key: Tensor, value: Tensor, pages: Tensor, at: Tensor) -> None:
+        """Writes `[1, heads, tokens, size]` each. A token has a page, and a place `at` in it."""
+        for stored, new in zip(self.layers[layer], (key, value), strict=True):
+            stored[pages, at] = new[0].transpose(0, 1)
+
+    def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The last two arguments of `store`."""
+        return self.table[slots, positions // PAGE].long(), positions % PAGE
+
+    def gather(self, layer: int, pages: Tensor) -> list[Tensor]:
+        """From `[..., pages]` to copies of their keys and values, `[..., heads, tokens, size]`."""
+        return [each[pages].flatten(-4, -3).transpose(-3, -2) for each in self.layers[layer]]
+
+
+GATHER_TOKENS = 1 << 16
+"""The histories are copied out of their pages, about this many tokens at a time."""
+
+TokenAttention = Callable[[PagedCache, Tensor, Tensor, Sequence[int]], Attention]
+"""Makes the attention of single tokens: from the cache, their slots and positions on the device,
+and a bound on the length of each one's history."""
+
+
+class GatherAttention:
+    """Each token over its own slot's history, in plain torch. Slot -1 is padding."""
+
+    def __init__(
+        self, cache: PagedCache, slots: Tensor, positions: Tensor, lengths: Sequence[int]
+    ) -> None:
+        self._cache, self._places = cache, cache.places(slots, positions)
+        self._batches: list[tuple[Tensor, Tensor, Tensor]] = []
+        # Histories of like length go together, since each is padded to its batch's longest.
+        order = sorted(range(len(lengths)), key=lambda token: -lengths[token])
+        while order:
+            pages = pages_for(lengths[order[0]])
+            count = max(1, GATHER_TOKENS // (pages * PAGE))
+            tokens, order = to_device(order[:count], cache.device), order[count:]
+            self._batches.append((tokens, cache.table[slots[tokens], :pages], positions[tokens]))
+        self._masks: dict[int, list[Tensor]] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        self._cache.store(layer, key, value, *self._places)
+        if window not in self._masks:
+            self._masks[window] = [
+                causal_mask(positions, pages.shape[1] * PAGE, window, query.dtype)[:, None, None]
+                for _, pages, positions in self._batches
+            ]
+        # The query heads that share a key head go in as one short sequence, so keys are read once.
+        asked = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        output: Tensor = asked.new_empty(*asked.shape[:-1], value.shape[-1])
+        for (tokens, pages, _), mask in zip(self._batches, self._masks[window], strict=True):
+            keys, values = self._cache.gather(layer, pages)
+            output[tokens] = scaled_dot_product_attention(
+                asked[tokens], keys, values, mask, scale=scale
+            )
+        return output.flatten(1, 2)[None]
+
+
+class PagedAttention:
+    """The attention of one step: `decode` for the decoding tokens, then each prefill."""
+
+    def __init__(
+        self, cache: PagedCache, step: Step, positions: Tensor, decode: TokenAttention
+    ) -> None:
+        self._cache, self._step, count = cache, step, step.decoding
+        slots, lengths = to_device(step.slots, cache.device), step.positions[:count]
+        self._decode = decode(cache, slots[:count], positions[:count], [n + 1 for n in lengths])
+        self._places = cache.places(slots[count:], positions[count:])
+        self._positions = positions
+        self._masks: dict[tuple[int, int], Tensor] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
+        cache, outputs = self._cache, []
+        if at := self._step.decoding:
+            q, k, v = (each[:, :, :at] for each in (query, key, value))
+            outputs.append(self._decode(layer, q, k, v, scale, window)[0])
+        if self._step.prefills:
+            # All at once, since a prefill may share pages that an earlier one fills.
+            cache.store(layer, key[:, :, at:], value[:, :, at:], *self._places)
+        for each in self._step.prefills:
+            own, pages = slice(at, at + each.stop - each.start), pages_for(each.stop)
+            if (at, window) not in self._masks:
+                self._masks[at, window] = causal_mask(
+                    self._positions[own], pages * PAGE, window, query.dtype
+                )
+            keys, values = cache.gather(layer, cache.table[each.slot, :pages])
+            mask = self._masks[at, window]
+            outputs.append(masked_attention(query[0, :, own], keys, values, mask, scale))
+            at = own.stop
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]

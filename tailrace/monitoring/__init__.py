@@ -1,0 +1,1 @@
+"""Showing a run: the terminal, Prometheus, loggers and the trace."""

@@ -1,0 +1,146 @@
+"""What limits a run, and the remedy, in one sentence."""
+
+from typing import NamedTuple
+
+from tailrace.core.metrics import Seconds, Status, is_waiting
+
+# Each role's time in an interval, as shares.
+
+
+BUSY = 0.7
+"""A role that works more than this share of its time has little to spare."""
+
+
+class Shares:
+    def __init__(self, now: Seconds, before: Seconds) -> None:
+        self.by_role: Seconds = {}
+        for role, spent in now.items():
+            earlier = before.get(role, {})
+            seconds = {name: value - earlier.get(name, 0.0) for name, value in spent.items()}
+            if (total := sum(seconds.values())) > 0:
+                self.by_role[role] = {name: s / total for name, s in seconds.items() if s > 0}
+
+    def of(self, role: str, activity: str) -> float:
+        return self.by_role.get(role, {}).get(activity, 0.0)
+
+    def busy(self, role: str) -> float:
+        shares = self.by_role.get(role, {}).items()
+        return sum(share for activity, share in shares if not is_waiting(activity))
+
+
+STALL_S = 10.0
+"""Unless a step takes longer."""
+
+_CAUSES = {
+    "waiting for straggler": (
+        "rollout",
+        "Long answers are the bottleneck: the trainer waits {share} of the time for a straggler; "
+        'raise staleness.bound, or set staleness.straggler="mask".',
+    ),
+    "waiting for reward": (
+        "reward",
+        "The reward is the bottleneck: the trainer waits {share} of the time for scores; "
+        "raise reward.workers, or make the function faster.",
+    ),
+    "waiting for agent": (
+        "agent",
+        "The agent's own code is the bottleneck: the trainer waits {share} of the time while no "
+        "engine has work; raise staleness.bound or agent.tool_concurrency, or speed up the tools.",
+    ),
+    "waiting for reference": (
+        "reference",
+        "The reference policy is the bottleneck: the trainer waits {share} of the time for it; "
+        "raise staleness.bound, or do without algorithm.kl_coef.",
+    ),
+    "waiting for evaluation": (
+        "evaluation",
+        "Evaluation is the bottleneck: the trainer waits {share} of the time for it; "
+        "lower eval.limit, add an engine, or raise eval.every if it is set.",
+    ),
+    "waiting for weights": (
+        "weights",
+        "Sending or exporting weights is the bottleneck: it takes {share} of the trainer's time; "
+        "raise train.groups_per_step, use lora.rank, or raise run.export_every if it is set.",
+    ),
+    "waiting for checkpoint": (
+        "checkpoint",
+        "Checkpoints are the bottleneck: they take {share} of the trainer's time; "
+        "raise checkpoint.every, or put run.dir on a faster disk.",
+    ),
+}
+_OWN_PART = {"waiting for weights": "publishing", "waiting for checkpoint": "saving"}
+_STALL_REMEDIES = {
+    "reward": "see logs/rollout-*.log, and lower reward.timeout_s",
+    "agent": "see logs/rollout-*.log, and lower agent.tool_timeout_s or agent.timeout_s",
+    "checkpoint": "see whether the disk of run.dir answers",
+    "weights": "see logs/sender-0.log",
+    "trainer": "see logs/trainer-0.log",
+    "reference": "see logs/reference-0.log",
+}
+
+
+class Bottleneck(NamedTuple):
+    stage: str
+    """Empty if there is none to name."""
+    sentence: str
+
+
+def is_loading(status: Status) -> bool:
+    return status.phase == "starting" or any(s.activity == "loading" for s in status.open_spans)
+
+
+def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck:
+    stage = status.blocking_stage
+    if status.phase == "starting":
+        return Bottleneck("", f"Starting: {status.stages['rollout']}.")
+    if is_loading(status):
+        return Bottleneck("", "Starting: the trainer is loading the model.")
+    if status.phase in ("running", "finishing") and status.quiet_s > max(STALL_S, step_s):
+        remedy = _STALL_REMEDIES.get(stage, "see logs/rollout-*.log")
+        doing = f"{stage} ({status.stages[stage]})"
+        return Bottleneck(stage, f"Stalled for {status.quiet_s:.0f} s in {doing}; {remedy}.")
+    if status.all_trained:
+        return Bottleneck("", _what_is_left(status))
+    if status.first_evaluation:
+        return Bottleneck("", f"Evaluating the starting model; trainer {status.stages['trainer']}.")
+    if not shares.by_role.get("trainer"):
+        return Bottleneck("", f"Too early for a verdict; trainer {status.stages['trainer']}.")
+    return limit_of(shares)
+
+
+def _what_is_left(status: Status) -> str:
+    if others := [name for name, each in status.others.items() if not each.all_trained]:
+        return f"The first policy has taken its steps; still training: {', '.join(others)}."
+    stages = (name for name in ("trainer", "checkpoint", "evaluation") if name in status.stages)
+    return f"Finishing: {'; '.join(f'{name} {status.stages[name]}' for name in stages)}."
+
+
+def limit_of(shares: Shares) -> Bottleneck:
+    training, busy = shares.of("trainer", "training"), shares.busy("engine")
+    waits = {
+        wait: shares.of("trainer", wait) + shares.of("trainer", _OWN_PART.get(wait, ""))
+        for wait in ("waiting for rollout", *_CAUSES)
+    }
+    wait = max(waits, key=waits.__getitem__)
+    share = f"{waits[wait]:.0%}"
+    if training > BUSY:
+        fewer = ", or run fewer engines" if busy < BUSY else ""
+        return Bottleneck(
+            "trainer",
+            f"The trainer is the bottleneck: it computes {training:.0%} of the time, and the "
+            f"engines {busy:.0%}; raise train.ranks{fewer}.",
+        )
+    if wait in _CAUSES:
+        stage, sentence = _CAUSES[wait]
+        return Bottleneck(stage, sentence.format(share=share))
+    if busy > BUSY:
+        return Bottleneck(
+            "rollout",
+            f"Generation is the bottleneck: the trainer waits {share} of the time for rollouts; "
+            "add engines with engine.count or `tailrace scale`.",
+        )
+    return Bottleneck(
+        "staleness",
+        f"The staleness bound is the bottleneck: the trainer waits {share} of the time, and the "
+        f"engines {1 - busy:.0%}; raise staleness.bound.",
+    )

@@ -1,0 +1,260 @@
+"""A plan, a step and a finished run as plain lines of text."""
+
+import json
+import math
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from tailrace.core.errors import counted, shorten
+from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
+from tailrace.core.plan import GPU_MARGIN, PolicyPlan
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import Example
+from tailrace.core.rundir import RunDir
+from tailrace.monitoring.progress import Overview, Progress
+
+_USUAL = ("stop", "stop_string", "length", "tool_call")
+NO_SIGNAL = "all samples of each prompt have had the same reward, so nothing has been learned"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+    )
+
+
+def plan_lines(plan: PolicyPlan) -> list[str]:
+    recipe, placement = plan.recipe, plan.placement
+    ranks = f"{recipe.train.ranks} trainer ranks" if recipe.train.ranks > 1 else "trainer"
+    roles = [f"{ranks} on {_listed(placement.trainers)}"]
+    if recipe.algorithm.kl_coef:
+        roles.append(f"reference on {placement.trainers[-1]}")
+    if recipe.reward.models():
+        roles.append(f"reward model on {placement.trainers[-1]}")
+    for kind, count in Counter(each.kind for each in plan.engines).items():
+        pairs = zip(plan.engines, placement.engines, strict=True)
+        places = [place for e, on in pairs if e.kind == kind for place in on or [str(e.url)]]
+        roles.append(f"{count} x {kind} engine on {_listed(places)}")
+    sent = "adapter" if plan.sends_adapter else "merged weights" if plan.lora else "weights"
+    files, agent = (name for each in recipe.train_sources() for name in each.files), recipe.agent
+    rewards = (str(each.fn or each.model) for each in recipe.reward.all_parts().values())
+    acting = agent.fn, agent.environment, *agent.tools
+    limits = f"up to {agent.max_turns} turns and {plan.max_episode_tokens:,} tokens"
+    lora = f", LoRA of rank {plan.lora.rank}" if plan.lora else ""
+    return [
+        f"model    {recipe.model.name} ({plan.model.dtype}{lora})",
+        f"data     {_listed(files)}, {plan.rows:,} rows; reward {_listed(rewards) or 'own'}",
+        *([f"agent    {_listed(filter(None, acting))}; {limits}"] if agent.is_set else []),
+        *set_lines(plan),
+        f"train    {counted(plan.steps, 'step')} of {recipe.train.groups_per_step} prompts x "
+        f"{recipe.rollout.group_size} samples, up to {plan.max_new_tokens} new tokens, "
+        f"rate {plan.lr:g}, staleness bound {recipe.staleness.bound}",
+        f"method   {_methods(recipe)}",
+        f"roles    {'; '.join(roles)}; {sent} by {placement.transport}",
+        *(f"warning: {each}" for each in plan.warnings),
+        *(line for each in plan.others for line in _policy_lines(each)),
+    ]
+
+
+def set_lines(plan: PolicyPlan) -> list[str]:
+    return [f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals]
+
+
+def _policy_lines(plan: PolicyPlan) -> list[str]:
+    if plan.frozen:
+        places = _listed(e for each in plan.placement.engines for e in each) or "its servers"
+        return [f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"]
+    own = (
+        each for each in plan_lines(plan) if each.startswith(("model", "train", "method", "roles"))
+    )
+    return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *(f"  {e}" for e in own)]
+
+
+def _methods(recipe: Recipe) -> str:
+    algorithm, sampling, train = recipe.algorithm, recipe.sampling, recipe.train
+    parts = {
+        f"loss {algorithm.loss}": True,
+        f"advantage {algorithm.advantage}": True,
+        f"correction {algorithm.correction}": True,
+        f"masks {_listed(algorithm.masks)}": algorithm.masks,
+        f"{train.updates_per_step} updates a step": train.updates_per_step > 1,
+        f"at least {train.step_tokens:,} tokens a step": train.step_tokens,
+        f"prompts {sampling.prompts}, sizes {sampling.sizes}": sampling.is_adaptive,
+        f"{sampling.keep} samples kept": sampling.keep,
+        f"replay {recipe.replay.ratio:g}": recipe.replay.ratio,
+    }
+    return ", ".join(text for text, shown in parts.items() if shown)
+
+
+def _listed(places: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(places))
+
+
+def memory_lines(plan: PolicyPlan) -> list[str]:
+    memory, size = plan.memory, _size
+    parts = [f"each trainer rank {size(memory.trainer)}"]
+    if plan.recipe.algorithm.kl_coef:
+        parts.append(f"the reference {size(memory.reference)}")
+    for engine in {(each.kind, each.tensor_parallel): each for each in plan.engines}.values():
+        copies = 2 if engine.kind == "builtin" and not plan.sends_adapter else 1
+        weights, sequence = copies * memory.weights, memory.sequence
+        parts.append(
+            f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)} of weights, "
+            f"and {size(sequence / engine.tensor_parallel)} a sequence"
+        )
+    unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
+    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *fit_lines(plan), *unasked]
+
+
+def fit_lines(plan: PolicyPlan) -> list[str]:
+    """How the job was fitted to its GPUs. On a CPU there is nothing to say."""
+    memory, lines = plan.memory, []
+    if gpu := memory.gpu:
+        free = f"{GPU_MARGIN:.0%} is kept free"
+        lines.append(f"gpus     {gpu.bytes / 2**30:.4g} GiB each ({gpu.source}), of which {free}")
+        lines += [f"         {name} holds {load_text(load)}" for name, load in memory.loads.items()]
+    if memory.chosen:
+        lines.append(f"chosen   {settings_text(memory.chosen)}")
+    for engine in dict.fromkeys(plan.engines):
+        longest = plan.model.longest
+        if engine.cache_tokens and (count := engine.cache_tokens // longest) < engine.max_sequences:
+            lines.append(
+                f"cache    a {engine.kind} engine has room for {counted(count, 'sequence')} of "
+                f"{longest:,} tokens, the longest, or up to {engine.max_sequences} shorter ones"
+            )
+    for each in plan.others:
+        if own := fit_lines(each):
+            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in own)]
+    return lines
+
+
+def load_text(load: Mapping[str, int]) -> str:
+    parts = ", ".join(f"{name} {size / 2**30:,.1f}" for name, size in load.items())
+    return f"{sum(load.values()) / 2**30:,.1f} GiB ({parts})"
+
+
+def settings_text(settings: Mapping[str, object]) -> str:
+    """As overrides on the command line."""
+    values = (v if isinstance(v, str) else json.dumps(v) for v in settings.values())
+    return shlex.join(f"{key}={value}" for key, value in zip(settings, values, strict=True))
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
+
+
+def step_line(step: StepMetrics, steps: int) -> str:
+    remarks = {
+        f"{step.dropped_groups} groups dropped": step.dropped_groups,
+        f"{step.reward_failures} rewards failed": step.reward_failures,
+        f"{len(step.replayed_groups)} replayed": step.replayed_groups,
+        "skipped: the gradient is not finite": step.nonfinite,
+    }
+    return "  ".join(
+        [
+            f"[{duration(step.elapsed_s)}] step {step.step:>{len(str(steps))}}/{steps}",
+            f"reward {step.reward_mean:.3f}",
+            f"{step.trained_tokens / max(step.step_s, 1e-3):,.0f} tok/s",
+            f"age {step.staleness_mean:.1f} (max {step.staleness_max})",
+            f"{step.finished_fraction:.0%} ended",
+            *(text for text, shown in remarks.items() if shown),
+        ]
+    )
+
+
+def _reward(value: float | None) -> str:
+    return "failed" if value is None else f"{value:.3f}"
+
+
+def eval_line(result: EvalMetrics) -> str:
+    sources = list(result.reward_by_source.items())[:8]
+    return (
+        f"[{duration(result.elapsed_s)}] {result.name}, version {result.version}:  "
+        f"reward {_reward(result.reward_mean)}  avg@{result.k} {result.avg_at_k:.3f}  "
+        f"pass@{result.k} {result.pass_at_k:.3f}"
+        + "".join(f"  {source} {value:.3f}" for source, value in sources if len(sources) > 1)
+        + (f"  {result.reward_failures} rewards failed" if result.reward_failures else "")
+        + (f"  {result.skipped_rows} rows skipped" if result.skipped_rows else "")
+    )
+
+
+def restart_line(restart: Restart) -> str:
+    if restart.role != "all":
+        return f"warning: {restart.cause}; replacing it"
+    return (
+        f"Resuming from version {restart.version}, since {restart.cause}; rolled back: "
+        f"{counted(restart.rolled_back_steps, 'step')}, {restart.rolled_back_tokens:,} tokens."
+    )
+
+
+def problem_counts(totals: Totals) -> list[str]:
+    counts = {
+        "groups dropped": totals.drops,
+        "reward failures": totals.reward_failures,
+        "episodes ended by": {k: n for k, n in totals.stop_reasons.items() if k not in _USUAL},
+        "in episodes": {k: n for k, n in totals.events.items() if k not in _USUAL},
+    }
+    return [
+        f"{title}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+        for title, kinds in counts.items()
+        if kinds
+    ] + ([f"steps skipped as not finite: {totals.nonfinite_steps}"] * bool(totals.nonfinite_steps))
+
+
+def summary_lines(
+    progress: Progress, overview: Overview, run_dir: RunDir, samples: bool = True
+) -> list[str]:
+    status, first, last = progress.status, progress.first_step, progress.last_step
+    if status is None or first is None or last is None:
+        return []
+    totals, elapsed_s = status.totals, overview.updated_at - overview.started_at
+    lines = [
+        "",
+        f"{'Done' if status.phase == 'done' else 'Stopped'} after {counted(last.step, 'step')} in "
+        f"{duration(elapsed_s)}; {totals.trained_tokens:,} tokens trained, the oldest of age "
+        f"{max(totals.token_ages)}.",
+        f"  training reward: {first.reward_mean:.3f} -> {last.reward_mean:.3f}",
+    ]
+    for name, before in progress.first_evals.items():
+        after = progress.last_evals[name]
+        change = "" if after is before else f" -> {_reward(after.reward_mean)}"
+        when = "" if after.version == last.step else f" at version {after.version}"
+        lines.append(f"  {name} reward: {_reward(before.reward_mean)}{change}{when}")
+    lines += [f"  {line}" for line in problem_counts(totals)]
+    if status.first_reward_failure:
+        lines.append(f"  the first: {status.first_reward_failure}")
+    if not progress.steps_with_signal:
+        lines.append(f"  warning: {NO_SIGNAL}")
+    if overview.bottleneck:
+        lines.append(f"  {overview.summary}")
+    lines += _sample_lines(progress) if samples else []
+    return [*lines, "", f"Weights: {run_dir.weights_of(status.version)}"]
+
+
+def _sample_lines(progress: Progress) -> list[str]:
+    lines = []
+    for name, before in progress.first_evals.items():
+        if (after := progress.last_evals[name]) is not before:
+            for old, new in zip(before.examples, after.examples, strict=False):
+                lines += [
+                    "",
+                    f"  {old.prompt}",
+                    answer_line("before", old),
+                    answer_line("after", new),
+                ]
+            return lines
+    assert progress.status is not None
+    for when, examples in (
+        ("before", progress.status.first_examples),
+        ("after", progress.status.examples),
+    ):
+        for example in examples[:2]:
+            lines += ["", f"  {example.prompt}", answer_line(when, example)]
+    return lines
+
+
+def answer_line(when: str, example: Example) -> str:
+    reward = "failed" if example.reward is None else f"{example.reward:.3g}"
+    return f"    {when:<6} [{reward}] {shorten(' '.join(example.text.split()), 160)}"

@@ -1,0 +1,193 @@
+"""What the command remembers of a run's statuses."""
+
+import time
+from collections import Counter, deque
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tailrace.core.metrics import EvalMetrics, Phase, Seconds, Span, Status, StepMetrics, Totals
+from tailrace.core.plan import Launch
+from tailrace.core.rundir import FORMAT, RunDir, read_lines
+from tailrace.monitoring.bottleneck import Shares, find_bottleneck, is_loading
+
+# `status.json`: a run as its command last saw it. The dashboard and `/metrics` show this.
+
+
+STALE_S = 30.0
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    phase: Phase | Literal["placing", "failed"]
+    started_at: float
+    """Of the latest command. Times are seconds since 1970."""
+    updated_at: float
+    bottleneck: str = ""
+    """The stage that limits the run, if one can be named."""
+    summary: str = ""
+    version: int = 0
+    steps: int = 0
+    bound: int = 0
+    engines: int = 0
+    max_engines: int = 0
+    generated_per_s: float = 0.0
+    trained_per_s: float = 0.0
+    quiet_s: float = 0.0
+    """Since anything last moved."""
+    groups: dict[str, int] = {}
+    stages: dict[str, str] = {}
+    shares: Seconds = {}
+    """Of each role's recent time, by activity."""
+    doing: list[Span] = []
+    counters: Totals = msgspec.field(default_factory=Totals)
+    """They include what was rolled back, and so never fall."""
+    restarts: dict[str, int] = {}
+    last_step: StepMetrics | None = None
+    evals: dict[str, float | None] = {}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("done", "stopped", "failed")
+
+    def at_rest(self, phase: Literal["done", "stopped", "failed"], summary: str) -> "Overview":
+        idle = replace(self, doing=[], engines=0, generated_per_s=0.0, trained_per_s=0.0)
+        return replace(idle, phase=phase, summary=summary, bottleneck="", quiet_s=0.0)
+
+    def latest_word(self) -> str:
+        if not self.has_ended and (silence := time.time() - self.updated_at) > STALE_S:
+            return (
+                f"No word for {silence:.0f} s: its command or coordinator is stuck or was killed."
+            )
+        return self.summary
+
+
+def read_overview(run_dir: RunDir) -> Overview | None:
+    try:
+        return msgspec.json.decode(run_dir.status.read_bytes(), type=Overview)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def advanced(total: Any, now: Any, before: Any) -> Any:
+    """`total + now - before`, for numbers and for dicts and structs of them."""
+    if isinstance(now, Struct):
+        fields = map(msgspec.structs.astuple, (total, now, before))
+        return type(now)(*map(advanced, *fields))
+    if isinstance(now, dict):
+        total, before = total or {}, before or {}
+        return total | {key: advanced(total.get(key), now[key], before.get(key)) for key in now}
+    return (total or 0) + (now - (before or 0))
+
+
+WINDOW_S, WINDOW_STEPS = 30.0, 3
+"""Rates and shares are of the longer."""
+
+
+class Progress:
+    def __init__(self, earlier: Overview | None = None) -> None:
+        """The counters go on from those of an `earlier` command."""
+        self.status: Status | None = None
+        self.stopping = False
+        self.first_step: StepMetrics | None = None
+        self.last_step: StepMetrics | None = None
+        self.rewards: deque[float] = deque(maxlen=40)
+        self.steps_with_signal = 0
+        self.first_evals: dict[str, EvalMetrics] = {}
+        self.last_evals: dict[str, EvalMetrics] = {}
+        self.restarts = Counter(earlier.restarts if earlier else {})
+        self.counters = earlier.counters if earlier else Totals()
+        self._training: Seconds = {}
+        """Between statuses in which the roles were all there, with a step to come."""
+        self._training_steps = 0
+        self._totals: Totals | None = None if earlier else Totals()
+        self._window: deque[tuple[float, Totals]] = deque()
+
+    def recall(self, run_dir: RunDir) -> None:
+        """Takes what the run's files hold, after a rollback or from an earlier command."""
+        self.first_evals, self.last_evals, self.first_step, self.last_step = {}, {}, None, None
+        if self.status:
+            self._totals = None
+        for line in deque(read_lines(run_dir.metrics), maxlen=1):
+            self.first_step = self.last_step = msgspec.json.decode(line, type=StepMetrics)
+            self.steps_with_signal += self.last_step.zero_advantage_groups < self.last_step.groups
+        for line in read_lines(run_dir.evals):
+            self._evaluated(msgspec.json.decode(line, type=EvalMetrics))
+
+    def _evaluated(self, result: EvalMetrics) -> None:
+        self.first_evals.setdefault(result.name, result)
+        self.last_evals[result.name] = result
+
+    def update(self, status: Status, stopping: bool) -> None:
+        was_training, spent = self.status and _is_training(self.status), self.counters.seconds
+        self.status, self.stopping = status, stopping
+        for step in status.new_steps:
+            self.first_step, self.last_step = self.first_step or step, step
+            self.rewards.append(step.reward_mean)
+            self.steps_with_signal += step.zero_advantage_groups < step.groups
+        for result in status.new_evals:
+            self._evaluated(result)
+        self.counters = advanced(self.counters, status.totals, self._totals or status.totals)
+        self._totals = status.totals
+        if was_training and _is_training(status) and not stopping:
+            self._training = advanced(self._training, self.counters.seconds, spent)
+            self._training_steps += len(status.new_steps)
+        now, window = time.monotonic(), self._window
+        if is_loading(status) or status.first_evaluation:
+            window.clear()
+        elif not window or now - window[-1][0] >= 1:
+            window.append((now, self.counters))
+            while now - window[0][0] > max(WINDOW_S, WINDOW_STEPS * self._step_s):
+                window.popleft()
+
+    def shares_of_training(self) -> Shares:
+        """Without what happens once: loading, the first evaluation, the end. Empty if too short."""
+        return Shares(self._training if self._training_steps >= WINDOW_STEPS else {}, {})
+
+    @property
+    def _step_s(self) -> float:
+        return self.last_step.step_s if self.last_step else 0.0
+
+    def overview(self, launch: Launch) -> Overview:
+        status, counters, plan = self.status, self.counters, launch.plan
+        assert status is not None
+        began, before = self._window[0] if self._window else (0.0, counters)
+        seconds = max(time.monotonic() - began, 1.0)
+        shares = Shares(counters.seconds, before.seconds)
+        # Until its first step a trainer waits for rollouts, whatever limits the run later.
+        telling = shares if self.rewards else Shares({}, {})
+        bottleneck = find_bottleneck(status, telling, self._step_s)
+        return Overview(
+            phase=status.phase,
+            started_at=launch.started_at,
+            updated_at=time.time(),
+            bottleneck=bottleneck.stage,
+            summary="Stopping with a checkpoint." if self.stopping else bottleneck.sentence,
+            version=status.version,
+            steps=plan.steps,
+            bound=plan.recipe.staleness.bound,
+            engines=len(status.serving),
+            max_engines=plan.placement.max_engines,
+            generated_per_s=(counters.generated_tokens - before.generated_tokens) / seconds,
+            trained_per_s=(counters.trained_tokens - before.trained_tokens) / seconds,
+            quiet_s=status.quiet_s,
+            groups=status.groups,
+            stages=status.stages,
+            shares=shares.by_role,
+            doing=[since_1970(each, launch) for each in status.open_spans],
+            counters=counters,
+            restarts=dict(self.restarts),
+            last_step=self.last_step,
+            evals={name: each.reward_mean for name, each in self.last_evals.items()},
+        )
+
+
+def _is_training(status: Status) -> bool:
+    return not (is_loading(status) or status.first_evaluation or status.all_trained)
+
+
+def since_1970(span: Span, launch: Launch) -> Span:
+    origin = launch.started_at
+    return Span(span.role, span.index, span.activity, origin + span.start, origin + span.end)

@@ -1,0 +1,1 @@
+"""From a recipe to a plan: checks, the placement on devices, and memory."""

@@ -1,0 +1,163 @@
+"""Tokenizing a run's prompts, to find those that cannot be used and the longest sequence."""
+
+import random
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+
+from tailrace.core import usercode
+from tailrace.core.errors import FatalError, InputError, suggestion
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.method_conflicts import chosen
+from tailrace.core.recipe.methods import CHOICES
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Score
+from tailrace.models.description import context_length
+from tailrace.models.tokenizer import Tokenizer
+from tailrace.rollout.agents.chat import Chat
+from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.data.dataset import Dataset
+from tailrace.rollout.data.prompts import Prompts, TooLongError
+from tailrace.staleness.filters import Subset
+from tailrace.training.advantages import Estimator
+from tailrace.training.losses import Tokens
+from tailrace.training.objective import Objective
+
+# Trying the user's own parts of an algorithm on made-up values, before any weights load.
+
+
+def check_methods(recipe: Recipe) -> None:
+    own = [(key, name) for key in CHOICES for name in chosen(recipe, key) if ":" in name]
+    for key, name in own:
+        usercode.load(key, name)
+    if not own:
+        return
+    values = torch.linspace(0.1, 0.9, 6)
+    advantages, sequence = torch.tensor([1.0, -1]).repeat_interleave(3), torch.arange(6) // 3
+    logprobs = values.log().requires_grad_()
+    old = values.log() - 0.1
+    tokens = Tokens(logprobs, old, old, old, advantages, values, sequence, values)
+    group = _group(recipe.sampling.keep or recipe.rollout.group_size)
+    try:
+        Objective(recipe.algorithm)(tokens)
+        Estimator(recipe.algorithm, limit=1)(group)
+        _try_sampling(recipe, dict(own))
+    except FatalError as error:
+        raise InputError(f"{error}, given made-up values") from error
+
+
+def check_length_buffer(recipe: Recipe, limit: int) -> None:
+    if (recipe.algorithm.length_buffer or 0) > limit:
+        raise InputError(f"algorithm.length_buffer must be within an episode's {limit:,} tokens")
+
+
+def _try_sampling(recipe: Recipe, own: dict[str, str]) -> None:
+    config, size = recipe.sampling, recipe.rollout.group_size
+    Subset(config).choose(_group(size))
+    rates = [0.3 if n % 2 else None for n in range(recipe.train.groups_per_step)]
+    arguments = {
+        "sampling.prompts": (1.2, 3.2, random.Random(0)),
+        "sampling.sizes": (rates, size, *config.size_range(size)),
+        "replay.choice": ([float(n % 2) for n in range(config.keep or size)], 1),
+    }
+    for key in arguments.keys() & own:
+        usercode.part(key, own[key], {})(*arguments[key])
+
+
+def _group(size: int) -> Group:
+    return Group(0, 0, [EpisodeRecord([], Outcome(Score(n % 2), True)) for n in range(size)])
+
+
+DEFAULT_NEW_TOKENS = 256
+USUAL_OBSERVATION_TOKENS = 256
+QUICK_SCAN_S = 2.0
+
+
+def check_template_args(recipe: Recipe, folders: Sequence[str]) -> None:
+    """Each keyword must be read by the chat template of one of the policies' models."""
+    if args := recipe.data.chat_template_args:
+        templates = [Tokenizer(each, template_args=args).chat_template for each in folders]
+        known = {name for each in templates for name in each.keywords}
+        for name in sorted(args.keys() - known):
+            raise InputError(
+                f"data.chat_template_args.{name} has no effect: the model's chat template does not "
+                f"read it{suggestion(name, known) or '; unset it'}"
+            )
+
+
+class Lengths:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, config: Any, every_row: bool) -> None:
+        self.context, self.overall = context_length(config), 0
+        self.vocabulary: int = config.get_text_config().vocab_size
+        self.warnings: list[str] = []
+        self._data, self._every_row, agent = recipe.data, every_row, recipe.agent
+        program = load_program(agent)
+        self._chat = Chat(tokenizer, agent, program.tools.schemas if program else [])
+        turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
+        self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0
+        self.first_prompt = ""
+        """Of a check: row 0 as the model reads it, on one line."""
+        self._tokenizer, self._may_wrap = tokenizer, agent.is_set or bool(recipe.data.mix)
+        self._raw_row: str | None = None
+
+    def longest(self, data: Dataset, rows: int, new_tokens: int | None) -> int:
+        limit = self._data.max_prompt_tokens
+        prompts = Prompts(data, self._chat.encode, self.context, new_tokens, limit)
+        room = min(limit or self.context, self.context - (new_tokens or 1))
+        # Longest first, so that a scan that is cut short has seen the likeliest to fail.
+        first = dict.fromkeys(data.longest(rows))
+        order = chain(first, (each for each in data.scan(limit=rows) if each not in first))
+        deadline, most, skipped = time.monotonic() + QUICK_SCAN_S, 0, list[TooLongError]()
+        for index in order:
+            try:
+                most = max(most, self._length(prompts, index))
+            except TooLongError as error:
+                if self._data.overlong != "skip":
+                    raise
+                skipped.append(skipped[0] if skipped else error)
+            if not self._every_row and time.monotonic() > deadline:
+                most = room if skipped else most
+                break
+        else:
+            if not most:
+                raise InputError(f"no prompt is short enough: {skipped[0].problem}")
+        if skipped:
+            count = f"{len(skipped):,}" if self._every_row else f"at least {len(skipped):,}"
+            self.warnings.append(f"rows to skip: {count}, such as {skipped[0].problem}")
+        self._check_wrapping()
+        longest = min(
+            self.context, most + (self.episode_tokens or new_tokens or DEFAULT_NEW_TOKENS)
+        )
+        self.overall = max(self.overall, longest)
+        return longest
+
+    def _check_wrapping(self) -> None:
+        if self._data.chat_template_args and not self._may_wrap:
+            why = "data.chat is false" if self._data.chat is False else "they are formatted already"
+            why = why if self._tokenizer.template else "the model has none"
+            raise InputError(
+                "data.chat_template_args has no effect: the prompts do not go through the chat "
+                f"template, since {why}; unset it"
+            )
+
+    def _length(self, prompts: Prompts, index: int) -> int:
+        item, ids = prompts[index]
+        if self._every_row and not index and not self.first_prompt:
+            text = repr(self._tokenizer.decode(ids, special=True))
+            self.first_prompt = text if len(text) < 600 else f"{text[:300]} ... {text[-295:]}"
+        if not item.is_raw:
+            self._may_wrap = self._may_wrap or self._tokenizer.wraps(item.prompt)
+        elif self._raw_row is None and self._tokenizer.wraps(item.prompt):
+            self._raw_row = prompts.dataset.place(index)
+            self.warnings.append(
+                f'{self._raw_row}: text in the column "prompt" goes to the model without its chat '
+                "template, as in TRL; set data.chat=true to send it as a user's message, or false"
+            )
+        if max(ids) >= self.vocabulary:
+            raise InputError(
+                f"{prompts.dataset.place(index)}: the prompt has the id {max(ids)}, which the "
+                "model lacks; is this the model's own tokenizer?"
+            )
+        return len(ids)

@@ -1,0 +1,196 @@
+"""Estimates of the bytes that each role's tensors take on a GPU. `docs/gpus.md` gives the method.
+
+`make bench-memory` holds them against a trace of the real step.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tailrace.core.plan import EnginePlan, GpuSize, LoraPlan, Memory, ModelPlan, PlanRequest
+from tailrace.core.recipe.config import TrainConfig
+from tailrace.engines.builtin.paged_cache import GATHER_TOKENS, PAGE
+from tailrace.models.description import layers_of
+from tailrace.models.footprint import kinds_of_layer
+
+# How much memory the GPUs of a run have, whether or not this machine has them.
+
+
+ASSUMED_GB = 80
+
+
+def gpu_size(request: PlanRequest, gpus: int) -> tuple[GpuSize, list[str]]:
+    """The size to plan for, and warnings. A run never plans for more than its GPUs have."""
+    warnings, seen = [], None
+    if request.cluster_gpus is not None:
+        if request.cluster_gpu_bytes:
+            seen = GpuSize(request.cluster_gpu_bytes, "Ray's nodes")
+    elif gpus > (visible := torch.cuda.device_count()):
+        warnings.append(
+            f"planned for cluster.gpus={gpus}, and this machine has {visible}; "
+            "whether the engines are installed was not checked"
+        )
+    elif request.recipe.cluster.launcher == "local":
+        sizes = (torch.cuda.get_device_properties(n).total_memory for n in range(gpus))
+        seen = GpuSize(min(sizes), "this machine")
+    if not (given_gb := request.recipe.cluster.gpu_memory_gb):
+        return seen or GpuSize(ASSUMED_GB << 30, "assumed; set cluster.gpu_memory_gb"), warnings
+    given = GpuSize(int(given_gb * 2**30), "cluster.gpu_memory_gb")
+    if seen is None or seen.bytes >= given.bytes:
+        return given, warnings
+    # A card has a few percent less than its name says.
+    if seen.bytes < 0.9 * given.bytes:
+        warnings.append(
+            f"cluster.gpu_memory_gb={given_gb:g}, but the GPUs of {seen.source} have "
+            f"{seen.bytes / 2**30:.1f} GiB, which a run there plans for"
+        )
+        return given if request.thorough else seen, warnings
+    return seen, warnings
+
+
+_LEARNING_BYTES = 16
+"""The master weight, its gradient and Adam's two moments, all in fp32."""
+_ALLOWANCE = 1.02
+"""For the small tensors that are not counted one by one."""
+_SAMPLING_BYTES = 40
+"""For each logit, when it is sorted for top-p."""
+_SERVER_PREFILL_TOKENS, _SERVER_GRAPHS = 16_384, 2 << 30
+"""What SGLang and vLLM prefill at once, at most, and an allowance for their CUDA graphs."""
+
+
+def estimate_memory(
+    skeleton: Any,
+    model: ModelPlan,
+    lora: LoraPlan | None,
+    train: TrainConfig,
+    tokens: int,
+    entropies: bool = False,
+) -> Memory:
+    """`tokens` are those of a micro-batch. `entropies` says that the loss needs them."""
+    frozen, learning = (sizes_of(skeleton, model, each) for each in (None, lora))
+    return Memory(
+        trainer=int(_ALLOWANCE * learning.trainer(train, tokens, entropies)),
+        reference=int(_ALLOWANCE * frozen.reference(train, tokens)),
+        weights=frozen.parameters * frozen.size,
+        sequence=frozen.cached_token * model.longest,
+    )
+
+
+def sizes_of(skeleton: Any, model: ModelPlan, lora: LoraPlan | None = None) -> "Sizes":
+    """Remembered, since fitting a job asks for the same again and again."""
+    return _remembered(skeleton, lora, model.dtype, model.longest, model.reach)
+
+
+class Sizes:
+    """The sizes of a model on the meta device, and the peaks of memory that follow from them."""
+
+    def __init__(
+        self, skeleton: Any, lora: LoraPlan | None, dtype: str, longest: int, reach: int
+    ) -> None:
+        config, self._lora = skeleton.config.get_text_config(), bool(lora)
+        self._longest, self._reach = longest, reach
+        self._layers = kinds_of_layer(skeleton, lora)
+        self._largest = max(self._layers, key=lambda each: each.parameters)
+        self._depth = sum(each.count for each in self._layers)
+        self._compute: torch.dtype = getattr(torch, dtype)
+        self._width: int = config.hidden_size
+        self._vocabulary: int = config.vocab_size
+        ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+        self._tied = ends[0].weight is ends[1].weight
+        in_layers = sum(p.numel() for each in layers_of(skeleton) for p in each.parameters())
+        self._root: int = sum(each.numel() for each in skeleton.parameters()) - in_layers
+        """The parameters outside the layers: embeddings, the last norm and the head."""
+        self.size: int = self._compute.itemsize
+        self.parameters: int = self._root + sum(e.count * e.parameters for e in self._layers)
+        self.learning: int = sum(each.count * each.learning for each in self._layers)
+        self.learning += 0 if lora else self._root
+        self.cached_token = sum(
+            each.count * each.footprint(1, self._compute, False).cached for each in self._layers
+        )
+        """The bytes of one token in a KV cache."""
+
+    def trainer(self, train: TrainConfig, tokens: int, entropies: bool) -> int:
+        """One rank's share of the model's state, and the peak of a micro-batch on top of it."""
+        state = self.learning * _LEARNING_BYTES + (self.parameters - self.learning) * self.size
+        state = 0 if train.offload_optimizer else state // (train.shard_size or train.ranks)
+        peak = int(max(self._peaks(train, tokens, entropies)))
+        return state + self._throughout(train, tokens) + peak
+
+    def reference(self, train: TrainConfig, tokens: int) -> int:
+        gathered = 2 * self._root + 3 * self._largest.parameters
+        held = gathered if train.offload_reference else self.parameters
+        logits = 8 * min(tokens, train.logit_chunk_tokens) * self._vocabulary
+        return held * self.size + self._throughout(train, tokens) + self._inference(tokens, logits)
+
+    def engine_work(self, engine: EnginePlan) -> int:
+        """What a step takes on each of an engine's GPUs, beside the weights and the KV cache."""
+        logits = _SAMPLING_BYTES * engine.max_sequences * self._vocabulary
+        if engine.kind != "builtin":
+            layer = self._inference(_SERVER_PREFILL_TOKENS, 0) // engine.tensor_parallel
+            return max(layer, logits) + _SERVER_GRAPHS
+        tokens, reach = engine.prefill_tokens + engine.max_sequences, self._reach
+        gathered = 2 * max(GATHER_TOKENS, reach) * self.cached_token // self._depth
+        masks = engine.prefill_tokens * reach * (2 + self.size)
+        graphs = self._inference(tokens, 0) if engine.cuda_graphs else 0
+        last_pages = 2 * engine.max_sequences * PAGE * self.cached_token  # And copies of them.
+        return self._inference(tokens, logits) + gathered + masks + graphs + last_pages
+
+    def _inference(self, tokens: int, logits: int) -> int:
+        """The peak of a forward pass without gradients that ends in so many bytes of logits."""
+        layer = max(e.footprint(tokens, self._compute, False).inference for e in self._layers)
+        stream = tokens * self._width * self.size
+        return stream + max(layer, stream + logits)
+
+    def _throughout(self, train: TrainConfig, tokens: int) -> int:
+        """What describes a micro-batch's tokens: positions, rotary tables, and any masks."""
+        masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
+        return tokens * (1024 + masks)
+
+    def _peaks(self, train: TrainConfig, tokens: int, entropies: bool) -> list[float]:
+        """The bytes in use at each moment of a micro-batch that can be its fullest."""
+        size, sharded = self.size, train.ranks > 1 or train.offload_optimizer
+        # One rank computes from its fp32 masters, of which autocast keeps copies for a pass.
+        cast = size if size < 4 and not sharded else 0
+        stream = tokens * self._width * (size if sharded or self._lora else 4)
+        footprints = [each.footprint(tokens, self._compute, not sharded) for each in self._layers]
+        # Blocked attention keeps a copy of its path's keys and values for each block.
+        paths = 2 * footprints[0].cached if train.attention == "blocks" else 0
+        training = max(each.training for each in footprints)
+        inference = max(each.inference for each in footprints)
+        if train.activation_checkpointing:
+            one, kept = stream, self._depth * stream
+            forward = kept + cast * sum(e.count * e.learning_in_matrices for e in self._layers)
+        else:
+            each_kept = [each.kept + paths for each in footprints]
+            kept = sum(e.count * k for e, k in zip(self._layers, each_kept, strict=True))
+            one, forward = min(each_kept), kept
+
+        # FSDP2 gathers the root for the whole pass and the layers ahead of their turn, and it
+        # reduces each one's gradient in fp32 while the next computes.
+        root, layer = (size * sharded * n for n in (self._root, self._largest.parameters))
+        reduced = 4 * sharded * self._largest.learning
+        shard = sharded / (train.shard_size or train.ranks)
+        uploaded = 4 * self._root * shard if train.offload_optimizer else 0
+
+        head = 0 if self._lora else self._width * self._vocabulary
+        logits = (
+            min(tokens, train.logit_chunk_tokens) * self._vocabulary * (20 if entropies else 12)
+        )
+        ending = root + layer + 4 * tokens * self._width + (2 if self._lora else 3) * stream
+        backward = root + head * (size if sharded else 4 * self._tied) + kept - one
+        in_layer = training + paths + 2 * layer
+        embeddings = self._root * (size + 4 + 4 * shard) if sharded else head * (4 + 8 * self._tied)
+        return [
+            2 * root + 2 * layer + uploaded + stream,  # The first layer is gathered.
+            forward - one + root + 2 * layer + stream + max(layer + stream, inference),  # The last.
+            forward + ending + cast * head + logits * 2 // 3,  # The logits, forward.
+            kept + ending + stream + max(logits + head * (size + cast), 3 * head * size),  # Back.
+            backward + in_layer,  # The last layer, backward.
+            backward - one + in_layer + reduced,  # The one before, while that is reduced.
+            backward + 2 * stream + layer + reduced * (1 + size / 4 + shard),  # The reduction.
+            stream + (0 if self._lora else embeddings),  # The embeddings' gradient.
+        ]
+
+
+_remembered = lru_cache(maxsize=4)(Sizes)

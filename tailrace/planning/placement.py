@@ -1,0 +1,126 @@
+"""Which devices each role gets."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
+
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError
+from tailrace.core.plan import EnginePlan, PolicyPlan
+from tailrace.core.recipe.config import Recipe
+
+Devices = tuple[str, ...]
+MAX_ENGINES = 1024
+
+
+def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
+    """How many to plan for. A check may be made on a smaller machine than the run."""
+    wanted, device = recipe.cluster.gpus, recipe.model.device
+    if device == "cpu":
+        return 0
+    if recipe.cluster.gpu_memory_gb and not (wanted or visible):
+        if not checking:
+            raise InputError(
+                'cluster.gpu_memory_gb is set, but torch sees no GPU; set model.device="cpu" to '
+                "run without"
+            )
+        needed = gpus_needed(recipe)
+        return 1 if needed == 2 else needed  # A trainer and one engine can share a GPU.
+    if wanted and wanted > visible and not checking:
+        remedy = "lower it" if visible else 'set model.device="cpu" to run without'
+        raise InputError(f"cluster.gpus={wanted}, but torch sees {visible}; {remedy}")
+    if device == "cuda" and not (wanted or visible):
+        raise InputError('model.device is "cuda", but torch sees no GPU; set it to "cpu"')
+    return wanted or visible
+
+
+def assign_devices(
+    ranks: int, engines: Sequence[EnginePlan], gpus: int
+) -> tuple[Devices, tuple[Devices, ...]]:
+    """The trainer takes the first GPUs and the engines the next; a single GPU is shared."""
+    needs = [0 if each.url else each.tensor_parallel for each in engines]
+    if gpus == 0:
+        if max(needs) > 1:
+            raise InputError("engine.tensor_parallel must be 1 without GPUs")
+        return ("cpu",) * ranks, tuple(("cpu",) * need for need in needs)
+    if gpus == ranks == sum(needs) == 1:
+        return ("cuda:0",), tuple(("cuda:0",) * need for need in needs)
+    if ranks + sum(needs) > gpus:
+        raise InputError(
+            f"the run needs {ranks + sum(needs)} GPUs and has {gpus}: {ranks} for train.ranks and "
+            f"{sum(needs)} for engine.count times engine.tensor_parallel; lower one of them"
+        )
+    free = (f"cuda:{index}" for index in range(gpus))
+    return tuple(islice(free, ranks)), tuple(tuple(islice(free, need)) for need in needs)
+
+
+def on_gpus(plan: PolicyPlan) -> int:
+    """How many one policy takes."""
+    return len(set(plan.placement.trainers).union(*plan.placement.engines) - {"cpu"})
+
+
+def side_by_side(plans: list[PolicyPlan], gpus: int) -> list[PolicyPlan]:
+    """Each policy was placed from the first GPU on; now each follows the one before."""
+    if len(plans) == 1 or not (needed := sum(map(on_gpus, plans))):
+        return plans
+    if needed > gpus:
+        shares = ", ".join(f"{on_gpus(each)} for {each.policy}" for each in plans)
+        raise InputError(f"the policies need {needed} GPUs ({shares}), and the run has {gpus}")
+    placed: list[PolicyPlan] = []
+    for plan in plans:
+        placement, shift = plan.placement, partial(_shifted, sum(map(on_gpus, placed)))
+        trainers, engines = shift(placement.trainers), tuple(map(shift, placement.engines))
+        placement = replace(
+            placement, trainers=trainers, engines=engines, spare=(), max_engines=len(engines)
+        )
+        placed.append(replace(plan, placement=placement))
+    return placed
+
+
+def _shifted(offset: int, devices: Devices) -> Devices:
+    return tuple(
+        e if e == "cpu" else f"cuda:{int(e.removeprefix('cuda:')) + offset}" for e in devices
+    )
+
+
+def gpus_needed(recipe: Recipe) -> int:
+    """For the trainer, the engines, and those that the autoscaler may add."""
+    sets, planned = recipe.engine_sets().values(), recipe.engine_count()
+    engines = sum((each.count or 1) * each.tensor_parallel for each in sets if not each.urls)
+    added = (recipe.autoscale.max_engines or planned) - planned
+    others = sum(
+        gpus_needed(recipe.of(name)) - own.train.ranks * own.frozen
+        for name, own in recipe.policies.items()
+        if own.model.device != "cpu"
+    )
+    return recipe.train.ranks + engines + added * recipe.engine.tensor_parallel + others
+
+
+def engine_limit(recipe: Recipe, gpus: int, spare: int, cores: int) -> int:
+    """The most engines that the run can be scaled to."""
+    planned, wanted = recipe.engine_count(), recipe.autoscale.max_engines or 0
+    elastic = recipe.cluster.launcher == "ray" and not recipe.cluster.gpus and gpus != 1
+    if recipe.engine.urls:
+        return planned
+    if elastic or not gpus:
+        return MAX_ENGINES if elastic else max(planned, wanted, 4 * cores)
+    if wanted > (limit := planned + spare // recipe.engine.tensor_parallel):
+        raise InputError(
+            f"autoscale.max_engines={wanted} needs {gpus_needed(recipe)} GPUs, and the run has "
+            f"{gpus}; lower it to {limit}"
+        )
+    return limit
+
+
+def added_devices(plan: PolicyPlan, number: int) -> Devices:
+    """For the run's engine after `number` others. Under Ray, only their count matters."""
+    first, placement = plan.placement.engines[0], plan.placement
+    start = (number - len(placement.engines)) * len(first)
+    spare = placement.spare[start : start + len(first)]
+    return spare if len(spare) == len(first) else first
+
+
+def threads_each(cores: int, roles: int) -> int:
+    """Twice a fair share: roles often wait for each other, and their threads sleep."""
+    return min(cores, max(1, 2 * cores // roles))

@@ -1,0 +1,254 @@
+"""From a recipe to a plan: the checks and defaults that need the model's config and tokenizer."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError
+from tailrace.core.plan import EvalPlan, GpuSize, ModelPlan, Placement, PlanRequest, PolicyPlan
+from tailrace.core.processes import available_cores
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.loading import load_recipe
+from tailrace.core.records import DEFAULT_POLICY, Sampling
+from tailrace.engines.protocol import engine_class
+from tailrace.models.classifier import parameter_count
+from tailrace.models.description import (
+    architecture,
+    head_size,
+    key_heads,
+    load_config,
+    skeleton,
+    stop_ids,
+)
+from tailrace.models.hub import find_model
+from tailrace.models.lora import plan_lora
+from tailrace.models.tokenizer import Tokenizer
+from tailrace.planning.budget import Budget, check_caches, overfull
+from tailrace.planning.checks import (
+    DEFAULT_NEW_TOKENS,
+    Lengths,
+    check_length_buffer,
+    check_methods,
+    check_template_args,
+)
+from tailrace.planning.engines import choose_transport, plan_engines
+from tailrace.planning.memory import estimate_memory, gpu_size
+from tailrace.planning.placement import (
+    assign_devices,
+    count_gpus,
+    engine_limit,
+    on_gpus,
+    side_by_side,
+    threads_each,
+)
+from tailrace.planning.preflight import check_reward, needs_weights
+from tailrace.planning.remedies import refusal
+from tailrace.rollout.data.dataset import Dataset
+from tailrace.rollout.evaluation import data_fingerprints
+
+_CPU_MICRO_BATCH = 768
+_SCORING_BYTES = 2 << 30
+"""An allowance for the activations of the reward models."""
+
+
+def make_plan(request: PlanRequest, index: int = 0) -> PolicyPlan:
+    recipe = request.recipe
+    # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
+    check_reward(recipe, call=request.thorough)
+    whole = recipe
+    if request.thorough and recipe.cluster.gpu_memory_gb and not torch.cuda.device_count():
+        # The GPUs are then counted from the recipe, of which a further policy sees only its part.
+        whole = replace(
+            recipe, cluster=replace(recipe.cluster, gpus=_gpus(request, recipe) or None)
+        )
+    plans = [_plan_one(request, whole, DEFAULT_POLICY)]
+    for name, own in recipe.policies.items():
+        try:
+            folder = str(
+                find_model(own.model.name, with_weights=needs_weights(recipe, request.thorough))
+            )
+            plan = _plan_one(
+                replace(request, recipe=whole.of(name), folder=folder, remote=own.frozen),
+                whole,
+                name,
+            )
+        except InputError as error:
+            raise InputError(f"policies.{name}: {error}") from error
+        plans.append(replace(plan, policy=name, reward_field=own.reward or name, frozen=own.frozen))
+    check_template_args(recipe, [each.model.folder for each in plans])
+    first, *others = side_by_side(plans, _gpus(request, max(plans, key=on_gpus).recipe))
+    return replace(first, others=tuple(others))
+
+
+def _gpus(request: PlanRequest, recipe: Recipe) -> int:
+    on_ray = request.cluster_gpus is not None
+    # A Ray cluster may yet grow to what the recipe asks for.
+    seen = request.cluster_gpus or torch.cuda.device_count() * (not on_ray)
+    return count_gpus(recipe, seen, request.thorough or on_ray)
+
+
+def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
+    """The request has the recipe as this policy sees it; `whole` is the run's."""
+    recipe = request.recipe
+    check_methods(recipe)
+    gpus = _gpus(request, recipe)
+    shape = skeleton(load_config(request.folder, recipe.model.overrides))
+    plan, longest_trained = _draft(request, shape, gpus)
+    check_caches(plan)
+    models = recipe.reward.models().items() if request.scores or not request.remote else ()
+    parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
+    if not gpus:
+        beside = plan.memory.reference * bool(recipe.algorithm.kl_coef) + 4 * parameters
+        return replace(plan, memory=replace(plan.memory, beside_trainer=beside))
+
+    gpu, warnings = gpu_size(request, gpus)
+    try:
+        find_model(recipe.model.name)
+    except InputError as error:
+        warnings.append(f"{error}; a run will need the weights")
+    budget = Budget(gpu, shape, longest_trained, parameters and 2 * parameters + _SCORING_BYTES)
+
+    def replan(changes: dict[str, Any]) -> PolicyPlan:
+        changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
+        roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.remote)
+        lora = plan_lora(changed.lora, shape)
+        draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
+        if size := changes.get("cluster.gpu_memory_gb"):
+            return dataclasses.replace(budget, gpu=GpuSize(size << 30, "")).fit(draft)
+        return budget.fit(draft)
+
+    if overfull(fitted := budget.fit(plan)):
+        raise refusal(whole, policy, gpus, fitted, replan)
+    return replace(fitted, warnings=(*fitted.warnings, *warnings))
+
+
+def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[PolicyPlan, int]:
+    """The plan before it is fitted to any GPUs, and the length of its longest trained sample."""
+    recipe, config, on_cpu = request.recipe, shape.config, gpus == 0
+    roles = _roles(recipe, gpus, request.remote)
+    if gpus <= torch.cuda.device_count():
+        for engine in dict.fromkeys(roles["engines"]):
+            engine_class(engine.kind).check_installed(engine)
+    lora = plan_lora(recipe.lora, shape)
+    tokenizer = Tokenizer(request.folder, recipe.data.chat, recipe.data.chat_template_args)
+    lengths, data = Lengths(recipe, tokenizer, config, request.thorough), Dataset.of(recipe)
+    longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
+    evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
+    stored = shape.state_dict().keys()
+    model = ModelPlan(
+        folder=request.folder,
+        architecture=architecture(config),
+        overrides=recipe.model.overrides,
+        dtype=recipe.model.dtype or ("float32" if on_cpu else "bfloat16"),
+        stop_ids=stop_ids(request.folder, config, tokenizer.end_id),
+        context=lengths.context,
+        longest=lengths.overall,
+        vocabulary=lengths.vocabulary,
+        has_stored_buffers=any(name in stored for name, _ in shape.named_buffers()),
+    )
+    epochs, steps = _duration(recipe, len(data))
+    new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
+    check_length_buffer(recipe, lengths.episode_tokens or new_tokens)
+    tokens = _micro_batch_tokens(recipe, longest_trained)
+    plan = PolicyPlan(
+        recipe=recipe,
+        model=model,
+        lora=lora,
+        memory=estimate_memory(shape, model, lora, recipe.train, tokens),
+        warnings=tuple(lengths.warnings),
+        evals=tuple(evals),
+        fingerprints=data_fingerprints(recipe, data),
+        rows=len(data),
+        epochs=epochs,
+        steps=steps,
+        lr=default_rate(config, lora is not None) if recipe.train.lr is None else recipe.train.lr,
+        max_new_tokens=new_tokens,
+        micro_batch_tokens=tokens,
+        attention=_attention(recipe, config, on_cpu),
+        max_episode_tokens=lengths.episode_tokens,
+        first_prompt=lengths.first_prompt,
+        **roles,
+    )
+    return _with_cache_sizes(plan, shape), longest_trained
+
+
+def _with_cache_sizes(plan: PolicyPlan, shape: Any) -> PolicyPlan:
+    """Divides the model's heads, and so each cached token, among each engine's GPUs."""
+    query_heads = shape.config.get_text_config().num_attention_heads
+    for ways in {each.tensor_parallel for each in plan.engines}:
+        if query_heads % ways:
+            raise InputError(
+                f"engine.tensor_parallel={ways} must divide the model's {query_heads} query heads"
+            )
+    # A key head is never split between an engine's GPUs.
+    token, heads = plan.memory.sequence // plan.model.longest, key_heads(shape.config)
+    sized = (
+        replace(e, cached_token_bytes=token // min(e.tensor_parallel, heads)) for e in plan.engines
+    )
+    return replace(plan, engines=tuple(sized))
+
+
+def _roles(recipe: Recipe, gpus: int, remote: bool) -> dict[str, Any]:
+    """The fields of a plan that say where its roles run, and how weights pass between them."""
+    engines = plan_engines(recipe, on_cpu=gpus == 0)
+    trainers, devices = assign_devices(0 if remote else recipe.train.ranks, engines, gpus)
+    transport, sends_adapter = choose_transport(recipe, engines, gpus)
+    cluster, cores = recipe.cluster, recipe.cluster.cpus or available_cores()
+    threads = 1 if cluster.launcher == "ray" else threads_each(cores, len(trainers + engines))
+    taken = set(trainers).union(*devices)
+    spare = tuple(name for index in range(gpus) if (name := f"cuda:{index}") not in taken)
+    limit = engine_limit(recipe, gpus, len(spare), cores)
+    placement = Placement(trainers, devices, transport, cluster.threads or threads, spare, limit)
+    return {"engines": engines, "placement": placement, "sends_adapter": sends_adapter}
+
+
+def _attention(recipe: Recipe, config: Any, on_cpu: bool) -> Literal["blocks", "flex"]:
+    if recipe.train.attention == "flex" and on_cpu:
+        raise InputError('train.attention="flex" needs a GPU; unset it')
+    # The smallest that the flex kernel takes.
+    return recipe.train.attention or ("blocks" if on_cpu or head_size(config) < 16 else "flex")
+
+
+def default_rate(config: Any, lora: bool) -> float:
+    """A power of the width through two rates that work: 2e-5 at 576, and 1e-6 at 4,096."""
+    rate = 2e-5 * (576 / config.get_text_config().hidden_size) ** 1.5
+    return float(f"{rate * (10 if lora else 1):.2g}")
+
+
+def _duration(recipe: Recipe, rows: int) -> tuple[int | None, int]:
+    train = recipe.train
+    epochs = train.epochs or (None if train.steps else 1)
+    available = math.ceil(rows * epochs / train.groups_per_step) if epochs else None
+    return epochs, min(limit for limit in (train.steps, available) if limit)
+
+
+def _micro_batch_tokens(recipe: Recipe, longest: int) -> int:
+    given = recipe.train.micro_batch_tokens
+    if given is not None and given < longest:
+        raise InputError(
+            f"train.micro_batch_tokens={given} is less than the longest sample, {longest} tokens "
+            "with its prompt; raise it, or lower rollout.max_new_tokens"
+        )
+    return given or max(longest, _CPU_MICRO_BATCH)
+
+
+def _eval_plan(name: str, recipe: Recipe, lengths: Lengths) -> EvalPlan:
+    setting, data = partial(recipe.eval_setting, name), Dataset.of(recipe, name)
+    rows = min(len(data), setting("limit", len(data)))
+    new_tokens = setting("max_new_tokens", recipe.rollout.max_new_tokens)
+    lengths.longest(data, rows, new_tokens)
+    temperature = setting("temperature", recipe.rollout.temperature)
+    return EvalPlan(
+        name=name,
+        rows=rows,
+        every=setting("every", 0),
+        samples=setting("samples", 1),
+        sampling=Sampling(temperature, setting("top_p", 1.0), setting("top_k", 0)),
+        max_new_tokens=new_tokens or DEFAULT_NEW_TOKENS,
+        pass_reward=setting("pass_reward", 1.0),
+    )

@@ -1,0 +1,151 @@
+"""The checks that need no torch."""
+
+import asyncio
+import importlib.util
+import math
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError, shorten
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import Sample, Score
+from tailrace.core.rundir import RunDir
+from tailrace.engines.protocol import engine_point
+from tailrace.models.hub import find_model
+from tailrace.monitoring.loggers import check_loggers
+from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.data.columns import Item
+from tailrace.rollout.data.dataset import Dataset
+from tailrace.rollout.data.prompts import Settings
+from tailrace.rollout.rewards.builtin import BUILT_IN, answer_problem
+from tailrace.rollout.rewards.scoring import Rewards, parts_for, unrouted
+
+QUICK_SCAN_S = 1.0
+MAX_TRIED_SOURCES = 32
+
+
+def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
+    """Returns the folder with the model's config and tokenizer."""
+    for name in recipe.run.env:
+        if name not in os.environ:
+            raise InputError(f"run.env names {name}, which is not set; export it")
+    if recipe.cluster.launcher == "ray" and not importlib.util.find_spec("ray"):
+        raise InputError('cluster.launcher="ray" needs its package: pip install ray')
+    check_loggers(recipe.metrics)
+    check_data(recipe, thorough)
+    return find_model(recipe.model.name, with_weights=needs_weights(recipe, thorough))
+
+
+def needs_weights(recipe: Recipe, checking: bool) -> bool:
+    """A check for GPUs that the recipe describes may be for another machine, which has them."""
+    described = recipe.cluster.gpus or recipe.cluster.gpu_memory_gb
+    return not (checking and described and recipe.model.device != "cpu")
+
+
+def check_before_queueing(recipe: Recipe) -> Path:
+    """All that can be known of a job in about a second. Returns the model's folder."""
+    for key, engines in recipe.engine_sets().items():
+        engine_point(engines.kind, f"{key}.kind")
+    if recipe.run.dir:
+        RunDir(recipe.run.dir).check_usable()
+    folder = check_quickly(recipe)
+    check_reward(recipe, call=False)
+    load_program(recipe.agent)
+    return folder
+
+
+def check_data(recipe: Recipe, thorough: bool) -> None:
+    """Reads every row of every dataset if `thorough`, and else a sample of a large one."""
+    has_own_reward = recipe.agent.fn or recipe.agent.environment
+    sources: set[str | None] = set()
+    saw_all, datasets, settings = True, _datasets(recipe), Settings(recipe)
+    for dataset in datasets:
+        began = time.monotonic()
+        for index in dataset.scan(math.inf if thorough else QUICK_SCAN_S):
+            item = dataset[index]
+            settings.note(dataset.source_of(index), item)
+            sources.add(item.source)
+            parts = parts_for(recipe, item.source).values()
+            problems = [answer_problem(part.fn, item.answer) for part in parts if part.fn]
+            if not parts and not has_own_reward:
+                problems = [unrouted(item.source)]
+            for problem in filter(None, problems):
+                raise InputError(f"{dataset.place(index)}: {problem}")
+        saw_all &= thorough or time.monotonic() - began < QUICK_SCAN_S
+    if saw_all:
+        _check_sources(recipe, sources)
+    settings.check([] if saw_all else datasets)
+
+
+def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
+    """A name that no row has, beside rows that no part names, is a slip."""
+    named = {source: name for name, part in recipe.reward.parts.items() for source in part.sources}
+    if (absent := sorted(named.keys() - found)) and (unnamed := found - named.keys()):
+        raise InputError(
+            f"reward.parts.{named[absent[0]]}.sources names {absent[0]!r}, which no row has; "
+            f"no part names the data_source {shorten(', '.join(sorted(map(repr, unnamed))), 200)}"
+        )
+
+
+def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
+    """What was made of it, for the user to see. `formatted` is its prompt as the model reads it."""
+    item = Dataset.of(recipe)[0]
+    rewards = ", ".join(str(p.fn or p.model) for p in parts_for(recipe, item.source).values())
+    return [
+        f"row 0    prompt {formatted or shorten(repr(item.prompt), 300)}",
+        f"         answer {shorten(repr(item.answer), 80)}; source {item.source!r}; "
+        f"reward {rewards or 'own'}",
+    ]
+
+
+def check_reward(recipe: Recipe, call: bool) -> None:
+    """Imports the user's functions in a process of their own. With `call`, tries them."""
+    own = (part.fn and part.fn not in BUILT_IN for part in recipe.reward.all_parts().values())
+    if any(own) or ":" in recipe.algorithm.filter:
+        # A made-up sample has nothing of what an agent would put into it.
+        asyncio.run(
+            _try_reward(recipe, _datasets(recipe) if call and not recipe.agent.is_set else [])
+        )
+
+
+async def _try_reward(recipe: Recipe, datasets: list[Dataset]) -> None:
+    async def classify(part: str, samples: list[Sample]) -> list[Score]:
+        return [Score(0.0)] * len(samples)  # No weights are loaded.
+
+    rewards = Rewards(replace(recipe, reward=replace(recipe.reward, workers=1)), classify)
+    try:
+        await rewards.start()
+        for dataset in datasets:
+            # The first row of each source.
+            indices = reversed(list(dataset.scan(QUICK_SCAN_S)))
+            for index in [*{dataset[n].source: n for n in indices}.values()][:MAX_TRIED_SOURCES]:
+                sample = _made_up(dataset[index])
+                score, _ = await rewards.score([sample] * 2, [None] * 2, index)
+                if score.failure:
+                    given = f"given the made-up answer {sample.text[:40]!r}"
+                    raise InputError(f"{dataset.place(index)}: {score.detail}, {given}")
+    finally:
+        rewards.close()
+
+
+def _made_up(item: Item) -> Sample:
+    text = "42" if item.answer is None else str(item.answer)
+    return Sample(
+        text=text,
+        tokens=list(range(3, 11)),
+        finished=True,
+        row=item.row,
+        messages=[*item.messages, {"role": "assistant", "content": text}],
+        answer=item.answer,
+        source=item.source,
+        prompt=item.prompt,
+        prompt_ids=list(range(3, 11)),
+        prompt_text=item.question,
+    )
+
+
+def _datasets(recipe: Recipe) -> list[Dataset]:
+    return [Dataset.of(recipe, name) for name in (None, *recipe.eval_sets())]

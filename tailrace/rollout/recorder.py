@@ -1,0 +1,247 @@
+"""An episode's record: it is written as the episode goes, and played back if that begins again.
+
+So an episode never sees an interruption. Run anew, it is given the answers that it had, up to the
+last stored token, and generation goes on from there.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tailrace.core.plan import derive_seed
+from tailrace.core.records import (
+    DEFAULT_POLICY,
+    EpisodeRecord,
+    Payload,
+    Sampling,
+    Segment,
+    StopReason,
+    Trajectory,
+)
+from tailrace.dataflow import messages as m
+from tailrace.engines.protocol import Chunk, Engine, Request
+from tailrace.models.tokenizer import Tokenizer
+
+# Generating one answer to its end, across interruptions and versions.
+
+
+OnSegment = Callable[[int, Payload, Payload], Awaitable[None]]
+"""Takes a version, its tokens and their log-probabilities."""
+
+
+class Answer:
+    """It ends by its tokens alone, so no interruption can hide a stop string."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: Sequence[int], limit: int, stop: Sequence[str] = ()
+    ) -> None:
+        self.tokens: list[int] = []
+        self.end: StopReason | None = None if limit > 0 else "length"
+        self.limit, self.stop = limit, stop
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        # A token has a byte at least, and the first of a window may be decoded without its space.
+        self._window = max((len(each.encode()) for each in stop), default=0) + 4
+
+    def add(self, tokens: list[int]) -> int:
+        """Takes them up to its end, and returns how many."""
+        before = len(self.tokens)
+        for token in tokens:
+            if self.end:
+                break
+            self.tokens.append(token)
+            if token in self._stop_ids:
+                self.end = "stop"
+            elif self.stop and self._has_stop_string():
+                self.end = "stop_string"
+            elif len(self.tokens) >= self.limit:
+                self.end = "length"
+        return len(self.tokens) - before
+
+    def _has_stop_string(self) -> bool:
+        tail = self._tokenizer.decode(self.tokens[-self._window :], special=True)
+        return any(each in tail for each in self.stop)
+
+
+@dataclass(frozen=True, slots=True)
+class Generator:
+    """An engine with the settings of one use: training, or an evaluation set."""
+
+    engine: Engine
+    sampling: Sampling
+    max_new_tokens: int
+    segment_tokens: int
+
+    async def complete(
+        self, prompt: list[int], answer: Answer, seed: int, on_segment: OnSegment
+    ) -> None:
+        """Goes on from the tokens that `answer` has.
+
+        Tokens that were received are stored even if the engine then fails.
+        """
+        cutter = _SegmentCutter(self.segment_tokens, on_segment)
+        try:
+            while not answer.end:
+                done = len(answer.tokens)
+                # The seed changes with the offset, or a continuation would repeat its draws.
+                request = Request(
+                    prompt + answer.tokens,
+                    answer.limit - done,
+                    self.sampling,
+                    derive_seed(seed, done),
+                )
+                async with aclosing(self.engine.generate(request)) as chunks:
+                    async for chunk in chunks:
+                        await cutter.add(chunk, answer.add(chunk.tokens))
+                        if answer.end == "stop_string":
+                            break
+        finally:
+            await cutter.cut()
+
+
+class _SegmentCutter:
+    def __init__(self, size: int, on_segment: OnSegment) -> None:
+        self._size, self._on_segment = size, on_segment
+        self._version = 0
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+
+    async def add(self, chunk: Chunk, count: int) -> None:
+        if chunk.version != self._version:
+            await self.cut()
+            self._version = chunk.version
+        self._tokens += chunk.tokens[:count]
+        self._logprobs += chunk.logprobs[:count]
+        if len(self._tokens) >= self._size:
+            await self.cut()
+
+    async def cut(self) -> None:
+        if self._tokens:
+            tokens, logprobs = Payload.of_ids(self._tokens), Payload.of_floats(self._logprobs)
+            self._tokens, self._logprobs = [], []
+            await self._on_segment(self._version, tokens, logprobs)
+
+
+Write = Callable[..., Awaitable[None]]
+"""Takes a kind of `Write`, and its fields after the episode's number."""
+
+
+@dataclass(slots=True, eq=False)
+class OpenSequence:
+    """One training sequence, as far as the episode has come in it."""
+
+    ids: list[int]
+    number: int | None = None
+    """Of its trajectory, once that has begun."""
+    played: int = 0
+    """How many of the trajectory's segments are in `ids`."""
+    unstored: list[int] = field(default_factory=list)
+    """The end of `ids`, an observation, is stored only when an answer follows it."""
+
+
+async def _unwritten(*_: Any) -> None:
+    pass
+
+
+class EpisodeRecorder:
+    def __init__(
+        self,
+        record: EpisodeRecord,
+        generators: Mapping[str, Generator],
+        seed: int,
+        write: Write = _unwritten,
+        policy: str = DEFAULT_POLICY,
+    ) -> None:
+        self.record, self._generators, self._seed, self._write = record, generators, seed, write
+        self.generator, self._policy = generators[policy], policy
+        self._unclaimed = [n for n, each in enumerate(record.trajectories) if each.policy == policy]
+        self._sequences: list[OpenSequence] = []
+        self._turns = 0
+
+    async def retract_unplayed(self) -> bool:
+        """Gives up the stored tokens that the episode, run anew, has not come to.
+
+        They have no part in its reward. Returns whether there were any.
+        """
+        played = dict.fromkeys(self._unclaimed, 0)
+        played |= {each.number: each.played for each in self._sequences if each.number is not None}
+        stored = self.record.trajectories
+        kept = {n: count for n, count in played.items() if count < len(stored[n].segments)}
+        for number, count in kept.items():
+            stored[number].retract(count)
+            await self._write(m.Retract, number, count)
+        return bool(kept)
+
+    def for_policy(self, policy: str) -> "EpisodeRecorder":
+        """Another policy's tape, on the same record."""
+        seed = derive_seed(self._seed, "policy", policy)
+        return EpisodeRecorder(self.record, self._generators, seed, self._write, policy)
+
+    def open(self, ids: list[int]) -> OpenSequence:
+        self._sequences.append(sequence := OpenSequence(list(ids)))
+        for number in self._unclaimed:
+            if self.record.trajectories[number].prompt == Payload.of_ids(ids):
+                self._unclaimed.remove(number)
+                sequence.number = number
+                break
+        return sequence
+
+    def observe(self, sequence: OpenSequence, ids: list[int]) -> OpenSequence:
+        """The strand with these tokens of the environment; a new one if others are stored."""
+        stored = self._unplayed(sequence)[:1]
+        expected = stored[0].tokens.ids() if stored and stored[0].version is None else []
+        if stored and expected != ids:
+            return self.open(sequence.ids + ids)
+        sequence.ids += ids
+        sequence.played += bool(expected)
+        sequence.unstored = [] if stored else ids
+        return sequence
+
+    async def answer(self, sequence: OpenSequence, answer: Answer) -> None:
+        """Fills `answer`, and adds it to the strand."""
+        seed = derive_seed(self._seed, "turn", self._turns) if self._turns else self._seed
+        self._turns += 1
+        for segment in self._unplayed(sequence):
+            if answer.end or segment.version is None:
+                answer.end = answer.end or "length"
+                break
+            sequence.played += 1
+            answer.limit = max(answer.limit, len(answer.tokens) + len(segment.tokens))
+            *most, last = segment.tokens.ids()
+            answer.tokens += most
+            answer.add([last])
+        await self.generator.complete(sequence.ids, answer, seed, partial(self._store, sequence))
+        sequence.ids += answer.tokens
+
+    async def remember(self, key: str, result: str) -> None:
+        self.record.results[key] = result
+        await self._write(m.Called, key, result)
+
+    def _unplayed(self, sequence: OpenSequence) -> list[Segment]:
+        if sequence.number is None:
+            return []
+        return self.record.trajectories[sequence.number].segments[sequence.played :]
+
+    async def _store(
+        self, sequence: OpenSequence, version: int, ids: Payload, logprobs: Payload
+    ) -> None:
+        # Not before now: a wait would let a group's requests reach the engine apart.
+        if sequence.number is None:
+            sequence.number, prompt = len(self.record.trajectories), Payload.of_ids(sequence.ids)
+            sequence.unstored = []
+            self.record.trajectories.append(Trajectory(self._policy, prompt))
+            await self._write(m.Begin, sequence.number, self._policy, prompt)
+        if observation := sequence.unstored:
+            sequence.unstored = []
+            await self._append(sequence, None, Payload.of_ids(observation), None)
+        await self._append(sequence, version, ids, logprobs)
+
+    async def _append(
+        self, sequence: OpenSequence, version: int | None, ids: Payload, logprobs: Payload | None
+    ) -> None:
+        assert sequence.number is not None
+        segments = self.record.trajectories[sequence.number].segments
+        segments.append(Segment(len(segments), version, ids, logprobs))
+        sequence.played += 1
+        await self._write(m.Append, sequence.number, segments[-1])

@@ -1,0 +1,268 @@
+"""A scenario from a run's files. `docs/planning.md` says what they can and cannot tell."""
+
+import bisect
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median, pstdev
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tailrace.core.errors import InputError, counted, describe
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.keys import Count, Natural, Processes, Size
+from tailrace.core.rundir import RunDir, read_description, read_lines
+from tailrace.monitoring.bottleneck import Shares
+from tailrace.simulator.scenario import Lengths, Scenario, check_size, most_steps
+from tailrace.simulator.simulation import Layout, simulate
+
+MIN_STEPS = 3
+LATEST_GROUPS = 4096
+"""Answers grow as a model learns, so the latest say most about the next run."""
+TOLERANCE = 0.15
+"""A fit that is further from its own run says so."""
+_RESOLUTION_S = 0.001
+_UNSIMULATED_WAITS = ("reward", "agent", "reference", "evaluation", "checkpoint")
+
+T = TypeVar("T")
+_Seconds = Annotated[float, Meta(ge=0, le=10**12)]
+_Total = Annotated[int, Meta(ge=0, le=10**15)]
+
+
+class _Engine(Struct):
+    max_sequences: Size
+    tensor_parallel: Processes = 1
+
+
+class _Placement(Struct):
+    trainers: list[str]
+
+
+class _Plan(Struct):
+    engines: Annotated[list[_Engine], Meta(min_length=1, max_length=1024)]
+    placement: _Placement
+    max_new_tokens: Count
+
+
+class _Description(Struct):
+    plan: _Plan
+
+
+class _Step(Struct):
+    step_s: _Seconds
+    train_s: _Seconds
+    generated_tokens: _Total
+    trained_tokens: _Total
+    masked_tokens: _Total
+
+
+class _Group(Struct):
+    group: int
+    state: str
+    rewards: list[float | None]
+    tokens_by_version: dict[int, Natural]
+    engine: int = 0
+
+
+class _Passage(Struct):
+    version: int | None
+    tokens: Natural
+
+
+class _Example(Struct):
+    group: int
+    passages: list[_Passage]
+
+
+class _Counters(Struct):
+    generated_tokens: _Total
+    weight_syncs: _Total
+    seconds: dict[str, dict[str, _Seconds]]
+
+
+class _Status(Struct):
+    counters: _Counters
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    scenario: Scenario
+    layout: Layout
+    measured_tokens_per_s: float
+    simulated_tokens_per_s: float
+    """Of the same layout."""
+    notes: list[str]
+
+
+def fit(path: Path) -> Fit:
+    run_dir = RunDir(path)
+    if not run_dir.path.is_dir():
+        raise InputError(f"{path} is no folder; name a run's, or none to use the example costs")
+    recipe, plan = read_description(run_dir).recipe, _read(run_dir.description, _Description).plan
+    steps = list(_lines(run_dir.metrics, _Step))
+    if len(steps) < MIN_STEPS:
+        raise InputError(
+            f"{run_dir.metrics} has {counted(len(steps), 'step')}, and a fit needs {MIN_STEPS}"
+        )
+    groups = list(deque(_lines(run_dir.groups, _Group), LATEST_GROUPS))
+    notes = _left_out(recipe, plan, groups)
+    layout = Layout(recipe.train.ranks, len(plan.engines), max(0, recipe.fresh_bound))
+    counters = _counters(run_dir, steps, layout, notes)
+    scenario = Scenario(
+        groups_per_step=recipe.train.groups_per_step,
+        group_size=recipe.rollout.group_size,
+        straggler=recipe.staleness.straggler,
+        max_new_tokens=plan.max_new_tokens,
+        max_sequences=plan.engines[0].max_sequences,
+        tensor_parallel=plan.engines[0].tensor_parallel,
+        train_tokens_per_s=_training_rate(run_dir, steps) / layout.ranks,
+    )
+    scenario = _with_lengths(scenario, run_dir, groups, notes)
+    scenario = _with_updates(scenario, counters, layout, notes)
+    check_size(replace(scenario, steps=1))
+    short = replace(scenario, steps=min(len(steps), scenario.steps, most_steps(scenario)))
+    short = _with_decoding(short, layout, _decoding_s_per_token(run_dir, counters))
+    measured = sum(each.trained_tokens for each in steps) / sum(each.step_s for each in steps)
+    simulated = simulate(short, layout, Lengths(short, 0)).tokens_per_s
+    if abs(simulated - measured) > TOLERANCE * measured:
+        notes.append(_misfit(counters))
+    return Fit(replace(short, steps=scenario.steps), layout, measured, simulated, notes)
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {path}: {describe(error)}") from None
+
+
+def _lines(path: Path, kind: type[T]) -> Iterator[T]:
+    decoder, number = msgspec.json.Decoder(kind), 0
+    try:
+        for number, line in enumerate(read_lines(path), 1):  # noqa: B007
+            if line.strip():
+                yield decoder.decode(line)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        where = f"{path} line {number}" if number else path
+        raise InputError(f"cannot read {where}: {describe(error)}") from None
+
+
+def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
+    features = {
+        "dropped groups": any(each.state != "committed" for each in groups),
+        "an agent": recipe.agent.is_set,
+        "a reference policy": recipe.algorithm.kl_coef,
+        "reward models": recipe.reward.models(),
+        "replays": recipe.replay.ratio,
+        "a budget of tokens": recipe.train.step_tokens,
+        "evaluations": recipe.eval_sets(),
+        "several sets of engines": recipe.engine.sets,
+        "engines added on the way": any(each.engine >= len(plan.engines) for each in groups),
+        "further policies": recipe.policies,
+    }
+    notes = []
+    if used := [name for name, is_used in features.items() if is_used]:
+        notes.append(f"The run had what is not simulated: {', '.join(used)}.")
+    if "cpu" in plan.placement.trainers:
+        notes.append("The run was on CPUs, so a GPU here stands for one of its processes.")
+    return notes
+
+
+def _misfit(counters: _Counters) -> str:
+    warning = f"The simulation is over {TOLERANCE:.0%} from the run, so the plan may be as far off."
+    trainer = Shares(counters.seconds, {})
+    share, stage = max((trainer.of("trainer", f"waiting for {e}"), e) for e in _UNSIMULATED_WAITS)
+    cause = f" The trainer spent {share:.0%} of its time waiting for the {stage} stage."
+    return warning + cause * (share > TOLERANCE)
+
+
+def _counters(run_dir: RunDir, steps: list[_Step], layout: Layout, notes: list[str]) -> _Counters:
+    if run_dir.status.exists():
+        return _read(run_dir.status, _Status).counters
+    notes.append("The run has no status.json, so its engines are taken to have always decoded.")
+    seconds = {"engine": {"generating": layout.engines * sum(each.step_s for each in steps)}}
+    return _Counters(sum(each.generated_tokens for each in steps), 0, seconds)
+
+
+def _training_rate(run_dir: RunDir, steps: list[_Step]) -> float:
+    """The first step is left out, since it warms up."""
+    tokens = sum(each.trained_tokens + each.masked_tokens for each in steps[1:])
+    seconds = sum(each.train_s for each in steps[1:])
+    if not tokens or min(seconds, sum(each.step_s for each in steps)) < _RESOLUTION_S:
+        raise InputError(f"{run_dir.metrics} has no training that took time; fit a longer run")
+    return tokens / seconds
+
+
+def _with_lengths(
+    scenario: Scenario, run_dir: RunDir, groups: list[_Group], notes: list[str]
+) -> Scenario:
+    """Every group's sum is known. It is shared out as in the example with the nearest sum."""
+    trained = (each for each in groups if each.state == "committed" and each.rewards)
+    means = {e.group: sum(e.tokens_by_version.values()) / len(e.rewards) for e in trained}
+    if not any(means.values()):
+        raise InputError(f"{run_dir.groups} has no trained group with tokens")
+    known: defaultdict[int, list[int]] = defaultdict(list)
+    for line in _lines(run_dir.examples, _Example):
+        tokens = sum(each.tokens for each in line.passages if each.version is not None)
+        if tokens and line.group in means:
+            known[line.group].append(tokens)
+    if not known:
+        notes.append("The run has no examples, so a group's answers are taken to be of one length.")
+    models = sorted((sum(each) / len(each), each) for each in known.values()) or [(1.0, [1])]
+    # An agent's episode may be longer than one answer.
+    cap = max(scenario.max_new_tokens, *(max(each) for _, each in models))
+    recorded = []
+    for group, mean in means.items():
+        at = bisect.bisect(models, mean, key=lambda each: each[0])
+        near, lengths = min(models[max(0, at - 1) : at + 1], key=lambda each: abs(each[0] - mean))
+        scaled = [min(cap, max(1, round(each * mean / near))) for each in lengths]
+        recorded.append(tuple(known.get(group, scaled)))
+    logs = [math.log(each) for lengths in recorded for each in lengths]
+    return replace(
+        scenario,
+        recorded=tuple(recorded),
+        median_tokens=round(math.exp(median(logs))),
+        sigma=pstdev(logs),
+        max_new_tokens=cap,
+    )
+
+
+def _with_updates(
+    scenario: Scenario, counters: _Counters, layout: Layout, notes: list[str]
+) -> Scenario:
+    if not counters.weight_syncs:
+        notes.append("The run timed no weight update, so one costs nothing without --update-s.")
+        return replace(scenario, update_s=0.0)
+
+    def each_update(role: str, activity: str) -> float:
+        return counters.seconds.get(role, {}).get(activity, 0.0) / counters.weight_syncs
+
+    publish_s, pause_s = each_update("trainer", "publishing"), each_update("engine", "updating")
+    update_s = max(each_update("sender", "sending") - publish_s, pause_s / layout.engines)
+    share = pause_s / layout.engines / update_s if update_s else 0.0
+    return replace(scenario, publish_s=publish_s, update_s=update_s, pause_share=share)
+
+
+def _decoding_s_per_token(run_dir: RunDir, counters: _Counters) -> float:
+    seconds = counters.seconds.get("engine", {}).get("generating", 0.0)
+    if seconds < _RESOLUTION_S or not counters.generated_tokens:
+        raise InputError(f"{run_dir.path} has no generation that took time; fit a longer run")
+    return seconds / counters.generated_tokens
+
+
+def _with_decoding(scenario: Scenario, layout: Layout, s_per_token: float) -> Scenario:
+    """Scales both costs of a decode step, until the engines are as busy as they were."""
+    lengths = Lengths(scenario, 0)
+    for _ in range(8):
+        seen = simulate(scenario, layout, lengths)
+        made_per_s = seen.tokens_per_s / (1 - seen.masked_share)
+        factor = s_per_token * made_per_s / (seen.engines_busy * layout.engines)
+        decode_ms, sequence_ms = scenario.decode_ms * factor, scenario.sequence_ms * factor
+        scenario = replace(scenario, decode_ms=decode_ms, sequence_ms=sequence_ms)
+        if abs(factor - 1) < 0.01:
+            break
+    return scenario

@@ -1,0 +1,129 @@
+"""A plan in words, as JSON, and as a picture."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tailrace.core.errors import counted
+from tailrace.simulator.fitting import Fit
+from tailrace.simulator.scenario import Scenario
+from tailrace.simulator.search import NEARLY, Advice
+from tailrace.simulator.simulation import Layout
+
+_MOSTLY_IDLE = 0.25
+_CYCLES = 4
+"""A steady run has at least so many times the steps that can be under way at once."""
+
+
+def overrides(scenario: Scenario, layout: Layout) -> list[str]:
+    """What a recipe must have for the forecast to be about it."""
+    values = {
+        "train.ranks": layout.ranks,
+        "engine.count": layout.engines,
+        "staleness.bound": layout.bound,
+        "staleness.straggler": scenario.straggler,
+        "engine.tensor_parallel": scenario.tensor_parallel,
+        "engine.max_sequences": scenario.max_sequences,
+        "train.groups_per_step": scenario.groups_per_step,
+        "rollout.group_size": scenario.group_size,
+        "rollout.max_new_tokens": scenario.max_new_tokens,
+    }
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def as_json(scenario: Scenario, advice: Advice, fit: Fit | None) -> dict[str, Any]:
+    def flat(record: Any) -> dict[str, Any]:
+        fields = asdict(record)
+        return {**fields.pop("layout"), **fields}
+
+    run = fit and {key: value for key, value in flat(fit).items() if key != "scenario"}
+    return {
+        "recommended": flat(advice.recommended),
+        "overrides": overrides(scenario, advice.recommended.layout),
+        "by_bound": list(map(flat, advice.best)),
+        "scenario": {key: value for key, value in asdict(scenario).items() if key != "recorded"},
+        "run": run,
+    }
+
+
+def premises(scenario: Scenario, fit: Fit | None) -> list[str]:
+    return [*_assumptions(scenario), "", *_origin(fit), ""]
+
+
+def findings(scenario: Scenario, advice: Advice) -> list[str]:
+    lines = ["  bound  ranks  engines   tokens/s  mean age  masked  trainer busy  engines busy"]
+    for each in advice.best:
+        lines.append(
+            f"{'*' if each is advice.recommended else ' '} {each.layout.bound:5}"
+            f"{each.layout.ranks:7}{each.layout.engines:9}{each.tokens_per_s:11,.0f}"
+            f"{each.mean_age:10.1f}{each.masked_share:8.1%}"
+            f"{each.trainer_busy:14.0%}{each.engines_busy:14.0%}"
+        )
+    chosen, layout = advice.recommended, advice.recommended.layout
+    has_spare_ranks = layout.ranks > min(each.layout.ranks for each in advice.tried)
+    if has_spare_ranks and chosen.trainer_busy < _MOSTLY_IDLE:
+        lines += ["", "Long answers keep the trainer waiting; more --groups-per-step would use it."]
+    if scenario.steps < _CYCLES * (advice.best[-1].layout.bound + 1):
+        lines += ["", "So few --steps are mostly start and end, which understates high bounds."]
+    if scenario.tensor_parallel > 1:
+        lines += ["", "Tensor parallelism needs SGLang or vLLM; give their --decode-ms with it."]
+    return [
+        *lines,
+        "",
+        f"Recommended: {_in_words(layout)}, for {chosen.tokens_per_s:,.0f} tokens a second.",
+        f"It is the lowest bound within {1 - NEARLY:.0%} of the best up to --max-bound "
+        f"{advice.best[-1].layout.bound}. For `tailrace train`:",
+        "",
+        f"  {' '.join(overrides(scenario, layout))}",
+    ]
+
+
+def _in_words(layout: Layout) -> str:
+    ranks, engines = counted(layout.ranks, "trainer rank"), counted(layout.engines, "engine")
+    return f"{ranks}, {engines} and bound {layout.bound}"
+
+
+def _assumptions(s: Scenario) -> list[str]:
+    shape = f"{counted(len(s.recorded), 'group')} of the run" if s.recorded else "log-normal"
+    return [
+        f"simulated  {counted(s.steps, 'step')} of {counted(s.groups_per_step, 'group')} of "
+        f"{s.group_size}; stragglers: {s.straggler}",
+        f"lengths    {shape}: median {s.median_tokens:,.0f}, sigma {s.sigma:.2f}, "
+        f"at most {s.max_new_tokens:,}",
+        f"decoding   {s.decode_ms:.4g} ms a step and {s.sequence_ms:.3g} ms a sequence; "
+        f"{counted(s.max_sequences, 'sequence')} on {counted(s.tensor_parallel, 'GPU')}",
+        f"training   {s.train_tokens_per_s:,.0f} tokens a second a rank",
+        f"weights    {s.publish_s:.3g} s to publish and {s.update_s:.3g} s to update; "
+        f"engines pause for {s.pause_share:.0%} of that",
+    ]
+
+
+def _origin(fit: Fit | None) -> list[str]:
+    if fit is None:
+        return ["Costs that no option gives are examples. To fit your own, name a run directory."]
+    return [
+        f"The run, with {_in_words(fit.layout)}, trained {fit.measured_tokens_per_s:,.0f} tokens "
+        f"a second; its simulation, {fit.simulated_tokens_per_s:,.0f}.",
+        "A run does not tell the two costs of decoding apart, so their proportion is assumed.",
+        *fit.notes,
+    ]
+
+
+def draw(advice: Advice, gpus: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.6), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    for bound in reversed([each.layout.bound for each in advice.best]):
+        tried = (each for each in advice.tried if each.layout.bound == bound)
+        ranks, speeds = zip(*sorted((e.layout.ranks, e.tokens_per_s) for e in tried), strict=True)
+        axes.plot(ranks, speeds, ".-", label=f"bound {bound}")
+    chosen = advice.recommended
+    axes.plot(chosen.layout.ranks, chosen.tokens_per_s, "k*", markersize=12, label="recommended")
+    axes.set_title(f"Simulated on {gpus:,} GPUs: {_in_words(chosen.layout)}", fontsize=10)
+    axes.set(xlabel="GPUs that train", ylabel="trained tokens a second", ylim=(0, None))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params("x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path)

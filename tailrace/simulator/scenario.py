@@ -1,0 +1,123 @@
+"""What the planner refuses, before it simulates anything."""
+
+import math
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tailrace.core.errors import InputError
+
+# What is simulated: what work costs, how long answers are, and the shape of a run.
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    """The defaults are a rough picture of a reasoning model, not a measurement."""
+
+    groups_per_step: int = 128
+    group_size: int = 8
+    steps: int = 30
+    straggler: Literal["wait", "mask"] = "wait"
+
+    median_tokens: float = 2000
+    sigma: float = 0.9
+    max_new_tokens: int = 16_384
+    recorded: tuple[tuple[int, ...], ...] = ()
+    """The lengths of a run's groups. They take the place of the log-normal distribution."""
+
+    decode_ms: float = 8.0
+    sequence_ms: float = 0.12
+    """A decode step takes `decode_ms`, and this for each sequence."""
+    max_sequences: int = 128
+    tensor_parallel: int = 1
+
+    train_tokens_per_s: float = 6000.0
+    """Of one rank."""
+    publish_s: float = 0.0
+    """The trainer's time to fill the staging buffer."""
+    update_s: float = 2.0
+    """From then until the engines serve the version. The trainer goes on meanwhile."""
+    pause_share: float = 1.0
+    """The part of an update in which engines do not decode."""
+
+    @property
+    def slots(self) -> int:
+        """The groups that a worker takes at once."""
+        return math.ceil(2 * self.max_sequences / self.group_size)
+
+    @property
+    def sequences(self) -> int:
+        return self.steps * self.groups_per_step * self.group_size
+
+
+class Lengths:
+    """The lengths of each group's answers, which depend only on the seed and the group's id."""
+
+    def __init__(self, scenario: Scenario, seed: int) -> None:
+        self._scenario, self._random = scenario, random.Random(seed)
+        self._groups: list[list[int]] = []
+
+    def __getitem__(self, group: int) -> list[int]:
+        while len(self._groups) <= group:
+            cap = self._scenario.max_new_tokens
+            self._groups.append([min(cap, max(1, round(each))) for each in self._draw()])
+        return self._groups[group]
+
+    def _draw(self) -> list[float]:
+        scenario, size = self._scenario, self._scenario.group_size
+        if not scenario.recorded:
+            mu = math.log(scenario.median_tokens)
+            return [self._random.lognormvariate(mu, scenario.sigma) for _ in range(size)]
+        # A whole group, since the answers to one prompt are alike in length.
+        known = self._random.choice(scenario.recorded)
+        more = self._random.choices(known, k=max(0, size - len(known)))
+        return [*self._random.sample(known, size - len(more)), *more]
+
+
+MAX_GROUPS, MAX_SEQUENCES = 65_536, 524_288
+"""Of one simulated run. A plan is about 40 of them."""
+
+RANGES: dict[str, tuple[float, float]] = {
+    "gpus": (2, 2048),
+    "max_bound": (0, 16),
+    "min_ranks": (1, 1024),
+    "groups_per_step": (1, 65_536),
+    "group_size": (1, 65_536),
+    "steps": (1, 200),
+    "median_tokens": (1, 10**7),
+    "sigma": (0, 5),
+    "max_new_tokens": (1, 10**7),
+    "decode_ms": (0.001, 10**5),
+    "sequence_ms": (0, 10**5),
+    "max_sequences": (1, 65_536),
+    "tensor_parallel": (1, 1024),
+    "train_tokens_per_s": (0.001, 10**9),
+    "publish_s": (0, 10**5),
+    "update_s": (0, 10**5),
+    "pause_share": (0, 1),
+}
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name in RANGES and isinstance(value, int | float):
+            low, high = RANGES[name]
+            if not low <= value <= high:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{flag} must be from {low:,} to {high:,}, not {value}")
+
+
+def most_steps(scenario: Scenario) -> int:
+    groups = min(MAX_GROUPS, MAX_SEQUENCES // scenario.group_size)
+    return groups // scenario.groups_per_step
+
+
+def check_size(scenario: Scenario) -> None:
+    if scenario.steps > (most := most_steps(scenario)):
+        remedy = f"--steps to {most}" if most else "--groups-per-step or --group-size"
+        raise InputError(
+            f"{scenario.steps} steps of {scenario.groups_per_step:,} groups of "
+            f"{scenario.group_size:,} are over the limit of {MAX_GROUPS:,} groups or "
+            f"{MAX_SEQUENCES:,} answers; lower {remedy}"
+        )

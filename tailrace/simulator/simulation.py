@@ -1,0 +1,277 @@
+"""One simulated run: it does to the ledger what the coordinator does, on a clock of its own.
+
+The trainer takes what is ready whenever it is free. After a step it waits for the staging buffer,
+fills it and goes on, while the version moves to all engines at once.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from tailrace.dataflow.groups import MAX_GROUPS_PER_LEASE
+from tailrace.simulator.scenario import Lengths, Scenario
+from tailrace.staleness.ledger import Ledger
+from tailrace.staleness.sampler import Sampler
+
+# A modelled engine with continuous batching. Its only events are the ends of sequences.
+#
+# It counts decode steps, in fractions. A sequence ends at a known count, and between two events the
+# count rises at the rate that the number of running sequences gives.
+
+
+@dataclass(slots=True)
+class Rollout:
+    """A group's progress."""
+
+    group: int
+    missing: list[float]
+    """The tokens that each unfinished sequence lacked when the group was last off an engine."""
+    tokens: dict[int, float] = field(default_factory=dict)
+    """By version."""
+    unfinished: int = 0
+
+
+class SimulatedEngine:
+    def __init__(self, scenario: Scenario) -> None:
+        self.version = 0
+        self.busy_s = 0.0
+        self.next_end = math.inf
+        self._base_s, self._each_s = scenario.decode_ms / 1000, scenario.sequence_ms / 1000
+        self._max_sequences = scenario.max_sequences
+        self._rollouts: dict[int, Rollout] = {}
+        self._running: list[tuple[float, float, int]] = []
+        """A heap: the count at which a sequence ends, that at which it began, and its group."""
+        self._queue: deque[tuple[float, int]] = deque()
+        self._count = self._switched_at_count = 0.0
+        self._counted_until = 0.0
+
+    def start(self, rollout: Rollout, now: float) -> None:
+        self._advance(now)
+        self._rollouts[rollout.group], rollout.unfinished = rollout, len(rollout.missing)
+        self._queue += ((tokens, rollout.group) for tokens in rollout.missing)
+        self._refill()
+
+    def end_sequence(self) -> Rollout | None:
+        """Goes on to `next_end`. Returns the sequence's group if that is now whole."""
+        self.busy_s += self.next_end - self._counted_until
+        self._counted_until = self.next_end
+        self._count, began, group = heapq.heappop(self._running)
+        rollout = self._rollouts[group]
+        self._credit(rollout, began)
+        rollout.unfinished -= 1
+        self._refill()
+        return None if rollout.unfinished else self._rollouts.pop(group)
+
+    def recall(self, group: int, now: float) -> None:
+        """The group keeps its tokens, and may start again anywhere."""
+        self._advance(now)
+        rollout = self._rollouts.pop(group)
+        rollout.missing = [tokens for tokens, whose in self._queue if whose == group]
+        for end, began, whose in self._running:
+            if whose == group:
+                self._credit(rollout, began)
+                rollout.missing.append(end - self._count)
+        self._queue = deque(each for each in self._queue if each[1] != group)
+        self._running = sorted(each for each in self._running if each[2] != group)
+        self._refill()
+
+    def switch(self, version: int, now: float, resume_at: float) -> None:
+        """Stops decoding now, and goes on later with this version."""
+        self._advance(now)
+        for _, began, group in self._running:
+            self._credit(self._rollouts[group], began)
+        self.version, self._switched_at_count, self._counted_until = version, self._count, resume_at
+        self._refill()
+
+    def _advance(self, now: float) -> None:
+        if (seconds := now - self._counted_until) > 0:
+            self._counted_until = now
+            if running := self._running:
+                steps = seconds / (self._base_s + self._each_s * len(running))
+                self._count = min(self._count + steps, running[0][0])
+                self.busy_s += seconds
+
+    def _credit(self, rollout: Rollout, began: float) -> None:
+        if (tokens := self._count - max(began, self._switched_at_count)) > 0:
+            rollout.tokens[self.version] = rollout.tokens.get(self.version, 0.0) + tokens
+
+    def _refill(self) -> None:
+        running, count = self._running, self._count
+        while self._queue and len(running) < self._max_sequences:
+            tokens, group = self._queue.popleft()
+            heapq.heappush(running, (count + tokens, count, group))
+        step_s = self._base_s + self._each_s * len(running)
+        self.next_end = (
+            self._counted_until + (running[0][0] - count) * step_s if running else math.inf
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    ranks: int
+    engines: int
+    bound: int
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    layout: Layout
+    seconds: float
+    """From the first admission to the last commit."""
+    tokens_per_s: float
+    """Trained ones, so none that are masked."""
+    worst_age: int
+    mean_age: float
+    masked_share: float
+    trainer_busy: float
+    """A share of the time, as is the next."""
+    engines_busy: float
+
+
+def simulate(scenario: Scenario, layout: Layout, lengths: Lengths) -> Forecast:
+    ledger = Ledger(
+        Sampler(1, epochs=None, shuffle=False, seed=0),
+        groups_per_step=scenario.groups_per_step,
+        bound=layout.bound,
+        steps=scenario.steps,
+        mask=scenario.straggler == "mask",
+    )
+    return Simulation(scenario, layout, lengths, ledger).run()
+
+
+class Simulation:
+    def __init__(
+        self, scenario: Scenario, layout: Layout, lengths: Lengths, ledger: Ledger
+    ) -> None:
+        self._scenario, self._layout, self._lengths = scenario, layout, lengths
+        self._ledger = ledger
+        self._engines = [SimulatedEngine(scenario) for _ in range(layout.engines)]
+        self._rollouts: dict[int, Rollout] = {}
+        self._now = self._training_s = self._masked = 0.0
+        self._ages: dict[int, float] = {}
+        self._ends: list[tuple[float, int]] = []
+        """A heap of the engines' next events. One that has since moved is passed over."""
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = itertools.count()
+        self._trainer_is_free = self._buffer_is_free = True
+        self._awaits_buffer = False
+
+    def run(self) -> Forecast:
+        for index in range(len(self._engines)):
+            self._ledger.engine_joined(index, 0, self._scenario.slots)
+        while not self._ledger.done:
+            self._assign()
+            self._feed_trainer()
+            if not self._decode(until=self._timers[0][0] if self._timers else math.inf):
+                self._now, _, action = heapq.heappop(self._timers)
+                action()
+        trained, seconds = sum(self._ages.values()), self._now
+        return Forecast(
+            layout=self._layout,
+            seconds=seconds,
+            tokens_per_s=trained / seconds,
+            worst_age=max(self._ages),
+            mean_age=sum(age * tokens for age, tokens in self._ages.items()) / trained,
+            masked_share=self._masked / (trained + self._masked),
+            trainer_busy=self._training_s / seconds,
+            engines_busy=sum(each.busy_s for each in self._engines) / seconds / len(self._engines),
+        )
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (self._now + seconds, next(self._serials), action))
+
+    # Generation
+
+    def _assign(self) -> None:
+        ledger = self._ledger
+        for group in ledger.stale():
+            ledger.drop(group)
+            del self._rollouts[group]
+        while True:
+            for each in ledger.assign():
+                if each.group not in self._rollouts:
+                    self._rollouts[each.group] = Rollout(each.group, [*self._lengths[each.group]])
+                self._engines[each.engine].start(self._rollouts[each.group], self._now)
+                self._expect(each.engine)
+            if not (recalled := ledger.rebalance()):
+                return
+            for each in recalled:
+                self._engines[each.engine].recall(each.group, self._now)
+                self._expect(each.engine)
+                ledger.interrupt(each.group)
+
+    def _expect(self, index: int) -> None:
+        if (time := self._engines[index].next_end) < math.inf:
+            heapq.heappush(self._ends, (time, index))
+
+    def _decode(self, until: float) -> bool:
+        """Returns whether a group became whole by then, and stops there."""
+        while self._ends and self._ends[0][0] <= until:
+            time, index = heapq.heappop(self._ends)
+            if time == self._engines[index].next_end:
+                whole = self._engines[index].end_sequence()
+                self._expect(index)
+                if whole:
+                    self._now = time
+                    self._ledger.finish(whole.group, newest=max(whole.tokens))
+                    return True
+        return False
+
+    # Training
+
+    def _feed_trainer(self) -> None:
+        ledger = self._ledger
+        if not (self._trainer_is_free and (groups := ledger.lease(MAX_GROUPS_PER_LEASE))):
+            return
+        computed = 0.0
+        for group in groups:
+            for version, tokens in self._rollouts.pop(group).tokens.items():
+                computed, age = computed + tokens, ledger.version - version
+                if age > self._layout.bound and self._scenario.straggler == "mask":
+                    self._masked += tokens
+                else:
+                    self._ages[age] = self._ages.get(age, 0.0) + tokens
+        seconds = computed / (self._scenario.train_tokens_per_s * self._layout.ranks)
+        self._trainer_is_free, self._training_s = False, self._training_s + seconds
+        self._after(seconds, self._commit if ledger.step_is_whole else self._free_trainer)
+
+    def _free_trainer(self) -> None:
+        self._trainer_is_free = True
+
+    def _commit(self) -> None:
+        self._ledger.commit()
+        self._publish()
+
+    # Weights
+
+    def _publish(self) -> None:
+        self._awaits_buffer = False
+        if not self._ledger.needs_engines:
+            self._free_trainer()
+        elif self._buffer_is_free:
+            self._buffer_is_free = False
+            self._after(self._scenario.publish_s, partial(self._send, self._ledger.version))
+        else:
+            self._awaits_buffer = True
+
+    def _send(self, version: int) -> None:
+        self._free_trainer()
+        pause_s = self._scenario.update_s * self._scenario.pause_share
+        self._after(self._scenario.update_s - pause_s, partial(self._pause, version, pause_s))
+
+    def _pause(self, version: int, seconds: float) -> None:
+        for index, engine in enumerate(self._engines):
+            engine.switch(version, self._now, self._now + seconds)
+            self._expect(index)
+        self._after(seconds, partial(self._switched, version))
+
+    def _switched(self, version: int) -> None:
+        for index in range(len(self._engines)):
+            self._ledger.engine_switched(index, version)
+        self._buffer_is_free = True
+        if self._awaits_buffer:
+            self._publish()

@@ -1,0 +1,197 @@
+"""Spreading a model over ranks with FSDP2, and gathering its weights again."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor, nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from tailrace.core.errors import RunError, describe
+from tailrace.dataflow.messages import Message
+from tailrace.dataflow.weights.naming import in_buckets
+from tailrace.dataflow.wire import Codec
+from tailrace.models.description import layers_of
+
+# The ranks of a trainer: how they meet, share orders, and name one that is missing.
+
+
+dist: Any = torch.distributed
+_FOREVER = timedelta(days=3650)
+_ROLL_CALL_S = 2.0
+
+
+class Mesh:
+    """Ranks are split into replicas of `shard_size`, each of which holds the model once."""
+
+    def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
+        self.device, self.rank, self.size = device, rank, size
+        self.shards: Any = None
+        """The mesh of this rank's replica, once the team has met."""
+        self.background: Any = None
+        """A group for the thread that writes checkpoints."""
+        self._replicas: Any = None
+
+    def init(self, path: str, shard_size: int, timeout_s: float) -> None:
+        """Forms the process groups through a file. A team of one needs them only to offload."""
+        self._limit, self._codec = timedelta(seconds=timeout_s), Codec()
+        self._store = dist.FileStore(path, self.size)
+        self._store.set(f"joined {self.rank}", "")
+        with contextlib.suppress(RuntimeError):
+            self._store.wait([f"joined {rank}" for rank in range(self.size)], self._limit)
+        if missing := self._silent("joined"):
+            raise RunError(f"{missing} did not join in {timeout_s:g} s (train.timeout_s)")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        backend = "gloo"
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            backend = "cpu:gloo,cuda:nccl"
+        dist.init_process_group(
+            backend, store=self._store, rank=self.rank, world_size=self.size, timeout=self._limit
+        )
+        grid = torch.arange(self.size).view(-1, shard_size)
+        own, _ = dist.new_subgroups_by_enumeration(grid.tolist(), self._limit)
+        self.shards = dist.device_mesh.DeviceMesh.from_group(own, self.device.type)
+        if len(grid) > 1:
+            self._replicas, _ = dist.new_subgroups_by_enumeration(grid.T.tolist(), self._limit)
+        # The others wait as long as rank 0 waits for rollouts, which the coordinator times.
+        self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self.background = dist.new_group(backend="gloo", timeout=_FOREVER)
+        if self.size > 1:
+            threading.Thread(target=self._answer_roll_call, daemon=True).start()
+
+    def broadcast(self, message: Message | None) -> Message | None:
+        """Rank 0's message, on every rank."""
+        if self.size == 1:
+            return message
+        frames = self._codec.encode(message) if message else []
+        count = self._broadcast(torch.tensor([len(frames)]))
+        if count == 0:
+            return None
+        sizes = self._broadcast(torch.tensor([len(f) for f in frames] or [0] * int(count)))
+        data = bytearray(b"".join(frames)) or bytearray(int(sizes.sum()))
+        parts = self._broadcast(torch.frombuffer(data, dtype=torch.uint8)).split(sizes.tolist())
+        return message or self._codec.decode([part.numpy().tobytes() for part in parts])
+
+    def all_reduce(self, values: list[float]) -> list[float]:
+        """Sums over all ranks."""
+        sums = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(sums)
+        return sums.tolist()
+
+    def add_replicas(self, gradients: list[Tensor]) -> int:
+        """Sums each shard over the replicas, once a step, and returns their number."""
+        if self._replicas is None:
+            return 1
+        for work in [dist.all_reduce(g, group=self._replicas, async_op=True) for g in gradients]:
+            work.wait()
+        count: int = self._replicas.size()
+        return count
+
+    @contextlib.contextmanager
+    def naming_the_missing(self) -> Iterator[None]:
+        """Turns a failed collective into an error that names the ranks that do not answer."""
+        try:
+            yield
+        except RuntimeError as error:
+            words = str(error).lower()
+            if self.size == 1 or not any(w in words for w in ("gloo", "nccl", "timed out")):
+                raise
+            self._store.set("roll call", "")
+            time.sleep(_ROLL_CALL_S)
+            missing = self._silent("present") or "another rank"
+            raise RunError(
+                f"{missing} did not take part in a collective (train.timeout_s): "
+                f"{describe(error)[:200]}"
+            ) from error
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        work = dist.broadcast(tensor, 0, group=self._orders, async_op=True)
+        work.wait(_FOREVER if self.rank else self._limit)
+        return tensor
+
+    def _answer_roll_call(self) -> None:
+        while not self._store.check(["roll call"]):
+            time.sleep(_ROLL_CALL_S / 4)
+        self._store.set(f"present {self.rank}", "")
+
+    def _silent(self, key: str) -> str:
+        ranks = [rank for rank in range(self.size) if not self._store.check([f"{key} {rank}"])]
+        return ", ".join(f"trainer {rank}" for rank in ranks)
+
+
+class Root(nn.Module):
+    """FSDP acts when its root is called, and the model is only ever used in parts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+def shard(root: Root, mesh: Mesh, compute: torch.dtype, offload: bool) -> None:
+    """Moves the model to the device a layer at a time, so that it is never there whole.
+
+    With `offload` the shards, their gradients and so the optimizer stay on the host.
+    """
+    pinned = mesh.device.type == "cuda"
+    options = {
+        "mesh": mesh.shards,
+        "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pinned) if offload else OffloadPolicy(),
+    }
+    for module in [*layers_of(root.model), root]:
+        for parameter in module.parameters():
+            if parameter.requires_grad and not isinstance(parameter, DTensor):
+                parameter.data = parameter.data.float()
+        unit = fully_shard(module, **options)
+        # A sum, not a mean: the step divides once, by its tokens.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def gather(
+    tensors: Mapping[str, Tensor], mesh: Mesh, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor whole, on every rank. One bucket is on the device at a time."""
+    for bucket in in_buckets(tensors):
+        if mesh.shards is None or mesh.shards.size() == 1:
+            yield from ((name, local(each.detach())) for name, each in bucket.items())
+        else:
+            yield from _gather_bucket(bucket, mesh, dtype)
+
+
+def _gather_bucket(
+    bucket: Mapping[str, Tensor], mesh: Mesh, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    # FSDP cuts along the first dimension, and the last shards may be short or empty.
+    count = mesh.shards.size()
+    sizes = [-(-len(each) // count) * each.shape[1:].numel() for each in bucket.values()]
+    own = torch.zeros(sum(sizes), dtype=dtype, device=mesh.device)
+    for place, tensor in zip(own.split(sizes), bucket.values(), strict=True):
+        values = local(tensor.detach()).flatten()
+        place[: len(values)] = values
+    everyone = own.new_empty(count, len(own))
+    torch.distributed.all_gather(list(everyone), own, mesh.shards.get_group())
+    for (name, tensor), shards in zip(bucket.items(), everyone.split(sizes, 1), strict=True):
+        yield name, shards.flatten()[: tensor.numel()].view(tensor.shape)

@@ -1,0 +1,1 @@
+"""The HTTP app and the dashboard, for one run or for the daemon."""

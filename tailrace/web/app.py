@@ -1,0 +1,188 @@
+"""The routes that show jobs, and the guard in front of every route."""
+
+import base64
+import hashlib
+import hmac
+import logging
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Protocol
+
+import msgspec
+from litestar import Litestar, MediaType, Request, Response, get
+from litestar.exceptions import HTTPException
+from litestar.openapi import OpenAPIConfig, ResponseSpec
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+from litestar.params import Parameter
+from litestar.response.base import ASGIResponse
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from tailrace.core.errors import InputError, TailraceError, describe, shorten
+from tailrace.core.metrics import Span
+from tailrace.core.rundir import RunDir
+from tailrace.web import history
+from tailrace.web.records import ConflictError, Curves, Info, Job, NotFoundError, Problem, Samples
+
+# The dashboard as one document, which loads nothing else.
+
+
+_FOLDER = Path(__file__).with_name("static")
+_SCRIPTS = ("dom.js", "charts.js", "views.js", "main.js")
+
+
+def page() -> tuple[bytes, str]:
+    """The HTML, and a content security policy under which only its own script and style work."""
+    script = "\n".join((_FOLDER / name).read_text("utf-8") for name in _SCRIPTS)
+    style = (_FOLDER / "style.css").read_text("utf-8")
+    html = (_FOLDER / "index.html").read_text("utf-8")
+    html = html.replace("/* style */", style).replace("/* script */", script)
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+    )
+    return html.encode(), policy
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+MAX_REQUEST_BYTES = 2 << 20
+JobId = Annotated[int, Parameter(ge=0, le=2**62)]
+_MEANINGS = {
+    400: "Bad input.",
+    401: "The token is missing or wrong.",
+    404: "No such job, upload or file.",
+    409: "It does not suit the job's state.",
+    413: "The request is too large.",
+}
+
+
+class Jobs(Protocol):
+    def info(self) -> Info: ...
+
+    def jobs(self, limit: int) -> list[Job]: ...
+
+    def job(self, id: int) -> Job: ...
+
+    def metrics(self) -> bytes: ...
+
+
+def may_fail(*codes: int) -> dict[str, Any]:
+    """The options of a route that may give these errors, and whose function may block."""
+    specs = {n: ResponseSpec(Problem, False, _MEANINGS[n]) for n in (400, 401, *codes)}
+    return {"responses": specs, "sync_to_thread": True}
+
+
+def make_app(jobs: Jobs, token: str, open_metrics: bool, more: Sequence[Any] = ()) -> ASGIApp:
+    """With `open_metrics`, `/metrics` needs no token."""
+    app = Litestar(
+        [*_job_routes(jobs), *_own_routes(jobs), *more],
+        exception_handlers={Exception: _problem, 500: _problem},
+        request_max_body_size=MAX_REQUEST_BYTES,
+        logging_config=None,
+        openapi_config=OpenAPIConfig(
+            title="Tailrace",
+            version=version("tailrace"),
+            path="/",
+            render_plugins=[JsonRenderPlugin(path="/openapi.json")],
+            use_handler_docstrings=True,
+            security=[{"token": []}],
+            components=Components(
+                security_schemes={"token": SecurityScheme("http", scheme="bearer")}
+            ),
+        ),
+    )
+    return _guarded(app, token, {"/healthz", *["/metrics"] * open_metrics})
+
+
+def _job_routes(jobs: Jobs) -> list[Any]:
+    @get("/jobs", **may_fail())
+    def list_jobs(limit: Annotated[int, Parameter(ge=0, le=10_000)] = 50) -> list[Job]:
+        """Every job that has not ended, and the latest `limit` that have; newest first."""
+        return jobs.jobs(limit)
+
+    @get("/jobs/{id:int}", **may_fail(404))
+    def job_status(id: JobId) -> Job:
+        """A job's state, its bottleneck, and its run's latest figures."""
+        return jobs.job(id)
+
+    @get("/jobs/{id:int}/curves", **may_fail(404))
+    def job_curves(id: JobId) -> Curves:
+        """The main figures of its steps and evaluations."""
+        return history.curves(RunDir(jobs.job(id).run_dir))
+
+    @get("/jobs/{id:int}/timeline", **may_fail(404))
+    def job_timeline(
+        id: JobId, seconds: Annotated[int, Parameter(ge=1, le=86_400)] = 60
+    ) -> list[Span]:
+        """What each role did lately."""
+        job = jobs.job(id)
+        return history.timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
+
+    @get("/jobs/{id:int}/samples/{step:int}", **may_fail(404))
+    def job_samples(id: JobId, step: Annotated[int, Parameter(ge=0)]) -> Samples:
+        """A few readable samples of one step."""
+        return history.samples(RunDir(jobs.job(id).run_dir), step)
+
+    return [list_jobs, job_status, job_curves, job_timeline, job_samples]
+
+
+def _own_routes(jobs: Jobs) -> list[Any]:
+    @get("/healthz", sync_to_thread=False, security=[{}])
+    def healthz() -> str:
+        """Answers while the server lives."""
+        return "ok\n"
+
+    @get("/metrics", sync_to_thread=True, security=[{}, {"token": []}], media_type=MediaType.TEXT)
+    def metrics() -> Response[str]:
+        """All jobs, for Prometheus. It needs the token unless the server is on loopback."""
+        return Response(jobs.metrics().decode(), media_type="text/plain; version=0.0.4")
+
+    @get("/info", **may_fail())
+    def info() -> Info:
+        """The server's version and limits."""
+        return jobs.info()
+
+    return [healthz, metrics, info]
+
+
+def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
+    headers, detail = None, describe(error)
+    if isinstance(error, HTTPException):
+        extras = error.extra if isinstance(error.extra, list) else []
+        causes = "; ".join(f"{each.get('key', 'body')}: {each['message']}" for each in extras)
+        status, headers, detail = error.status_code, error.headers, causes or error.detail
+    elif isinstance(error, InputError):
+        status = {NotFoundError: 404, ConflictError: 409}.get(type(error), 400)
+    elif isinstance(error, TailraceError | OSError):
+        status = 503
+    else:
+        status = 500
+        logging.getLogger(__name__).error("a request failed", exc_info=error)
+    return Response(Problem(shorten(detail, 2000)), status_code=status, headers=headers)
+
+
+def _guarded(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
+    """Outside the router, so that it covers routes that do not exist, and comes before any body."""
+    html, policy = page()
+    refusal = msgspec.json.encode(Problem(_MEANINGS[401]))
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        let_in = scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
+        is_page = scope["path"] == "/"
+        if not is_page and (let_in or scope["path"] in public):
+            return await app(scope, receive, send)
+        # The page holds no data. A browser gets it as the refusal, and it asks for the token.
+        headers = {"content-security-policy": policy, "cache-control": "no-store"}
+        await ASGIResponse(
+            body=html if is_page else refusal,
+            media_type=MediaType.HTML if is_page else MediaType.JSON,
+            status_code=200 if let_in else 401,
+            headers=headers | ({} if let_in else {"www-authenticate": "Bearer"}),
+        )(scope, receive, send)
+
+    return guard

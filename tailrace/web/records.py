@@ -1,0 +1,191 @@
+"""What the HTTP API takes and gives."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tailrace.core.errors import InputError
+from tailrace.core.metrics import SampleLine
+from tailrace.core.recipe.config import VARIABLE
+from tailrace.core.recipe.keys import Processes
+from tailrace.core.rundir import RunDir
+from tailrace.monitoring.progress import Overview
+
+# The token that opens the API and the dashboard.
+
+
+MIN_LENGTH = 16
+
+
+def stored_token(path: Path) -> str | None:
+    try:
+        token = path.read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    if len(token) < MIN_LENGTH or not (token.isascii() and token.isprintable()):
+        raise InputError(
+            f"{path} holds no token of {MIN_LENGTH} characters; delete it for a new one"
+        )
+    return token
+
+
+def token_for(path: Path) -> str:
+    """The one that a server has stored, or a new one."""
+    if path.exists() and path.stat().st_mode & 0o077:
+        raise InputError(f"other users can read {path}; delete it for a new token")
+    return stored_token(path) or secrets.token_urlsafe(32)
+
+
+def link(url: str, token: str) -> str:
+    """A browser sends no fragment to the server, so no proxy logs it."""
+    return f"{url}/#token={token}"
+
+
+State = Literal["queued", "running", "cancelling", "done", "failed", "cancelled"]
+_STATE_OF_PHASE: dict[str, State] = {
+    "placing": "queued",
+    "done": "done",
+    "failed": "failed",
+    "stopped": "cancelled",
+}
+
+
+class NotFoundError(InputError):
+    pass
+
+
+class ConflictError(InputError):
+    """The request is well-formed, and does not suit the job's state."""
+
+
+class Problem(Struct, frozen=True):
+    detail: str
+
+
+class Job(Struct, kw_only=True):
+    """A submitted run. Times are seconds since 1970."""
+
+    id: int
+    name: str
+    state: State
+    summary: str = ""
+    """What it waits for, what limits it, or why it failed."""
+    run_dir: str
+    submitted_at: float
+    started_at: float | None = None
+    """Of its latest start."""
+    ended_at: float | None = None
+    exit_status: int | None = None
+    starts: int = 0
+    launcher: str = "local"
+    cpus: int = 0
+    gpus: int = 0
+    """Like `cpus`, on the daemon's machine."""
+    devices: list[str] = []
+    port: int = 0
+    env: list[str] = []
+    """The names of the variables that it was given."""
+    run: Overview | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("done", "failed", "cancelled")
+
+
+def job_of(run_dir: RunDir, run: Overview) -> Job:
+    """A run that no daemon has started, in the form of a job."""
+    return Job(
+        id=1,
+        name=run_dir.path.name,
+        state=_STATE_OF_PHASE.get(run.phase, "running"),
+        summary=run.latest_word(),
+        run_dir=str(run_dir.path),
+        submitted_at=run.started_at,
+        started_at=run.started_at,
+        ended_at=run.updated_at if run.has_ended else None,
+        run=run,
+    )
+
+
+Variables = Annotated[
+    dict[Annotated[str, Meta(pattern=f"^{VARIABLE}$")], Annotated[str, Meta(max_length=65_536)]],
+    Meta(max_length=256),
+]
+
+
+class Submission(Struct, frozen=True, forbid_unknown_fields=True):
+    recipe: dict[str, Any]
+    """Its relative paths start from `cwd`."""
+    name: Annotated[str, Meta(min_length=1, max_length=100)] = "run"
+    upload: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")] | None = None
+    cwd: Annotated[str, Meta(max_length=4096)] = "."
+    """The job's working directory, within the upload."""
+    env: Variables = {}
+
+
+class Resumption(Struct, frozen=True, forbid_unknown_fields=True):
+    env: Variables = {}
+    """The job's variables again, since the daemon forgets them when a job ends."""
+
+
+class Scaling(Struct, frozen=True, forbid_unknown_fields=True):
+    engines: Processes
+
+
+class Upload(Struct, frozen=True):
+    id: str
+
+
+class Info(Struct, frozen=True):
+    version: str
+    daemon: bool
+    """Otherwise it is one `tailrace train`, whose run is job 1."""
+    cpus: int = 0
+    gpus: int = 0
+    max_upload_bytes: int = 0
+
+
+class Log(Struct, frozen=True):
+    text: str
+    offset: int
+    """To ask for what follows."""
+    ended: bool
+    """Nothing more will follow."""
+
+
+class FileEntry(Struct, frozen=True):
+    path: str
+    size: int
+
+
+class StepPoint(Struct, frozen=True):
+    step: int
+    step_s: float
+    reward_mean: float
+    reward_mean_unfiltered: float
+    trained_tokens: int
+    length_trained: float | None
+    staleness_mean: float
+    staleness_max: int
+    entropy: float | None
+    logprob_gap: float | None
+    grad_norm: float | None
+
+
+class EvalPoint(Struct, frozen=True):
+    name: str
+    version: int
+    reward_mean: float | None
+
+
+class Curves(Struct, frozen=True):
+    steps: list[StepPoint]
+    """Of a long run, an even choice."""
+    evals: list[EvalPoint]
+
+
+class Samples(Struct, frozen=True):
+    step: int
+    samples: list[SampleLine]
