@@ -8,7 +8,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 
-from tailrace.core.plan import Launch, PlanRequest
+from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.adapter import BuiltinEngine
@@ -19,7 +19,7 @@ from tailrace.rollout.worker import engine_spec
 
 def plan_of(recipe, **overrides):
     loaded = load_recipe(recipe, {key.replace("__", "."): v for key, v in overrides.items()})
-    return make_plan(PlanRequest(loaded, loaded.model.name, thorough=False))
+    return make_plan(PlanRequest(loaded, loaded.model.name, thorough=False)).lead
 
 
 def load_model(plan):
@@ -30,7 +30,7 @@ def load_model(plan):
 async def running_engine(plan):
     """In its own process and behind its adapter, as in a run."""
     with tempfile.TemporaryDirectory() as folder:
-        engine = BuiltinEngine(engine_spec(Launch(plan, "", folder, folder, 0), 0))
+        engine = BuiltinEngine(engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0))
         try:
             await engine.start()
             yield engine

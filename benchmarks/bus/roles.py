@@ -13,6 +13,7 @@ from tailrace.core.plan import (
     ModelPlan,
     Placement,
     PolicyPlan,
+    RunPlan,
 )
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import (
@@ -47,7 +48,7 @@ def launch_of(folder, producers):
     engine = EnginePlan(kind="", abilities=Abilities(), on_update="keep", max_sequences=SEQUENCES)
     plan = PolicyPlan(
         recipe=load_recipe(recipe),
-        model=ModelPlan("", "", {}, "float32", (), 0, 0),
+        model=ModelPlan("", "", {}, "float32", (), 0, 0, 0),
         lora=None,
         sends_adapter=False,
         engines=(engine,) * producers,
@@ -64,7 +65,7 @@ def launch_of(folder, producers):
         micro_batch_tokens=0,
         attention="blocks",
     )
-    return Launch(plan, f"ipc://{folder}/bus", folder, folder, time.time())
+    return Launch(RunPlan.of(plan), f"ipc://{folder}/bus", folder, folder, time.time())
 
 
 class Producer:
@@ -78,7 +79,7 @@ class Producer:
 
     async def run(self):
         link = self._link
-        await link.send(m.WorkerReady(2 * SEQUENCES // GROUP_SIZE, [], 0, "flat"))
+        await link.send(m.WorkerReady(2 * SEQUENCES // GROUP_SIZE, [], 0, "flat", 1))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._beat())
             while True:
@@ -93,7 +94,9 @@ class Producer:
 
     async def _beat(self):
         while True:
-            await self._link.send(m.Heartbeat(SEQUENCES, 0, 0, self._done, self._done, 0))
+            await self._link.send(
+                m.Heartbeat(SEQUENCES, 0, 0, self._done, self._done, 0, 0, 0, 0, 0)
+            )
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _generate(self, group, attempt):
@@ -159,6 +162,6 @@ def consume(launch, tokens, seconds):
         if len(seen) != (step + 1) * STEP_SIZE:
             raise ValueError(f"step {step + 1} did not have {STEP_SIZE} new trajectories")
         if ask(m.Commit(UPDATE)).wanted:
-            link.send(m.Staged(step + 1, "", LAYOUT))
+            link.send(m.Staged(step + 1, "", LAYOUT, None))
 
     return rate_of(take_step, seconds)

@@ -39,6 +39,7 @@ from tailrace.core.records import (
 )
 from tailrace.models.devices import wait_for
 from tailrace.training.learner import Learner
+from tailrace.training.mesh import Mesh
 
 SAMPLES = GROUPS * GROUP_SIZE
 
@@ -129,7 +130,7 @@ def generate(folder):
 def trainer(folder):
     """The trainer by itself: against the matrix rate, and its peak memory against the estimate."""
     plan = parts.plan_of(recipe_in(folder))
-    learner, times = Learner(plan), []
+    learner, times = Learner(plan, Mesh(torch.device(plan.placement.trainers[0]))), []
     for version in range(WARM_STEPS + 3):
         groups, began = _random_groups(version, plan.model.vocabulary), time.monotonic()
         list(learner.learn(groups))

@@ -36,7 +36,7 @@ def plan_of(config, tokens, overrides):
     recipe = load_recipe(base, overrides)
     return SimpleNamespace(
         recipe=recipe,
-        model=ModelPlan("", "", {}, recipe.model.dtype or "bfloat16", (), tokens, tokens),
+        model=ModelPlan("", "", {}, recipe.model.dtype or "bfloat16", (), tokens, tokens, 0),
         lora=plan_lora(recipe.lora, skeleton(config)) if recipe.lora.rank else None,
         attention=recipe.train.attention or "flex",
         lr=1e-6,
@@ -50,7 +50,8 @@ def plan_of(config, tokens, overrides):
 def full_pack(tokens):
     """One sequence, all of it trained."""
     zeros = np.zeros(tokens, np.float32)
-    sequence = Sequence(np.arange(tokens + 1), np.arange(tokens) + 1, zeros, 1.0, zeros)
+    columns = {"logprobs": zeros, "advantages": zeros + 1, "reference": zeros}
+    sequence = Sequence(np.arange(tokens + 1), np.arange(tokens) + 1, columns)
     return next(pack([sequence], tokens))
 
 

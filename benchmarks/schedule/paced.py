@@ -11,7 +11,7 @@ import msgspec
 
 from benchmarks.report import parser_of, report
 from benchmarks.schedule import paced_roles
-from tailrace.core.plan import Launch
+from tailrace.core.plan import Launch, RunPlan
 from tailrace.core.rundir import FORMAT, RunDir, read_lines, write_json
 from tailrace.dataflow.service import run_coordinator
 from tailrace.simulator.fitting import fit
@@ -70,7 +70,7 @@ def run(folder, model, scenario, layout):
     write_json(run_dir.description, {"format": FORMAT, "plan": plan})
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as scratch:
-        launch = Launch(plan, f"ipc://{scratch}/bus", scratch, str(folder), time.time())
+        launch = Launch(RunPlan.of(plan), f"ipc://{scratch}/bus", scratch, str(folder), time.time())
         roles = [
             (paced_roles.run_trainer, scenario, layout.ranks),
             (run_coordinator, 0),

@@ -52,7 +52,7 @@ class Worker:
         self.due = self.beat_at = 0.0
 
     def run(self):
-        self.link.send(m.WorkerReady(self.scenario.slots, [], 0, "flat"))
+        self.link.send(m.WorkerReady(self.scenario.slots, [], 0, "flat", 1))
         while True:
             idle = not (self.running or self.queue)
             if idle:
@@ -64,7 +64,9 @@ class Worker:
                 self.decode()
             if time.monotonic() > self.beat_at or idle == bool(self.running or self.queue):
                 self.beat_at = time.monotonic() + HEARTBEAT_S
-                self.link.send(m.Heartbeat(len(self.running), len(self.queue), 0, self.steps, 0, 0))
+                self.link.send(
+                    m.Heartbeat(len(self.running), len(self.queue), 0, self.steps, 0, 0, 0, 0, 0, 0)
+                )
 
     def spend(self, seconds):
         """Until a deadline, so that what each sleep overshoots does not add up."""
@@ -157,7 +159,7 @@ def run_trainer(launch, scenario, ranks):
                     continue
             case m.StageWeights(wanted=True):
                 time.sleep(scenario.publish_s)
-                link.send(m.Staged(version, "", LAYOUT))
+                link.send(m.Staged(version, "", LAYOUT, None))
             case m.Export():
                 write_status(launch)
                 return
@@ -168,6 +170,6 @@ def write_status(launch):
     """The coordinator's totals, as `tailrace train` leaves them."""
     link = Link(launch.address, Peer("command"))
     link.send(m.Watch())
-    totals = link.receive().status.totals
+    totals = link.receive().status.lead.totals
     overview = Overview(phase="done", started_at=0, updated_at=0, counters=totals)
     write_json(RunDir(launch.run_dir).status, overview)

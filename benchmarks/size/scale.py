@@ -74,7 +74,7 @@ def run(folder, model, prompts):
         job.finish()
     finally:
         job.close()
-    result, steps = audit(job.dir), job.lines("metrics")
+    result, steps = audit(job.dir).lead, job.lines("metrics")
     assert not result.problems, result.problems
     assert [each["role"] for each in job.lines("restarts")] == ["all"], job.lines("restarts")
     tokens, seconds = result.tokens["trained"], sum(each["step_s"] for each in steps)

@@ -16,7 +16,7 @@ from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import supervise
 from tailrace.core.errors import RunError
-from tailrace.core.plan import Launch, PlanRequest, PolicyPlan
+from tailrace.core.plan import Launch, PlanRequest, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import (
     Overrides,
@@ -56,7 +56,7 @@ def check(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = Fals
         plan = _plan(forks, PlanRequest(loaded, str(check_quickly(loaded, True)), thorough=True))
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."
-        first_row = first_row_lines(loaded, plan.first_prompt)
+        first_row = first_row_lines(loaded, plan.lead.first_prompt)
         print_lines([*plan_lines(plan), *memory_lines(plan), *first_row, verdict])
 
 
@@ -105,18 +105,18 @@ def run(
             launch = Launch(plan, "", *folders, started_at, start.checkpoint, endpoints=(endpoint,))
             launch = replace(launch, sources=sources)
             monitor = Monitor(launch, tell, live=not quiet)
-            server.show(monitor)
+            server.show(monitor.lead)
             signals = _see_through(forks, launch, monitor, job)
             tell(monitor.summary())
-            if monitor.overview.phase == "stopped":
+            if monitor.lead.overview.phase == "stopped":
                 tell([f"To go on from here, run {_again(job)}."])
                 raise Interrupted(signals[0])
     return _result(run_dir)
 
 
-def _describe(run_dir: RunDir, plan: PolicyPlan, metrics_url: str, file: str | None) -> None:
+def _describe(run_dir: RunDir, plan: RunPlan, metrics_url: str, file: str | None) -> None:
     head = {"format": FORMAT, "tailrace": version("tailrace"), "metrics_url": metrics_url}
-    for each in plan.cast:
+    for each in plan.policies.values():
         folder = run_dir.of(each.policy)
         folder.logs.mkdir(parents=True, exist_ok=True)
         if not each.frozen:
@@ -131,18 +131,18 @@ def check_fit(recipe: Recipe, folder: Path) -> None:
         _plan(forks, PlanRequest(recipe, str(folder), thorough=False))
 
 
-def plan_as_remote(forks: ForkServer, recipe: Recipe, scores: bool = False) -> PolicyPlan:
+def plan_as_remote(forks: ForkServer, recipe: Recipe, scores: bool = False) -> RunPlan:
     """For an engine on this machine, without a trainer; with the reward models if it `scores`."""
     folder = str(check_quickly(recipe))
     request = PlanRequest(recipe, folder, thorough=False, remote=True, scores=scores)
     return _plan_with_weights(forks, request)
 
 
-def _plan_with_weights(forks: ForkServer, request: PlanRequest) -> PolicyPlan:
+def _plan_with_weights(forks: ForkServer, request: PlanRequest) -> RunPlan:
     """A plan that can be run: this machine then has the model's weights."""
-    own, *others = (_with_weights(forks, each) for each in _plan(forks, request).cast)
+    plan = _plan(forks, request).map(lambda each: _with_weights(forks, each))
     reward_models = request.scores or not request.remote
-    return with_fingerprints(replace(own, others=tuple(others)), reward_models)
+    return with_fingerprints(plan, reward_models)
 
 
 def _with_weights(forks: ForkServer, plan: PolicyPlan) -> PolicyPlan:
@@ -152,8 +152,8 @@ def _with_weights(forks: ForkServer, plan: PolicyPlan) -> PolicyPlan:
     return replace(plan, model=replace(plan.model, folder=str(folder)))
 
 
-def _plan(forks: ForkServer, request: PlanRequest) -> PolicyPlan:
-    if (plan := forks.run("planner", request, PolicyPlan, PLAN_TIMEOUT_S)) is not None:
+def _plan(forks: ForkServer, request: PlanRequest) -> RunPlan:
+    if (plan := forks.run("planner", request, RunPlan, PLAN_TIMEOUT_S)) is not None:
         return plan
     raise RunError(f"checking the model and the prompts took over {PLAN_TIMEOUT_S:g} s")
 
@@ -169,7 +169,7 @@ def _see_through(forks: ForkServer, launch: Launch, monitor: Monitor, job: int |
         if launch.plan.recipe.cluster.launcher == "ray":
             from tailrace.cluster.launch.ray import RayLauncher
 
-            launcher = RayLauncher(launcher, launch.plan, monitor.warn)
+            launcher = RayLauncher(launcher, launch.run, monitor.warn)
             cleanup.callback(launcher.close)
             launcher.reserve(monitor.placing, job is not None)
         with catching_signals() as signals:

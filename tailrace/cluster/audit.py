@@ -56,22 +56,37 @@ class Audit:
     tokens: Counter[str] = field(default_factory=Counter)
     oldest_age: int = 0
     problems: list[str] = field(default_factory=list)
-    others: dict[str, "Audit"] = field(default_factory=dict)
 
 
-def audit(path: str | Path) -> Audit:
+@dataclass
+class RunAudit:
+    """The audit of each trained policy, by name."""
+
+    policies: dict[str, Audit]
+
+    @property
+    def lead(self) -> Audit:
+        return next(iter(self.policies.values()))
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            problem if each is self.lead else f"{name}: {problem}"
+            for name, each in self.policies.items()
+            for problem in each.problems
+        ]
+
+
+def audit(path: str | Path) -> RunAudit:
     """Raises InputError if `path` is no run directory. The run may be under way."""
-    run_dir = RunDir(Path(path).expanduser())
-    result = _Auditor(run_dir, read_description(run_dir)).run()
-    result.others = {each.path.name: audit(each.path) for each in run_dir.others()}
-    for name, other in result.others.items():
-        result.problems += [f"{name}: {each}" for each in other.problems]
-    return result
+    folders = RunDir(Path(path).expanduser()).policies()
+    return RunAudit({name: _Auditor(e, read_description(e)).run() for name, e in folders.items()})
 
 
 def report(path: str) -> None:
     """Prints the audit, and raises RunError if a promise is broken."""
-    result = audit(path)
+    run = audit(path)
+    (_, result), *rest = run.policies.items()
     groups, tokens = (
         ", ".join(f"{n:,} {fate}" for fate, n in each.items())
         for each in (result.groups, result.tokens)
@@ -84,16 +99,14 @@ def report(path: str) -> None:
             *(
                 f"policy   {name}: {each.steps:,} steps, {each.tokens.total():,} tokens generated, "
                 f"the oldest trained at age {each.oldest_age}"
-                for name, each in result.others.items()
+                for name, each in rest
             ),
-            *(f"broken:  {each}" for each in result.problems[:20]),
+            *(f"broken:  {each}" for each in run.problems[:20]),
         ]
     )
-    if result.problems:
-        raise RunError(
-            f"the audit found {len(result.problems)} faults; first: {result.problems[0]}"
-        )
-    oldest = max(each.oldest_age for each in (result, *result.others.values()))
+    if run.problems:
+        raise RunError(f"the audit found {len(run.problems)} faults; first: {run.problems[0]}")
+    oldest = max(each.oldest_age for each in run.policies.values())
     print_lines([f"Each prompt ended once, and no trained token was older than {oldest}."])
 
 

@@ -1,6 +1,6 @@
 """How many engines a run should have, judged from where its time went."""
 
-from tailrace.core.metrics import Status
+from tailrace.core.metrics import PolicyStatus
 from tailrace.core.recipe.config import AutoscaleConfig
 from tailrace.monitoring.bottleneck import BUSY, Shares
 
@@ -14,9 +14,9 @@ ROOM = 0.9
 class Autoscaler:
     def __init__(self, config: AutoscaleConfig) -> None:
         self._config = config
-        self._since: tuple[float, Status] | None = None
+        self._since: tuple[float, PolicyStatus] | None = None
 
-    def decide(self, now: float, status: Status, engines: int) -> tuple[int, str]:
+    def decide(self, now: float, status: PolicyStatus, engines: int) -> tuple[int, str]:
         """The number to have instead of `engines`, and why."""
         config = self._config
         if not config.max_engines:

@@ -51,14 +51,15 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
     with ForkServer() as forks:
-        plan = replace(plan_as_remote(forks, recipe, scores=True), frozen=True)
-        for each in plan.cast:
-            folder.of(each.policy).logs.mkdir(parents=True)
+        run = plan_as_remote(forks, recipe, scores=True).map(lambda e: replace(e, frozen=True))
+        plan = run.lead
+        for policy in run.policies:
+            folder.of(policy).logs.mkdir(parents=True)
         write_json(folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)})
         warnings = (f"warning: {each}" for each in plan.warnings)
         print_lines([f"model    {recipe.model.name}", *set_lines(plan), *warnings, ""])
         launch = Launch(
-            plan, "", str(forks.scratch), str(folder.path), started_at, sources=sources_of(recipe)
+            run, "", str(forks.scratch), str(folder.path), started_at, sources=sources_of(recipe)
         )
         log = folder.log("rollout", 0)
         results = forks.run("evaluator", launch, list[EvalMetrics], TIMEOUT_S, log)

@@ -20,7 +20,7 @@ from tailrace.core.checkpoint import (
     version_of,
 )
 from tailrace.core.errors import InputError, shorten
-from tailrace.core.plan import PolicyPlan
+from tailrace.core.plan import PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.locations import kind_of, leaves, plain_key
 from tailrace.core.rundir import RunDir, StoredRun, read_description
@@ -72,14 +72,15 @@ def with_stored_choices(recipe: Recipe, run_dir: RunDir) -> Recipe:
     return recipe
 
 
-def prepare(run_dir: RunDir, plan: PolicyPlan, tell: Callable[[list[str]], None]) -> Start:
+def prepare(run_dir: RunDir, run: RunPlan, tell: Callable[[list[str]], None]) -> Start:
     """Brings a claimed folder to where the run goes on from. A refusal loses nothing."""
+    plan = run.lead
     if not run_dir.description.exists():
         return _begin(plan)
     earlier = read_description(run_dir)
     steps = run_dir.steps()
-    trained = steps or run_dir.is_finished or run_dir.trained_exports()
-    trained = trained or any(each.steps() for each in run_dir.others())
+    trained = any(each.steps() for each in run_dir.policies().values())
+    trained = trained or run_dir.is_finished or bool(run_dir.trained_exports())
     if not trained and not any(map(version_of, checkpoints(run_dir))):
         try:
             check_recipe(run_dir, earlier, plan)
@@ -90,7 +91,7 @@ def prepare(run_dir: RunDir, plan: PolicyPlan, tell: Callable[[list[str]], None]
                 run_dir.exports,
                 run_dir.best,
                 run_dir.candidates,
-                run_dir.policies,
+                run_dir.policy_dirs,
             ):
                 shutil.rmtree(path, ignore_errors=True)
             cut_back(run_dir, None, "the recipe has changed")
@@ -101,7 +102,7 @@ def prepare(run_dir: RunDir, plan: PolicyPlan, tell: Callable[[list[str]], None]
             f"the unfinished run in {run_dir.path} would change {changes[0]}; set run.dir to that "
             "folder to go on with it, or to another for a new run"
         )
-    folders = [(each, run_dir.of(each.policy)) for each in plan.trained]
+    folders = [(each, run_dir.of(each.policy)) for each in run.trained]
     longer = any(
         each.steps > max(own.steps(), read_description(own).steps)
         for each, own in folders

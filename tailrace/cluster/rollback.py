@@ -41,6 +41,15 @@ def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None
 
 
 def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
+    """What keeps the run from resuming from this checkpoint, in the part of any policy."""
+    for name, own in run_dir.policies().items():
+        part = folder if own is run_dir else counterpart(own, folder)
+        if why := _why_unusable(own, part) if part else "its part is missing":
+            return why if own is run_dir else f"for the policy {name}, {why}"
+    return None
+
+
+def _why_unusable(run_dir: RunDir, folder: Path) -> str | None:
     if damage := find_damage(folder):
         return damage
     for name, length in read_outline(folder).account.lengths.items():
@@ -49,10 +58,6 @@ def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
         needed = path not in (run_dir.samples, run_dir.examples)
         if needed and length > (path.stat().st_size if path.exists() else 0):
             return f"{name} has less than it had then"
-    for other in run_dir.others():
-        own = counterpart(other, folder)
-        if why := why_unusable(other, own) if own else "its part is missing":
-            return f"for the policy {other.path.name}, {why}"
     return None
 
 
@@ -68,7 +73,14 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
 
     The result counts what all policies have lost.
     """
-    others = [cut_back(each, counterpart(each, folder), cause) for each in run_dir.others()]
+    folders = reversed(run_dir.policies().values())
+    restarts = [_cut_back(each, counterpart(each, folder), cause) for each in folders]
+    steps = sum(each.rolled_back_steps for each in restarts)
+    tokens = sum(each.rolled_back_tokens for each in restarts)
+    return Restart("all", cause, restarts[-1].version, steps, tokens)
+
+
+def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     # A later one was never joined by the parts of all the other policies.
     for later in takewhile(lambda each: each != folder, checkpoints(run_dir)):
         remove(later)
@@ -109,6 +121,4 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
         os.truncate(run_dir.restarts, sum(map(len, read_lines(run_dir.restarts))))
     append_lines(run_dir.restarts, [restart])
     run_dir.counter.write_text(f"{kept:20}\n")
-    steps = sum(each.rolled_back_steps for each in (restart, *others))
-    lost = sum(each.rolled_back_tokens for each in (restart, *others))
-    return Restart("all", cause, snapshot.version, steps, lost)
+    return restart

@@ -14,7 +14,7 @@ from tailrace.cluster.launch.local import ForkServer, LocalLauncher
 from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import RestartPolicy
 from tailrace.core.errors import InputError, RunError, TailraceError
-from tailrace.core.plan import Launch, PolicyPlan
+from tailrace.core.plan import Launch, PolicyPlan, RunPlan
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
@@ -99,7 +99,7 @@ class _Guest:
     def run(self) -> None:
         patience, stays = None, 0
         while isinstance(welcome := _insist(self._control, m.Join(), self._silence_s), m.Welcome):
-            recipe = welcome.plan.recipe
+            recipe = welcome.run.recipe
             if recipe.policies:
                 self._control.ask(m.GetWorkerState(welcome.index, welcome.incarnation, drain=True))
                 raise InputError("a run with several policies cannot be joined; use `scale`")
@@ -121,7 +121,7 @@ class _Guest:
 
     def _local_plan(self, welcome: m.Welcome) -> PolicyPlan:
         """The run's plan, with this host's files, devices and engine."""
-        plan, tree = welcome.plan, msgspec.to_builtins(welcome.plan.recipe)
+        plan, tree = welcome.run.lead, msgspec.to_builtins(welcome.run.recipe)
         tree["engine"] |= {"count": None, "urls": (), "sets": {}}
         alone = {
             "train": tree["train"] | {"ranks": 1, "shard_size": None},
@@ -134,7 +134,7 @@ class _Guest:
         recipe = load_recipe(
             tree | alone | {"cluster": {"threads": tree["cluster"]["threads"]}}, self._overrides
         )
-        here = plan_as_remote(self._forks, recipe)
+        here = plan_as_remote(self._forks, recipe).lead
         for key, fingerprint in plan.fingerprints.items():
             if here.fingerprints.get(key, fingerprint) != fingerprint:
                 raise InputError(f"{key} has other contents here than in the run")
@@ -151,7 +151,7 @@ class _Guest:
         key, place = self._control.key, ("rollout", welcome.index)
         scratch = str(self._forks.scratch)
         launch = Launch(
-            plan,
+            RunPlan.of(plan),
             key.address,
             scratch,
             str(self._run_dir.path),

@@ -28,9 +28,9 @@ from tailrace.core.errors import (
     TailraceError,
     is_fatal,
 )
-from tailrace.core.metrics import Restart, RoleProcess, Status
-from tailrace.core.plan import Launch, PolicyPlan
-from tailrace.core.records import role_of, split_role
+from tailrace.core.metrics import Restart, RoleProcess, RunStatus
+from tailrace.core.plan import Launch, PolicyPlan, RunPlan
+from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.core.rundir import RunDir, append_lines, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
@@ -83,7 +83,7 @@ class AttemptFailed(Exception):
 
 
 class Observer(Protocol):
-    def update(self, status: Status, stopping: bool) -> None:
+    def update(self, status: RunStatus, stopping: bool) -> None:
         """`stopping` says that a signal has come."""
 
     def restarted(self, restart: Restart) -> None: ...
@@ -100,15 +100,15 @@ class SupervisorState:
         self.signals, self.engines = signals, len(plan.engines)
         self.failure: TailraceError | None = None
         self.version, self.has_run = 0, False
-        self.other_versions = 0
-        """The sum of the further policies'."""
+        self.total_steps = 0
+        """Summed over all policies."""
         self._patience = RestartPolicy(plan.recipe.cluster.max_restarts)
 
     def judge(self, who: str, error: TailraceError, worked: bool = True) -> TailraceError | None:
         """The error to end the run with, or None to restart."""
         if not self.has_run and not isinstance(error, KilledError):
             return error  # What cannot start once will not start again.
-        return self._patience.verdict(who, error, self.version + self.other_versions, worked)
+        return self._patience.verdict(who, error, self.total_steps, worked)
 
 
 class RunAttempt:
@@ -125,7 +125,7 @@ class RunAttempt:
         self._plan, self._run_dir = launch.plan, RunDir(launch.run_dir)
         self._link = Link(address, Peer("command"))
         self._autoscaler = Autoscaler(launch.plan.recipe.autoscale)
-        self._status: Status | None = None
+        self._status: RunStatus | None = None
         self._stop_sent = False
         self._listed: list[RoleProcess] = []
         self._announced: dict[RoleId, str] = {}
@@ -134,11 +134,11 @@ class RunAttempt:
         self._devices = dict(enumerate(launch.plan.placement.engines))
         """Of every engine that the shift has had. A drained one's index is used again."""
         self._draining: set[int] = set()
-        course.version = course.other_versions = 0
+        course.version = course.total_steps = 0
 
     def run(self) -> None:
         try:
-            for place in _role_ids(self._plan):
+            for place in _role_ids(self._launch.run):
                 self._start(place, self._launch.incarnation)
             while (status := self._watch()).phase not in ("done", "stopped"):
                 self._check(POLL_S)
@@ -155,15 +155,15 @@ class RunAttempt:
         (role, policy), index = split_role(place[0]), place[1]
         launch = replace(self._launch.of(policy), incarnation=incarnation)
         if role == "rollout":
-            launch = replace(launch, plan=self._plan.with_engine(index, self._devices[index]))
+            launch = replace(launch, run=launch.run.with_engine(index, self._devices[index]))
         self._launcher.start(place, launch)
 
-    def _watch(self) -> Status:
+    def _watch(self) -> RunStatus:
         # Once the coordinator has answered again, it expects these.
         expected, self._announced = self._announced, {}
         status = self._status = self._next_status()
-        self._course.version = status.version
-        self._course.other_versions = sum(each.version for each in status.others.values())
+        self._course.version = status.lead.version
+        self._course.total_steps = sum(each.version for each in status.policies.values())
         self._course.has_run |= status.phase in ("running", "finishing")
         for place, incarnation in expected.items():
             self._start(place, incarnation)
@@ -181,7 +181,7 @@ class RunAttempt:
         self._observer.update(status, bool(self._course.signals))
         return status
 
-    def _next_status(self) -> Status:
+    def _next_status(self) -> RunStatus:
         self._link.send(m.Watch())
         # A coordinator that has died or is frozen is a fault of the crew's. One that is only
         # silent may be busy with a large step.
@@ -201,7 +201,7 @@ class RunAttempt:
 
     # Faults
 
-    def _note_losses(self, status: Status) -> None:
+    def _note_losses(self, status: RunStatus) -> None:
         for loss in status.losses:
             place = loss.role, loss.index
             if self._launcher.incarnations.get(place) != loss.incarnation:
@@ -219,7 +219,7 @@ class RunAttempt:
         course = self._course
         faults = self._launcher.faults(wait_s, self._status.engines if self._status else [])
         for (role, _), error in faults:
-            if split_role(role)[0] in ("trainer", "coordinator"):
+            if ROLES[split_role(role)[0]].on_loss == "roll_back":
                 raise AttemptFailed(error)
         for place, error in faults:
             self._replace(place, error)
@@ -255,11 +255,11 @@ class RunAttempt:
 
     # The number of engines
 
-    def _set_target(self, status: Status) -> None:
+    def _set_target(self, status: RunStatus) -> None:
         course = self._course
         wanted, why = status.wanted_engines, "as asked"
         if wanted is None and status.phase == "running":
-            wanted, why = self._autoscaler.decide(time.monotonic(), status, course.engines)
+            wanted, why = self._autoscaler.decide(time.monotonic(), status.lead, course.engines)
         if wanted and (wanted := min(wanted, self._plan.placement.max_engines)) != course.engines:
             course.engines = wanted
             self._observer.scaled(wanted, why)
@@ -283,18 +283,14 @@ class RunAttempt:
             self._link.send(m.GetWorkerState(index, drain=True))
 
 
-def _role_ids(plan: PolicyPlan) -> list[RoleId]:
-    counts = {"coordinator": 1}
-    for each in plan.trained:
-        recipe = each.recipe
-        own = {
-            "trainer": recipe.train.ranks,
-            "reference": int(recipe.algorithm.kl_coef > 0),
-            "sender": 1,
-        }
-        counts |= {role_of(role, each.policy): count for role, count in own.items()}
-    counts |= {"classifier": int(bool(plan.recipe.reward.models())), "rollout": len(plan.engines)}
-    return [(role, index) for role, count in counts.items() for index in range(count)]
+def _role_ids(run: RunPlan) -> list[RoleId]:
+    """Every process that a run starts with, the coordinator first."""
+    return [
+        (role_of(name, plan.policy), index)
+        for name, role in ROLES.items()
+        for plan in (run.trained if role.per_policy else [run.lead])
+        for index in range(role.count(plan))
+    ]
 
 
 def supervise(

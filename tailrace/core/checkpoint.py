@@ -9,7 +9,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,8 +17,10 @@ from msgspec import Struct
 from tailrace.core.errors import InputError, describe
 from tailrace.core.metrics import Totals
 from tailrace.core.records import Group, Payload
-from tailrace.core.rundir import FORMAT, RunDir, unpublished, write_json
+from tailrace.core.rundir import RunDir, read_json, unpublished, write_json
 
+FORMAT = 2
+"""Format 1 had no token columns; see `_migrate_from_format_1`."""
 _MANIFEST, _STATE = "manifest.json", "state.msgpack"
 _MSGPACK_MAP, _MSGPACK_LIST = 0xDF, 0xDD
 PART_BYTES = 4 << 20
@@ -101,7 +103,9 @@ def checkpoints(run_dir: RunDir) -> list[Path]:
 def joint_checkpoints(run_dir: RunDir) -> list[Path]:
     """Without a newest one that another policy had yet to publish its part of."""
     found = checkpoints(run_dir)
-    latest = (max(map(_number, checkpoints(each)), default=0) for each in run_dir.others())
+    latest = (
+        max(map(_number, checkpoints(each)), default=0) for each in run_dir.policies().values()
+    )
     return found[1:] if found and _number(found[0]) - 1 in latest else found
 
 
@@ -170,8 +174,8 @@ def publish(
 
 def _is_healthy(folder: Path) -> bool:
     try:
-        return msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=_Manifest).healthy
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return read_json(folder / _MANIFEST, _Manifest).healthy
+    except InputError:
         return False
 
 
@@ -185,7 +189,7 @@ def find_damage(folder: Path) -> str | None:
     """Reads every byte. Raises InputError for a checkpoint of a later format."""
     try:
         data = (folder / _MANIFEST).read_bytes()
-        if (number := msgspec.json.decode(data, type=dict).get("format")) != FORMAT:
+        if (number := msgspec.json.decode(data, type=dict).get("format")) not in (1, FORMAT):
             if isinstance(number, int) and number > FORMAT:
                 raise InputError(f"{folder} has format {number}; upgrade Tailrace to read it")
             return f"{_MANIFEST} has no format"
@@ -202,7 +206,21 @@ def find_damage(folder: Path) -> str | None:
 
 def read_snapshot(folder: str | Path | None) -> Snapshot:
     """Without a folder, that of a run that has not begun."""
-    return _read_state(folder, Snapshot)
+    snapshot = _read_state(folder, Snapshot)
+    if folder and read_json(Path(folder, _MANIFEST), _Manifest).format == 1:
+        _migrate_from_format_1(snapshot, _read_state(folder, dict[str, Any]))
+    return snapshot
+
+
+def _migrate_from_format_1(snapshot: Snapshot, stored: dict[str, Any]) -> None:
+    """Moves the reference log-probabilities from each stored trajectory to its segments."""
+    groups = [each.group for each in snapshot.flights] + snapshot.replayable
+    old = [each["group"] for each in stored.get("flights", ())] + stored.get("replayable", [])
+    for group, fields in zip(groups, old, strict=True):
+        trajectories = (each for episode in fields["episodes"] for each in episode["trajectories"])
+        for trajectory, each in zip(group.trajectories(), trajectories, strict=True):
+            if each.get("reference"):
+                trajectory.set_column("reference", Payload(each["reference"]))
 
 
 def read_outline(folder: str | Path | None) -> Outline:

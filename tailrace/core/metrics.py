@@ -214,17 +214,10 @@ class Restart(Struct, frozen=True):
 Phase = Literal["starting", "running", "finishing", "done", "stopped"]
 
 
-class Status(Struct, frozen=True):
-    """The coordinator's view of a run at one moment."""
+class PolicyStatus(Struct, frozen=True):
+    """The coordinator's view of one trained policy at one moment."""
 
     phase: Phase
-    failure: str
-    """Why the coordinator is stopping the run, if it is."""
-    fatal: bool
-    """A restart would not help."""
-    losses: list[LostRole]
-    working: list[int]
-    """The engines that have made tokens."""
     version: int
     all_trained: bool
     """No step is left: only the last checkpoint, export and evaluations."""
@@ -239,20 +232,39 @@ class Status(Struct, frozen=True):
     """Samples of the latest step."""
     first_examples: list[Example]
     first_reward_failure: str
-    engines: list[RoleProcess]
     serving: list[int]
     """The engines that hold weights and are not being drained."""
-    wanted_engines: int | None
-    """Asked for since the previous status."""
     new_spans: list[Span]
     open_spans: list[Span]
     quiet_s: float
     """Since anything last moved."""
     blocking_stage: str
     """The stage that the others are waiting for."""
-    others: dict[str, "Status"] = {}
-    """Of the further policies."""
-    crowding: str = ""
+    still_training: list[str]
+    """The policies of the run that have steps left."""
+    crowding: str
     """A warning, once an engine has had to run fewer sequences than the recipe asks for."""
-    first_evaluation: bool = False
+    first_evaluation: bool
     """Version 0 is being evaluated, which happens once."""
+
+
+class RunStatus(Struct, frozen=True):
+    """The coordinator's view of a run at one moment, which the supervisor polls."""
+
+    phase: Phase
+    failure: str
+    """Why the coordinator is stopping the run, if it is."""
+    fatal: bool
+    """A restart would not help."""
+    losses: list[LostRole]
+    engines: list[RoleProcess]
+    working: list[int]
+    """The engines that have made tokens."""
+    wanted_engines: int | None
+    """Asked for since the previous status."""
+    policies: dict[str, PolicyStatus]
+
+    @property
+    def lead(self) -> PolicyStatus:
+        """The status of the first policy."""
+        return next(iter(self.policies.values()))

@@ -1,6 +1,7 @@
 """A checked recipe with every open value settled. It is all that a role is told."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -42,7 +43,7 @@ class ModelPlan(Struct, frozen=True):
     """The most tokens that the model can attend to."""
     longest: int
     """The longest prompt and answer expected in this run."""
-    vocabulary: int = 0
+    vocabulary: int
     has_stored_buffers: bool = False
     """Its files hold tensors that are no parameters, and so are in no update."""
 
@@ -81,6 +82,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
     """It serves version 0 after `start`. Otherwise that version is sent like any other."""
     settings: tuple[str, ...] = ()
     """Which of `python`, `urls`, `tensor_parallel`, `args` and `cache_tokens` it obeys."""
+    columns: tuple[str, ...] = ()
+    """The token columns that it can put in `Chunk.columns`."""
 
 
 class EnginePlan(Struct, frozen=True, kw_only=True):
@@ -190,28 +193,45 @@ class PolicyPlan(Struct, frozen=True):
     """For `check`: row 0 as the model reads it."""
     scoring: int = 0
     """The fingerprint of all the code and models that decide on a score."""
-    others: tuple["PolicyPlan", ...] = ()
-    """Of the further policies. Only the run's own has them."""
 
-    @property
-    def cast(self) -> tuple["PolicyPlan", ...]:
-        return self, *self.others
-
-    @property
-    def trained(self) -> list["PolicyPlan"]:
-        return [each for each in self.cast if not each.frozen]
-
-    def with_engine(self, index: int, devices: tuple[str, ...]) -> "PolicyPlan":
-        """The plan for one worker, whose engine is like the first if it was not planned."""
-        engine = self.engines[index if index < len(self.engines) else 0]
+    def with_engine(self, index: int, devices: tuple[str, ...] | None = None) -> "PolicyPlan":
+        """The plan for one worker. An engine that was added later is like the first."""
+        like = index if index < len(self.engines) else 0
+        devices = self.placement.engines[like] if devices is None else devices
         placement = replace(self.placement, engines=(devices,) * (index + 1))
-        others = tuple(
-            each.with_engine(
-                index, each.placement.engines[index if index < len(each.engines) else 0]
-            )
-            for each in self.others
-        )
-        return replace(self, engines=(engine,) * (index + 1), placement=placement, others=others)
+        return replace(self, engines=(self.engines[like],) * (index + 1), placement=placement)
+
+
+class RunPlan(Struct, frozen=True):
+    """The plan of a whole run: that of each policy, by name. Most runs have one."""
+
+    policies: dict[str, PolicyPlan]
+
+    @classmethod
+    def of(cls, *plans: PolicyPlan) -> "RunPlan":
+        return cls({each.policy: each for each in plans})
+
+    @property
+    def lead(self) -> PolicyPlan:
+        """The first policy. It is given each prompt, and the shared roles follow its plan."""
+        return next(iter(self.policies.values()))
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe as the user gave it."""
+        return self.lead.recipe
+
+    @property
+    def trained(self) -> list[PolicyPlan]:
+        return [each for each in self.policies.values() if not each.frozen]
+
+    def map(self, change: Callable[[PolicyPlan], PolicyPlan]) -> "RunPlan":
+        return RunPlan({name: change(each) for name, each in self.policies.items()})
+
+    def with_engine(self, index: int, devices: tuple[str, ...]) -> "RunPlan":
+        """The plan for one worker. Only a run of one policy has `devices` that are not planned."""
+        own = devices if len(self.policies) == 1 else None
+        return self.map(lambda each: each.with_engine(index, own))
 
 
 class PlanRequest(Struct, frozen=True):
@@ -246,9 +266,9 @@ class ControlEndpoint(Struct, frozen=True):
 
 
 class Launch(Struct, frozen=True):
-    """One start of a plan: where its roles meet and write."""
+    """All that a role's process is told: the plan, where the roles meet, and where they write."""
 
-    plan: PolicyPlan
+    run: RunPlan
     address: str
     scratch: str
     """A short path to a private folder, which goes with the run."""
@@ -269,12 +289,18 @@ class Launch(Struct, frozen=True):
     """The worker shares no disk with the run."""
     sources: dict[str, bytes] = {}
     """The user's code as it was when the command started, by path."""
+    policy: str = DEFAULT_POLICY
+    """The policy that `plan`, `run_dir` and `checkpoint` are of."""
+
+    @property
+    def plan(self) -> PolicyPlan:
+        return self.run.policies[self.policy]
 
     def of(self, policy: str) -> "Launch":
-        """For the roles that serve one policy."""
-        if policy == self.plan.policy:
+        """From the run's launch, that of the roles that serve one policy."""
+        if policy == self.policy:
             return self
-        plan = next(each for each in self.plan.others if each.policy == policy)
         run_dir = RunDir(self.run_dir).of(policy)
         saved = counterpart(run_dir, self.checkpoint)
-        return replace(self, plan=plan, run_dir=str(run_dir.path), checkpoint=saved and str(saved))
+        checkpoint = str(saved) if saved else None
+        return replace(self, policy=policy, run_dir=str(run_dir.path), checkpoint=checkpoint)

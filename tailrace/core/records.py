@@ -5,20 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 DEFAULT_POLICY = "policy"
-"""The name of a run's own policy."""
-
-
-def role_of(role: str, policy: str) -> str:
-    """Its name among all the roles of a job."""
-    return role if policy == DEFAULT_POLICY else f"{role}@{policy}"
-
-
-def split_role(name: str) -> tuple[str, str]:
-    role, _, policy = name.partition("@")
-    return role, policy or DEFAULT_POLICY
-
+"""The name of the policy that a recipe's top-level sections describe."""
 
 Prompt = str | list[dict[str, Any]]
 """Text, or messages."""
@@ -63,25 +53,42 @@ class Payload:
         return isinstance(other, Payload) and self.data == other.data
 
 
-class Segment(Struct, frozen=True, gc=False):
-    """A run of tokens from one source: one version of the policy, or the environment (None)."""
+class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A run of tokens from one source: one version of the policy, or the environment."""
 
     sequence: int
+    """Its index in the trajectory."""
     version: int | None
+    """Of the weights that sampled it. None marks context, which is not trained."""
     tokens: Payload
     logprobs: Payload | None
+    """As sampled. Context has none, and no columns."""
+    columns: dict[str, Payload] = {}
+    """Further values for each token, by the names in `columns.COLUMNS`."""
 
 
 class Trajectory(Struct):
-    """A prompt and the segments appended to it."""
+    """One training sequence: a prompt and the segments appended to it."""
 
     policy: str
     prompt: Payload
     segments: list[Segment] = []
-    reference: Payload | None = None
-    """The reference policy's log-probabilities of the policy's tokens, once they are known."""
     retracted: dict[int, int] | None = None
     """By version, how many of the policy's tokens `retract` has taken out."""
+
+    def set_column(self, name: str, values: Payload) -> None:
+        """Splits the values for all of the policy's tokens among its segments."""
+        count = sum(len(each.tokens) for each in self.segments if each.version is not None)
+        token_bytes, end = len(values.data) // max(1, count), 0
+        for index, segment in enumerate(self.segments):
+            if segment.version is not None:
+                start, end = end, end + token_bytes * len(segment.tokens)
+                columns = segment.columns | {name: Payload(values.data[start:end])}
+                self.segments[index] = replace(segment, columns=columns)
+
+    def column(self, name: str) -> Payload:
+        """The values for all of the policy's tokens."""
+        return Payload(b"".join(e.columns[name].data for e in self.segments if name in e.columns))
 
     def retract(self, kept: int) -> None:
         """Takes out all but the first segments, since the episode has gone another way."""
@@ -212,6 +219,9 @@ class Group(Struct):
     def sampled(self) -> Iterator[tuple[EpisodeRecord, int, int]]:
         """The episode, version and length of each segment that a policy made."""
         return ((episode, *each) for episode in self.episodes for each in episode.sampled())
+
+    def trajectories(self) -> list[Trajectory]:
+        return [each for episode in self.episodes for each in episode.trajectories]
 
     def trained_tokens(self) -> int:
         return sum(count for episode, _, count in self.sampled() if episode.reward is not None)

@@ -48,18 +48,19 @@ class RunDir:
         self.trace = self.path / "trace.json"
         self.tensorboard = self.path / "tensorboard"
         self.rendezvous = self.path / ".rendezvous"
-        self.policies = self.path / "policies"
+        self.policy_dirs = self.path / "policies"
         self.token = self.path / ".token"
         self.histories = [self.metrics, self.evals, self.groups, self.samples, self.examples]
         """The files that a rollback cuts back."""
 
     def of(self, policy: str) -> "RunDir":
-        """A further policy has the files of a run in a folder of its own."""
-        return self if policy == DEFAULT_POLICY else RunDir(self.policies / policy)
+        """A policy's files: in the run's folder for the default policy, else in a subfolder."""
+        return self if policy == DEFAULT_POLICY else RunDir(self.policy_dirs / policy)
 
-    def others(self) -> list["RunDir"]:
-        """Of the further policies that are trained."""
-        return [RunDir(each.parent) for each in sorted(self.policies.glob("*/run.json"))]
+    def policies(self) -> dict[str, "RunDir"]:
+        """The folder of each trained policy, by name."""
+        found = sorted(each.parent.name for each in self.policy_dirs.glob("*/run.json"))
+        return {name: self.of(name) for name in (DEFAULT_POLICY, *found)}
 
     def export(self, version: int) -> Path:
         return self.exports / f"version-{version}"
@@ -102,7 +103,7 @@ class RunDir:
             self.final,
             self.best,
             self.checkpoints,
-            self.policies,
+            self.policy_dirs,
         ]
         for path in [] if self.description.exists() else ours:
             if path.exists():

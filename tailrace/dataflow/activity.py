@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from tailrace.core.errors import counted
 from tailrace.core.metrics import Seconds, Span
 from tailrace.dataflow.membership import Membership
+from tailrace.dataflow.stages import StageQueue
 from tailrace.staleness.ledger import Ledger, State
-from tailrace.staleness.queues import StageQueue
 from tailrace.staleness.versions import Versions
 
 # What each stage of a run is doing or waiting for, in words.
@@ -33,9 +33,10 @@ class Activity:
     """What the coordinator last heard from the roles."""
 
     membership: Membership
+    stages: dict[str, StageQueue]
+    """The queues of the stages that whole groups wait for."""
     trainer: TrainerState = "loading"
     saving: bool = False
-    reference: StageQueue = field(default_factory=StageQueue)
 
 
 def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
@@ -48,8 +49,9 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
     }
     if membership.acting:
         stages["agent"] = f"playing {counted(membership.acting, 'episode')}"
-    if activity.reference:
-        stages["reference"] = f"computing for {counted(len(activity.reference), 'group')}"
+    for name, queue in activity.stages.items():
+        if queue:
+            stages[name] = f"computing for {counted(len(queue), 'group')}"
     if activity.saving:
         stages["checkpoint"] = "writing"
     if versions.evaluating:
@@ -85,7 +87,7 @@ def _busy_stage(activity: Activity) -> str | None:
         "checkpoint": activity.saving,
         "reward": activity.membership.scoring,
         "agent": activity.membership.acting,
-        "reference": activity.reference,
+        **activity.stages,
     }
     return next((stage for stage, has_work in work.items() if has_work), None)
 
@@ -119,7 +121,7 @@ def _weights_await_evaluation(versions: Versions) -> bool:
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     if silent := activity.membership.silent:
         return f"no heartbeat from {_engines(silent)}"
-    if groups := ledger.counts[State.GENERATING] - len(activity.reference):
+    if groups := ledger.counts[State.GENERATING] - sum(map(len, activity.stages.values())):
         where = _engines({index for index in versions.engines if ledger.running_on(index)})
         return f"generating {counted(groups, 'group')} on {where}"
     if absent := activity.membership.absent:
@@ -188,8 +190,9 @@ class Timeline:
         activity, versions = self._activity, self._versions
         self._set(("trainer", 0), trainer_activity(activity, self._ledger, versions), now)
         self._set(("sender", 0), "idle" if versions.moving is None else "sending", now)
-        if activity.reference or ("reference", 0) in self._open:
-            self._set(("reference", 0), "computing" if activity.reference else "idle", now)
+        for name, queue in activity.stages.items():
+            if queue or (name, 0) in self._open:
+                self._set((name, 0), "computing" if queue else "idle", now)
         for index in workers:
             if index in activity.membership.workers:
                 self._note_worker(index, now)

@@ -1,17 +1,20 @@
-"""The coordinator: it turns messages into events, and decisions into messages.
+"""The coordinator: it turns messages into decisions, and decisions into messages.
 
-It has no socket and no clock; `service` supplies both. This file
-has what they share: the workers, the start of each group, checkpoints and the run's phases.
+It has no socket and no clock; `service` supplies both. Each trained policy has a
+`PolicyCoordinator`. This file has what they share: the workers, the start of each group,
+checkpoints and the run's phases.
 """
 
+import logging
 from collections.abc import Sequence
 from itertools import groupby
 from typing import cast
 
 from msgspec.structs import replace
 
-from tailrace.core.metrics import Phase, Status
-from tailrace.core.records import DEFAULT_POLICY, role_of, split_role
+from tailrace.core.metrics import Phase, RunStatus
+from tailrace.core.plan import RunPlan
+from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.policy import PolicyCoordinator, PolicyStart
@@ -28,13 +31,22 @@ Outbox = list[tuple[Peer, m.Message]]
 
 
 class Coordinator:
-    def __init__(self, seeds: Sequence[PolicyStart], now: float, incarnation: str = "") -> None:
-        """The first is the run's own policy. Times are seconds since the command started."""
+    """The hub of a run. Call `hear` with what arrives, then send what `answer` returns.
+
+    Times are seconds since the command started.
+    """
+
+    def __init__(
+        self, run: RunPlan, starts: Sequence[PolicyStart], now: float, incarnation: str = ""
+    ) -> None:
         self.phase: Phase = "starting"
         self._outbox: Outbox = []
-        self.lanes = [PolicyCoordinator(seed, incarnation, self._post) for seed in seeds]
-        self._main, self._recipe = self.lanes[0], seeds[0].plan.recipe
-        self._by_policy = {lane.plan.policy: lane for lane in self.lanes}
+        self._run, self._recipe, is_shared = run, run.recipe, len(run.policies) > 1
+        self.policies = [PolicyCoordinator(e, is_shared, incarnation, self._post) for e in starts]
+        self._by_name = {policy.plan.policy: policy for policy in self.policies}
+        self._lead = self.policies[0]
+        """Every policy knows every worker. Groups travel on the workers' links to this one."""
+        self._handlers = m.handlers_of(self)
         self._wanted_engines: int | None = None
         self._failure, self._fatal = "", False
         self._stop: m.Stop | None = None
@@ -43,34 +55,30 @@ class Coordinator:
         """The workers that may have changed what they do since the last answer."""
         self._now = self._progress_at = self._ticked_at = self._saved_at = self._stopped_at = now
 
-    def handle(self, peer: Peer, message: m.Message, now: float) -> Outbox:
-        """Takes in one message and returns those to send."""
-        self.hear(peer, [message], now)
-        return self.answer()
-
     def hear(self, peer: Peer, messages: Sequence[m.Message], now: float) -> None:
         """Takes them in, and leaves the decisions to `answer`."""
         self._now = now
         if peer.role == "command":
+            self._undecided = True
             for message in messages:
-                self._from_command(peer, message)
+                _handler(self._handlers, message)(peer, message)
         elif peer.role == "pulse":
-            for each in self.lanes:
+            for each in self.policies:
                 each.membership.heard(Peer("rollout", peer.number, peer.incarnation), now)
-        elif lane := self._by_policy.get(peer.policy):
+        elif policy := self._by_name.get(peer.policy):
             if peer.role == "trainer":
                 for message in messages:
-                    self._from_trainer(lane, message)
+                    self._from_trainer(policy, peer, message)
             else:
-                self._from_role(lane, Peer(peer.role, peer.number, peer.incarnation), messages)
+                self._from_role(policy, Peer(peer.role, peer.number, peer.incarnation), messages)
 
     def answer(self) -> Outbox:
         """Decides once on all that it has heard, so a backlog makes each message cheaper."""
         if self._undecided or self._reporters:
             if self._undecided:
                 self._advance()
-            for lane in self.lanes:
-                lane.timeline.note(self._now, self._reporters)
+            for policy in self.policies:
+                policy.timeline.note(self._now, self._reporters)
             self._reporters.clear()
         return self._take_outbox()
 
@@ -83,49 +91,61 @@ class Coordinator:
         deaf_s = pause if pause > _OWN_PAUSE_S else 0
         self._progress_at = min(now, self._progress_at + deaf_s)
         self._stopped_at = min(now, self._stopped_at + deaf_s)
-        for lane in self.lanes:
-            lane.membership.excuse(deaf_s, now)
-            lane.pool.check_heartbeats(now)
-        starting = 0 if self._stop else self._main.time_to_start()
+        for policy in self.policies:
+            policy.membership.excuse(deaf_s, now)
+            policy.pool.check_heartbeats(now)
+        starting = 0 if self._stop else self._time_to_start()
         if now - self._progress_at > self._recipe.stall_timeout_s + starting:
             self._stalled()
         self._advance()
-        for lane in self.lanes:
-            lane.timeline.settle(now)
+        for policy in self.policies:
+            policy.timeline.settle(now)
         return self._take_outbox()
 
-    def status(self) -> Status:
-        quiet_s = self._now - self._progress_at
-        others = {n: e.status(self.phase, self._now, quiet_s) for n, e in self._by_policy.items()}
-        own, wanted, self._wanted_engines = others.pop(DEFAULT_POLICY), self._wanted_engines, None
-        losses = [
-            replace(loss, role=role_of(loss.role, name))
-            for name, each in others.items()
-            for loss in each.losses
-            if loss.role != "rollout"
-        ]
-        return replace(
-            own,
+    def status(self) -> RunStatus:
+        wanted, self._wanted_engines = self._wanted_engines, None
+        workers, quiet_s = self._lead.membership.workers, self._now - self._progress_at
+        training = [name for name, each in self._by_name.items() if not each.ledger.done]
+        return RunStatus(
+            phase=self.phase,
             failure=self._failure,
             fatal=self._fatal,
-            losses=own.losses + losses,
+            losses=[
+                replace(loss, role=role_of(loss.role, name))
+                for name, each in self._by_name.items()
+                for loss in each.membership.losses.values()
+                if ROLES[loss.role].per_policy or each is self._lead
+            ],
+            engines=[process for each in workers.values() for process in each.greeting.processes],
+            working=[index for index, each in workers.items() if each.load.work_done],
             wanted_engines=wanted,
-            others=others,
+            policies={
+                name: each.status(self.phase, self._now, quiet_s, training)
+                for name, each in self._by_name.items()
+            },
         )
+
+    def _time_to_start(self) -> float:
+        """A server may take longer to start than any stall, and has a deadline of its own."""
+        absent = [peer.number for peer in self._lead.membership.absent if peer.role == "rollout"]
+        engines = (each.engines[n] for n in absent for each in self._run.policies.values())
+        return max((e.start_timeout_s for e in engines if not e.abilities.starts_loaded), default=0)
 
     def _post(self, peer: Peer, message: m.Message) -> None:
         self._outbox.append((peer, message))
 
     def _take_outbox(self) -> Outbox:
-        for lane in self.lanes:
-            lane.journal.flush()
+        for policy in self.policies:
+            policy.journal.flush()
         outbox, self._outbox = self._outbox, []
         return outbox
 
     def _stalled(self) -> None:
-        lane = next((each for each in self.lanes if each.blocking_stage() != "rollout"), self._main)
-        limit, stage = self._recipe.stall_timeout_s, lane.blocking_stage()
-        where = f"{role_of(stage, lane.plan.policy)}: {lane.stages()[stage]}"
+        policy = next(
+            (each for each in self.policies if each.blocking_stage() != "rollout"), self._lead
+        )
+        limit, stage = self._recipe.stall_timeout_s, policy.blocking_stage()
+        where = f"{role_of(stage, policy.plan.policy)}: {policy.stages()[stage]}"
         if stage == "trainer" or self._stop:
             self.phase = "stopped"  # No checkpoint will come.
         self._fail(f"no progress for {limit:g} s (run.stall_timeout_s), stalled in {where}", False)
@@ -139,59 +159,69 @@ class Coordinator:
         if self._stop is None:
             self._stop, self._stopped_at = stop, self._now
 
-    # Events
+    # Messages of the supervisor and of other commands
 
-    def _from_command(self, peer: Peer, message: m.Message) -> None:
-        self._undecided = True
-        match message:
-            case m.Stop():
-                self._begin_stop(message)
-            case m.Watch():
-                self._post(peer, m.Report(self.status()))
-            case m.Replace(name, index, incarnation):
-                role, policy = split_role(name)
-                for lane in self.lanes if role == "rollout" else [self._by_policy[policy]]:
-                    lane.pool.lose(role, index, "has ended")
-                    lane.membership.expect(role, index, incarnation)
-            case m.StartWithout(engine):
-                for lane in self.lanes:
-                    lane.membership.absent.discard(Peer("rollout", engine))
-            case m.Join():
-                place, *_ = [lane.membership.welcome() for lane in self.lanes]
-                self._post(peer, m.Welcome(self._main.plan, place.number, place.incarnation))
-            case m.Scale(engines):
-                self._wanted_engines = engines
-                self._post(peer, m.Ack())
-            case m.GetWorkerState():
-                over = self.phase == "done"
-                self._post(
-                    peer, m.WorkerState("over") if over else self._main.pool.inquire(message)
-                )
+    @m.handles(m.Watch)
+    def _watch(self, peer: Peer, message: m.Watch) -> None:
+        self._post(peer, m.Report(self.status()))
 
-    def _from_trainer(self, lane: PolicyCoordinator, message: m.Message) -> None:
-        lane.from_trainer(message, self._now)
+    @m.handles(m.Stop)
+    def _stop_asked(self, peer: Peer, message: m.Stop) -> None:
+        self._begin_stop(message)
+
+    @m.handles(m.Replace)
+    def _replace(self, peer: Peer, message: m.Replace) -> None:
+        role, name = split_role(message.role)
+        for policy in [self._by_name[name]] if ROLES[role].per_policy else self.policies:
+            policy.pool.lose(role, message.index, "has ended")
+            policy.membership.expect(role, message.index, message.incarnation)
+
+    @m.handles(m.StartWithout)
+    def _start_without(self, peer: Peer, message: m.StartWithout) -> None:
+        for policy in self.policies:
+            policy.membership.absent.discard(Peer("rollout", message.engine))
+
+    @m.handles(m.Join)
+    def _join(self, peer: Peer, message: m.Join) -> None:
+        worker, *_ = [policy.membership.welcome() for policy in self.policies]
+        self._post(peer, m.Welcome(self._run, worker.number, worker.incarnation))
+
+    @m.handles(m.Scale)
+    def _scale(self, peer: Peer, message: m.Scale) -> None:
+        self._wanted_engines = message.engines
+        self._post(peer, m.Ack())
+
+    @m.handles(m.GetWorkerState)
+    def _worker_state(self, peer: Peer, message: m.GetWorkerState) -> None:
+        over = self.phase == "done"
+        self._post(peer, m.WorkerState("over") if over else self._lead.pool.worker_state(message))
+
+    # Messages of the roles
+
+    def _from_trainer(self, policy: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
+        _handler(policy.handlers, message)(peer, message, self._now)
         if isinstance(message, m.Saved) and message.failure:
             self._last_save_sent, self._stop = True, m.Stop(export=False)
             self._fail(message.failure, fatal=True)
         self._progress_at, self._undecided = self._now, True
 
     def _from_role(
-        self, lane: PolicyCoordinator, peer: Peer, messages: Sequence[m.Message]
+        self, policy: PolicyCoordinator, peer: Peer, messages: Sequence[m.Message]
     ) -> None:
         for kind, run in groupby(messages, type):
             if not issubclass(kind, m.Write):
                 for message in run:
-                    self._hear_report(lane, peer, message)
-            elif lane.membership.knows(peer):
+                    self._hear_report(policy, peer, message)
+            elif policy.membership.knows(peer):
                 self._progress_at, writes = self._now, cast("list[m.Write]", list(run))
                 # Each stores the whole of a group, until it has ended and needs no replay.
-                for each in self.lanes:
+                for each in self.policies:
                     self._undecided |= each.groups.write(writes)
 
-    def _hear_report(self, lane: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
-        if not lane.membership.knows(peer):
+    def _hear_report(self, policy: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
+        if not policy.membership.knows(peer):
             return
-        if lane.from_role(peer, message, self._now):
+        if _handler(policy.handlers, message)(peer, message, self._now) is not False:
             self._progress_at = self._now
         self._undecided |= not isinstance(message, m.Heartbeat | m.Fetch)
         if peer.role == "rollout":
@@ -203,9 +233,9 @@ class Coordinator:
 
     def _advance(self) -> None:
         self._undecided = False
-        for lane in self.lanes:
-            if lane.groups.failure:
-                self._fail(lane.groups.failure, fatal=True)
+        for policy in self.policies:
+            if policy.groups.failure:
+                self._fail(policy.groups.failure, fatal=True)
         if self.phase in ("done", "stopped"):
             return
         self._share_losses()
@@ -213,142 +243,153 @@ class Coordinator:
             self._wind_down(self._stop)
             return
         if self.phase == "starting":
-            if any(lane.membership.absent for lane in self.lanes):
+            if any(policy.membership.absent for policy in self.policies):
                 return
             self.phase = "running"
-            for lane in self.lanes:
-                lane.journal.start(self._now)
+            for policy in self.policies:
+                policy.journal.start(self._now)
         self._drain()
         over = self._is_over()
         self._move_weights(over)
         if over:
             self._finish_run()
-        elif active := [lane for lane in self.lanes if not lane.ledger.done]:
+        elif active := [policy for policy in self.policies if not policy.ledger.done]:
             self._assign(active)
-            self._lead_trainers(active[0])
-        for lane in self.lanes:
-            lane.feed_stages()
+            self._feed_trainers(active[0])
+        for policy in self.policies:
+            policy.feed_stages()
 
     def _share_losses(self) -> None:
         """A worker that one policy has given up is lost to all."""
-        for lane in self.lanes if len(self.lanes) > 1 else ():
+        for policy in self.policies if len(self.policies) > 1 else ():
             for loss in [
-                each for each in lane.membership.losses.values() if each.role == "rollout"
+                each for each in policy.membership.losses.values() if each.role == "rollout"
             ]:
-                for other in self.lanes:
+                for other in self.policies:
                     other.pool.lose(loss.role, loss.index, loss.cause)
 
     def _drain(self, everyone: bool = False) -> None:
         """Recalls the groups of draining workers, and lets go of those that hold nothing."""
-        membership = self._main.membership
+        membership = self._lead.membership
         for index in sorted(membership.workers if everyone else membership.draining):
-            self._recall([each for lane in self.lanes for each in lane.ledger.drain(index)])
+            self._recall([each for policy in self.policies for each in policy.ledger.drain(index)])
             if index in membership.draining and all(
-                lane.pool.is_idle(index) for lane in self.lanes
+                policy.pool.is_idle(index) for policy in self.policies
             ):
-                for lane in self.lanes:
-                    lane.pool.lose("rollout", index, "")
+                for policy in self.policies:
+                    policy.pool.lose("rollout", index, "")
 
     def _recall(self, assignments: list[Assignment]) -> None:
         for each in dict.fromkeys(assignments):
-            self._main.pool.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
+            self._lead.pool.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
 
     def _is_over(self) -> bool:
         """All steps are done, and the last evaluations would meet each policy's last version."""
-        if not all(lane.ledger.done for lane in self.lanes):
+        if not all(policy.ledger.done for policy in self.policies):
             return False
-        if len(self.lanes) == 1 or not self._main.plan.evals:
+        if len(self.policies) == 1 or not self._lead.plan.evals:
             return True
         return all(
-            lane.holds(index, lane.ledger.version)
-            for lane in self.lanes
-            for index in lane.versions.engines or [0]
+            policy.holds(index, policy.ledger.version)
+            for policy in self.policies
+            for index in policy.versions.engines or [0]
         )
 
     def _move_weights(self, over: bool) -> None:
-        needed = any(lane.ledger.needs_engines for lane in self.lanes)
-        needed |= len(self.lanes) > 1 and bool(self._main.plan.evals)
-        for lane in self.lanes:
+        needed = any(policy.ledger.needs_engines for policy in self.policies)
+        needed |= len(self.policies) > 1 and bool(self._lead.plan.evals)
+        for policy in self.policies:
             if over:
-                lane.versions.published(lane.ledger.version, last=True)
+                policy.versions.published(policy.ledger.version, last=True)
             # A worker that has just started may still have another policy's first weights.
-            lane.versions.unfit = {
+            policy.versions.unfit = {
                 index
-                for other in self.lanes
-                for index in (lane.versions.engines if other is not lane else ())
+                for other in self.policies
+                for index in (policy.versions.engines if other is not policy else ())
                 if not other.holds(index, other.ledger.version - other.plan.recipe.fresh_bound - 1)
             }
-            lane.move_weights(self._now, needed)
+            policy.move_weights(self._now, needed)
 
     def _assign(self, active: list[PolicyCoordinator]) -> None:
-        lead = active[0]
-        for each in lead.ledger.assign([lane.ledger for lane in self.lanes if lane is not lead]):
-            group, *_ = [lane.groups.started(each) for lane in active]
-            self._main.pool.tell("rollout", each.engine, m.Assign(group, each.attempt))
-        if len(self.lanes) == 1:
-            self._recall(lead.ledger.rebalance())
+        first = active[0]
+        for each in first.ledger.assign([e.ledger for e in self.policies if e is not first]):
+            group, *_ = [policy.groups.started(each) for policy in active]
+            self._lead.pool.tell("rollout", each.engine, m.Assign(group, each.attempt))
+        if len(self.policies) == 1:
+            self._recall(first.ledger.rebalance())
 
-    def _lead_trainers(self, lead: PolicyCoordinator) -> None:
-        every, version = self._recipe.checkpoint.every, lead.ledger.version
+    def _feed_trainers(self, first: PolicyCoordinator) -> None:
+        every, version = self._recipe.checkpoint.every, first.ledger.version
         if every is None:
             due = self._now - self._saved_at > CHECKPOINT_EVERY_S
         else:
             due = every > 0 and version % every == 0
-        if due and version != lead.saved_version:
+        if due and version != first.saved_version:
             # Trainers wait for the one before, rather than keep two copies in memory.
             if self._trainers_rest("pulling"):
                 self._save()
         else:
-            for lane in self.lanes:
-                lane.feed_trainer()
+            for policy in self.policies:
+                policy.feed_trainer()
 
     def _trainers_rest(self, *states: str) -> bool:
-        activities = (lane.activity for lane in self.lanes)
+        activities = (policy.activity for policy in self.policies)
         return all(each.trainer in states and not each.saving for each in activities)
 
     def _save(self) -> None:
         """All policies at one moment, so that their checkpoints agree on every group."""
         self._saved_at = self._now
-        is_further = any(lane.ledger.version != lane.saved_version for lane in self.lanes)
-        in_trouble = self._failure or any(lane.is_diverging for lane in self.lanes)
-        for lane in self.lanes:
-            lane.save(healthy=is_further and not in_trouble)
+        is_further = any(policy.ledger.version != policy.saved_version for policy in self.policies)
+        in_trouble = self._failure or any(policy.is_diverging for policy in self.policies)
+        for policy in self.policies:
+            policy.save(healthy=is_further and not in_trouble)
 
     def _finish_run(self) -> None:
-        lanes = self.lanes
-        unsaved = any(lane.ledger.version != lane.saved_version for lane in lanes)
+        policies = self.policies
+        unsaved = any(policy.ledger.version != policy.saved_version for policy in policies)
         if unsaved and self._recipe.checkpoint.every != 0:
             if self._trainers_rest("pulling"):
                 self._save()
-        elif all(lane.activity.trainer == "pulling" for lane in lanes):
+        elif all(policy.activity.trainer == "pulling" for policy in policies):
             self.phase = "finishing"
-            for lane in lanes:
-                lane.export(final=True)
-        elif self._trainers_rest("exported") and not any(lane.versions.due for lane in lanes):
-            for lane in reversed(lanes):
-                lane.journal.publish_final()
+            for policy in policies:
+                policy.export(final=True)
+        elif self._trainers_rest("exported") and not any(
+            policy.versions.due for policy in policies
+        ):
+            for policy in reversed(policies):
+                policy.journal.publish_final()
             self.phase = "done"
 
     def _wind_down(self, stop: m.Stop) -> None:
         """Halt, take back what the workers hold, checkpoint, export."""
         self._drain(everyone=True)
-        if self.phase == "starting" or any(e.activity.trainer == "loading" for e in self.lanes):
+        if self.phase == "starting" or any(e.activity.trainer == "loading" for e in self.policies):
             self.phase = "stopped"
             return
-        for lane in self.lanes:
-            lane.halt()
+        for policy in self.policies:
+            policy.halt()
         if not self._trainers_rest("pulling", "exported"):
             return
-        unexported = [e for e in self.lanes if e.ledger.version and e.activity.trainer == "pulling"]
+        unexported = [
+            e for e in self.policies if e.ledger.version and e.activity.trainer == "pulling"
+        ]
         if not self._last_save_sent:
-            held = any(any(map(e.ledger.running_on, e.membership.workers)) for e in self.lanes)
+            held = any(any(map(e.ledger.running_on, e.membership.workers)) for e in self.policies)
             quiet_s = self._now - max(self._stopped_at, self._progress_at)
             waited_s = self._now - self._stopped_at
             if not held or quiet_s > HAND_BACK_QUIET_S or waited_s > HAND_BACK_S:
                 self._last_save_sent = True
                 self._save()
         elif stop.export and unexported:
-            for lane in unexported:
-                lane.export(final=False)
+            for policy in unexported:
+                policy.export(final=False)
         else:
             self.phase = "stopped"
+
+
+def _handler(handlers: dict[type[m.Message], m.Handler], message: m.Message) -> m.Handler:
+    """A message that has none is logged: another host may send it, and must not end the run."""
+    if handler := handlers.get(type(message)):
+        return handler
+    return lambda peer, *_: logging.warning("ignored a stray %s from %s", type(message), peer)

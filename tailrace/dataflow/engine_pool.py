@@ -36,46 +36,25 @@ class EnginePool:
     def tell(self, role: str, number: int, message: m.Message) -> None:
         self._post(self.membership.address(role, number), message)
 
-    def handle(self, peer: Peer, message: m.Message, now: float) -> None:
-        engine, versions = peer.number, self.versions
-        match message:
-            case m.WorkerReady(slots, _, version, wire):
-                self.membership.arrived(peer, message, now)
-                versions.joined(engine, wire, version)
-                if version is not None:
-                    self._ledger.engine_joined(engine, version, slots)
-            case m.SenderReady():
-                self.membership.arrived(peer, message, now)
-            case m.Fetch(to) if versions.offered(to):
-                self.tell("rollout", to, message)
-            case m.Sent():
-                versions.sent()
-            case m.Fetched(version):
-                versions.fetched(engine, version)
-                if not (versions.busy["awaiting"] or versions.busy["fetching"]):
-                    self._journal.totals.weight_syncs += 1
-                    self._journal.totals.weight_sync_s += now - self._send_began
-            case m.FetchFailed(cause) if versions.fetch_failed(engine) >= MAX_FAILED_FETCHES:
-                self.lose("rollout", engine, f"cannot take weights: {cause}")
-            case m.Switched(version):
-                if versions.engines[engine].serving is None:
-                    self._ledger.engine_joined(
-                        engine, version, self.membership.workers[engine].greeting.slots
-                    )
-                versions.switched(engine, version)
-                self._ledger.engine_switched(engine, version)
-            case m.Evaluated(metrics, failed, samples):
-                for score in failed:
-                    self._journal.scored(score)
-                versions.evaluated(metrics.name)
-                self._journal.evaluated(metrics, samples, now)
-            case m.Leave():
-                self.lose(peer.role, engine, "was asked to end by a signal")
-            case m.Gap():
-                self.lose(peer.role, engine, "lost a message on the bus")
+    # Messages. A handler that returns False says that the message shows no progress.
 
-    def resize(self, engine: int, load: m.Heartbeat) -> None:
-        """Follows an engine's slots, which depend on how long its sequences are."""
+    @m.handles(m.WorkerReady)
+    def _worker_ready(self, peer: Peer, message: m.WorkerReady, now: float) -> None:
+        self.membership.arrived(peer, message, now)
+        self.versions.joined(peer.number, message.wire, message.version)
+        if message.version is not None:
+            self._ledger.engine_joined(peer.number, message.version, message.slots)
+
+    @m.handles(m.SenderReady)
+    def _sender_ready(self, peer: Peer, message: m.SenderReady, now: float) -> None:
+        self.membership.arrived(peer, message, now)
+
+    @m.handles(m.Heartbeat)
+    def _heartbeat(self, peer: Peer, load: m.Heartbeat, now: float) -> bool:
+        self._post(peer, m.Ack())
+        engine, totals = peer.number, self._journal.totals
+        totals.eval_tokens += load.eval_tokens
+        totals.engine_pause_s += load.paused_s - self.membership.workers[engine].load.paused_s
         if load.slots:
             self._ledger.engine_resized(engine, load.slots)
         if load.crowded and not self.crowding:
@@ -83,19 +62,65 @@ class EnginePool:
                 f"engine {engine} runs {counted(load.crowded, 'sequence')} at once, fewer than "
                 "engine.max_sequences, since its KV cache (engine.cache_tokens) is full"
             )
+        return self.membership.reported(engine, load, now)
+
+    @m.handles(m.Fetch)
+    def _fetch(self, peer: Peer, message: m.Fetch, now: float) -> None:
+        if self.versions.offered(message.engine):
+            self.tell("rollout", message.engine, message)
+
+    @m.handles(m.Sent)
+    def _sent(self, peer: Peer, message: m.Sent, now: float) -> None:
+        self.versions.sent()
+
+    @m.handles(m.Fetched)
+    def _fetched(self, peer: Peer, message: m.Fetched, now: float) -> None:
+        self.versions.fetched(peer.number, message.version)
+        if not (self.versions.busy["awaiting"] or self.versions.busy["fetching"]):
+            self._journal.totals.weight_syncs += 1
+            self._journal.totals.weight_sync_s += now - self._send_began
+
+    @m.handles(m.FetchFailed)
+    def _fetch_failed(self, peer: Peer, message: m.FetchFailed, now: float) -> None:
+        if self.versions.fetch_failed(peer.number) >= MAX_FAILED_FETCHES:
+            self.lose("rollout", peer.number, f"cannot take weights: {message.cause}")
+
+    @m.handles(m.Switched)
+    def _switched(self, peer: Peer, message: m.Switched, now: float) -> None:
+        engine, version = peer.number, message.version
+        if self.versions.engines[engine].serving is None:
+            slots = self.membership.workers[engine].greeting.slots
+            self._ledger.engine_joined(engine, version, slots)
+        self.versions.switched(engine, version)
+        self._ledger.engine_switched(engine, version)
+
+    @m.handles(m.Evaluated)
+    def _evaluated(self, peer: Peer, message: m.Evaluated, now: float) -> None:
+        for score in message.failed:
+            self._journal.scored(score)
+        self.versions.evaluated(message.metrics.name)
+        self._journal.evaluated(message.metrics, message.samples, now)
+
+    @m.handles(m.Leave)
+    def _leave(self, peer: Peer, message: m.Leave, now: float) -> None:
+        self.lose(peer.role, peer.number, "was asked to end by a signal")
+
+    @m.handles(m.Gap)
+    def _gap(self, peer: Peer, message: m.Gap, now: float) -> None:
+        self.lose(peer.role, peer.number, "lost a message on the bus")
+
+    # Decisions
 
     def lose(self, role: str, number: int, cause: str) -> None:
         """Takes back all that the role held. Without a cause, it is not to be replaced."""
         if not self.membership.has(role, number):
             return
         self.membership.lose(role, number, cause)
-        if role == "reference":
-            self._groups.reference.release()
-        elif role == "classifier":
-            self._groups.classifying.queue.release()
+        if role in self._groups.stages:
+            self._groups.stages[role].release()
         elif role == "sender":
             self.versions.sender_left()
-        else:
+        elif role == "rollout":
             self._ledger.engine_left(number)
             if self.versions.left(number):
                 # Its end closes the group, so that nobody waits in it for the timeout.
@@ -106,7 +131,7 @@ class EnginePool:
         for number, cause in self.membership.overdue(now, updating):
             self.lose("rollout", number, cause)
 
-    def inquire(self, asked: m.GetWorkerState) -> m.WorkerState:
+    def worker_state(self, asked: m.GetWorkerState) -> m.WorkerState:
         membership, index = self.membership, asked.index
         if not membership.has("rollout", index):
             loss = membership.losses.get(Peer("rollout", index))

@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from copy import deepcopy
 
 from tailrace.core.checkpoint import InFlightGroup, Snapshot
+from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.recipe.methods import WITHOUT_COMPARISON
-from tailrace.core.records import DEFAULT_POLICY, EpisodeRecord, Group, Outcome, Payload, Rejection
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Rejection
+from tailrace.core.roles import stage_roles
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.classifying import Classifying
 from tailrace.dataflow.journal import Journal
+from tailrace.dataflow.stages import StageQueue
 from tailrace.staleness.curriculum import Curriculum
 from tailrace.staleness.filters import Streak, Streaks, Subset, rejection, score_failures
 from tailrace.staleness.ledger import Assignment, Ledger, State
-from tailrace.staleness.queues import StageQueue
 from tailrace.staleness.replay import Replay
 from tailrace.staleness.store import Store, keep_own, masked, newest_version, own_outcome
 
@@ -28,11 +29,16 @@ _FAILURES = ("reward_failed", "error", "timeout")
 
 
 class Groups:
-    def __init__(self, plan: PolicyPlan, journal: Journal, start: Snapshot) -> None:
+    def __init__(
+        self, plan: PolicyPlan, journal: Journal, start: Snapshot, is_shared: bool
+    ) -> None:
+        """`is_shared` says that other policies play in the same episodes."""
         recipe = self._recipe = plan.recipe
-        self._plan, self._is_shared = plan, bool(plan.others) or plan.policy != DEFAULT_POLICY
-        # The KL term may have been switched on since these were trained.
-        replayable = [each for each in start.replayable if not self._needs_reference(each)]
+        self._plan, self._is_shared = plan, is_shared
+        self.stages = {name: StageQueue() for name in stage_roles(plan)}
+        self._stage_columns = [each for each in columns_of(recipe) if each.made_by in self.stages]
+        # A stage may have been switched on since these were trained.
+        replayable = [each for each in start.replayable if not self._next_stage(each)]
         replayable = replayable if start.scoring in (None, plan.scoring) else []
         self._curriculum, self._replay = Curriculum(plan, start), Replay(recipe, replayable)
         self._subset = Subset(recipe.sampling)
@@ -46,7 +52,6 @@ class Groups:
             step_tokens=recipe.train.step_tokens,
         )
         self.store = Store()
-        self.reference, self.classifying = StageQueue(), Classifying()
         self.failure = ""
         """Why the run must end: too many drops, or an error in a function of the user's."""
         self._journal, self._drops, self._failures = journal, Streaks(), Streaks()
@@ -164,12 +169,11 @@ class Groups:
                 else:
                     self._drop(group, reason, detail)
 
-    def refer(self) -> list[Group]:
-        return [self.store[group] for group in self.reference.lease(MAX_GROUPS_PER_LEASE)]
-
-    def referred(self, group: int, logprobs: list[Payload]) -> None:
-        self.store.refer(group, logprobs)
-        self.reference.done(group)
+    def add_columns(self, group: int, columns: dict[str, list[Payload]]) -> None:
+        """Stores what a stage has computed: for each column, an array for each trajectory."""
+        for name, arrays in columns.items():
+            for trajectory, values in zip(self.store[group].trajectories(), arrays, strict=True):
+                trajectory.set_column(name, values)
         self._pass_on(group)
 
     def lease(self) -> m.Lease | None:
@@ -241,9 +245,12 @@ class Groups:
         if self._is_shared or self._recipe.agent.is_set:
             keep_own(self.store[group], self._plan.policy)
 
-    def _needs_reference(self, group: Group) -> bool:
-        references = (t.reference for episode in group.episodes for t in episode.trajectories)
-        return bool(self._recipe.algorithm.kl_coef) and any(each is None for each in references)
+    def _next_stage(self, group: Group) -> str | None:
+        """The maker of the first column that the group lacks."""
+        for column in self._stage_columns:
+            if any(column.is_missing_in(e) for t in group.trajectories() for e in t.segments):
+                return column.made_by
+        return None
 
     @contextmanager
     def _users_code(self) -> Iterator[None]:
@@ -254,9 +261,10 @@ class Groups:
             self.failure = self.failure or str(error)
 
     def _pass_on(self, group: int) -> None:
-        """A whole group goes to the reference stage if it needs that, and else is ready."""
-        if self._needs_reference(self.store[group]):
-            self.reference.add(group, self.ledger.entries[group].deadline)
+        """A whole group goes to the next stage that it needs, and after the last is ready."""
+        if stage := self._next_stage(self.store[group]):
+            task = m.StageTask(stage, group, self.store[group])
+            self.stages[stage].add(task, self.ledger.entries[group].deadline)
         else:
             late, whole = self.ledger.entries[group].masked, self.store[group]
             tokens = whole.trained_tokens() if self._recipe.train.step_tokens else 0

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from tailrace.core.metrics import LostRole
 from tailrace.core.recipe.config import ClusterConfig
+from tailrace.core.roles import stage_roles
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 
 _SILENT_S = 5.0
-_NO_LOAD = m.Heartbeat(0, 0, 0, 0, 0, 0)
+_NO_LOAD = m.Heartbeat(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 
 @dataclass(slots=True)
@@ -41,9 +42,7 @@ class Membership:
         # Sums over the workers' loads, kept so that a heartbeat costs the same in any fleet.
         self.requests = self.scoring = self.acting = 0
         self.losses: dict[Peer, LostRole] = {}
-        self._incarnations = dict.fromkeys(
-            [*self.absent, Peer("reference"), Peer("classifier")], incarnation
-        )
+        self._incarnations = dict.fromkeys([*self.absent, *map(Peer, stage_roles())], incarnation)
         self._next_index = engines
 
     def knows(self, peer: Peer) -> bool:

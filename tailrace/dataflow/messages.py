@@ -1,11 +1,12 @@
 """Everything that is said on the bus. Each message goes to or comes from the coordinator."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
-from tailrace.core.metrics import EvalMetrics, RoleProcess, Status, UpdateMetrics
-from tailrace.core.plan import PolicyPlan
+from tailrace.core.metrics import EvalMetrics, RoleProcess, RunStatus, UpdateMetrics
+from tailrace.core.plan import RunPlan
 from tailrace.core.records import (
     Exchange,
     Group,
@@ -20,9 +21,32 @@ from tailrace.core.records import (
     Wire,
 )
 
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
 
 class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
-    pass
+    """The base of all messages. A subclass can cross the bus as soon as it is declared."""
+
+
+def handles(*kinds: type[Message]) -> Callable[[H], H]:
+    """Marks a method as the one that deals with these kinds of message."""
+
+    def mark(method: H) -> H:
+        vars(method)["handles"] = kinds
+        return method
+
+    return mark
+
+
+def handlers_of(*receivers: object) -> dict[type[Message], Handler]:
+    """The marked methods of these objects, by the kind of message."""
+    return {
+        kind: getattr(receiver, name)
+        for receiver in receivers
+        for name, method in vars(type(receiver)).items()
+        for kind in getattr(method, "handles", ())
+    }
 
 
 # Rollout workers
@@ -33,10 +57,10 @@ class WorkerReady(Message, frozen=True):
 
     slots: int
     processes: list[RoleProcess]
-    version: int | None = 0
-    wire: Wire | None = None
+    version: int | None
+    wire: Wire | None
     """None takes files."""
-    ranks: int = 1
+    ranks: int
 
 
 class Gap(Message, frozen=True):
@@ -124,7 +148,7 @@ class Evaluate(Message, frozen=True):
 class Evaluated(Message, frozen=True):
     metrics: EvalMetrics
     failed: list[Score]
-    samples: list[Payload] = []
+    samples: list[Payload]
 
 
 class Heartbeat(Message, frozen=True):
@@ -138,12 +162,12 @@ class Heartbeat(Message, frozen=True):
     scored: int
     eval_tokens: int
     """Since the previous report."""
-    paused_s: float = 0.0
-    acting: int = 0
+    paused_s: float
+    acting: int
     """Agents' episodes that are under way."""
-    slots: int = 0
+    slots: int
     """As in `WorkerReady`, for now; 0 changes nothing."""
-    crowded: int = 0
+    crowded: int
     """How many sequences run, if more wait only because the KV cache is full."""
 
 
@@ -151,42 +175,33 @@ class Ack(Message, frozen=True):
     pass
 
 
-# The reward models
+# Stages
 
 
-class Classify(Message, frozen=True):
-    """From a worker, which is answered by `Classified`."""
+class StageTask(Message, frozen=True):
+    """Work for a stage: a whole group, or the exchanges that one part of the reward is to score."""
+
+    stage: str
+    ticket: int
+    group: Group | None = None
+    part: str = ""
+    exchanges: list[Exchange] = []
+
+
+class StageBatch(Message, frozen=True):
+    """The answer to a stage's `Pull`."""
+
+    tasks: list[StageTask]
+
+
+class StageResult(Message, frozen=True):
+    """What a stage made of the task with this ticket."""
 
     ticket: int
-    part: str
-    exchanges: list[Exchange]
-
-
-class Batch(Message, frozen=True):
-    """The answer to the classifier's `Pull`."""
-
-    requests: list[Classify]
-
-
-class Classified(Message, frozen=True):
-    ticket: int
-    scores: list[Score]
-
-
-# The reference policy
-
-
-class Refer(Message, frozen=True):
-    """The answer to its `Pull`: whole groups whose reference log-probabilities are wanted."""
-
-    groups: list[Group]
-
-
-class Referred(Message, frozen=True):
-    """One array for each trajectory of the group, in order."""
-
-    group: int
-    logprobs: list[Payload]
+    columns: dict[str, list[Payload]] = {}
+    """For each column, an array for each trajectory of the group."""
+    scores: list[Score] = []
+    """One for each exchange."""
 
 
 # The trainer
@@ -202,7 +217,7 @@ class Lease(Message, frozen=True):
     version: int
     groups: list[Group]
     last: bool
-    replays: list[Group] = []
+    replays: list[Group]
 
 
 class Working(Message, frozen=True):
@@ -229,7 +244,7 @@ class Staged(Message, frozen=True):
     version: int
     path: str
     layout: WeightLayout
-    probe: Probe | None = None
+    probe: Probe | None
 
 
 class Export(Message, frozen=True):
@@ -337,7 +352,7 @@ class Watch(Message, frozen=True):
 
 
 class Report(Message, frozen=True):
-    status: Status
+    status: RunStatus
 
 
 class Stop(Message, frozen=True):
@@ -365,7 +380,7 @@ class Join(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    plan: PolicyPlan
+    run: RunPlan
     index: int
     incarnation: str
 

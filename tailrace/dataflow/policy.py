@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tailrace.core.checkpoint import Snapshot, encode_snapshot
-from tailrace.core.metrics import Phase, Status
+from tailrace.core.columns import columns_of
+from tailrace.core.metrics import Phase, PolicyStatus
 from tailrace.core.plan import PolicyPlan
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.activity import Activity, Timeline, blocking_stage, describe_stages
@@ -20,47 +21,55 @@ TRAINER, SAVER = Peer("trainer"), Peer("trainer", incarnation="saver")
 
 
 class PolicyStart(NamedTuple):
-    """What a lane starts from."""
+    """What a `PolicyCoordinator` starts from."""
 
     plan: PolicyPlan
     journal: Journal
-    start: Snapshot
+    snapshot: Snapshot
 
 
 class PolicyCoordinator:
-    """It knows its peers without their policy."""
+    """Coordinates one trained policy: its ledger, stored groups, stages, engines and trainer.
+
+    It adds the policy's name to each outgoing address.
+    """
 
     def __init__(
-        self, seed: PolicyStart, incarnation: str, post: Callable[[Peer, m.Message], None]
+        self,
+        start: PolicyStart,
+        is_shared: bool,
+        incarnation: str,
+        post: Callable[[Peer, m.Message], None],
     ) -> None:
-        self.plan, self.journal, start = seed
+        """`is_shared` says that other policies play in the same episodes."""
+        self.plan, self.journal, snapshot = start
         self._post_to_any = post
-        self.groups = Groups(*seed)
-        self.pool = EnginePool(self.plan, self.groups, self.journal, start, incarnation, self._post)
-        self.ledger, self.membership, self.versions = (
-            self.groups.ledger,
-            self.pool.membership,
-            self.pool.versions,
+        self.groups = Groups(*start, is_shared)
+        self.pool = EnginePool(
+            self.plan, self.groups, self.journal, snapshot, incarnation, self._post
         )
-        self.activity = Activity(self.membership, reference=self.groups.reference)
+        self.ledger = self.groups.ledger
+        self.membership, self.versions = self.pool.membership, self.pool.versions
+        self.handlers = m.handlers_of(self, self.pool)
+        queues = self.groups.stages.items()
+        self.activity = Activity(
+            self.membership, {name: e for name, e in queues if columns_of(self.plan.recipe, name)}
+        )
         seconds = self.journal.totals.seconds
         self.timeline = Timeline(self.activity, self.ledger, self.versions, seconds)
-        self.saved_version = start.version
+        self.saved_version = snapshot.version
         self.is_diverging = False
         """The last step's gradient was not finite."""
         self._halt_sent = False
         self._unread_state: Iterator[bytes] = iter(())
 
-    def status(self, phase: Phase, now: float, quiet_s: float) -> Status:
-        journal, workers = self.journal, self.membership.workers
+    def status(self, phase: Phase, now: float, quiet_s: float, training: list[str]) -> PolicyStatus:
+        journal = self.journal
         new_steps, new_evals = journal.take_news()
         loaded = (n for n, each in self.versions.engines.items() if each.serving is not None)
-        return Status(
+        return PolicyStatus(
             phase=phase,
-            failure="",
-            fatal=False,
-            losses=list(self.membership.losses.values()),
-            working=[n for n, each in workers.items() if each.load.work_done],
+            still_training=training,
             version=self.ledger.version,
             all_trained=self.ledger.done,
             groups={state.value: count for state, count in self.ledger.counts.items()},
@@ -71,9 +80,7 @@ class PolicyCoordinator:
             examples=journal.examples,
             first_examples=journal.first_examples,
             first_reward_failure=journal.first_reward_failure,
-            engines=[process for each in workers.values() for process in each.greeting.processes],
             serving=[index for index in loaded if index not in self.membership.draining],
-            wanted_engines=None,
             new_spans=self.timeline.take_closed(),
             open_spans=self.timeline.open_spans(now),
             quiet_s=quiet_s,
@@ -88,64 +95,64 @@ class PolicyCoordinator:
     def blocking_stage(self) -> str:
         return blocking_stage(self.activity, self.versions)
 
-    def time_to_start(self) -> float:
-        """A server may take longer to start than any stall, and has a deadline of its own."""
-        absent = [peer.number for peer in self.membership.absent if peer.role == "rollout"]
-        engines = (each.engines[number] for number in absent for each in self.plan.cast)
-        return max((e.start_timeout_s for e in engines if not e.abilities.starts_loaded), default=0)
-
     def holds(self, engine: int, oldest: int) -> bool:
         """Whether that engine serves this version or a later one."""
         state = self.versions.engines.get(engine)
         return state is not None and state.serving is not None and state.serving >= oldest
 
-    # Events
+    # Messages of the trainer and the stages
 
-    def from_role(self, peer: Peer, message: m.Message, now: float) -> bool:
-        """Returns whether that was progress."""
-        match message:
-            case m.Heartbeat():
-                self._post(peer, m.Ack())
-                self.journal.totals.eval_tokens += message.eval_tokens
-                before = self.membership.workers[peer.number].load
-                self.journal.totals.engine_pause_s += message.paused_s - before.paused_s
-                self.pool.resize(peer.number, message)
-                return self.membership.reported(peer.number, message, now)
-            case m.Pull() if peer.role == "classifier":
-                self.groups.classifying.queue.pulled()
-            case m.Classify():
-                self.groups.classifying.asked(peer, message)
-            case m.Classified():
-                self._post(*self.groups.classifying.answered(message))
-            case m.Pull():
-                self.groups.reference.pulled()
-            case m.Referred(group, logprobs):
-                self.groups.referred(group, logprobs)
-            case _:
-                self.pool.handle(peer, message, now)
-        return True
+    @m.handles(m.Pull)
+    def _pull(self, peer: Peer, message: m.Pull, now: float) -> None:
+        if peer.role != "trainer":
+            self.groups.stages[peer.role].pulled()
+        elif not self._halt_sent and self.activity.trainer != "exported":
+            self.activity.trainer = "pulling"
 
-    def from_trainer(self, message: m.Message, now: float) -> None:
-        activity = self.activity
-        match message:
-            case m.Pull() if not self._halt_sent and activity.trainer != "exported":
-                activity.trainer = "pulling"
-            case m.Halted():
-                activity.trainer = "pulling"
-            case m.Commit(metrics):
-                self.groups.commit(metrics, now)
-                self.is_diverging = metrics.nonfinite
-                self.versions.published(self.ledger.version, last=False)
-                activity.trainer = "halting" if self._halt_sent else "committed"
-            case m.Staged():
-                self.pool.staged = message
-                self.versions.staged()
-            case m.ReadState():
-                self._post(SAVER, m.Part(next(self._unread_state, b"")))
-            case m.Saved():
-                activity.saving, self._unread_state = False, iter(())
-            case m.Exported() if activity.trainer == "exporting":
-                activity.trainer = "exported"
+    @m.handles(m.StageTask)
+    def _stage_task(self, peer: Peer, task: m.StageTask, now: float) -> None:
+        self.groups.stages[task.stage].add(task, worker=peer)
+
+    @m.handles(m.StageResult)
+    def _stage_result(self, peer: Peer, result: m.StageResult, now: float) -> None:
+        worker, result = self.groups.stages[peer.role].finish(result)
+        if worker:
+            self._post(worker, result)
+        else:
+            self.groups.add_columns(result.ticket, result.columns)
+
+    @m.handles(m.Working)
+    def _working(self, peer: Peer, message: m.Working, now: float) -> None:
+        """Hearing it is progress enough."""
+
+    @m.handles(m.Commit)
+    def _commit(self, peer: Peer, message: m.Commit, now: float) -> None:
+        self.groups.commit(message.metrics, now)
+        self.is_diverging = message.metrics.nonfinite
+        self.versions.published(self.ledger.version, last=False)
+        self.activity.trainer = "halting" if self._halt_sent else "committed"
+
+    @m.handles(m.Staged)
+    def _staged(self, peer: Peer, message: m.Staged, now: float) -> None:
+        self.pool.staged = message
+        self.versions.staged()
+
+    @m.handles(m.ReadState)
+    def _read_state(self, peer: Peer, message: m.ReadState, now: float) -> None:
+        self._post(SAVER, m.Part(next(self._unread_state, b"")))
+
+    @m.handles(m.Saved)
+    def _saved(self, peer: Peer, message: m.Saved, now: float) -> None:
+        self.activity.saving, self._unread_state = False, iter(())
+
+    @m.handles(m.Exported)
+    def _exported(self, peer: Peer, message: m.Exported, now: float) -> None:
+        if self.activity.trainer == "exporting":
+            self.activity.trainer = "exported"
+
+    @m.handles(m.Halted)
+    def _halted(self, peer: Peer, message: m.Halted, now: float) -> None:
+        self.activity.trainer = "pulling"
 
     # Orders
 
@@ -164,10 +171,9 @@ class PolicyCoordinator:
             )
 
     def feed_stages(self) -> None:
-        if requests := self.groups.classifying.lease():
-            self.pool.tell("classifier", 0, m.Batch(requests))
-        if groups := self.groups.refer():
-            self.pool.tell("reference", 0, m.Refer(groups))
+        for name, queue in self.groups.stages.items():
+            if tasks := queue.lease():
+                self.pool.tell(name, 0, m.StageBatch(tasks))
 
     def feed_trainer(self) -> None:
         free = self.activity.trainer == "pulling" and not self.ledger.done

@@ -22,13 +22,10 @@ COLLECT_AFTER_OBJECTS = 100_000
 def run_coordinator(launch: Launch, index: int) -> None:
     # Monotonic from here on, so that a change of the wall clock is no stall.
     origin = time.monotonic() - (time.time() - launch.started_at)
-    run_dir, seeds = (
-        RunDir(launch.run_dir),
-        [_seed(launch.of(e.policy)) for e in launch.plan.trained],
-    )
-    ticked_at = time.monotonic() - origin
-    coordinator = Coordinator(seeds, ticked_at, launch.incarnation)
-    del seeds  # It would keep the restored groups alive.
+    run_dir, ticked_at = RunDir(launch.run_dir), time.monotonic() - origin
+    starts = [_start_of(launch.of(each.policy)) for each in launch.run.trained]
+    coordinator = Coordinator(launch.run, starts, ticked_at, launch.incarnation)
+    del starts  # It would keep the restored groups alive.
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     hub = Hub(launch.address)
     for endpoint in launch.endpoints:
@@ -48,7 +45,7 @@ def run_coordinator(launch: Launch, index: int) -> None:
             hub.send(coordinator.tick(now))
 
 
-def _seed(launch: Launch) -> PolicyStart:
+def _start_of(launch: Launch) -> PolicyStart:
     start = read_snapshot(launch.checkpoint)
     return PolicyStart(
         launch.plan, Journal(RunDir(launch.run_dir), launch.plan, start.account), start

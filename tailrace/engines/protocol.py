@@ -38,6 +38,8 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     """A private folder, which goes with the run."""
     log: str
     """A file for the output of the engine's processes."""
+    columns: tuple[str, ...] = ()
+    """Which of `Abilities.columns` the run needs in every chunk."""
 
 
 class Request(Struct, frozen=True):
@@ -68,6 +70,8 @@ class Chunk(Struct, frozen=True):
     logprobs: list[float]
     version: int
     end: End | None = None
+    columns: dict[str, list[float]] = {}
+    """The values of each of `EngineSpec.columns`, token after token."""
 
 
 class Health(Struct, frozen=True):

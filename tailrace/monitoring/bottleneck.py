@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from tailrace.core.metrics import Seconds, Status, is_waiting
+from tailrace.core.metrics import PolicyStatus, Seconds, is_waiting
+from tailrace.core.roles import stage_roles
 
 # Each role's time in an interval, as shares.
 
@@ -47,11 +48,14 @@ _CAUSES = {
         "The agent's own code is the bottleneck: the trainer waits {share} of the time while no "
         "engine has work; raise staleness.bound or agent.tool_concurrency, or speed up the tools.",
     ),
-    "waiting for reference": (
-        "reference",
-        "The reference policy is the bottleneck: the trainer waits {share} of the time for it; "
-        "raise staleness.bound, or do without algorithm.kl_coef.",
-    ),
+    **{
+        f"waiting for {name}": (
+            name,
+            f"The {stage.title} is the bottleneck: the trainer waits {{share}} of the time for it; "
+            f"{stage.if_slow}.",
+        )
+        for name, stage in stage_roles().items()
+    },
     "waiting for evaluation": (
         "evaluation",
         "Evaluation is the bottleneck: the trainer waits {share} of the time for it; "
@@ -75,7 +79,7 @@ _STALL_REMEDIES = {
     "checkpoint": "see whether the disk of run.dir answers",
     "weights": "see logs/sender-0.log",
     "trainer": "see logs/trainer-0.log",
-    "reference": "see logs/reference-0.log",
+    **{name: f"see logs/{name}-0.log" for name in stage_roles()},
 }
 
 
@@ -85,11 +89,11 @@ class Bottleneck(NamedTuple):
     sentence: str
 
 
-def is_loading(status: Status) -> bool:
+def is_loading(status: PolicyStatus) -> bool:
     return status.phase == "starting" or any(s.activity == "loading" for s in status.open_spans)
 
 
-def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck:
+def find_bottleneck(status: PolicyStatus, shares: Shares, step_s: float) -> Bottleneck:
     stage = status.blocking_stage
     if status.phase == "starting":
         return Bottleneck("", f"Starting: {status.stages['rollout']}.")
@@ -108,9 +112,11 @@ def find_bottleneck(status: Status, shares: Shares, step_s: float) -> Bottleneck
     return limit_of(shares)
 
 
-def _what_is_left(status: Status) -> str:
-    if others := [name for name, each in status.others.items() if not each.all_trained]:
-        return f"The first policy has taken its steps; still training: {', '.join(others)}."
+def _what_is_left(status: PolicyStatus) -> str:
+    if status.still_training:
+        return (
+            f"This policy has taken its steps; still training: {', '.join(status.still_training)}."
+        )
     stages = (name for name in ("trainer", "checkpoint", "evaluation") if name in status.stages)
     return f"Finishing: {'; '.join(f'{name} {status.stages[name]}' for name in stages)}."
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 
 from tailrace.core.errors import counted, shorten
 from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
-from tailrace.core.plan import GPU_MARGIN, PolicyPlan
+from tailrace.core.plan import GPU_MARGIN, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Example
+from tailrace.core.roles import stage_memory, stage_roles
 from tailrace.core.rundir import RunDir
 from tailrace.monitoring.progress import Overview, Progress
 
@@ -25,14 +26,17 @@ def duration(seconds: float) -> str:
     )
 
 
-def plan_lines(plan: PolicyPlan) -> list[str]:
+def plan_lines(run: RunPlan) -> list[str]:
+    lead, *rest = run.policies.values()
+    return [*_settings_lines(lead), *(line for each in rest for line in _policy_lines(each))]
+
+
+def _settings_lines(plan: PolicyPlan) -> list[str]:
     recipe, placement = plan.recipe, plan.placement
     ranks = f"{recipe.train.ranks} trainer ranks" if recipe.train.ranks > 1 else "trainer"
     roles = [f"{ranks} on {_listed(placement.trainers)}"]
-    if recipe.algorithm.kl_coef:
-        roles.append(f"reference on {placement.trainers[-1]}")
-    if recipe.reward.models():
-        roles.append(f"reward model on {placement.trainers[-1]}")
+    for stage in stage_roles(plan).values():
+        roles.append(f"{stage.title} on {placement.trainers[stage.beside_rank or 0]}")
     for kind, count in Counter(each.kind for each in plan.engines).items():
         pairs = zip(plan.engines, placement.engines, strict=True)
         places = [place for e, on in pairs if e.kind == kind for place in on or [str(e.url)]]
@@ -54,7 +58,6 @@ def plan_lines(plan: PolicyPlan) -> list[str]:
         f"method   {_methods(recipe)}",
         f"roles    {'; '.join(roles)}; {sent} by {placement.transport}",
         *(f"warning: {each}" for each in plan.warnings),
-        *(line for each in plan.others for line in _policy_lines(each)),
     ]
 
 
@@ -67,7 +70,9 @@ def _policy_lines(plan: PolicyPlan) -> list[str]:
         places = _listed(e for each in plan.placement.engines for e in each) or "its servers"
         return [f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"]
     own = (
-        each for each in plan_lines(plan) if each.startswith(("model", "train", "method", "roles"))
+        each
+        for each in _settings_lines(plan)
+        if each.startswith(("model", "train", "method", "roles"))
     )
     return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *(f"  {e}" for e in own)]
 
@@ -92,11 +97,10 @@ def _listed(places: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(places))
 
 
-def memory_lines(plan: PolicyPlan) -> list[str]:
-    memory, size = plan.memory, _size
+def memory_lines(run: RunPlan) -> list[str]:
+    plan, memory, size = run.lead, run.lead.memory, _size
     parts = [f"each trainer rank {size(memory.trainer)}"]
-    if plan.recipe.algorithm.kl_coef:
-        parts.append(f"the reference {size(memory.reference)}")
+    parts += [f"the {name} {size(each)}" for name, each in stage_memory(plan).items()]
     for engine in {(each.kind, each.tensor_parallel): each for each in plan.engines}.values():
         copies = 2 if engine.kind == "builtin" and not plan.sends_adapter else 1
         weights, sequence = copies * memory.weights, memory.sequence
@@ -105,11 +109,20 @@ def memory_lines(plan: PolicyPlan) -> list[str]:
             f"and {size(sequence / engine.tensor_parallel)} a sequence"
         )
     unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
-    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *fit_lines(plan), *unasked]
+    return [f"memory   estimated for GPUs: {'; '.join(parts)}", *fit_lines(run), *unasked]
 
 
-def fit_lines(plan: PolicyPlan) -> list[str]:
+def fit_lines(run: RunPlan) -> list[str]:
     """How the job was fitted to its GPUs. On a CPU there is nothing to say."""
+    lead, *rest = run.policies.values()
+    lines = _fit_lines(lead)
+    for each in rest:
+        if own := _fit_lines(each):
+            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in own)]
+    return lines
+
+
+def _fit_lines(plan: PolicyPlan) -> list[str]:
     memory, lines = plan.memory, []
     if gpu := memory.gpu:
         free = f"{GPU_MARGIN:.0%} is kept free"
@@ -124,9 +137,6 @@ def fit_lines(plan: PolicyPlan) -> list[str]:
                 f"cache    a {engine.kind} engine has room for {counted(count, 'sequence')} of "
                 f"{longest:,} tokens, the longest, or up to {engine.max_sequences} shorter ones"
             )
-    for each in plan.others:
-        if own := fit_lines(each):
-            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in own)]
     return lines
 
 

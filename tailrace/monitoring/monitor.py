@@ -3,12 +3,12 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 
 from tailrace.core.errors import counted, describe
-from tailrace.core.metrics import Restart, Span, Status
+from tailrace.core.metrics import PolicyStatus, Restart, RunStatus, Span
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, write_json
 from tailrace.monitoring.bottleneck import limit_of
@@ -22,92 +22,53 @@ WRITE_EVERY_S = 0.5
 
 
 class Monitor:
-    """A context manager, at whose end `status.json` says how the run ended."""
+    """Shows a run as the supervisor reports it. It is a context manager around the run."""
 
     def __init__(self, launch: Launch, tell: Callable[[list[str]], None], live: bool) -> None:
-        self._launch, self._run_dir, self._tell = launch, RunDir(launch.run_dir), tell
-        earlier = read_overview(self._run_dir)
-        self.progress = Progress(earlier)
-        self.progress.recall(self._run_dir)
-        self.overview = Overview(
-            phase="starting",
-            started_at=launch.started_at,
-            updated_at=time.time(),
-            summary="Starting.",
-            version=self._run_dir.steps(),
-            steps=launch.plan.steps,
-            counters=self.progress.counters,
-            restarts=dict(self.progress.restarts),
-        )
-        self._view = View(launch, self.progress) if live else None
-        self._trace = Trace(self._run_dir.trace)
-        self._spans: list[Span] = []
-        self._written_at, self._told_of_crowding = 0.0, False
-        self._others = {
-            each.policy: Monitor(launch.of(each.policy), tell, live=False)
-            for each in launch.plan.trained[1:]
+        """`tell` prints lines. With `live`, the terminal follows the first policy."""
+        self._tell, self._open = tell, contextlib.ExitStack()
+        self._policies = {
+            each.policy: PolicyMonitor(launch.of(each.policy), self.warn)
+            for each in launch.run.trained
         }
+        self.lead = next(iter(self._policies.values()))
+        self._view = View(launch, self.lead.progress) if live else None
 
     def __enter__(self) -> Self:
-        self._loggers = Loggers(self._run_dir, self._launch.plan.recipe, self.warn)
-        self._loggers.write(Point(self.overview.version, None))
+        for each in self._policies.values():
+            self._open.enter_context(each)
         if self._view:
             self._view.open()
-        for each in self._others.values():
-            each.__enter__()
+            self._open.callback(self._view.close)
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._view:
-            self._view.close()
-        self._spans += [each for each in self.overview.doing if each.activity != "idle"]
-        self.overview = self._last_overview(error)
-        self._write()
-        self._loggers.close()
-        for each in self._others.values():
-            each.__exit__(None, error, None)
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
 
     def summary(self) -> list[str]:
-        lines = summary_lines(self.progress, self.overview, self._run_dir)
-        for name, each in self._others.items():
-            lines += [
-                "",
-                f"The policy {name}:",
-                *summary_lines(each.progress, each.overview, each._run_dir, samples=False)[1:],
-            ]
+        (_, lead), *rest = self._policies.items()
+        lines = summary_lines(lead.progress, lead.overview, lead.run_dir)
+        for name, each in rest:
+            own = summary_lines(each.progress, each.overview, each.run_dir, samples=False)
+            lines += ["", f"The policy {name}:", *own[1:]]
         return lines
 
     def placing(self, summary: str) -> None:
-        """The run waits for room on a cluster."""
-        if summary != self.overview.summary:
+        """Reports that the run waits for room on a cluster."""
+        if summary != self.lead.overview.summary:
             self._tell([summary])
-        self.overview = replace(
-            self.overview, phase="placing", summary=summary, updated_at=time.time()
-        )
-        self._write()
+        self.lead.placing(summary)
 
-    def update(self, status: Status, stopping: bool) -> None:
-        self.progress.update(status, stopping)
-        self.overview = self.progress.overview(self._launch)
-        if status.crowding and not self._told_of_crowding:
-            self._told_of_crowding = True
-            self.warn(status.crowding)
-        self._spans += [since_1970(each, self._launch) for each in status.new_spans]
-        for point in [*map(step_point, status.new_steps), *map(eval_point, status.new_evals)]:
-            self._loggers.write(point)
-        for name, each in self._others.items():
-            each.update(status.others[name], stopping)
+    def update(self, status: RunStatus, stopping: bool) -> None:
+        for name, each in self._policies.items():
+            each.update(status.policies[name], stopping)
         if self._view:
-            self._view.show(status, self.overview)
-        if time.monotonic() - self._written_at > WRITE_EVERY_S:
-            self._write()
+            self._view.show(status, self.lead.overview)
 
     def restarted(self, restart: Restart) -> None:
-        self.progress.restarts[restart.role.split()[0]] += 1
-        if restart.role == "all":
-            for each in (self, *self._others.values()):
-                each.progress.recall(each._run_dir)
-                each._loggers.write(Point(each._run_dir.steps(), None))
+        self.lead.progress.restarts[restart.role.split()[0]] += 1
+        for each in self._policies.values() if restart.role == "all" else ():
+            each.rolled_back()
         self._tell([restart_line(restart)])
 
     def scaled(self, engines: int, why: str) -> None:
@@ -115,6 +76,62 @@ class Monitor:
 
     def warn(self, text: str) -> None:
         self._tell([f"warning: {text}"])
+
+
+class PolicyMonitor:
+    """Writes one policy's `status.json`, trace and loggers; on exit, also how the run ended."""
+
+    def __init__(self, launch: Launch, warn: Callable[[str], None]) -> None:
+        self._launch, self.run_dir, self._warn = launch, RunDir(launch.run_dir), warn
+        earlier = read_overview(self.run_dir)
+        self.progress = Progress(earlier)
+        self.progress.recall(self.run_dir)
+        self.overview = Overview(
+            phase="starting",
+            started_at=launch.started_at,
+            updated_at=time.time(),
+            summary="Starting.",
+            version=self.run_dir.steps(),
+            steps=launch.plan.steps,
+            counters=self.progress.counters,
+            restarts=dict(self.progress.restarts),
+        )
+        self._trace = Trace(self.run_dir.trace)
+        self._spans: list[Span] = []
+        self._written_at, self._told_of_crowding = 0.0, False
+
+    def __enter__(self) -> Self:
+        self._loggers = Loggers(self.run_dir, self._launch.plan.recipe, self._warn)
+        self._loggers.write(Point(self.overview.version, None))
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._spans += [each for each in self.overview.doing if each.activity != "idle"]
+        self.overview = self._last_overview(error)
+        self._write()
+        self._loggers.close()
+
+    def placing(self, summary: str) -> None:
+        self.overview = replace(
+            self.overview, phase="placing", summary=summary, updated_at=time.time()
+        )
+        self._write()
+
+    def update(self, status: PolicyStatus, stopping: bool) -> None:
+        self.progress.update(status, stopping)
+        self.overview = self.progress.overview(self._launch)
+        if status.crowding and not self._told_of_crowding:
+            self._told_of_crowding = True
+            self._warn(status.crowding)
+        self._spans += [since_1970(each, self._launch) for each in status.new_spans]
+        for point in [*map(step_point, status.new_steps), *map(eval_point, status.new_evals)]:
+            self._loggers.write(point)
+        if time.monotonic() - self._written_at > WRITE_EVERY_S:
+            self._write()
+
+    def rolled_back(self) -> None:
+        self.progress.recall(self.run_dir)
+        self._loggers.write(Point(self.run_dir.steps(), None))
 
     def _last_overview(self, error: BaseException | None) -> Overview:
         overview = self.overview
@@ -130,4 +147,4 @@ class Monitor:
         spans, self._spans, self._written_at = self._spans, [], time.monotonic()
         with contextlib.suppress(OSError):  # A full disk is reported by the role that meets it.
             self._trace.add(spans)
-            write_json(self._run_dir.status, self.overview)
+            write_json(self.run_dir.status, self.overview)

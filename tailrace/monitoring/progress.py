@@ -8,7 +8,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tailrace.core.metrics import EvalMetrics, Phase, Seconds, Span, Status, StepMetrics, Totals
+from tailrace.core.metrics import (
+    EvalMetrics,
+    Phase,
+    PolicyStatus,
+    Seconds,
+    Span,
+    StepMetrics,
+    Totals,
+)
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import FORMAT, RunDir, read_lines
 from tailrace.monitoring.bottleneck import Shares, find_bottleneck, is_loading
@@ -89,7 +97,7 @@ WINDOW_S, WINDOW_STEPS = 30.0, 3
 class Progress:
     def __init__(self, earlier: Overview | None = None) -> None:
         """The counters go on from those of an `earlier` command."""
-        self.status: Status | None = None
+        self.status: PolicyStatus | None = None
         self.stopping = False
         self.first_step: StepMetrics | None = None
         self.last_step: StepMetrics | None = None
@@ -120,7 +128,7 @@ class Progress:
         self.first_evals.setdefault(result.name, result)
         self.last_evals[result.name] = result
 
-    def update(self, status: Status, stopping: bool) -> None:
+    def update(self, status: PolicyStatus, stopping: bool) -> None:
         was_training, spent = self.status and _is_training(self.status), self.counters.seconds
         self.status, self.stopping = status, stopping
         for step in status.new_steps:
@@ -184,7 +192,7 @@ class Progress:
         )
 
 
-def _is_training(status: Status) -> bool:
+def _is_training(status: PolicyStatus) -> bool:
     return not (is_loading(status) or status.first_evaluation or status.all_trained)
 
 

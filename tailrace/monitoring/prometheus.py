@@ -9,13 +9,14 @@ from prometheus_client.registry import Collector
 
 from tailrace.core.metrics import is_waiting
 from tailrace.core.records import FailureKind
+from tailrace.core.roles import ROLES
 from tailrace.monitoring.progress import Overview
 
 Labels = dict[str, str]
 
 _AGE_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64)
 _DROP_REASONS = ("filtered", "reward_failed", "timeout", "error", "stale", "too_long", "unused")
-_RESTARTED_ROLES = ("all", "rollout", "sender", "reference", "classifier")
+_RESTARTED_ROLES = ("all", *(name for name, role in ROLES.items() if role.on_loss == "replace"))
 _COUNTERS = {
     "generated_tokens": "Tokens generated for training.",
     "trained_tokens": "Tokens of committed steps.",

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tailrace.core.errors import printable
-from tailrace.core.metrics import Status
+from tailrace.core.metrics import PolicyStatus, RunStatus
 from tailrace.core.plan import Launch
 from tailrace.monitoring.formatting import NO_SIGNAL, duration, eval_line, problem_counts, step_line
 from tailrace.monitoring.progress import Overview, Progress
@@ -50,17 +50,13 @@ class View:
         if self._live:
             self._live.stop()
 
-    def show(self, status: Status, overview: Overview) -> None:
-        now, steps = time.monotonic(), self._launch.plan.steps
-        lines = [step_line(step, steps) for step in status.new_steps]
-        lines += [*map(eval_line, status.new_evals), *self._new_remarks(status)]
-        for plan in self._launch.plan.trained[1:]:
-            own = status.others[plan.policy]
-            news = [
-                *(step_line(e, plan.steps) for e in own.new_steps),
-                *map(eval_line, own.new_evals),
-            ]
-            lines += [each.replace("] ", f"] {plan.policy}: ", 1) for each in news]
+    def show(self, run: RunStatus, overview: Overview) -> None:
+        now, status, lines = time.monotonic(), run.lead, []
+        for name, own in run.policies.items():
+            steps, label = self._launch.run.policies[name].steps, f"{name}: " * (own is not status)
+            news = [*(step_line(e, steps) for e in own.new_steps), *map(eval_line, own.new_evals)]
+            lines += [each.replace("] ", f"] {label}", 1) for each in news]
+        lines += self._new_remarks(run)
         if not lines and not self._live and now - self._said_at > QUIET_S:
             stages = "; ".join(f"{name}: {text}" for name, text in status.stages.items())
             lines = [f"[{duration(self._elapsed())}] {stages}"]
@@ -72,14 +68,14 @@ class View:
                 self._live.update(self._panel(status, overview), refresh=True)
             self._drawn_at = now
 
-    def _new_remarks(self, status: Status) -> list[str]:
-        failure = max(each.first_reward_failure for each in (status, *status.others.values()))
+    def _new_remarks(self, run: RunStatus) -> list[str]:
+        failure = max(each.first_reward_failure for each in run.policies.values())
         remarks = {
             f"warning: {failure}": bool(failure),
             f"warning: {NO_SIGNAL}": len(self._progress.rewards) >= 3
             and not self._progress.steps_with_signal,
             "Stopping with a checkpoint; a second stop ends at once.": (
-                self._progress.stopping and status.version > 0
+                self._progress.stopping and run.lead.version > 0
             ),
         }
         new = [text for text, due in remarks.items() if due and text not in self._remarks]
@@ -89,7 +85,7 @@ class View:
     def _elapsed(self) -> float:
         return time.time() - self._launch.started_at
 
-    def _panel(self, status: Status, overview: Overview) -> RenderableType:
+    def _panel(self, status: PolicyStatus, overview: Overview) -> RenderableType:
         plan, progress = self._launch.plan, self._progress
         first, last = progress.first_step, progress.last_step
         generated, trained = overview.generated_per_s, overview.trained_per_s

@@ -11,10 +11,11 @@ from pathlib import Path
 import msgspec
 
 from tailrace.core.metrics import Span
+from tailrace.core.roles import stage_roles
 
 MAX_BYTES = 64 << 20
 """Then the file becomes `trace.old.json`, in place of the one before."""
-ROLES = ("trainer", "engine", "reward", "sender", "reference")
+ROLES = ("trainer", "engine", "reward", "sender", *stage_roles())
 _TRACKS_PER_ROLE = 100_000
 
 

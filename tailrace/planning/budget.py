@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tailrace.core.errors import InputError
 from tailrace.core.plan import EnginePlan, GpuSize, PolicyPlan
 from tailrace.core.recipe.config import Recipe
+from tailrace.core.roles import stage_memory
 from tailrace.dataflow.weights.flat import BUCKET_BYTES
 from tailrace.planning.memory import estimate_memory, sizes_of
 from tailrace.training.objective import Objective
@@ -124,7 +125,7 @@ class Budget:
             first = {"staged weights": self._update_bytes(plan), "CUDA": CONTEXT_BYTES}
         elif transport == "collective":
             first = {"sender": 2 * BUCKET_BYTES, "CUDA": 2 * CONTEXT_BYTES}
-        last = {"reference": memory.reference} if plan.recipe.algorithm.kl_coef else {}
+        last = stage_memory(plan)
         last |= {"reward models": self.reward_models} if self.reward_models else {}
         last["CUDA"] = CONTEXT_BYTES * len(last)
         if train.ranks == 1:

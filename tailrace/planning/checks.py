@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tailrace.core import usercode
+from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError, InputError, suggestion
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.method_conflicts import chosen
@@ -38,7 +39,11 @@ def check_methods(recipe: Recipe) -> None:
     advantages, sequence = torch.tensor([1.0, -1]).repeat_interleave(3), torch.arange(6) // 3
     logprobs = values.log().requires_grad_()
     old = values.log() - 0.1
-    tokens = Tokens(logprobs, old, old, old, advantages, values, sequence, values)
+    columns = {
+        each.name: torch.zeros(6, each.width, dtype=getattr(torch, each.dtype)).squeeze(1)
+        for each in columns_of(recipe)
+    }
+    tokens = Tokens(logprobs, old, old, old, advantages, values, sequence, values, columns=columns)
     group = _group(recipe.sampling.keep or recipe.rollout.group_size)
     try:
         Objective(recipe.algorithm)(tokens)

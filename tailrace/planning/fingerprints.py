@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.core.plan import PolicyPlan
+from tailrace.core.plan import RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.locations import locations, plain_key
 from tailrace.core.sources import Sources, find_sources
@@ -26,12 +26,12 @@ def sources_of(recipe: Recipe) -> Sources:
     return {path: text for each in found for path, text in each.items()}
 
 
-def with_fingerprints(plan: PolicyPlan, reward_models: bool) -> PolicyPlan:
+def with_fingerprints(run: RunPlan, reward_models: bool) -> RunPlan:
     """Adds those of each model's files, of the code and, if they run here, of the reward models.
 
-    The run's own plan also gets those of the other policies' models.
+    A resume compares the lead's `run.json`, so the lead gets all of them.
     """
-    recipe, shared = plan.recipe, dict[str, int]()
+    recipe, shared = run.recipe, dict[str, int]()
     for each in locations(recipe, "code"):
         if sources := find_sources(each.value):
             shared[each.key] = _checksum(sorted(sources.values()), shared.get(each.key, 0))
@@ -39,14 +39,15 @@ def with_fingerprints(plan: PolicyPlan, reward_models: bool) -> PolicyPlan:
         key = f"{recipe.reward.key_of(name)}.model"
         shared[key] = _checksum(_of_model(find_weights(str(part.model), key)).values())
     scoring = _checksum(sorted(each for each in shared.items() if _decides_scores(each[0])))
-    models = {each.policy: _of_model(Path(each.model.folder)) for each in plan.cast}
-    own, *others = (
-        replace(each, scoring=scoring, fingerprints=each.fingerprints | models[each.policy])
-        for each in plan.cast
+    models = {name: _of_model(Path(each.model.folder)) for name, each in run.policies.items()}
+    for name in recipe.policies:
+        shared |= {f"policies.{name}.{key}": value for key, value in models[name].items()}
+    models[run.lead.policy] |= shared
+    return run.map(
+        lambda plan: replace(
+            plan, scoring=scoring, fingerprints=plan.fingerprints | models[plan.policy]
+        )
     )
-    for other in others:
-        shared |= {f"policies.{other.policy}.{k}": v for k, v in models[other.policy].items()}
-    return replace(own, others=tuple(others), fingerprints=own.fingerprints | shared)
 
 
 def is_fixed(key: str) -> bool:

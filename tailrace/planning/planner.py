@@ -10,11 +10,20 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
-from tailrace.core.plan import EvalPlan, GpuSize, ModelPlan, Placement, PlanRequest, PolicyPlan
+from tailrace.core.plan import (
+    EvalPlan,
+    GpuSize,
+    ModelPlan,
+    Placement,
+    PlanRequest,
+    PolicyPlan,
+    RunPlan,
+)
 from tailrace.core.processes import available_cores
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import DEFAULT_POLICY, Sampling
+from tailrace.core.roles import stage_memory
 from tailrace.engines.protocol import engine_class
 from tailrace.models.classifier import parameter_count
 from tailrace.models.description import (
@@ -56,7 +65,7 @@ _SCORING_BYTES = 2 << 30
 """An allowance for the activations of the reward models."""
 
 
-def make_plan(request: PlanRequest, index: int = 0) -> PolicyPlan:
+def make_plan(request: PlanRequest, index: int = 0) -> RunPlan:
     recipe = request.recipe
     # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
     check_reward(recipe, call=request.thorough)
@@ -81,8 +90,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> PolicyPlan:
             raise InputError(f"policies.{name}: {error}") from error
         plans.append(replace(plan, policy=name, reward_field=own.reward or name, frozen=own.frozen))
     check_template_args(recipe, [each.model.folder for each in plans])
-    first, *others = side_by_side(plans, _gpus(request, max(plans, key=on_gpus).recipe))
-    return replace(first, others=tuple(others))
+    return RunPlan.of(*side_by_side(plans, _gpus(request, max(plans, key=on_gpus).recipe)))
 
 
 def _gpus(request: PlanRequest, recipe: Recipe) -> int:
@@ -103,7 +111,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     models = recipe.reward.models().items() if request.scores or not request.remote else ()
     parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
     if not gpus:
-        beside = plan.memory.reference * bool(recipe.algorithm.kl_coef) + 4 * parameters
+        beside = sum(stage_memory(plan).values()) + 4 * parameters
         return replace(plan, memory=replace(plan.memory, beside_trainer=beside))
 
     gpu, warnings = gpu_size(request, gpus)

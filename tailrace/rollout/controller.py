@@ -1,20 +1,29 @@
-"""A trained policy's engine as the coordinator sees it: its weights, its load, its evaluations."""
+"""A worker's engines, one for each policy: starting them, and obeying the orders about them."""
 
 import asyncio
+import tempfile
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
+from tailrace.core.columns import columns_of
 from tailrace.core.errors import RunError, describe
 from tailrace.core.metrics import RoleProcess
-from tailrace.core.plan import Launch
-from tailrace.core.records import WeightUpdate
+from tailrace.core.plan import Launch, ModelPlan, derive_seed
+from tailrace.core.records import FileSource, WeightUpdate
+from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import AsyncLink, peer_of
 from tailrace.dataflow.weights.download import Download
-from tailrace.engines.protocol import Engine, Health
+from tailrace.dataflow.weights.files import write_weights
+from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.engines.protocol import Engine, EngineSpec, Health, engine_class
+from tailrace.models.decoder import Decoder
+from tailrace.models.description import load_config
 from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.evaluation import Evaluation
+from tailrace.rollout.tasks import run_together
 
 REPORT_EVERY_S = 0.25
 LOOKS_PER_REPORT = 10
@@ -52,18 +61,18 @@ class EngineController:
         slots = self._slots(self._engine.health())
         await self.link.send(m.WorkerReady(slots, processes, version, self._wire, ranks))
 
-    def obey(self, order: m.Message, tasks: asyncio.TaskGroup) -> None:
-        match order:
-            case m.Fetch(_, update):
-                tasks.create_task(self._fetch(update))
-            case m.Switch(version):
-                tasks.create_task(self._switch(version))
-            case m.Evaluate(version, sets):
-                tasks.create_task(self._evaluate(version, sets))
-            case m.Part(data) if self._download:
-                self._download.parts.put_nowait(data)
+    @m.handles(m.Ack)
+    async def _acknowledged(self, order: m.Ack) -> None:
+        """Receiving it was the point: the link has checked that no order before it was lost."""
 
-    async def _fetch(self, update: WeightUpdate) -> None:
+    @m.handles(m.Part)
+    async def _part(self, order: m.Part) -> None:
+        if self._download:
+            self._download.parts.put_nowait(order.data)
+
+    @m.handles(m.Fetch)
+    async def _fetch(self, order: m.Fetch) -> None:
+        update = order.update
         try:
             if self._download:
                 update = replace(update, source=await self._download.fetch(update.version))
@@ -75,13 +84,15 @@ class EngineController:
         else:
             await self.link.send(m.Fetched(update.version))
 
-    async def _switch(self, version: int) -> None:
-        await self._engine.switch(version)
-        await self.link.send(m.Switched(version))
+    @m.handles(m.Switch)
+    async def _switch(self, order: m.Switch) -> None:
+        await self._engine.switch(order.version)
+        await self.link.send(m.Switched(order.version))
 
-    async def _evaluate(self, version: int, sets: tuple[str, ...]) -> None:
-        for name in sets:
-            result = await self._evaluations[name].run(version, self._settings.max_sequences)
+    @m.handles(m.Evaluate)
+    async def _evaluate(self, order: m.Evaluate) -> None:
+        for name in order.sets:
+            result = await self._evaluations[name].run(order.version, self._settings.max_sequences)
             await self.link.send(self._load())
             await self.link.send(result)
 
@@ -113,3 +124,58 @@ class EngineController:
         crowded = health.slots if health.slots and health.slots < min(most, sum(engine)) else 0
         slots = self._slots(health)
         return m.Heartbeat(*engine, scoring, *done, new, health.paused_s, acting, slots, crowded)
+
+
+def make_engines(launch: Launch, index: int) -> dict[str, Engine]:
+    """By policy. It must be called before the event loop starts."""
+    return {
+        plan.policy: engine_class(plan.engines[index].kind)(
+            engine_spec(launch.of(plan.policy), index)
+        )
+        for plan in launch.run.policies.values()
+    }
+
+
+async def start_engines(launch: Launch, index: int, engines: dict[str, Engine]) -> None:
+    """A frozen policy's engine then serves its model, since nobody will send it weights."""
+    await run_together(each.start() for each in engines.values())
+    for plan in launch.run.policies.values():
+        if plan.frozen and not plan.engines[index].abilities.starts_loaded:
+            folder = Path(tempfile.mkdtemp(dir=launch.scratch), "version-0")
+            await engines[plan.policy].fetch(_first_version(plan.model, folder))
+            await engines[plan.policy].switch(0)
+
+
+def engine_spec(launch: Launch, index: int) -> EngineSpec:
+    plan, placement = launch.plan, launch.plan.placement
+    shared = any(each in placement.engines[index] for each in placement.trainers)
+    staging = plan.memory.weights * (placement.transport == "shared" and not plan.sends_adapter)
+    others = plan.memory.trainer + plan.memory.beside_trainer + staging
+    if plan.memory.gpu:
+        others = plan.memory.others_beside(f"{plan.engines[index].kind} engine", "KV cache")
+    return EngineSpec(
+        index=index,
+        engine=plan.engines[index],
+        model=plan.model,
+        lora=plan.lora if plan.sends_adapter else None,
+        devices=placement.engines[index],
+        reserved_bytes=others if shared else 0,
+        weights=replace(plan.recipe.weights, transport=placement.transport),
+        threads=placement.threads,
+        seed=derive_seed(plan.recipe.run.seed, "engine", index),
+        scratch=tempfile.mkdtemp(prefix="", dir=launch.scratch),
+        log=str(RunDir(launch.run_dir).log("engine", index)),
+        columns=tuple(each.name for each in columns_of(plan.recipe, "engine")),
+    )
+
+
+def _first_version(model: ModelPlan, folder: Path) -> WeightUpdate:
+    """A running server may hold other weights, so it is sent these as in a run."""
+    cpu = torch.device("cpu")
+    tensors = Decoder(model, cpu, None).parameters()
+    weights = FlatWeights.allocate(layout_of(tensors, model.dtype), cpu)
+    weights.fill(tensors)
+    config = load_config(model.folder, model.overrides)
+    config.dtype = model.dtype
+    write_weights(weights, folder, config)
+    return WeightUpdate(0, weights.layout, weights.checksum(), FileSource(str(folder)))

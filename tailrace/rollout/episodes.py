@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from tailrace.core.columns import columns_of
 from tailrace.core.errors import shorten
-from tailrace.core.plan import PolicyPlan
+from tailrace.core.plan import RunPlan
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import DEFAULT_POLICY, Example, Outcome, Payload, Sampling, Score
+from tailrace.core.records import Example, Outcome, Payload, Sampling, Score
 from tailrace.engines.protocol import Engine
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
@@ -35,15 +36,15 @@ class Task:
 
 
 class EpisodeRunner:
-    def __init__(self, plan: PolicyPlan, classify: Classify) -> None:
-        self._plan, recipe = plan, plan.recipe
+    def __init__(self, run: RunPlan, classify: Classify) -> None:
+        self._run, recipe = run, run.recipe
         program = load_program(recipe.agent)
-        self._chat = chat_of(recipe, plan.model.folder, program)
-        self._others = [(each, chat_of(each.recipe, each.model.folder)) for each in plan.others]
-        self.agent = Agent(program, recipe.agent) if program else None
-        self._tokenizers = {DEFAULT_POLICY: self._chat.tokenizer} | {
-            p.policy: c.tokenizer for p, c in self._others
+        self._chats = {
+            name: chat_of(each.recipe, each.model.folder, program if each is run.lead else None)
+            for name, each in run.policies.items()
         }
+        self._tokenizers = {name: each.tokenizer for name, each in self._chats.items()}
+        self.agent = Agent(program, recipe.agent) if program else None
         self.rewards = Rewards(recipe, classify)
 
     async def start(self) -> None:
@@ -61,21 +62,24 @@ class EpisodeRunner:
     ) -> dict[str, Generator]:
         """By policy: for training, or for an evaluation set."""
         generators = {}
-        for plan in self._plan.cast:
+        for plan in self._run.policies.values():
             rollout = plan.recipe.rollout
             settings = {None: (Sampling(rollout.temperature), plan.max_new_tokens)} | {
                 each.name: (each.sampling, each.max_new_tokens) for each in plan.evals
             }
             generators[plan.policy] = Generator(
-                engines[plan.policy], *settings[name], rollout.segment_tokens
+                engines[plan.policy],
+                *settings[name],
+                rollout.segment_tokens,
+                columns_of(plan.recipe, "engine"),
             )
         return generators
 
     def prompts(self, name: str | None, new_tokens: int | None) -> Prompts:
         """Of the training data, or of an evaluation set."""
-        recipe, context = self._plan.recipe, self._plan.model.context
+        recipe, lead = self._run.recipe, self._run.lead
         data, limit = Dataset.of(recipe, name), recipe.data.max_prompt_tokens
-        return Prompts(data, self._chat.encode, context, new_tokens, limit)
+        return Prompts(data, self._chats[lead.policy].encode, lead.model.context, new_tokens, limit)
 
     async def play(
         self,
@@ -95,16 +99,13 @@ class EpisodeRunner:
         await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))
 
     async def _play(self, problem: Task, recorder: EpisodeRecorder) -> EpisodeResult:
-        conversation = Conversation(self._plan, self._chat, problem.item, recorder)
+        lead, conversations = self._run.lead.policy, {}
+        for name, plan in self._run.policies.items():
+            own = recorder if name == lead else recorder.for_policy(name)
+            conversations[name] = Conversation(plan, self._chats[name], problem.item, own)
         if self.agent:
-            others = {
-                plan.policy: Conversation(
-                    plan, chat, problem.item, recorder.for_policy(plan.policy)
-                )
-                for plan, chat in self._others
-            }
-            return await self.agent.play({DEFAULT_POLICY: conversation} | others, problem.seed)
-        return await conversation.answer_once(problem.ids)
+            return await self.agent.play(conversations, problem.seed)
+        return await conversations[lead].answer_once(problem.ids)
 
     async def _score(self, played: list[EpisodeResult], row: int) -> list[Score]:
         """An episode that has failed is not shown to the rewards."""
@@ -130,7 +131,7 @@ class EpisodeRunner:
         example = readable = None
         if number == 0:
             example = Example(shorten(question, 200), shorten(sample.text, 400), score.reward)
-        if number == 0 or score.failure or self._plan.recipe.run.record_samples:
+        if number == 0 or score.failure or self._run.recipe.run.record_samples:
             line = sample_line(self._tokenizers, problem.row, question, sample, recorder.record)
             if played.score and not played.has_failed:
                 line = replace(line, episode_score=played.score.fields())

@@ -20,15 +20,15 @@ from tailrace.dataflow.journal import write_evaluation
 from tailrace.engines.protocol import Engine
 from tailrace.models.classifier import load_classifiers
 from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.controller import make_engines, start_engines
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.episodes import EpisodeRunner, chat_of
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.readable import PROMPT_CHARACTERS, with_score
-from tailrace.rollout.rewards.relay import exchange_of
 from tailrace.rollout.rewards.results import score_of
 from tailrace.rollout.rewards.scoring import Classify, Rewards
+from tailrace.rollout.rewards.stage import exchange_of
 from tailrace.rollout.tasks import run_together, task_group
-from tailrace.rollout.worker import make_engines, start_engines
 
 GROUPS_AT_ONCE = 64
 
@@ -47,7 +47,7 @@ def evaluate_alone(launch: Launch, index: int) -> list[EvalMetrics]:
     plan = launch.plan
     engines = make_engines(launch, 0)
     device = (plan.placement.engines[0] or ("cpu",))[0]
-    runner = EpisodeRunner(plan, _classify_here(plan.recipe.reward, device))
+    runner = EpisodeRunner(launch.run, _classify_here(plan.recipe.reward, device))
     return asyncio.run(_evaluate(launch, engines, runner))
 
 

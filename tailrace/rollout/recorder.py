@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
+from tailrace.core.columns import Column
 from tailrace.core.plan import derive_seed
 from tailrace.core.records import (
-    DEFAULT_POLICY,
     EpisodeRecord,
     Payload,
     Sampling,
@@ -27,8 +29,8 @@ from tailrace.models.tokenizer import Tokenizer
 # Generating one answer to its end, across interruptions and versions.
 
 
-OnSegment = Callable[[int, Payload, Payload], Awaitable[None]]
-"""Takes a version, its tokens and their log-probabilities."""
+OnSegment = Callable[[Segment], Awaitable[None]]
+"""Takes a segment that has yet to be given its index."""
 
 
 class Answer:
@@ -72,6 +74,8 @@ class Generator:
     sampling: Sampling
     max_new_tokens: int
     segment_tokens: int
+    columns: Sequence[Column] = ()
+    """Those that the engine makes."""
 
     async def complete(
         self, prompt: list[int], answer: Answer, seed: int, on_segment: OnSegment
@@ -80,7 +84,7 @@ class Generator:
 
         Tokens that were received are stored even if the engine then fails.
         """
-        cutter = _SegmentCutter(self.segment_tokens, on_segment)
+        cutter = _SegmentCutter(self.segment_tokens, self.columns, on_segment)
         try:
             while not answer.end:
                 done = len(answer.tokens)
@@ -101,26 +105,33 @@ class Generator:
 
 
 class _SegmentCutter:
-    def __init__(self, size: int, on_segment: OnSegment) -> None:
+    """Gathers an engine's chunks into segments of one version and about `size` tokens."""
+
+    def __init__(self, size: int, columns: Sequence[Column], on_segment: OnSegment) -> None:
         self._size, self._on_segment = size, on_segment
         self._version = 0
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._columns: dict[Column, list[float]] = {each: [] for each in columns}
 
     async def add(self, chunk: Chunk, count: int) -> None:
+        """Takes the chunk's first `count` tokens."""
         if chunk.version != self._version:
             await self.cut()
             self._version = chunk.version
         self._tokens += chunk.tokens[:count]
         self._logprobs += chunk.logprobs[:count]
+        for column, values in self._columns.items() if count else ():
+            values += chunk.columns[column.name][: count * column.width]
         if len(self._tokens) >= self._size:
             await self.cut()
 
     async def cut(self) -> None:
         if self._tokens:
             tokens, logprobs = Payload.of_ids(self._tokens), Payload.of_floats(self._logprobs)
-            self._tokens, self._logprobs = [], []
-            await self._on_segment(self._version, tokens, logprobs)
+            columns = {each.name: each.encode(values) for each, values in self._columns.items()}
+            self._tokens, self._logprobs, self._columns = [], [], {e: [] for e in self._columns}
+            await self._on_segment(Segment(0, self._version, tokens, logprobs, columns))
 
 
 Write = Callable[..., Awaitable[None]]
@@ -151,8 +162,10 @@ class EpisodeRecorder:
         generators: Mapping[str, Generator],
         seed: int,
         write: Write = _unwritten,
-        policy: str = DEFAULT_POLICY,
+        policy: str | None = None,
     ) -> None:
+        """It records for `policy`, which by default is the first of the `generators`."""
+        policy = policy or next(iter(generators))
         self.record, self._generators, self._seed, self._write = record, generators, seed, write
         self.generator, self._policy = generators[policy], policy
         self._unclaimed = [n for n, each in enumerate(record.trajectories) if each.policy == policy]
@@ -223,9 +236,7 @@ class EpisodeRecorder:
             return []
         return self.record.trajectories[sequence.number].segments[sequence.played :]
 
-    async def _store(
-        self, sequence: OpenSequence, version: int, ids: Payload, logprobs: Payload
-    ) -> None:
+    async def _store(self, sequence: OpenSequence, segment: Segment) -> None:
         # Not before now: a wait would let a group's requests reach the engine apart.
         if sequence.number is None:
             sequence.number, prompt = len(self.record.trajectories), Payload.of_ids(sequence.ids)
@@ -234,14 +245,12 @@ class EpisodeRecorder:
             await self._write(m.Begin, sequence.number, self._policy, prompt)
         if observation := sequence.unstored:
             sequence.unstored = []
-            await self._append(sequence, None, Payload.of_ids(observation), None)
-        await self._append(sequence, version, ids, logprobs)
+            await self._append(sequence, Segment(0, None, Payload.of_ids(observation), None))
+        await self._append(sequence, segment)
 
-    async def _append(
-        self, sequence: OpenSequence, version: int | None, ids: Payload, logprobs: Payload | None
-    ) -> None:
+    async def _append(self, sequence: OpenSequence, segment: Segment) -> None:
         assert sequence.number is not None
         segments = self.record.trajectories[sequence.number].segments
-        segments.append(Segment(len(segments), version, ids, logprobs))
+        segments.append(replace(segment, sequence=len(segments)))
         sequence.played += 1
         await self._write(m.Append, sequence.number, segments[-1])

@@ -89,13 +89,6 @@ class Store:
                     runs = groupby(trajectory.segments, attrgetter("version"))
                     trajectory.segments = [_joined(n, list(run)) for n, (_, run) in enumerate(runs)]
 
-    def refer(self, group: int, logprobs: list[Payload]) -> None:
-        """Stores the reference policy's log-probabilities, one array for each trajectory."""
-        episodes = self._groups[group].episodes
-        trajectories = [each for episode in episodes for each in episode.trajectories]
-        for trajectory, values in zip(trajectories, logprobs, strict=True):
-            trajectory.reference = values
-
     def is_whole(self, group: int) -> bool:
         return self._unscored[group] == 0
 
@@ -106,8 +99,14 @@ class Store:
 
 def _joined(sequence: int, run: list[Segment]) -> Segment:
     tokens = Payload(b"".join([each.tokens.data for each in run]))
-    known = [each.logprobs.data for each in run if each.logprobs is not None]
-    return Segment(sequence, run[0].version, tokens, Payload(b"".join(known)) if known else None)
+    if (version := run[0].version) is None:
+        return Segment(sequence, None, tokens, None)
+    logprobs = Payload(b"".join([e.logprobs.data for e in run if e.logprobs is not None]))
+    columns = {
+        name: Payload(b"".join(each.columns[name].data for each in run if name in each.columns))
+        for name in run[0].columns
+    }
+    return Segment(sequence, version, tokens, logprobs, columns)
 
 
 def _check_resend(number: int, stored: int, what: str) -> None:
@@ -137,16 +136,13 @@ def masked(group: Group, oldest: int) -> Group:
 
 
 def _masked(trajectory: Trajectory, oldest: int) -> Trajectory:
-    segments, kept, end = [], [], 0
-    for segment in trajectory.segments:
-        if segment.version is not None:
-            start, end = end, end + len(segment.tokens.data)
-            if segment.version < oldest:
-                segment = replace(segment, version=None, logprobs=None)
-            elif trajectory.reference:
-                kept.append(trajectory.reference.data[start:end])
-        segments.append(segment)
-    return replace(trajectory, segments=segments, reference=Payload(b"".join(kept)))
+    segments = [
+        Segment(each.sequence, None, each.tokens, None)
+        if each.version is not None and each.version < oldest
+        else each
+        for each in trajectory.segments
+    ]
+    return replace(trajectory, segments=segments)
 
 
 _LIMITS = ("max_turns", "max_tokens", "context", "timeout")

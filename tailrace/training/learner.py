@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError, RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan, derive_seed
@@ -59,10 +59,10 @@ class _Counts:
 class Learner:
     """Every rank makes the same calls, with the same groups."""
 
-    def __init__(self, plan: PolicyPlan, mesh: Mesh | None = None) -> None:
+    def __init__(self, plan: PolicyPlan, mesh: Mesh) -> None:
         recipe = plan.recipe
         self.version = 0
-        self._mesh = mesh or Mesh(torch.device(plan.placement.trainers[0]))
+        self._mesh = mesh
         self.network = Network(plan, self._mesh)
         self._plan, self._algorithm = plan, recipe.algorithm
         self._limit = plan.max_episode_tokens or plan.max_new_tokens
@@ -109,7 +109,7 @@ class Learner:
         if self._algorithm.normalize_batch:
             normal = iter(grpo([advantage for each in judged for _, advantage in each]))
             judged = [[(episode, next(normal)) for episode, _ in each] for each in judged]
-        parts = [_sequences(judged[n::updates]) for n in range(min(updates, len(judged)) or 1)]
+        parts = [self._sequences(judged[n::updates]) for n in range(min(updates, len(judged)) or 1)]
         yield from self._learn_in_parts(parts, last)
         began = time.monotonic()
         wait_for(self._mesh.device)  # Or a GPU's work would be timed as a wait for rollouts.
@@ -170,16 +170,27 @@ class Learner:
                 )
         return self._estimate(group)
 
+    def _sequences(self, groups: list[_Judged]) -> list[Sequence]:
+        columns = columns_of(self._plan.recipe)
+        return [
+            Sequence.of(each, advantage, columns)
+            for group in groups
+            for episode, advantage in group
+            for each in episode.trajectories
+        ]
+
     def _packs(self, sequences: list[Sequence], last: bool) -> list[Pack | None]:
         mesh, tokens = self._mesh, self._plan.micro_batch_tokens
-        needed = self._left_over + [each for each in sequences if each.advantage or not self._skip]
+        needed = self._left_over + [
+            each for each in sequences if not self._skip or each.columns["advantages"].any()
+        ]
         due, self._left_over = (needed, []) if last else split_off_full(needed, tokens, mesh.size)
         return list(share_out(due, tokens, mesh.rank, mesh.size))
 
     def _count(self, sequences: list[Sequence]) -> None:
         counts, lengths = self._counts, [len(each.trained) for each in sequences]
         counts.tokens += sum(lengths)
-        counts.sampled_logprob += sum(float(each.logprobs.sum()) for each in sequences)
+        counts.sampled_logprob += _total(sequences, "logprobs")
         counts.open_divisor += self._objective.divisor(lengths, self._limit)
 
     def _backward(self, packed: Pack | None, proximal: Tensor | None) -> None:
@@ -198,7 +209,7 @@ class Learner:
         losses, clipped, masked = self._objective(tokens)
         losses = losses - algorithm.entropy_coef * entropies
         if algorithm.kl_coef:
-            divergence = kl(logprobs, to_device(packed.reference, logprobs.device), algorithm)
+            divergence = kl(logprobs, tokens.columns["reference"], algorithm)
             losses = losses + algorithm.kl_coef * divergence
             sums.kl += divergence.detach().sum()
         loss = (losses * self._objective.shares(tokens)).sum()
@@ -215,7 +226,8 @@ class Learner:
         self, packed: Pack, logprobs: Tensor, entropies: Tensor, proximal: Tensor | None
     ) -> Tokens:
         device = logprobs.device
-        sampled = to_device(packed.logprobs, device)
+        columns = {name: to_device(each, device) for name, each in packed.columns.items()}
+        sampled, advantages = columns.pop("logprobs"), columns.pop("advantages")
         proximal = logprobs.detach() if proximal is None else proximal
         lengths = [len(each.trained) for each in packed.sequences]
         place = self.version, self._mesh.rank, int(self._sums.micro_batches)
@@ -225,12 +237,13 @@ class Learner:
             sampled=sampled,
             proximal=proximal,
             old=sampled if self._algorithm.correction == "ratio" else proximal,
-            advantages=to_device(packed.advantages, device),
+            advantages=advantages,
             entropies=entropies.detach(),
             sequence=to_device(np.repeat(np.arange(len(lengths)), lengths), device),
             noise=to_device(rng.random(len(sampled), np.float32), device),
             mean_advantage=self._means[0],
             mean_sampled=self._means[1],
+            columns=columns,
         )
 
     def _rate(self) -> float:
@@ -249,16 +262,14 @@ class Learner:
             )
 
 
-def _sequences(groups: list[_Judged]) -> list[Sequence]:
-    pairs = (pair for group in groups for pair in group)
-    return [Sequence.of(each, value) for episode, value in pairs for each in episode.trajectories]
+def _total(sequences: list[Sequence], column: str) -> float:
+    return sum(float(each.columns[column].sum(dtype=np.float64)) for each in sequences)
 
 
 def _token_means(sequences: list[Sequence]) -> tuple[float, float]:
-    """Of the advantage and of the sampled log-probability."""
+    """The mean advantage and the mean sampled log-probability, over all trained tokens."""
     count = max(1, sum(len(each.trained) for each in sequences))
-    advantages = sum(each.advantage * len(each.trained) for each in sequences)
-    return advantages / count, sum(float(each.logprobs.sum()) for each in sequences) / count
+    return _total(sequences, "advantages") / count, _total(sequences, "logprobs") / count
 
 
 def _dummy() -> Pack:

@@ -1,6 +1,6 @@
 """Policy losses. Each gives a value for each token; `docs/algorithms.md` has the formulas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class Tokens:
     mean_advantage: float = 0.0
     mean_sampled: float = 0.0
     """These two are over all tokens of the update, for the losses that wait for it whole."""
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    """The run's token columns, such as "reference". A wide one is `[tokens, width]`."""
 
     @property
     def ratio(self) -> Tensor:

@@ -9,14 +9,16 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace.core.columns import Column
+from tailrace.core.errors import FatalError
 from tailrace.core.records import Trajectory
 
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,34 +28,40 @@ class Sequence:
     ids: Ints
     trained: Ints
     """The positions of the policy's tokens."""
-    logprobs: Floats
-    """Of those tokens, as sampled."""
-    advantage: float
-    reference: Floats
-    """Their log-probabilities under the reference policy; empty without one."""
+    columns: dict[str, NDArray[Any]]
+    """Values for each of those tokens: "logprobs" as sampled, "advantages", and the run's token
+    columns. Each is `[trained tokens]`, or `[trained tokens, width]` if it is wider than one."""
 
     @classmethod
     def ending_in(cls, ids: list[int]) -> "Sequence":
-        """Only its last token is scored."""
-        zero = np.zeros(1, np.float32)
-        return cls(np.array(ids), np.array([len(ids) - 1]), zero, 0.0, zero)
+        """A sequence of which only the last token is scored."""
+        return cls(np.array(ids), np.array([len(ids) - 1]), {})
 
     @classmethod
-    def of(cls, trajectory: Trajectory, advantage: float) -> "Sequence":
+    def of(
+        cls, trajectory: Trajectory, advantage: float = 0.0, columns: Iterable[Column] = ()
+    ) -> "Sequence":
         segments = trajectory.segments
         data = b"".join([trajectory.prompt.data, *(each.tokens.data for each in segments)])
         sampled = np.repeat(
             [each.version is not None for each in segments],
             np.array([len(each.tokens) for each in segments], np.int64),
         )
+        trained = np.flatnonzero(sampled) + len(trajectory.prompt)
         logprobs = b"".join(each.logprobs.data for each in segments if each.logprobs)
-        return cls(
-            np.frombuffer(data, np.int32).astype(np.int64),
-            np.flatnonzero(sampled) + len(trajectory.prompt),
-            np.frombuffer(logprobs, np.float32),
-            advantage,
-            np.frombuffer(trajectory.reference.data if trajectory.reference else b"", np.float32),
-        )
+        arrays: dict[str, NDArray[Any]] = {
+            "logprobs": np.frombuffer(logprobs, np.float32),
+            "advantages": np.full(len(trained), advantage, np.float32),
+        }
+        for column in columns:
+            if any(map(column.is_missing_in, segments)):
+                raise FatalError(
+                    f"a stored rollout lacks its tokens' {column.name}, which the recipe now "
+                    "needs; undo that change, or set another run.dir"
+                )
+            values = np.frombuffer(trajectory.column(column.name).data, column.dtype)
+            arrays[column.name] = values.reshape(-1, column.width) if column.width > 1 else values
+        return cls(np.frombuffer(data, np.int32).astype(np.int64), trained, arrays)
 
     @property
     def inputs(self) -> Ints:
@@ -70,9 +78,8 @@ class Pack:
     sources: Ints
     """For each trained token, the packed token whose output predicts it."""
     targets: Ints
-    logprobs: Floats
-    advantages: Floats
-    reference: Floats
+    columns: dict[str, NDArray[Any]]
+    """Those of the sequences, joined."""
     sequences: list[Sequence]
     """In the order of the trained tokens."""
 
@@ -156,15 +163,13 @@ def _build(members: list[tuple[Sequence, int]]) -> Pack:
         subtree_ends[path] = end
         sources.append(path[sequence.trained - 1])
     sequences = [sequence for sequence, _ in members]
-    advantages = np.array([each.advantage for each in sequences], np.float32)
+    columns = {n: np.concatenate([e.columns[n] for e in sequences]) for n in sequences[0].columns}
     return Pack(
         tokens,
         positions,
         subtree_ends,
         np.concatenate(sources),
         np.concatenate([each.ids[each.trained] for each in sequences]),
-        np.concatenate([each.logprobs for each in sequences]),
-        np.repeat(advantages, [len(each.trained) for each in sequences]),
-        np.concatenate([each.reference for each in sequences]),
+        columns,
         sequences,
     )

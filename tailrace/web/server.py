@@ -12,7 +12,7 @@ from typing import Any, Self
 from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.rundir import RunDir, write_private
-from tailrace.monitoring.monitor import Monitor
+from tailrace.monitoring.monitor import PolicyMonitor
 from tailrace.monitoring.progress import Overview
 from tailrace.monitoring.prometheus import exposition
 from tailrace.web.records import Info, Job, NotFoundError, job_of, link, token_for
@@ -78,7 +78,7 @@ class Server:
 class RunServer:
     def __init__(self, port: int, run_dir: RunDir) -> None:
         self._run_dir, self._token = run_dir, token_for(run_dir.token)
-        self._monitor: Monitor | None = None
+        self._monitor: PolicyMonitor | None = None
         self._started_at = time.time()
         try:
             self._server = Server(LOOPBACK, port)
@@ -105,7 +105,7 @@ class RunServer:
         )
         return [f"metrics  {self.metrics_url}", f"watch    {way_in}"]
 
-    def show(self, monitor: Monitor) -> None:
+    def show(self, monitor: PolicyMonitor) -> None:
         write_private(self._run_dir.token, self._token.encode())
         self._monitor = monitor
 

@@ -39,6 +39,10 @@ def job(tmp_path):
 
 
 def plan(recipe, *overrides):
+    return run_plan(recipe, *overrides).lead
+
+
+def run_plan(recipe, *overrides):
     loaded = load_recipe(recipe, overrides)
     return make_plan(PlanRequest(loaded, loaded.model.name, thorough=True))
 
@@ -133,7 +137,7 @@ def assert_the_remedies_fit(refusal, recipe, overrides):
         "; or with "
     ):
         remedy = re.sub(r"GPUs of (\d+) GiB", r"cluster.gpu_memory_gb=\1", remedy.replace(",", ""))
-        for fitted in plan(recipe, *overrides, *shlex.split(remedy)).cast:
+        for fitted in run_plan(recipe, *overrides, *shlex.split(remedy)).policies.values():
             assert fullest_gib(fitted) * GIB <= 0.9 * fitted.memory.gpu.bytes
 
 

@@ -19,7 +19,7 @@ from tailrace.core.sources import find_sources, pin
 from tailrace.dataflow.best import Best
 from tailrace.planning.fingerprints import with_fingerprints
 from tailrace.rollout.evaluation import summarize
-from tests.support.plans import plan_for, write_rows
+from tests.support.plans import run_plan_for, write_rows
 
 KEY = "sk-0123456789abcdef"
 
@@ -38,7 +38,7 @@ def project(tiny, tmp_path, monkeypatch):
 
     def plan(**changes):
         keys = {"reward__fn": "grader.py:score", "data__eval": "test.jsonl", "run__dir": "run"}
-        planned = plan_for(tmp_path / "model", run__keep_best="eval", **keys | changes)
+        planned = run_plan_for(tmp_path / "model", run__keep_best="eval", **keys | changes)
         return with_fingerprints(planned, reward_models=True)
 
     return plan
@@ -47,7 +47,7 @@ def project(tiny, tmp_path, monkeypatch):
 def begun(plan):
     run_dir = RunDir(plan.recipe.run.dir)
     run_dir.export(1).mkdir(parents=True)
-    write_json(run_dir.description, {"format": FORMAT, "plan": without_secrets(plan)})
+    write_json(run_dir.description, {"format": FORMAT, "plan": without_secrets(plan.lead)})
     return run_dir
 
 
@@ -84,11 +84,11 @@ def test_an_edit_is_named_and_the_best_version_is_not_compared_across_it(
     project, tmp_path, name, old, new, key
 ):
     run_dir, said = begun(before := project()), []
-    evaluate(run_dir, before, 0, [0.9])
+    evaluate(run_dir, before.lead, 0, [0.9])
     edit(tmp_path / name, old, new)
     prepare(run_dir, after := project(), said.extend)
     assert said[1:] == [f"  changed: the contents of {key}"] * bool(key)
-    assert evaluate(run_dir, after, 5, [0.1]) == (5 if key else 0)
+    assert evaluate(run_dir, after.lead, 5, [0.1]) == (5 if key else 0)
     assert (run_dir.path / "best-earlier-1").exists() == bool(key)
 
 

@@ -74,7 +74,7 @@ def test_an_engine_joins_with_the_key_outlasts_a_rollback_and_is_drained(job, tm
     job.finish(status=143)
     assert engines_since(job, -4) == {0}
     assert [line["role"] for line in job.lines("restarts")] == ["all"]
-    result = audit(job.dir)
+    result = audit(job.dir).lead
     assert (result.problems, result.tokens["dropped"]) == ([], 0)
     assert_logprobs_match_the_exports(job)
 

@@ -18,7 +18,7 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Outcome, Score
 from tailrace.planning.placement import gpus_needed
 from tailrace.staleness.store import own_outcome
-from tests.support.plans import plan_for
+from tests.support.plans import plan_for, run_plan_for
 from tests.support.ray_cluster import RayCluster
 from tests.support.runs import Job, assert_logprobs_match_the_exports
 
@@ -154,8 +154,10 @@ def test_policies_take_gpus_one_after_another(tiny, tmp_path):
         "model__device": "cuda",
         "policies": {"checker": {"train.ranks": 2}, "judge": {"frozen": True}},
     }
-    plan = plan_for(tiny(), cluster__gpus=6, **settings)
-    places = [[*each.placement.trainers, *each.placement.engines[0]] for each in plan.cast]
+    plan = run_plan_for(tiny(), cluster__gpus=6, **settings)
+    places = [
+        [*each.placement.trainers, *each.placement.engines[0]] for each in plan.policies.values()
+    ]
     assert places == [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3", "cuda:4"], ["cuda:5"]]
     assert gpus_needed(plan.recipe) == 6
     with pytest.raises(InputError, match=r"need 6 GPUs \(2 for policy, 3 for checker, 1 for judge"):

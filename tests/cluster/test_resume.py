@@ -19,6 +19,7 @@ from tailrace.cluster.audit import audit
 from tailrace.cluster.resume import prepare
 from tailrace.core.checkpoint import checkpoints, read_snapshot
 from tailrace.core.errors import InputError
+from tailrace.core.plan import RunPlan
 from tailrace.core.rundir import RunDir, read_description
 from tailrace.engines.conformance.models import load_plain
 from tailrace.training.checkpoints import load
@@ -156,22 +157,22 @@ def test_no_weights_are_lost_in_a_folder_that_its_user_has_tidied(tiny, tmp_path
 
     faster = replace(recipe, train=replace(recipe.train, lr=0.5), run=replace(recipe.run, dir=None))
     with pytest.raises(InputError, match=r"would change train.lr .* set run.dir"):
-        prepare(run_dir, replace(plan, recipe=faster), said.extend)
+        prepare(run_dir, RunPlan.of(replace(plan, recipe=faster)), said.extend)
 
     run_dir.samples.unlink()
-    assert prepare(run_dir, plan, said.extend).checkpoint
+    assert prepare(run_dir, RunPlan.of(plan), said.extend).checkpoint
 
     shutil.rmtree(run_dir.checkpoints)
     run_dir.metrics.unlink()
     run_dir.export(3).mkdir(parents=True)
     reseeded = replace(recipe, run=replace(recipe.run, seed=1))
     with pytest.raises(InputError, match=r"cannot change run.seed"):
-        prepare(run_dir, replace(plan, recipe=reseeded), said.extend)
-    assert prepare(run_dir, plan, said.extend).checkpoint is None
+        prepare(run_dir, RunPlan.of(replace(plan, recipe=reseeded)), said.extend)
+    assert prepare(run_dir, RunPlan.of(plan), said.extend).checkpoint is None
     assert (run_dir.path / "set-aside-1/version-3").exists()
 
     run_dir.finished.touch()
-    assert prepare(run_dir, plan, said.extend).finished
+    assert prepare(run_dir, RunPlan.of(plan), said.extend).finished
 
 
 def test_a_checkpoints_index_cannot_run_code(tmp_path):

@@ -189,7 +189,11 @@ def test_a_job_is_scaled_and_resumes_after_a_stop_of_the_daemon_and_a_cancel(job
         assert f"job {heir} has" in daemon.command(command, id, status=2)
     daemon.command("download", heir)
     result = audit(folder)
-    assert (result.problems, result.tokens["dropped"], result.tokens["rolled back"]) == ([], 0, 0)
+    assert (result.problems, result.lead.tokens["dropped"], result.lead.tokens["rolled back"]) == (
+        [],
+        0,
+        0,
+    )
 
 
 @pytest.mark.cluster
@@ -264,8 +268,8 @@ def test_a_released_run_of_two_policies_resumes_by_command_and_in_its_home(new_d
 
     for run_dir in (home, alone):
         result = audit(run_dir.path)
-        assert (result.problems, result.steps, result.others["checker"].steps) == ([], 6, 6)
-        assert result.tokens["rolled back"] == 0
+        assert (result.problems, result.lead.steps, result.policies["checker"].steps) == ([], 6, 6)
+        assert result.lead.tokens["rolled back"] == 0
         assert run_dir.metrics.read_text().startswith(before)
         assert not list(run_dir.path.glob("best-earlier*"))
         assert "a text that is long" not in run_dir.description.read_text()

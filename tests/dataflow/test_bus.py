@@ -43,7 +43,7 @@ def heard(hub, count):
 
 
 def test_arrays_travel_as_raw_bytes_and_a_large_one_as_a_frame():
-    message = m.Referred(0, [Payload.of_ids([5, 6]), LARGE])
+    message = m.StageResult(0, {"reference": [Payload.of_ids([5, 6]), LARGE]})
     head, array = frames = Codec().encode(message)
     assert bytes([5, 0, 0, 0, 6, 0, 0, 0]) in head
     assert array == LARGE.data
@@ -52,7 +52,7 @@ def test_arrays_travel_as_raw_bytes_and_a_large_one_as_a_frame():
 
 def test_small_arrays_may_add_up_to_more_than_a_frame():
     small = Payload(LARGE.data[4:])
-    message = m.Referred(0, [small] * (MAX_FRAME_BYTES // len(small.data) + 1))
+    message = m.StageResult(0, {"reference": [small] * (MAX_FRAME_BYTES // len(small.data) + 1)})
     frames = Codec().encode(message)
     assert max(map(len, frames)) <= MAX_FRAME_BYTES
     assert Codec().decode(frames) == message
@@ -67,12 +67,14 @@ def test_another_version_is_refused():
 @pytest.mark.parametrize(
     "large",
     [
-        lambda: m.Referred(0, [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4)), LARGE]),
+        lambda: m.StageResult(
+            0, {"reference": [LARGE, Payload(bytes(MAX_FRAME_BYTES + 4)), LARGE]}
+        ),
         lambda: m.Assign(Group(0, 0, [EpisodeRecord(results={"call": "x" * (9 << 20)})] * 16), 1),
     ],
 )
 def test_a_message_of_any_size_crosses_a_socket(address, large):
-    messages = [append(0), large(), m.Referred(1, [LARGE])]
+    messages = [append(0), large(), m.StageResult(1, {"reference": [LARGE]})]
     with closing(Hub(address)) as hub, closing(Link(address, WORKER)) as link:
         for message in messages:
             link.send(message)
@@ -91,7 +93,11 @@ def test_any_bytes_give_messages_or_a_wire_error():
     rng, codec = random.Random(0), Codec()
     outcome = Outcome(Score(1.0, {"a": 2.0}), True, readable=Payload(b"{}  "))
     episode = EpisodeRecord([Trajectory("policy", LARGE, [append(0).segment])], outcome)
-    samples = [append(1), m.Scored(3, 1, 0, outcome), m.Lease(0, [Group(0, 0, [episode])], True)]
+    samples = [
+        append(1),
+        m.Scored(3, 1, 0, outcome),
+        m.Lease(0, [Group(0, 0, [episode])], True, []),
+    ]
     (packet,) = Channel(codec).pack(samples)
     head, array = map(bytes, packet)
     refused = 0

@@ -10,7 +10,7 @@ from tailrace.core.rundir import unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.policy import TRAINER
-from tests.support.roles import REFERENCE, SENDER, UPDATE, Roles
+from tests.support.roles import REFERENCE, SENDER, UPDATE, Roles, handle, heartbeat
 
 
 @pytest.mark.parametrize("way", ["filtered", "reward_failed", "error", "timeout", "cancelled"])
@@ -48,7 +48,7 @@ def test_a_retry_continues_from_the_stored_tokens_a_bounded_number_of_times(tiny
     roles.complete(worker, first)
     assert roles.leases == [], "an earlier attempt must not be able to write"
     roles.say(worker, m.Abandon(0, 3, "error", "busy", retry=True))
-    assert roles.coordinator.status().totals.drops == {"error": 1}
+    assert roles.coordinator.status().lead.totals.drops == {"error": 1}
 
 
 @pytest.mark.parametrize(("way", "cause"), [("filtered", "every reward"), ("error", "cause 0")])
@@ -73,13 +73,13 @@ def test_lasting_drops_fail_the_run_with_the_first_cause_and_the_counts(tiny, tm
 def test_a_stall_names_its_stage(tiny, tmp_path, reached, stage):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10)
     if reached == 1:
-        roles.say(Peer("rollout", 0), m.Heartbeat(0, 0, 3, 0, 0, 0))
+        roles.say(Peer("rollout", 0), heartbeat(0, 0, 3, 0, 0, 0))
     if reached >= 2:
         for each in roles.assigned:
             roles.complete(*each)
     if reached == 3:
         roles.say(TRAINER, m.Commit(UPDATE))
-        roles.say(TRAINER, m.Staged(1, "", WeightLayout("float32", ())))
+        roles.say(TRAINER, m.Staged(1, "", WeightLayout("float32", ()), None))
         roles.say(TRAINER, m.Pull())
     roles.wait(5)
     assert roles.coordinator.status().failure == ""
@@ -95,27 +95,31 @@ def test_a_stall_is_put_down_to_a_silent_worker_until_it_is_heard(tiny, tmp_path
     if seeming == "weights":
         for each in roles.assigned:
             roles.complete(*each)
-        for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
+        for message in (
+            m.Commit(UPDATE),
+            m.Staged(1, "", WeightLayout("float32", ()), None),
+            m.Pull(),
+        ):
             roles.say(TRAINER, message)
-    load = m.Heartbeat(0, 0, int(seeming == "reward"), 0, 0, 0)
+    load = heartbeat(0, 0, int(seeming == "reward"), 0, 0, 0)
     roles.say(Peer("rollout", 1), load)
     for now in range(1, 11):
-        roles.coordinator.handle(Peer("rollout", 0), m.Heartbeat(0, 0, 0, 0, 0, 0), now)
+        handle(roles.coordinator, Peer("rollout", 0), heartbeat(0, 0, 0, 0, 0, 0), now)
         roles.coordinator.tick(now)
     status = roles.coordinator.status()
     assert (status.blocking_stage, status.stages["rollout"]) == (
         "rollout",
         "no heartbeat from engine 1",
     )
-    roles.coordinator.handle(Peer("rollout", 1), load, now=10)
-    assert roles.coordinator.status().blocking_stage == seeming
+    handle(roles.coordinator, Peer("rollout", 1), load, now=10)
+    assert roles.coordinator.status().lead.blocking_stage == seeming
 
 
 def test_slow_scoring_is_progress_and_a_finished_run_cannot_stall(tiny, tmp_path):
     roles = Roles(tiny(), tmp_path, run__stall_timeout_s=10, train__steps=1)
     for scored in range(5):
-        roles.coordinator.handle(
-            Peer("rollout", 0), m.Heartbeat(0, 0, 9, 0, scored, 0), now=8 * scored
+        handle(
+            roles.coordinator, Peer("rollout", 0), heartbeat(0, 0, 9, 0, scored, 0), now=8 * scored
         )
         roles.wait(8 * scored + 7)
     for each in roles.assigned:
@@ -146,7 +150,7 @@ def test_draining_an_engine_in_mid_broadcast_costs_no_other_role(tiny, tmp_path,
     roles, worker = Roles(tiny(), tmp_path, wire="flat"), Peer("rollout", 1)
     for each in roles.assigned:
         roles.complete(*each)
-    for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ())), m.Pull()):
+    for message in (m.Commit(UPDATE), m.Staged(1, "", WeightLayout("float32", ()), None), m.Pull()):
         roles.say(TRAINER, message)
     roles.say(Peer("command"), m.GetWorkerState(1, drain=True))
     events = {
@@ -155,11 +159,13 @@ def test_draining_an_engine_in_mid_broadcast_costs_no_other_role(tiny, tmp_path,
         "switched": (worker, m.Switched(1)),
     }
     for name in order.split():
-        assert not roles.lane.membership.losses
+        assert not roles.policy.membership.losses
         roles.say(*events[name])
     if order == "fetched sent":
         roles.say(*events["switched"])
-    assert {peer: loss.cause for peer, loss in roles.lane.membership.losses.items()} == {worker: ""}
+    assert {peer: loss.cause for peer, loss in roles.policy.membership.losses.items()} == {
+        worker: ""
+    }
 
 
 def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_path):
@@ -167,13 +173,18 @@ def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_pa
     for each in roles.assigned:
         roles.complete(*each)
     assert roles.leases == []
-    stages = roles.coordinator.status().stages
+    stages = roles.coordinator.status().lead.stages
     assert stages["reference"] == "computing for 2 groups"
-    ((peer, order),) = roles.coordinator.handle(REFERENCE, m.Pull(), now=1)
-    assert (peer, [group.id for group in order.groups]) == (REFERENCE, [0, 1])
-    roles.say(REFERENCE, m.Referred(1, [Payload.of_floats([-n, -n]) for n in (2, 3)]))
+    ((peer, order),) = handle(roles.coordinator, REFERENCE, m.Pull(), now=1)
+    assert (peer, [task.group.id for task in order.tasks]) == (REFERENCE, [0, 1])
+    roles.say(
+        REFERENCE,
+        m.StageResult(
+            order.tasks[1].ticket, {"reference": [Payload.of_floats([-n, -n]) for n in (2, 3)]}
+        ),
+    )
     ((group,),) = [lease.groups for lease in roles.leases]
-    assert group.episodes[1].trajectories[0].reference.floats() == [-3, -3]
+    assert group.episodes[1].trajectories[0].column("reference").floats() == [-3, -3]
     roles.wait(15)
     assert "stalled in reference" in roles.coordinator.status().failure
 
@@ -188,8 +199,8 @@ def test_a_silent_worker_or_a_hung_engine_loses_its_group_to_another(tiny, tmp_p
     orders = []
     for now in range(1, 305):
         if beats:
-            roles.coordinator.handle(worker, m.Heartbeat(2, 0, 0, 0, 0, 0), now)
-        roles.coordinator.handle(Peer("rollout", 1), m.Heartbeat(2, 0, 0, now, 0, 0), now)
+            handle(roles.coordinator, worker, heartbeat(2, 0, 0, 0, 0, 0), now)
+        handle(roles.coordinator, Peer("rollout", 1), heartbeat(2, 0, 0, now, 0, 0), now)
         orders += roles.coordinator.tick(now)
     (loss,) = roles.coordinator.status().losses
     assert (loss.index, cause in loss.cause) == (0, True)
@@ -229,19 +240,19 @@ def test_a_worker_that_is_given_up_in_mid_packet_is_heard_no_further(tiny, tmp_p
     roles = Roles(tiny(), tmp_path)
     worker, assign = roles.assigned[0]
     before, after = writes_of(assign, 0, 0.0), writes_of(assign, 1, 1.0)
-    scoring = m.Heartbeat(0, 0, 3, 0, 0, 0)
+    scoring = heartbeat(0, 0, 3, 0, 0, 0)
     roles.coordinator.hear(worker, [*before, scoring, m.Gap(), *after, scoring], now=1)
     _noted, (other, again) = roles.coordinator.answer()
     assert (other.number, [each.length for each in again.group.episodes]) == (1, [6, 0])
-    assert roles.coordinator.status().stages["reward"] == "idle"
+    assert roles.coordinator.status().lead.stages["reward"] == "idle"
 
 
 def test_an_engine_is_given_as_many_groups_as_it_last_had_slots_for(tiny, tmp_path):
     roles = Roles(tiny(), tmp_path, train__groups_per_step=64)
-    ledger, worker = roles.lane.ledger, Peer("rollout", 0)
+    ledger, worker = roles.policy.ledger, Peer("rollout", 0)
 
     def announce(slots):
-        roles.say(worker, m.Heartbeat(0, 0, 0, 0, 0, 0, slots=slots))
+        roles.say(worker, heartbeat(0, 0, 0, 0, 0, 0, slots=slots))
         roles.coordinator.tick(roles.now)
 
     announce(6)

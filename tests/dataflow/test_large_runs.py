@@ -10,7 +10,7 @@ from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.policy import TRAINER
-from tests.support.roles import UPDATE, Roles
+from tests.support.roles import UPDATE, Roles, handle
 
 UNFILTERED = {"algorithm__filter": "none"}
 
@@ -22,7 +22,7 @@ def write_checkpoint(roles):
     unpublished(folder).mkdir(parents=True)
 
     def next_part():
-        ((_, part),) = roles.coordinator.handle(TRAINER, m.ReadState(), roles.now)
+        ((_, part),) = handle(roles.coordinator, TRAINER, m.ReadState(), roles.now)
         return part.data
 
     checkpoint.publish(roles.run_dir, folder, iter(next_part, b""), 2, order.healthy)
@@ -76,7 +76,7 @@ def test_only_drops_of_prompts_that_were_issued_in_a_row_end_a_job(
     for worker, assign in roles.assigned:
         if assign.group.id % 5 < easy_of_five:
             roles.complete(worker, assign, (1.0, 1.0))
-    assert roles.coordinator.status().totals.drops["filtered"] > 150
+    assert roles.coordinator.status().lead.totals.drops["filtered"] > 150
     assert ("groups in a row" in roles.coordinator.status().failure) == fails
 
 
@@ -158,8 +158,8 @@ def test_a_server_that_joins_has_the_trainer_make_probes(tiny, tmp_path, starts_
     for each in roles.assigned:
         roles.complete(*each)
     roles.say(Peer("command"), m.Join())
-    roles.say(Peer("rollout", 2), m.WorkerReady(4, [], starts_with))
-    orders = roles.coordinator.handle(TRAINER, m.Commit(UPDATE), now=1)
+    roles.say(Peer("rollout", 2), m.WorkerReady(4, [], starts_with, None, 1))
+    orders = handle(roles.coordinator, TRAINER, m.Commit(UPDATE), now=1)
     assert (TRAINER, m.StageWeights(True, probe=starts_with is None)) in orders
 
 

@@ -36,7 +36,7 @@ def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
         for row in step.sampled:
             assert cells[table.lines[row.slot]].ravel()[: len(row.tokens)].tolist() == row.tokens
         assert (cells[0] == -1).all()
-        draws = [(int(rng.random() < 0.1), 0.0) for row in step.sampled for _ in row.members]
+        draws = [(int(rng.random() < 0.1), 0.0, {}) for row in step.sampled for _ in row.members]
         for event in scheduler.advance(step, draws):
             due[event.request] -= 1
     assert set(due.values()) == {0}

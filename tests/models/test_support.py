@@ -8,6 +8,7 @@ from tailrace.engines.conformance.models import END
 from tailrace.models.description import load_config
 from tailrace.models.hub import find_model
 from tailrace.training.learner import Learner
+from tests.support.learning import lone_learner
 from tests.support.models import make_model
 from tests.support.plans import plan_for, spec_for
 
@@ -47,7 +48,7 @@ def test_overrides_reach_nested_and_renamed_keys(tiny):
 
 def test_weights_that_do_not_fit_the_config_are_not_filled_at_random(tiny):
     with pytest.raises(InputError, match=r"model.overrides: .*layers\.2.* is missing"):
-        Learner(plan_for(tiny(), model__overrides={"num_hidden_layers": 3}))
+        lone_learner(plan_for(tiny(), model__overrides={"num_hidden_layers": 3}))
 
 
 def test_every_end_id_of_the_model_stops_generation(tmp_path):

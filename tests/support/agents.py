@@ -9,6 +9,7 @@ from itertools import groupby
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from tailrace.core.plan import RunPlan
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.wire import Codec
 from tailrace.engines.protocol import Chunk, RequestError
@@ -133,7 +134,7 @@ def play(model, engine, size=1, recall_when=None, **overrides):
                 assert store.score(0, episode, outcome)
 
     async def main():
-        runner = EpisodeRunner(plan, classify=None)
+        runner = EpisodeRunner(RunPlan.of(plan), classify=None)
         generators = runner.generators({"policy": engine})
         groups = GroupRunner(plan.recipe, runner, generators, runner.prompts(None, None), send)
 

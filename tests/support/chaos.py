@@ -49,7 +49,7 @@ class Chaos:
         os.kill(sender, signal.SIGSTOP)
         with contextlib.closing(ControlClient(self.job.dir)) as control:
             self.job.wait_for(
-                lambda: "sending" in control.ask(Watch(), 10).status.stages["weights"]
+                lambda: "sending" in control.ask(Watch(), 10).status.lead.stages["weights"]
             )
         os.kill(engine, signal.SIGSTOP)
         os.kill(sender, signal.SIGCONT)
@@ -111,4 +111,4 @@ class Chaos:
         assert_logprobs_match_the_exports(job)
         result = audit(job.dir)
         assert not result.problems
-        return result
+        return result.lead

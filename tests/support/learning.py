@@ -7,6 +7,8 @@ import torch
 
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
 from tailrace.engines.conformance.models import END, plain_logprobs
+from tailrace.training.learner import Learner
+from tailrace.training.mesh import Mesh
 
 
 def episode(prompt, parts, reward):
@@ -84,3 +86,7 @@ def naive_loss(
             x**2 / 2 if estimator == "k2" else (x.neg().exp() + x - 1).clamp(max=10)
         )
     return (loss * trained[:, 1:]).sum() / trained.sum(), int(trained.sum())
+
+
+def lone_learner(plan):
+    return Learner(plan, Mesh(torch.device(plan.placement.trainers[0])))

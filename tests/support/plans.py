@@ -3,7 +3,7 @@
 import json
 import tempfile
 
-from tailrace.core.plan import Launch, PlanRequest
+from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.planner import make_plan
 from tailrace.rollout.worker import engine_spec
@@ -16,6 +16,10 @@ def write_rows(path, count=12):
 
 
 def plan_for(model, /, **overrides):
+    return run_plan_for(model, **overrides).lead
+
+
+def run_plan_for(model, /, **overrides):
     """Keys are written with `__` for the dot."""
     recipe = {
         "model": {"name": model, "device": "cpu"},
@@ -32,4 +36,4 @@ def spec_for(plan, folder=None):
     """Of the first engine, for use in this process. Without a `folder` its scratch is gone."""
     with tempfile.TemporaryDirectory() as passing:
         folder = str(folder or passing)
-        return engine_spec(Launch(plan, "", folder, folder, 0), 0)
+        return engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0)

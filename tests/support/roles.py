@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from tailrace.core.checkpoint import Snapshot
 from tailrace.core.metrics import UpdateMetrics
+from tailrace.core.plan import RunPlan
 from tailrace.core.records import Outcome, Payload, Score, Segment
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
@@ -17,6 +18,18 @@ SENDER, REFERENCE = Peer("sender"), Peer("reference")
 UPDATE = UpdateMetrics(
     **dict.fromkeys(UpdateMetrics.__struct_fields__, 0) | {"nonfinite": False},
 )
+
+
+def heartbeat(*first, **named):
+    """With zero for each count that is not given."""
+    names = m.Heartbeat.__struct_fields__
+    return m.Heartbeat(**dict.fromkeys(names, 0) | dict(zip(names, first, strict=False)) | named)
+
+
+def handle(coordinator, peer, message, now):
+    """Has it hear one message, and returns those that it sends."""
+    coordinator.hear(peer, [message], now)
+    return coordinator.answer()
 
 
 class Roles:
@@ -33,17 +46,19 @@ class Roles:
         plan = replace(plan_for(model, **settings | overrides), scoring=scoring)
         start = start or Snapshot()
         self.coordinator = Coordinator(
-            [PolicyStart(plan, Journal(self.run_dir, plan, start.account), start)], now=0
+            RunPlan.of(plan),
+            [PolicyStart(plan, Journal(self.run_dir, plan, start.account), start)],
+            now=0,
         )
-        (self.lane,) = self.coordinator.lanes
+        (self.policy,) = self.coordinator.policies
         self.assigned, self.leases, self.orders, self.now = [], [], [], 1
         self.say(SENDER, m.SenderReady())
         for index in range(2):
-            self.say(Peer("rollout", index), m.WorkerReady(slots, [], wire=wire))
+            self.say(Peer("rollout", index), m.WorkerReady(slots, [], 0, wire, 1))
         self.say(TRAINER, m.Pull())
 
     def say(self, peer, message):
-        self._take(self.coordinator.handle(peer, message, self.now))
+        self._take(handle(self.coordinator, peer, message, self.now))
 
     def _take(self, outbox):
         for to, answer in outbox:
@@ -55,9 +70,9 @@ class Roles:
                 self.leases.append(answer)
                 if not answer.last:
                     self.say(TRAINER, m.Pull())
-        counts = self.lane.ledger.counts
-        assert sum(counts.values()) == self.lane.ledger.admitted
-        assert len(self.lane.groups.store) == len(self.lane.ledger.entries)
+        counts = self.policy.ledger.counts
+        assert sum(counts.values()) == self.policy.ledger.admitted
+        assert len(self.policy.groups.store) == len(self.policy.ledger.entries)
 
     def wait(self, until):
         """Lets the time pass in ticks, as it does for a coordinator that is not suspended."""

@@ -21,6 +21,7 @@ from tailrace.core.rundir import unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Channel, Peer
 from tailrace.dataflow.wire import Codec
+from tests.support.roles import heartbeat
 
 CODEC, LAYOUT = Codec(), WeightLayout("float32", ())
 UPDATE = UpdateMetrics(**dict.fromkeys(UpdateMetrics.__struct_fields__, 0) | {"nonfinite": False})
@@ -55,12 +56,12 @@ class Worker(Role):
         self.version, self.weights, self.spare = (0, 0, None) if loaded else (None, None, None)
         self.made, self.running = 0, {}
         self.hosts = {peer.policy: self}
-        for other in world.plan.others if peer.policy == DEFAULT_POLICY else ():
+        for other in world.run_plan.trained[1:] if peer.policy == DEFAULT_POLICY else ():
             self.hosts[other.policy] = Worker(world, peer._replace(policy=other.policy))
-        self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire))
+        self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire, 1))
 
     def beat(self):
-        self.say(m.Heartbeat(len(self.running), 0, 0, self.made, 0, 0))
+        self.say(heartbeat(len(self.running), 0, 0, self.made, 0, 0))
 
     def hears(self, message):
         match message:
@@ -96,7 +97,7 @@ class Worker(Role):
             assert self.version == version, "the evaluator was not pinned"
             result = {each.name: 0 for each in fields(EvalMetrics) if each.required}
             result |= {"name": name, "version": version, "sampling": Sampling(), "examples": []}
-            self.say(m.Evaluated(EvalMetrics(**result), []))
+            self.say(m.Evaluated(EvalMetrics(**result), [], []))
 
     def generate(self, group, attempt):
         """Token `n` is the id of the weights that made it, and has the log-probability `n`."""
@@ -145,11 +146,9 @@ class Reference(Role):
         self.say(m.Pull())
 
     def hears(self, order):
-        for group in order.groups:
-            values = [
-                Payload.of_floats(t.logprobs()) for e in group.episodes for t in e.trajectories
-            ]
-            self.say(m.Referred(group.id, values))
+        for task in order.tasks:
+            values = [Payload.of_floats(each.logprobs()) for each in task.group.trajectories()]
+            self.say(m.StageResult(task.ticket, {"reference": values}))
         self.say(m.Pull())
 
 
@@ -189,7 +188,7 @@ class Trainer(Role):
                     return
             case m.StageWeights(True):
                 world.staging[self.peer.policy] = version, self.history[-1][0]
-                self.say(m.Staged(version, "", LAYOUT))
+                self.say(m.Staged(version, "", LAYOUT, None))
             case m.Save():
                 assert order.version == version
                 self.tasks.append(self.save(order, list(self.history)))
@@ -218,7 +217,9 @@ class Trainer(Role):
                 assert weights == self.history[made_by][0], "a rolled-back token is trained"
                 trained += episode.reward is not None
             if recipe.algorithm.kl_coef:
-                assert each.reference.floats() == [x for x in each.logprobs() if x is not None]
+                assert each.column("reference").floats() == [
+                    x for x in each.logprobs() if x is not None
+                ]
         assert trained
         return group.id
 

@@ -16,13 +16,10 @@ from msgspec.structs import replace
 from tailrace.cluster.audit import audit
 from tailrace.cluster.rollback import roll_back
 from tailrace.core import checkpoint
-from tailrace.core.plan import EvalPlan
+from tailrace.core.plan import EvalPlan, RunPlan
 from tailrace.core.recipe.methods import ReplayConfig, SamplingConfig
-from tailrace.core.records import (
-    Sampling,
-    role_of,
-    split_role,
-)
+from tailrace.core.records import Sampling
+from tailrace.core.roles import role_of, split_role
 from tailrace.core.rundir import FORMAT, RunDir, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
@@ -31,6 +28,7 @@ from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.policy import PolicyStart
 from tests.support.models import make_model
 from tests.support.plans import plan_for
+from tests.support.roles import handle
 from tests.support.simulated_roles import Reference, Sender, Trainer, Worker
 
 COMMAND = Peer("command")
@@ -39,11 +37,12 @@ COMMAND = Peer("command")
 class World:
     def __init__(self, base, seed, folder):
         rng = self.rng = random.Random(seed)
-        self.seed, self.run_dir, self.plan = seed, RunDir(folder), cast(base, rng)
+        self.seed, self.run_dir, self.run_plan = seed, RunDir(folder), policies(base, rng)
+        self.plan = self.run_plan.lead
         self.danger = rng.choice([0, 0.3, 1, 1, 2])
         self.now, self.ids, self.saved, self.faults = 0.0, 0, {}, Counter()
         self.staging = {}
-        for plan in self.plan.cast:
+        for plan in self.run_plan.trained:
             self.run_dir.of(plan.policy).path.mkdir(parents=True, exist_ok=True)
             write_json(self.run_dir.of(plan.policy).description, {"format": FORMAT, "plan": plan})
         self.start(None)
@@ -63,16 +62,18 @@ class World:
     def start(self, folder):
         self.roles, incarnation = {}, str(self.new_id())
         self.incarnations = {("rollout", n): incarnation for n in range(len(self.plan.engines))}
-        self.seeds, self.trainers = [], []
-        for plan in self.plan.cast:
+        self.starts, self.trainers = [], []
+        for plan in self.run_plan.trained:
             run_dir = self.run_dir.of(plan.policy)
             snapshot = checkpoint.read_snapshot(own := checkpoint.counterpart(run_dir, folder))
-            self.seeds.append(PolicyStart(plan, Journal(run_dir, plan, snapshot.account), snapshot))
+            self.starts.append(
+                PolicyStart(plan, Journal(run_dir, plan, snapshot.account), snapshot)
+            )
             self.trainers.append(Trainer(self, plan, self.saved.get(own, [(0, [])])))
             self.incarnations |= {
                 (role_of(each, plan.policy), 0): incarnation for each in ("sender", "reference")
             }
-        self.coordinator = Coordinator(self.seeds, self.now, incarnation)
+        self.coordinator = Coordinator(self.run_plan, self.starts, self.now, incarnation)
         for place in self.incarnations:
             self.spawn(_peer(place, incarnation))
 
@@ -80,8 +81,8 @@ class World:
         {"rollout": Worker, "sender": Sender, "reference": Reference}[peer.role](self, peer)
 
     def close(self):
-        for seed in self.seeds:
-            seed.journal.close()
+        for start in self.starts:
+            start.journal.close()
 
     def restart(self, cause):
         self.faults[cause] += 1
@@ -107,7 +108,7 @@ class World:
             queue.append(frames)
 
     def tell(self, peer, message):
-        return self.post(self.coordinator.handle(peer, message, self.now))
+        return self.post(handle(self.coordinator, peer, message, self.now))
 
     def post(self, outbox):
         for peer, message in outbox:
@@ -116,8 +117,8 @@ class World:
         return [message for peer, message in outbox if peer == COMMAND]
 
     def is_replaced(self, peer):
-        (lane,) = (each for each in self.coordinator.lanes if each.plan.policy == peer.policy)
-        return not lane.membership.knows(peer)
+        (policy,) = (each for each in self.coordinator.policies if each.plan.policy == peer.policy)
+        return not policy.membership.knows(peer)
 
     def act(self):
         role = self.rng.choice(list(self.roles.values()))
@@ -183,9 +184,10 @@ class World:
                 self.act()
             self.supervise()
         self.close()
+        audited = audit(self.run_dir.path)
+        assert not audited.problems, audited.problems
         for trainer in self.trainers:
-            result = audit(trainer.run_dir.path)
-            assert not result.problems, result.problems
+            result = audited.policies[trainer.plan.policy]
             trained = [group for _, groups in trainer.history for group in groups]
             assert len(trained) == len(set(trained)) == result.groups["committed"]
             assert result.steps == len(trainer.history) - 1
@@ -201,15 +203,15 @@ def _peer(place, incarnation):
     return Peer(role, place[1], incarnation, policy)
 
 
-def cast(base, rng):
+def policies(base, rng):
     """A plan, which may have a second policy with a bound and a pace of its own."""
     plan = vary(base, rng)
     if plan.recipe.sampling != SamplingConfig() or rng.random() < 0.2:
-        return plan
+        return RunPlan.of(plan)
     other = vary(base, rng)
     recipe = replace(other.recipe, sampling=SamplingConfig())
     other = replace(plan, recipe=recipe, steps=other.steps, policy="other", reward_field="other")
-    return replace(plan, others=(other,))
+    return RunPlan.of(plan, other)
 
 
 def vary(base, rng):

@@ -11,12 +11,11 @@ from tailrace.core.records import Group
 from tailrace.engines.conformance.models import END, load_plain, perturbed
 from tailrace.training import attention
 from tailrace.training.export import Exporter
-from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
-from tailrace.training.reference import refer
+from tailrace.training.reference import group_logprobs
 from tests.support.gpu import KIND, ON_GPU, dense_flex
-from tests.support.learning import accumulate, awkward_groups, episode, naive_loss
+from tests.support.learning import accumulate, awkward_groups, episode, lone_learner, naive_loss
 from tests.support.models import make_model
 from tests.support.plans import plan_for
 
@@ -37,7 +36,7 @@ def test_the_packed_gradient_is_that_of_a_padded_batch(
     groups = awkward_groups(plain)
     loss, tokens = naive_loss(plain, groups)
     loss.backward()
-    learner = Learner(
+    learner = lone_learner(
         plan_for(
             tiny(name),
             train__micro_batch_tokens=budget,
@@ -65,7 +64,7 @@ def test_every_loss_term_is_the_same_when_groups_stream_in(tiny, entropy, skip):
         algorithm={"clip_low": 0.1, "clip_high": 0.4, "dual_clip": 1.5, "entropy_coef": entropy},
         train={"skip_zero_advantage": skip, "logit_chunk_tokens": 16},
     )
-    learner = Learner(plan)
+    learner = lone_learner(plan)
     for group in reversed(groups):
         accumulate(learner, [group])
     assert_same_gradient(learner, plain, tokens)
@@ -75,7 +74,9 @@ def test_steps_equal_those_of_plain_adamw_with_clipping_decay_and_warm_up(tmp_pa
     plain = load_plain(make_model(tmp_path, pad="</s>"))
     groups = awkward_groups(plain)
     settings = {"lr": 1e-2, "betas": [0.8, 0.9], "weight_decay": 0.1, "max_grad_norm": 0.05}
-    learner = Learner(plan_for(tmp_path, train=settings | {"warmup_steps": 2}, staleness__bound=9))
+    learner = lone_learner(
+        plan_for(tmp_path, train=settings | {"warmup_steps": 2}, staleness__bound=9)
+    )
     adam = torch.optim.AdamW(
         [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()],
         betas=(0.8, 0.9),
@@ -99,7 +100,7 @@ def test_a_shared_prefix_is_computed_once(tiny):
     prompt = list(range(4, 24))
     answers = [[30, 31, END], [30, 31, END], [30, 32, 33, END]]
     episodes = [episode(prompt, [(a, [-3.0] * len(a))], n * n) for n, a in enumerate(answers)]
-    learner = Learner(plan_for(tiny()))
+    learner = lone_learner(plan_for(tiny()))
     accumulate(learner, [Group(0, 0, episodes)])
     assert learner.step().computed_tokens == 20 + len([30, 31, 32, 33])
 
@@ -108,7 +109,7 @@ def test_small_updates_add_up_under_bfloat16_as_they_do_in_float32(tiny):
     groups = awkward_groups(load_plain(tiny()), noise=0)[1:2]
     moved = {}
     for dtype in ("float32", "bfloat16"):
-        learner = Learner(
+        learner = lone_learner(
             plan_for(tiny(), model__dtype=dtype, train__lr=1e-6, staleness__bound=100)
         )
         start = torch.nn.utils.parameters_to_vector(
@@ -128,7 +129,7 @@ def test_a_huge_ratio_is_harmless_and_a_nan_gradient_changes_nothing(tiny):
     def group(logprob):
         return Group(0, 0, [episode([1], [([6 + n], [logprob])], n) for n in range(2)])
 
-    learner = Learner(plan_for(tiny(), staleness__bound=99))
+    learner = lone_learner(plan_for(tiny(), staleness__bound=99))
     accumulate(learner, [group(-1e30)])
     assert learner.step().grad_norm == 0
     before = {name: each.clone() for name, each in learner.network.parameters.items()}
@@ -144,7 +145,7 @@ def test_a_huge_ratio_is_harmless_and_a_nan_gradient_changes_nothing(tiny):
 
 def test_the_trainer_refuses_a_token_beyond_the_bound(tiny):
     groups = awkward_groups(load_plain(tiny()))[2:3]
-    learner = Learner(plan_for(tiny(), staleness__bound=1))
+    learner = lone_learner(plan_for(tiny(), staleness__bound=1))
     for _ in range(2):
         accumulate(learner, groups)
         learner.step()
@@ -164,11 +165,11 @@ def test_the_kl_term_is_taken_against_the_reference_stages_logprobs(tiny, tmp_pa
     }
     reference = Network(plan_for(tmp_path, **settings), Mesh(torch.device("cpu")), frozen=True)
     for group in groups:
-        for each, values in zip(group.episodes, refer(reference, group, 16), strict=True):
-            each.trajectories[0].reference = values
+        for each, values in zip(group.episodes, group_logprobs(reference, group, 16), strict=True):
+            each.trajectories[0].set_column("reference", values)
     loss, tokens = naive_loss(plain, groups, 0.7, kl=(start, 0.3, estimator))
     loss.backward()
-    learner = Learner(plan_for(tiny(), train__micro_batch_tokens=32, **settings))
+    learner = lone_learner(plan_for(tiny(), train__micro_batch_tokens=32, **settings))
     accumulate(learner, groups)
     assert_same_gradient(learner, plain, tokens)
     without = naive_loss(plain, groups, 0.7)[0]
@@ -178,7 +179,7 @@ def test_the_kl_term_is_taken_against_the_reference_stages_logprobs(tiny, tmp_pa
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "qwen3_moe"])
 def test_an_adapter_learns_and_merges_as_under_plain_peft(tiny, tmp_path, name):
     plan = plan_for(tiny(name), lora={"rank": 4, "alpha": 12}, train__lr=0.02)
-    learner = Learner(plan)
+    learner = lone_learner(plan)
     groups = awkward_groups(load_plain(tiny(name)))
     accumulate(learner, groups)
     learner.step()
@@ -212,7 +213,7 @@ def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(
     groups = awkward_groups(plain, noise=0)
     naive_loss(plain, groups)[0].backward()
     plan = plan_for(tmp_path, model={"device": KIND, "dtype": dtype})
-    learner = Learner(replace(plan, attention=kernel))
+    learner = lone_learner(replace(plan, attention=kernel))
     accumulate(learner, groups)
     got, expected = (
         torch.cat([each.grad.flatten().cpu() for each in parameters])
@@ -237,7 +238,7 @@ def test_logits_follow_the_chunk_in_both_passes(tmp_path):
         return tensor
 
     make_model(tmp_path, vocab_size=vocabulary, max_position_embeddings=2048)
-    learner = Learner(plan_for(tmp_path, train__logit_chunk_tokens=chunk))
+    learner = lone_learner(plan_for(tmp_path, train__logit_chunk_tokens=chunk))
     episodes = [episode([1], [([5] * size, [-9.0] * size)], size) for size in (1024, 1)]
     with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         accumulate(learner, [Group(0, 0, episodes)])

@@ -15,7 +15,7 @@ from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh, gather, local
 from tailrace.training.packing import Sequence, share_out
 from tests.support.gpu import KIND
-from tests.support.learning import accumulate, awkward_groups, naive_loss
+from tests.support.learning import accumulate, awkward_groups, lone_learner, naive_loss
 from tests.support.plans import plan_for
 
 # A fork would inherit this process's threads, and a spawn would import torch for each rank.
@@ -129,7 +129,7 @@ def one_step(learner, mesh, groups):
 def test_ranks_make_the_updates_of_one_against_the_same_proximal_policy(tiny, tmp_path):
     groups = awkward_groups(load_plain(tiny()))
     train = {"updates_per_step": 3, "lr": 1e-3, "micro_batch_tokens": 32}
-    alone = one_step(Learner(plan_for(tiny(), train=train)), None, groups)
+    alone = one_step(lone_learner(plan_for(tiny(), train=train)), None, groups)
     step, weights = on_ranks(
         one_step, plan_for(tiny(), train=train | {"ranks": 2}), tmp_path, groups
     )

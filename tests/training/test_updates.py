@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from tailrace.core.errors import InputError
 from tailrace.core.records import Payload, Trajectory
 from tailrace.engines.conformance.models import load_plain
-from tailrace.training.learner import Learner
-from tests.support.learning import accumulate, awkward_groups
+from tests.support.learning import accumulate, awkward_groups, lone_learner
 from tests.support.plans import plan_for
 
 
@@ -56,7 +55,7 @@ def test_each_aggregation_with_advantages_normalised_over_the_batch(tiny, aggreg
     plan = plan_for(
         tiny(), algorithm=algorithm | {"aggregate": aggregate}, train__micro_batch_tokens=32
     )
-    learner = Learner(plan)
+    learner = lone_learner(plan)
     assert accumulate(learner, groups[:2], last=False) == []
     accumulate(learner, groups[2:])
     got, wanted = (
@@ -79,8 +78,8 @@ def test_each_aggregation_with_advantages_normalised_over_the_batch(tiny, aggreg
 def test_the_gradient_does_not_depend_on_the_split_or_on_skipping(tiny, algorithm):
     groups = awkward_groups(load_plain(tiny()))
     train = {"micro_batch_tokens": 4096, "skip_zero_advantage": False}
-    whole = Learner(plan_for(tiny(), algorithm=algorithm, train=train))
-    split = Learner(plan_for(tiny(), algorithm=algorithm, train__micro_batch_tokens=32))
+    whole = lone_learner(plan_for(tiny(), algorithm=algorithm, train=train))
+    split = lone_learner(plan_for(tiny(), algorithm=algorithm, train__micro_batch_tokens=32))
     assert len(accumulate(whole, groups)) == 1
     for group in groups:
         accumulate(split, [group])
@@ -105,7 +104,7 @@ def test_later_updates_are_clipped_against_the_weights_that_the_step_began_with(
         adam.zero_grad()
     train = {"updates_per_step": 2, "lr": 5e-3, "max_grad_norm": 0, "micro_batch_tokens": 32}
     algorithm = {"advantage": "dr_grpo", "aggregate": "token_mean", "dual_clip": 0}
-    learner = Learner(plan_for(tiny(), train=train, algorithm=algorithm))
+    learner = lone_learner(plan_for(tiny(), train=train, algorithm=algorithm))
     assert accumulate(learner, groups[2:], last=False) == []
     abandonable = [learner.can_abandon for _ in learner.learn(groups[:2])]
     assert (abandonable[0], abandonable[-1]) == (True, False)
@@ -141,7 +140,7 @@ def test_the_users_own_parts_take_the_place_of_the_built_in_ones(tiny, tmp_path)
     groups = awkward_groups(load_plain(tiny()))
     parts = {"loss": f"{own}:loss", "masks": [f"{own}:half"], "advantage": f"{own}:centred"}
     usual = {"advantage": "dr_grpo", "clip_low": 1, "clip_high": 99, "dual_clip": 0}
-    first, second = (Learner(plan_for(tiny(), algorithm=each)) for each in (parts, usual))
+    first, second = (lone_learner(plan_for(tiny(), algorithm=each)) for each in (parts, usual))
     for each in (first, second):
         accumulate(each, groups)
     torch.testing.assert_close(2 * gradient_of(first), gradient_of(second), atol=1e-4, rtol=1e-3)
@@ -175,7 +174,7 @@ def test_covariances_are_centred_on_the_update_though_each_answer_is_a_micro_bat
     (-advantages * (now - now.detach()).exp() * ~left_out).mean().backward()
     algorithm = {"loss": "clip_cov", "cov_share": 1, "cov_range": [0.01, 50], "correction": "none"}
     plan = plan_for(tiny(), algorithm=algorithm | {"advantage": "dr_grpo"})
-    learner = Learner(replace(plan, micro_batch_tokens=1))
+    learner = lone_learner(replace(plan, micro_batch_tokens=1))
     assert accumulate(learner, groups[:2], last=False) == []
     accumulate(learner, groups[2:])
     wanted = torch.cat([each.grad.flatten() for each in plain.parameters()])
@@ -187,6 +186,6 @@ def test_a_trajectory_that_was_retracted_whole_changes_no_gradient(tiny):
     for extra in (0, 1):
         groups = awkward_groups(load_plain(tiny()))
         groups[0].episodes[0].trajectories += [Trajectory("policy", Payload.of_ids([1]))] * extra
-        accumulate(learner := Learner(plan_for(tiny())), groups)
+        accumulate(learner := lone_learner(plan_for(tiny())), groups)
         gradients.append(gradient_of(learner))
     torch.testing.assert_close(*gradients)

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.cluster.autoscaler import Autoscaler
-from tailrace.core.metrics import EvalMetrics, Status, Totals
-from tailrace.core.plan import Launch
+from tailrace.core.metrics import EvalMetrics, PolicyStatus, Totals
+from tailrace.core.plan import Launch, RunPlan
 from tailrace.core.recipe.config import AutoscaleConfig
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow import messages as m
@@ -28,8 +28,10 @@ def minute(training, rest, engines_busy):
 
 def status(version, engines, seconds):
     known = {"version": version, "serving": list(range(engines)), "new_steps": [None]}
-    return Status(
-        **dict.fromkeys(Status.__struct_fields__) | known | {"totals": Totals(seconds=seconds)}
+    return PolicyStatus(
+        **dict.fromkeys(PolicyStatus.__struct_fields__)
+        | known
+        | {"totals": Totals(seconds=seconds)}
     )
 
 
@@ -56,7 +58,7 @@ class Watched(Roles):
     def watch(self, progress, after_s):
         self.now += after_s
         self.coordinator.tick(self.now)
-        progress.update(copy.deepcopy(self.coordinator.status()), stopping=False)
+        progress.update(copy.deepcopy(self.coordinator.status().lead), stopping=False)
 
     def train(self, progress, steps):
         """Each waits 1 s for its rollouts, and computes for 4."""
@@ -67,8 +69,8 @@ class Watched(Roles):
                 self.complete(*each)
             self.watch(progress, 4)
             self.say(TRAINER, m.Commit(UPDATE))
-            if not self.lane.ledger.done:
-                self.say(TRAINER, m.Staged(version, "", WeightLayout("float32", ())))
+            if not self.policy.ledger.done:
+                self.say(TRAINER, m.Staged(version, "", WeightLayout("float32", ()), None))
                 self.say(SENDER, m.Sent())
                 for index in range(2):
                     self.say(Peer("rollout", index), m.Fetched(version))
@@ -91,13 +93,13 @@ def test_a_runs_verdict_is_of_enough_steps_and_not_of_its_last_checkpoint(
     last, recent = progress.status, Shares(progress.counters.seconds, {})
     left = f"trainer copying version {steps} for a checkpoint; checkpoint writing"
     assert find_bottleneck(last, recent, 5) == ("", f"Finishing: {left}.")
-    shared = replace(last, others={"checker": replace(last, all_trained=False)})
+    shared = replace(last, still_training=["checker"])
     assert "still training: checker" in find_bottleneck(shared, recent, 5).sentence
 
 
 def test_the_wait_for_the_first_rollouts_is_no_verdict(tiny, tmp_path):
     progress, roles = Progress(), Watched(tiny(), tmp_path, train__steps=9)
-    launch = Launch(roles.lane.plan, "", "", "", 0)
+    launch = Launch(RunPlan.of(roles.policy.plan), "", "", "", 0)
     roles.watch(progress, 0)
     roles.watch(progress, 2)
     early = progress.overview(launch)
@@ -109,25 +111,25 @@ def test_the_wait_for_the_first_rollouts_is_no_verdict(tiny, tmp_path):
 
 def test_the_first_evaluation_is_no_part_of_the_verdict(tiny, tmp_path):
     roles = Watched(tiny(), tmp_path, train__steps=9, data__eval="arithmetic")
-    progress, launch = Progress(), Launch(roles.lane.plan, "", "", "", 0)
+    progress, launch = Progress(), Launch(RunPlan.of(roles.policy.plan), "", "", "", 0)
     roles.watch(progress, 0)
     roles.watch(progress, 9)
     assert progress.overview(launch).summary.startswith("Evaluating the starting model")
     metrics = EvalMetrics(**dict.fromkeys(EvalMetrics.__struct_fields__, 0) | {"name": "eval"})
-    roles.say(Peer("rollout", 1), m.Evaluated(metrics, []))
+    roles.say(Peer("rollout", 1), m.Evaluated(metrics, [], []))
     roles.train(progress, 3)
     assert progress.shares_of_training().of("trainer", "training") == 0.8
 
 
 def test_a_stopped_run_has_the_verdict_of_its_steps(tiny, tmp_path):
     roles = Watched(tiny(), tmp_path, train__steps=9)
-    launch = Launch(roles.lane.plan, "", "", str(tmp_path), 0)
+    launch = Launch(RunPlan.of(roles.policy.plan), "", "", str(tmp_path), 0)
     with Monitor(launch, print, live=False) as monitor:
-        roles.train(monitor.progress, 3)
+        roles.train(monitor.lead.progress, 3)
         roles.say(Peer("command"), m.Stop(export=False))
         roles.coordinator.tick(roles.now + 60)
         monitor.update(roles.coordinator.status(), stopping=True)
-    ended = monitor.overview
+    ended = monitor.lead.overview
     assert (ended.phase, ended.bottleneck) == ("stopped", "trainer")
     assert "computes 80% of the time" in ended.summary
 
@@ -135,8 +137,8 @@ def test_a_stopped_run_has_the_verdict_of_its_steps(tiny, tmp_path):
 def test_loading_after_a_rollback_is_no_part_of_the_verdict(tiny, tmp_path):
     progress, roles = Progress(), Watched(tiny(), tmp_path, train__steps=9)
     roles.train(progress, 3)
-    roles.lane.activity.trainer = "loading"
-    roles.lane.timeline.note(roles.now, ())
+    roles.policy.activity.trainer = "loading"
+    roles.policy.timeline.note(roles.now, ())
     roles.watch(progress, 0)
     roles.watch(progress, 9)
     roles.say(TRAINER, m.Pull())

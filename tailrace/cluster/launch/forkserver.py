@@ -19,7 +19,7 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
-from tailrace.core.errors import Failure, explained
+from tailrace.core.errors import Failure
 from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
 from tailrace.core.processes import (
@@ -33,7 +33,7 @@ from tailrace.core.processes import (
     outlast_stop_signals,
     processes_with,
 )
-from tailrace.core.records import split_role
+from tailrace.core.roles import explained, split_role
 from tailrace.core.sources import pin
 
 END = signal.SIGRTMIN
@@ -68,7 +68,7 @@ class _Server:
     def serve(self) -> None:
         # Collecting would slow the imports, and later copy every page that it visits.
         gc.disable()
-        self._roles = importlib.import_module("tailrace.cluster.launch.roles").ROLES
+        self._roles = importlib.import_module("tailrace.cluster.launch.roles").ENTRIES
         gc.freeze()
         gc.enable()
         while True:

@@ -23,7 +23,7 @@ from tailrace.core.metrics import RoleProcess
 from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
 from tailrace.core.processes import describe_exit, ended, kill_all, processes_with
-from tailrace.core.records import split_role
+from tailrace.core.roles import split_role
 from tailrace.core.rundir import RunDir
 
 # Starting roles on this machine, through a fork server.

@@ -40,9 +40,9 @@ from tailrace.core.errors import (
     shorten,
 )
 from tailrace.core.metrics import RoleProcess
-from tailrace.core.plan import ControlEndpoint, Launch, PolicyPlan
+from tailrace.core.plan import ControlEndpoint, Launch, RunPlan
 from tailrace.core.processes import reserve_port
-from tailrace.core.records import role_of, split_role
+from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.core.rundir import RunDir
 from tailrace.planning.placement import on_gpus
 
@@ -107,10 +107,10 @@ def _attach(address: str) -> None:
 
 
 class RayLauncher(Launcher):
-    def __init__(self, local: Launcher, plan: PolicyPlan, warn: Callable[[str], None]) -> None:
+    def __init__(self, local: Launcher, run: RunPlan, warn: Callable[[str], None]) -> None:
         self.incarnations = {}
-        self._local, self._plan, self._warn = local, plan, warn
-        variables = {name: os.environ[name] for name in plan.recipe.run.env}
+        self._local, self._run, self._warn = local, run, warn
+        variables = {name: os.environ[name] for name in run.recipe.run.env}
         self._command = RuntimeEnv(variables, str(Path.cwd()), version("tailrace"))
         self._bundles: dict[RoleId, Bundle] = {}
         self._this_start = contextlib.ExitStack()
@@ -120,13 +120,15 @@ class RayLauncher(Launcher):
 
     def reserve(self, on_wait: Callable[[str], None], queued: bool) -> None:
         """Returns when the planned roles have room. A `queued` job outwaits other jobs."""
-        plan, limit = self._plan, self._plan.recipe.cluster.placement_timeout_s
+        run, limit = self._run, self._run.recipe.cluster.placement_timeout_s
         trainers: _Devices = {
             (role_of("trainer", each.policy), n): (device,)
-            for each in plan.trained
+            for each in run.trained
             for n, device in enumerate(each.placement.trainers)
         }
-        engines: _Devices = {("rollout", n): _of_worker(plan, n) for n in range(len(plan.engines))}
+        engines: _Devices = {
+            ("rollout", n): _of_worker(run, n) for n in range(len(run.lead.engines))
+        }
         groups = [trainers, *({p: each} for p, each in engines.items() if self._home(p) == p)]
         needs = [self._needs(devices) for group in groups for devices in group.values()]
         deadline = time.monotonic() + limit
@@ -151,9 +153,9 @@ class RayLauncher(Launcher):
             return
         home = self._home(place)
         if home not in self._bundles:
-            self._add_group({home: _of_worker(launch.plan, place[1])})
-        plan = _as_seen_from(home, launch.plan)
-        self._bundles[home].start(place, replace(launch, plan=plan, endpoints=(), **self._meeting))
+            self._add_group({home: _of_worker(launch.run, place[1])})
+        run = _as_seen_from(home, launch.run)
+        self._bundles[home].start(place, replace(launch, run=run, endpoints=(), **self._meeting))
 
     def kill(self, *places: RoleId) -> None:
         self._local.kill(*places)
@@ -212,18 +214,16 @@ class RayLauncher(Launcher):
     def _home(self, place: RoleId) -> RoleId:
         """The role whose bundle this one runs in."""
         role, policy = split_role(place[0])
-        placement = next(each.placement for each in self._plan.cast if each.policy == policy)
+        placement = self._run.policies[policy].placement
         shares_the_gpu = placement.engines == (placement.trainers,) == (("cuda:0",),)
-        trainer = role_of("trainer", policy)
-        if role == "sender" or (role == "rollout" and shares_the_gpu):
-            return trainer, 0
-        return (
-            (trainer, len(placement.trainers) - 1) if role in ("reference", "classifier") else place
-        )
+        rank = 0 if role == "rollout" and shares_the_gpu else ROLES[role].beside_rank
+        if rank is None:
+            return place
+        return role_of("trainer", policy), rank % len(placement.trainers)
 
     def _needs(self, devices: tuple[str, ...]) -> dict[str, float]:
         gpus = sum(each != "cpu" for each in devices)
-        return {"CPU": self._plan.placement.threads} | ({"GPU": gpus} if gpus else {})
+        return {"CPU": self._run.lead.placement.threads} | ({"GPU": gpus} if gpus else {})
 
     def _add_group(self, devices: _Devices) -> Any:
         group = placement_group(list(map(self._needs, devices.values())), strategy="PACK")
@@ -244,7 +244,7 @@ class RayLauncher(Launcher):
                 bundle.ask([e for e in engines if ("rollout", e.index) in bundle.places])
 
     def _note_unplaced(self) -> None:
-        now, limit = time.monotonic(), self._plan.recipe.cluster.placement_timeout_s
+        now, limit = time.monotonic(), self._run.recipe.cluster.placement_timeout_s
         known, self._unplaced = self._unplaced, []
         for place, bundle in self._bundles.items():
             waited = now - (bundle.unplaced_since or now)
@@ -262,14 +262,16 @@ class RayLauncher(Launcher):
                     self._faults.append((place, FatalError(cause)))
 
 
-def _of_worker(plan: PolicyPlan, index: int) -> tuple[str, ...]:
-    return tuple(device for each in plan.cast for device in each.placement.engines[index])
+def _of_worker(run: RunPlan, index: int) -> tuple[str, ...]:
+    return tuple(
+        device for each in run.policies.values() for device in each.placement.engines[index]
+    )
 
 
-def _as_seen_from(home: RoleId, plan: PolicyPlan) -> PolicyPlan:
+def _as_seen_from(home: RoleId, run: RunPlan) -> RunPlan:
     """A bundle sees only its own GPUs, and numbers them from 0."""
     seen, taken = [], 0
-    for each in plan.cast:
+    for each in run.policies.values():
         placement = each.placement
         if on_gpus(each):
             is_trainer = split_role(home[0])[0] == "trainer"
@@ -282,7 +284,7 @@ def _as_seen_from(home: RoleId, plan: PolicyPlan) -> PolicyPlan:
                 taken + len(engines[-1]),
             )
         seen.append(replace(each, placement=placement))
-    return replace(seen[0], others=tuple(seen[1:]))
+    return RunPlan.of(*seen)
 
 
 def _unanswered(calls: list[Any], wait_s: float) -> list[Any]:

@@ -1,29 +1,29 @@
-"""The roles that a launcher can start. Importing this loads torch and transformers."""
+"""The functions that the fork server can run. Importing this loads torch and transformers."""
 
 from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
-from tailrace.dataflow.service import run_coordinator
-from tailrace.dataflow.weights.sender import run_sender
+from tailrace.core.roles import ROLES, stage_roles
+from tailrace.dataflow.stages import run_stage
 from tailrace.models.lora import merge_adapter
 from tailrace.planning.planner import make_plan
 from tailrace.rollout.offline import evaluate_alone, rescore
-from tailrace.rollout.rewards.stage import run_classifier
-from tailrace.rollout.worker import run_worker
-from tailrace.training.reference import run_reference
-from tailrace.training.trainer import run_trainer
 
-ROLES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
+
+def _main_of(role: str) -> Callable[[Launch, int], Any]:
+    entry: Callable[..., Any] = resolve_name(ROLES[role].entry)
+    return partial(run_stage, role, entry) if role in stage_roles() else entry
+
+
+ENTRIES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
+    **{role: (Launch, _main_of(role)) for role in ROLES},
     "planner": (PlanRequest, make_plan),
     "merger": (str, merge_adapter),
-    "coordinator": (Launch, run_coordinator),
-    "rollout": (Launch, run_worker),
-    "trainer": (Launch, run_trainer),
-    "reference": (Launch, run_reference),
-    "classifier": (Launch, run_classifier),
     "evaluator": (Launch, evaluate_alone),
     "rescorer": (Rescoring, rescore),
-    "sender": (Launch, run_sender),
 }
-"""Each role's argument type, and its function of that argument and the role's index."""
+"""Each role of a run, and each one-off job: its argument's type, and its function of that argument
+and an index."""

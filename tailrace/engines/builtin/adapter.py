@@ -13,6 +13,7 @@ from tailrace.core.processes import child_context, describe_exit, ended
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.process import run_engine
+from tailrace.engines.builtin.sampling import COLUMN_MAKERS
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
 
 
@@ -32,6 +33,8 @@ class _Stream:
         if event.token is not None:
             chunk.tokens.append(event.token)
             chunk.logprobs.append(event.logprob)
+            for name, values in event.columns.items():
+                chunk.columns.setdefault(name, []).extend(values)
 
 
 class BuiltinEngine(Engine):
@@ -40,6 +43,7 @@ class BuiltinEngine(Engine):
         broadcast="flat",
         adapters=("collective", "shared", "file"),
         settings=("cache_tokens",),
+        columns=tuple(COLUMN_MAKERS),
     )
 
     def __init__(self, spec: EngineSpec) -> None:

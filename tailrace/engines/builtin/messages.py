@@ -6,6 +6,9 @@ from tailrace.core.errors import Failure
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.protocol import End, Health, Request
 
+Draw = tuple[int, float, dict[str, list[float]]]
+"""A sampled token, its log-probability, and its values of the run's token columns."""
+
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -38,6 +41,7 @@ class Event(Struct, frozen=True, array_like=True):
     token: int | None
     logprob: float = 0.0
     end: End | None = None
+    columns: dict[str, list[int | float]] = {}
 
 
 class Progress(_Message, frozen=True):

@@ -7,9 +7,10 @@ import time
 import traceback
 from collections.abc import Callable
 
-from tailrace.core.errors import Failure, RunError, explained
+from tailrace.core.errors import Failure, RunError
 from tailrace.core.pipes import Pipe
 from tailrace.core.processes import die_with_parent, name_process
+from tailrace.core.roles import explained
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.protocol import EngineSpec, Health

@@ -12,6 +12,7 @@ from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
 from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.layers import fuse_norms, speed_up_linear_layers
+from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.paged_cache import (
     PAGE,
     GatherAttention,
@@ -19,7 +20,7 @@ from tailrace.engines.builtin.paged_cache import (
     PagedCache,
     TokenAttention,
 )
-from tailrace.engines.builtin.sampling import Draw, draw
+from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.builtin.slot_cache import Shapes, SlotAttention, SlotCache
 from tailrace.engines.protocol import EngineSpec, Request
@@ -79,7 +80,7 @@ class Runner:
         """A token for each member of each sampled row."""
         logits = self._forward(step)
         uniforms = [[member.draws.random() for member in row.members] for row in step.sampled]
-        return draw(logits, [row.sampling for row in step.sampled], uniforms)
+        return draw(logits, [row.sampling for row in step.sampled], uniforms, self._spec.columns)
 
     def fetch(self, update: WeightUpdate) -> None:
         """Fills the spare buffer. Runs beside `run`, in a thread of its own."""
@@ -141,7 +142,7 @@ class Runner:
             scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
         step = scheduler.schedule()
         self._forward(step)
-        scheduler.advance(step, [(ids[-1], 0.0) for ids in sequences])
+        scheduler.advance(step, [(ids[-1], 0.0, {}) for ids in sequences])
         return self._forward(scheduler.schedule())
 
     def _make_cache(self) -> None:

@@ -1,7 +1,7 @@
 """Drawing tokens by inverting each row's cumulative distribution."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,24 +11,33 @@ from torch import Tensor
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
+from tailrace.engines.builtin.messages import Draw
 from tailrace.models.devices import to_device
 
-Draw = tuple[int, float]
+COLUMN_MAKERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}
+"""The token columns that this engine can make. From the probabilities that were sampled from,
+`[rows, vocabulary]`, and the tokens, `[rows, draws]`, each computes `[rows, draws, width]`."""
 
 
 def draw(
-    logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[list[float]]
+    logits: Tensor,
+    settings: Sequence[Sampling],
+    uniforms: Sequence[list[float]],
+    columns: Sequence[str] = (),
 ) -> list[Draw]:
-    """For each row of `[rows, vocabulary]`, a token and its log-probability per uniform number."""
+    """For each row of `[rows, vocabulary]`, one draw for each of its uniform numbers."""
     drawn: dict[int, list[Draw]] = {}
     for sampling in set(settings):
         rows = [row for row, each in enumerate(settings) if each == sampling]
         chosen = logits if len(rows) == len(settings) else logits[to_device(rows, logits.device)]
-        drawn.update(zip(rows, _draw(chosen, sampling, [uniforms[r] for r in rows]), strict=True))
+        draws = _draw(chosen, sampling, [uniforms[row] for row in rows], columns)
+        drawn.update(zip(rows, draws, strict=True))
     return [each for row in range(len(settings)) for each in drawn[row]]
 
 
-def _draw(logits: Tensor, sampling: Sampling, uniforms: list[list[float]]) -> list[list[Draw]]:
+def _draw(
+    logits: Tensor, sampling: Sampling, uniforms: list[list[float]], columns: Sequence[str]
+) -> list[list[Draw]]:
     width = max(map(len, uniforms))
     if sampling.temperature == 0:
         probabilities = logits.softmax(-1)
@@ -45,14 +54,17 @@ def _draw(logits: Tensor, sampling: Sampling, uniforms: list[list[float]]) -> li
     if (impossible := np.isneginf(logprobs)).any():
         # A GPU sums in parallel, so by rounding the sum can rise at a token without probability.
         likeliest = probabilities.argmax(-1, keepdim=True)
-        ids, logprobs = _read(
-            likeliest.where(to_device(impossible, tokens.device), tokens), probabilities
-        )
+        tokens = likeliest.where(to_device(impossible, tokens.device), tokens)
+        ids, logprobs = _read(tokens, probabilities)
     if not np.isfinite(logprobs).all():
         raise RunError("the model's output is not finite; it may have diverged: lower train.lr")
+    made = {name: COLUMN_MAKERS[name](probabilities, tokens).tolist() for name in columns}
     return [
-        list(zip(drawn[: len(row)], values, strict=False))
-        for row, drawn, values in zip(uniforms, ids.tolist(), logprobs.tolist(), strict=True)
+        [
+            (drawn[n], values[n], {name: made[name][row][n] for name in made})
+            for n in range(len(uniforms[row]))
+        ]
+        for row, (drawn, values) in enumerate(zip(ids.tolist(), logprobs.tolist(), strict=True))
     ]
 
 

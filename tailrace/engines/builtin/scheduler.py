@@ -18,7 +18,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.messages import Event
+from tailrace.engines.builtin.messages import Draw, Event
 from tailrace.engines.protocol import End, Request
 
 HEADROOM_TOKENS = 16
@@ -170,18 +170,18 @@ class Scheduler:
             self._prefill(step, prefilling)
         return step
 
-    def advance(self, step: Step, draws: Sequence[tuple[int, float]]) -> list[Event]:
-        """Takes a token and its log-probability for each member of each sampled row, in order."""
+    def advance(self, step: Step, draws: Sequence[Draw]) -> list[Event]:
+        """Takes the token that was drawn for each member of each sampled row, in order."""
         events = []
         drawn = iter(draws)
         for row in step.sampled:
             branches: dict[int, list[Member]] = {}
             for member in row.members:
-                token, logprob = next(drawn)
+                token, logprob, columns = next(drawn)
                 member.remaining -= 1
                 end: End | None = None if member.remaining else "length"
                 end = "stop" if token in self._stop_ids else end
-                events.append(Event(member.request, token, logprob, end))
+                events.append(Event(member.request, token, logprob, end, columns))
                 if end is None:
                     branches.setdefault(token, []).append(member)
             self._branch(row, branches)

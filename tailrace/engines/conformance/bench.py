@@ -89,7 +89,14 @@ class Bench:
             index=0,
             engine=plan,
             model=ModelPlan(
-                str(model), type(start).__name__, {}, "float32", STOP_IDS, CONTEXT, CONTEXT
+                folder=str(model),
+                architecture=type(start).__name__,
+                overrides={},
+                dtype="float32",
+                stop_ids=STOP_IDS,
+                context=CONTEXT,
+                longest=CONTEXT,
+                vocabulary=start.config.vocab_size,
             ),
             devices=() if plan.url else (device,),
             weights=WeightsConfig(self.transports[-1], TIMEOUT_S),

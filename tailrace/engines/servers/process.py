@@ -11,9 +11,10 @@ from shutil import which
 
 import psutil
 
-from tailrace.core.errors import InputError, RunError, out_of_memory, shorten
+from tailrace.core.errors import InputError, RunError, shorten
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import describe_exit, die_with_parent, ended, kill_all, reserve_port
+from tailrace.core.roles import out_of_memory
 from tailrace.engines.protocol import EngineSpec
 
 _ENVIRONMENT = {

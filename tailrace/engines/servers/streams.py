@@ -10,7 +10,8 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from tailrace.core.errors import RunError, TailraceError, describe
 from tailrace.core.plan import derive_seed
@@ -19,11 +20,12 @@ from tailrace.engines.protocol import Chunk, End, Health, Request, RequestError
 _ABORT_AGAIN_S = 0.05
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True):
     """The new tokens of one event of a call."""
 
     tokens: list[int]
     logprobs: list[float]
+    columns: dict[str, list[float]] = {}
 
 
 Call = Callable[[Request, str], AsyncGenerator[Piece, None]]
@@ -163,7 +165,8 @@ class Streams:
                     if piece.tokens:
                         stream.tokens += piece.tokens
                         self._made += len(piece.tokens)
-                        stream.chunks.put_nowait(Chunk(piece.tokens, piece.logprobs, version))
+                        chunk = Chunk(piece.tokens, piece.logprobs, version, columns=piece.columns)
+                        stream.chunks.put_nowait(chunk)
                     if stream.unwanted and not stream.aborting:
                         stream.aborting = True
                         await self._abort(call)

@@ -1,7 +1,7 @@
 // Each part of the page, from the API's records.
 
 const TONES = ["blue", "green", "amber", "purple", "red"];
-const ROLES = ["trainer", "engine", "reward", "reference", "sender"];
+const PLACES = { trainer: 0, engine: 1, reward: 2, sender: 4 }; // Stages come before the sender.
 const ACTIVITIES = {
   blue: ["training", "computing"],
   green: ["generating", "evaluating"],
@@ -98,7 +98,7 @@ function showTimeline(spans, seconds) {
   const end = spans.reduce((time, span) => Math.max(time, span.end), 0);
   const start = Math.max(end - seconds, spans.reduce((time, span) => Math.min(time, span.start), end - 1));
   const tracks = new Map();
-  spans.sort((a, b) => ROLES.indexOf(a.role) - ROLES.indexOf(b.role) || a.index - b.index);
+  spans.sort((a, b) => (PLACES[a.role] ?? 3) - (PLACES[b.role] ?? 3) || a.index - b.index);
   for (const span of spans) {
     const name = ["engine", "reward"].includes(span.role) ? `${span.role} ${span.index}` : span.role;
     if (!tracks.has(name)) tracks.set(name, { name, busy: 0, spans: [] });

@@ -1,0 +1,133 @@
+"""The table of roles: the kinds of process that a run consists of.
+
+The supervisor, the launchers, the coordinator and the monitors all read this table, so a role is
+started, placed, replaced and shown by being a row of it. It loads without torch.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tailrace.core.columns import columns_of
+from tailrace.core.errors import RunError
+from tailrace.core.plan import PolicyPlan
+from tailrace.core.records import DEFAULT_POLICY
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """One kind of process: how many a run has, where they run, and what their loss means."""
+
+    entry: str
+    """As "module:name", a function of a `Launch` and an index; for a stage, its `Stage` class."""
+    count: Callable[[PolicyPlan], int] = lambda plan: 1
+    per_policy: bool = True
+    """Whether each trained policy has its own, or all share them."""
+    beside_rank: int | None = None
+    """The trainer rank whose device it shares; -1 is the last."""
+    on_loss: Literal["replace", "roll_back"] = "replace"
+    """Start another in its place, or restart the whole run from its last checkpoint."""
+    if_out_of_memory: str = ""
+    """The remedy to suggest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageRole(Role):
+    """A role that scores finished episodes before they are trained; see `dataflow.stages`."""
+
+    title: str
+    """Its name in sentences."""
+    beside_rank: int | None = -1
+    memory: Callable[[PolicyPlan], int] = lambda plan: 0
+    """The bytes to set aside for it on a GPU."""
+    if_slow: str = "raise staleness.bound"
+    """The remedy to suggest when the trainer waits for it."""
+
+
+ROLES: dict[str, Role] = {
+    "coordinator": Role(
+        entry="tailrace.dataflow.service:run_coordinator", per_policy=False, on_loss="roll_back"
+    ),
+    "trainer": Role(
+        entry="tailrace.training.trainer:run_trainer",
+        count=lambda plan: plan.recipe.train.ranks,
+        on_loss="roll_back",
+        if_out_of_memory="lower train.micro_batch_tokens, or set train.activation_checkpointing="
+        "true, lora.rank or train.offload_optimizer=true, or raise train.ranks",
+    ),
+    "reference": StageRole(
+        entry="tailrace.training.reference:ReferenceStage",
+        title="reference",
+        count=lambda plan: bool(columns_of(plan.recipe, "reference")),
+        memory=lambda plan: plan.memory.reference,
+        if_out_of_memory="lower train.micro_batch_tokens, or set train.offload_reference=true",
+        if_slow="raise staleness.bound, or do without algorithm.kl_coef",
+    ),
+    "sender": Role(
+        entry="tailrace.dataflow.weights.sender:run_sender",
+        beside_rank=0,
+        if_out_of_memory='set weights.transport="file"',
+    ),
+    "classifier": StageRole(
+        entry="tailrace.rollout.rewards.stage:RewardModelStage",
+        title="reward model",
+        count=lambda plan: bool(plan.recipe.reward.models()),
+        per_policy=False,
+    ),
+    "rollout": Role(
+        entry="tailrace.rollout.worker:run_worker",
+        count=lambda plan: len(plan.engines),
+        per_policy=False,
+    ),
+}
+_ENGINE_OUT_OF_MEMORY = "lower engine.cache_tokens or engine.max_sequences"
+"""An engine is no role: it is a child of its rollout worker."""
+_SMALLER_PLAN = "cluster.gpu_memory_gb, to plan for less of the GPU"
+_ASKED = re.compile(
+    r"out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)"
+    r"|can't allocate memory: you tried to allocate (?P<bytes>\d+) bytes"
+)
+_UNSIZED = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def stage_roles(plan: PolicyPlan | None = None) -> dict[str, StageRole]:
+    """The stages by name: all of them, or those that this plan uses."""
+    stages = {name: role for name, role in ROLES.items() if isinstance(role, StageRole)}
+    return {name: role for name, role in stages.items() if plan is None or role.count(plan)}
+
+
+def stage_memory(plan: PolicyPlan) -> dict[str, int]:
+    """The bytes of each stage that declares any."""
+    return {name: size for name, role in stage_roles(plan).items() if (size := role.memory(plan))}
+
+
+def role_of(role: str, policy: str) -> str:
+    """The name of a policy's role in logs and labels, such as "trainer@checker"."""
+    return role if policy == DEFAULT_POLICY else f"{role}@{policy}"
+
+
+def split_role(name: str) -> tuple[str, str]:
+    """The role and the policy in a name that `role_of` made."""
+    role, _, policy = name.partition("@")
+    return role, policy or DEFAULT_POLICY
+
+
+def out_of_memory(text: str, role: str) -> str | None:
+    """The cause and the remedy, if `text` tells of an allocation that failed in this role."""
+    asked = _ASKED.search(text)
+    if not asked and not _UNSIZED.search(text):
+        return None
+    on_gpu = not (asked and asked["bytes"])
+    size = asked and (asked["size"] or f"{int(asked['bytes']) / 2**30:,.2f} GiB")
+    cause = f"ran out of {'GPU ' * on_gpu}memory{f' asking for {size}' if size else ''}"
+    remedies = {name: each.if_out_of_memory for name, each in ROLES.items()}
+    if remedy := (remedies | {"engine": _ENGINE_OUT_OF_MEMORY}).get(role):
+        return f"{cause}; {remedy}" + f"; or lower {_SMALLER_PLAN}" * on_gpu
+    return f"{cause}; lower {_SMALLER_PLAN}" if on_gpu else cause
+
+
+def explained(error: Exception, role: str) -> Exception:
+    """The error itself, or for a lack of memory one that names the keys to change."""
+    cause = out_of_memory(str(error), role)
+    return RunError(f"the {role} {cause}") if cause else error
