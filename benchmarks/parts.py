@@ -14,7 +14,7 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin.adapter import BuiltinEngine
 from tailrace.engines.protocol import Request
 from tailrace.planning.planner import make_plan
-from tailrace.rollout.worker import engine_spec
+from tailrace.rollout.controller import engine_spec
 
 
 def plan_of(recipe, **overrides):

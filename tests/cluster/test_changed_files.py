@@ -84,11 +84,11 @@ def test_an_edit_is_named_and_the_best_version_is_not_compared_across_it(
     project, tmp_path, name, old, new, key
 ):
     run_dir, said = begun(before := project()), []
-    evaluate(run_dir, before.lead, 0, [0.9])
+    evaluate(run_dir, before, 0, [0.9])
     edit(tmp_path / name, old, new)
     prepare(run_dir, after := project(), said.extend)
     assert said[1:] == [f"  changed: the contents of {key}"] * bool(key)
-    assert evaluate(run_dir, after.lead, 5, [0.1]) == (5 if key else 0)
+    assert evaluate(run_dir, after, 5, [0.1]) == (5 if key else 0)
     assert (run_dir.path / "best-earlier-1").exists() == bool(key)
 
 
@@ -96,13 +96,13 @@ def result_of(plan, version, rewards):
     rows = [
         [Outcome(Score(each, failure="error" if each is None else None), True)] for each in rewards
     ]
-    return summarize(plan.evals[0], version, rows, 0, plan.recipe.reward.on_failure == "skip")
+    return summarize(plan.lead.evals[0], version, rows, 0, plan.recipe.reward.on_failure == "skip")
 
 
 def evaluate(run_dir, plan, version, rewards):
     """Returns the version that is then the best."""
     (run_dir.candidates / f"version-{version}").mkdir(parents=True)
-    Best(run_dir, plan).evaluated(result_of(plan, version, rewards))
+    Best(run_dir, plan.lead).evaluated(result_of(plan, version, rewards))
     return json.loads((run_dir.best / "evaluation.json").read_text())["version"]
 
 

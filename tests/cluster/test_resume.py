@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
@@ -199,3 +200,18 @@ def test_a_run_directory_of_format_1_resumes(job):
     stored = [t.tokens() for f in flights for e in f.group.episodes for t in e.trajectories]
     assert stored
     assert all(any(tokens[: len(each)] == each for tokens in trained) for each in stored)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FORMAT_1.parent.rglob("state.msgpack")), ids=lambda path: path.parents[2].name
+)
+def test_a_checkpoint_of_format_1_keeps_its_reference_logprobs_as_a_column(path):
+    groups = [each["group"] for each in msgspec.msgpack.decode(path.read_bytes())["flights"]]
+    stored = [
+        t["reference"] or b"" for g in groups for e in g["episodes"] for t in e["trajectories"]
+    ]
+    migrated = [t for each in read_snapshot(path.parent).flights for t in each.group.trajectories()]
+    assert any(stored)
+    assert [each.column("reference").data for each in migrated] == stored
+    for segment in (each for t in migrated for each in t.segments if each.columns):
+        assert len(segment.columns["reference"]) == len(segment.tokens)

@@ -106,7 +106,7 @@ def test_a_stall_is_put_down_to_a_silent_worker_until_it_is_heard(tiny, tmp_path
     for now in range(1, 11):
         handle(roles.coordinator, Peer("rollout", 0), heartbeat(0, 0, 0, 0, 0, 0), now)
         roles.coordinator.tick(now)
-    status = roles.coordinator.status()
+    status = roles.coordinator.status().lead
     assert (status.blocking_stage, status.stages["rollout"]) == (
         "rollout",
         "no heartbeat from engine 1",

@@ -6,7 +6,7 @@ import tempfile
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.planner import make_plan
-from tailrace.rollout.worker import engine_spec
+from tailrace.rollout.controller import engine_spec
 
 
 def write_rows(path, count=12):
