@@ -189,7 +189,7 @@ def test_a_sheets_cells_lose_nothing(read):
         ("d.csv", "prompt,answer\na,1\nb,2\nTotal,3", "line 4: the last row is a row of totals"),
         ("d.json", '[\n{"prompt": "a"},\n]', "line 3: not JSON"),
         ("d.json", '[{"prompt": "a"}, 3]', r"\(row 1\): a JSON int"),
-        ("d.parquet", "version https", "no Parquet file"),
+        ("d.parquet", "version https", "not a Parquet file"),
         ("d.parquet", "PAR1 and no more", "cannot read it as Parquet"),
         ("d.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-9], "ended before"),
         ("d.xlsx", b"PK\x03\x04", "save it as CSV"),

@@ -1,1 +1,1 @@
-"""Rows from the files that users have, as prompts with their answers. Needs no torch."""
+"""Reads users' datasets as prompts with their answers, without importing torch."""

@@ -1,17 +1,20 @@
-"""Files that are made from a user's data once, for all processes and runs."""
+"""A disk cache of converted data files, shared by all processes and runs."""
 
 import hashlib
 import os
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from boltons.fileutils import atomic_save
+
 SMALL_BYTES = 4 << 20
-"""A source up to this size is converted anew by each process."""
-KEPT_S = 30 * 86_400
+"""A file up to this size is not cached: each process converts it again."""
+KEEP_UNUSED_S = 30 * 86_400
 _FORMAT = 1
 
 
@@ -23,17 +26,17 @@ def folder() -> Path:
 
 
 def key_of(paths: Iterable[Path], *settings: object) -> str:
-    """Changes when one of the files does."""
+    """A cache key that changes whenever one of the files or of the settings does."""
     found = [(str(path), path.stat()) for path in paths]
-    marks = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
-    return hashlib.sha256(repr((_FORMAT, marks, settings)).encode()).hexdigest()[:32]
+    stamps = [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found]
+    return hashlib.sha256(repr((_FORMAT, stamps, settings)).encode()).hexdigest()[:32]
 
 
 def converted(source: Path, write: Callable[[BinaryIO], None], *settings: object) -> BinaryIO:
-    """An open file with what `write` makes of `source`, which depends on the `settings` too."""
+    """Opens the file that `write` makes from `source`. The `settings` are part of its cache key."""
     if source.stat().st_size > SMALL_BYTES:
-        with suppress(OSError):  # Without a cache that can be written, it only takes longer.
-            return cached(key_of([source], *settings), write)
+        with suppress(OSError):  # If the cache cannot be written, use a temporary file.
+            return cached(key_of([source], *settings), write).open("rb")
     with ExitStack() as on_failure:
         file = on_failure.enter_context(tempfile.TemporaryFile())
         write(file)
@@ -42,21 +45,21 @@ def converted(source: Path, write: Callable[[BinaryIO], None], *settings: object
     return file
 
 
-def cached(key: str, write: Callable[[BinaryIO], None]) -> BinaryIO:
+def cached(key: str, write: Callable[[BinaryIO], None]) -> Path:
+    """The cache's file for `key`. If it is missing, `write` makes it and old files are deleted."""
     path = folder() / key
     if not path.exists():
         folder().mkdir(parents=True, exist_ok=True)
         for old in folder().iterdir():
             with suppress(OSError):
-                if time.time() - old.stat().st_mtime > KEPT_S:
+                if time.time() - old.stat().st_mtime > KEEP_UNUSED_S:
                     old.unlink()
-        descriptor, partial = tempfile.mkstemp(dir=folder())
+        part = folder() / uuid.uuid4().hex  # Several processes may write the same key at once.
         try:
-            with os.fdopen(descriptor, "wb") as file:
+            with atomic_save(path, part_file=part.name, file_perms=0o600) as file:
                 write(file)
-            Path(partial).replace(path)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            part.unlink(missing_ok=True)  # atomic_save leaves it behind when the disk is full.
     with suppress(OSError):
         os.utime(path)
-    return path.open("rb")
+    return path

@@ -1,4 +1,4 @@
-"""A row as an item: its prompt, tools, answer and source, under the names that datasets use."""
+"""Reads a row's columns as an item: its prompt, tools, answer and source."""
 
 import json
 import re
@@ -20,8 +20,8 @@ from tailrace.rollout.data.messages import (
     read_prompt,
     read_tools,
 )
-from tailrace.rollout.data.names import Row, find_answer, folded, named
-from tailrace.rollout.data.numerals import plain_number
+from tailrace.rollout.data.names import Row, find_answer, folded, required_column
+from tailrace.rollout.data.sheets import plain_number
 
 __all__ = ["Item", "Reading", "as_messages", "is_message", "plain_message", "read_item"]
 
@@ -32,6 +32,8 @@ _CONTEXTS = ("instruction", "input", "context", "passage", "article")
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """A row, with the prompt, the expected answer and the data source that were read from it."""
+
     row: Row
     prompt: Prompt
     answer: Any
@@ -41,7 +43,7 @@ class Item:
     tools: tuple[dict[str, Any], ...] = ()
     """The schemas that the row itself shows to the model."""
     template_args: dict[str, Any] = field(default_factory=dict)
-    """The row's own keywords for the chat template."""
+    """The row's keywords for the chat template."""
     unused: frozenset[str] = frozenset()
     """The settings, and the names in `ignore_columns`, that made no difference to this row."""
 
@@ -51,33 +53,33 @@ class Item:
 
     @property
     def question(self) -> str:
-        """The part of the prompt that a person would want to see."""
+        """The text of the prompt's last message, for showing to a person."""
         return str(self.messages[-1].get("content"))
 
     def tools_with(self, offered: Sequence[Any], must_run: bool) -> list[dict[str, Any]]:
-        """The row's schemas, and the others of `agent.tools`, which are `offered`.
+        """The row's tool schemas, followed by those of `agent.tools` (`offered`) that it lacks.
 
-        With `must_run`, raises ValueError if there are such and one of the row's is not among them.
+        With `must_run`, raises ValueError if tools are offered and one of the row's is not.
         """
         others = {each["function"]["name"]: each for each in offered}
-        own = [each["function"]["name"] for each in self.tools]
-        if must_run and others and (unknown := [name for name in own if name not in others]):
+        in_row = [each["function"]["name"] for each in self.tools]
+        if must_run and others and (unknown := [name for name in in_row if name not in others]):
             raise ValueError(
                 f"the row's tools have {shorten(unknown[0], 60)!r}, which agent.tools lacks; "
                 'add it there, or set data.ignore_columns=["tools"]'
             )
-        return [*self.tools, *(others[name] for name in others if name not in own)]
+        return [*self.tools, *(others[name] for name in others if name not in in_row)]
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """What the rest of the recipe, and the file's format, say about a row."""
+    """Options for reading a row that follow from the whole recipe and from the file's format."""
 
     chat: bool | None = None
-    """Whether text is a user's message. Left open, that of the column `prompt` is not."""
+    """Whether text is sent as a user's message. If None it is, except in the column `prompt`."""
     has_agent: bool = False
-    has_own_reward: bool = False
-    """A function of the user's, which may read any column."""
+    has_custom_reward: bool = False
+    """A reward is the user's function, which may read any column."""
     wants_numbers: bool = False
     """An answer is a spreadsheet's cell, and a built-in reward compares it as a number."""
     is_padded: bool = False
@@ -85,14 +87,16 @@ class Reading:
 
 
 def read_item(row: Any, source: Source, reading: Reading) -> Item:
-    """Raises ValueError, with the problem in words."""
+    """Reads a stored row. Raises ValueError, with a message for the user, if it is unusable."""
     if not isinstance(row, dict):
-        raise ValueError(f"a JSON {type(row).__name__}; write one object a line")
-    names.add_usual_spellings(row)
-    return _Reader(row, source, reading).item()
+        raise ValueError(f"a JSON {type(row).__name__} is not a row; write one object a line")
+    names.add_lower_case_columns(row)
+    return _RowReader(row, source, reading).item()
 
 
-class _Reader:
+class _RowReader:
+    """Builds the item of one row, and refuses the row if the model would miss a part of it."""
+
     def __init__(self, row: Row, source: Source, reading: Reading) -> None:
         self._row, self._source, self._reading = row, source, reading
         self._columns = names.by_folded_name(row)
@@ -101,8 +105,8 @@ class _Reader:
         self._column = self._prompt_column()
         taken = self._ignored | self._fields | {folded(source.answer_column or "")}
         taken |= {folded(self._column or ""), folded(source.source_column or "")}
-        self._rest = {k: v for k, v in self._columns.items() if k not in taken and v is not None}
-        """The columns that may yet be for the model."""
+        self._others = {k: v for k, v in self._columns.items() if k not in taken and v is not None}
+        """The columns that are neither ignored nor used yet, and so may be meant for the model."""
         self._unused = self._ignored - self._columns.keys()
         self._last_message: str | None = None
 
@@ -110,7 +114,7 @@ class _Reader:
         row, source, reading = self._row, self._source, self._reading
         prompt = self._with_system(bare := self._prompt())
         text = "\n".join(each["content"] for each in as_messages(prompt))
-        self._check_rest(text)
+        self._check_other_columns(text)
         tools, args = self._tools(text), self._template_args()
         is_standard = isinstance(prompt, str) and folded(self._column or "") == "prompt"
         wants_chat = bool(source.prompt_template or tools or args)
@@ -121,7 +125,7 @@ class _Reader:
             answer = plain_number(answer)
         origin = row.get("data_source")
         if source.source_column:
-            origin = named(row, source.source_column, "source_column")
+            origin = required_column(row, source.source_column, "source_column")
         origin = source.name if origin is None else shorten(str(origin), 100)
         return Item(row, prompt, answer, origin, is_raw, tools, args, frozenset(self._unused))
 
@@ -132,10 +136,10 @@ class _Reader:
         known = names.PROMPTS if needs_one else names.USUAL_PROMPTS
         present = [name for name in known if name in self._columns and name not in self._ignored]
         if not present and not self._source.prompt_template:
-            has = names.listed(self._row)
+            has = names.column_list(self._row)
             raise ValueError(f'no "prompt" column; it has {has}; set data.prompt_column')
         filled = [name for name in present if self._columns[name] is not None]
-        # Beside a question, a whole conversation is its solution.
+        # If the row also has a question, a finished conversation is its solution, not the prompt.
         question = next((name for name in filled if name in names.QUESTIONS), None)
         if question and filled[0] != "prompt" and ends_with_answer(self._columns[filled[0]]):
             return question
@@ -145,13 +149,13 @@ class _Reader:
         column, source, template = self._column, self._source, self._source.prompt_template
         stored = self._columns.get(column or "")
         if source.prompt_column:
-            stored = named(self._row, source.prompt_column, "prompt_column")
+            stored = required_column(self._row, source.prompt_column, "prompt_column")
         if isinstance(stored, str) and folded(column or "") == "instruction":
             stored = self._with_input(stored)
         if template and not isinstance(stored, list):
             if not self._fields & {"prompt", folded(column or "")}:
                 self._unused.add("prompt_column")
-            stored = self._filled(template, stored)
+            stored = self._fill_template(template, stored)
             template = None
         prompt = read_prompt(stored, self._reading.is_padded, self._ignored)
         if isinstance(prompt, str):
@@ -159,22 +163,21 @@ class _Reader:
         if self._unused:
             self._unused -= {folded(key) for message in parsed(stored) for key in message}
         if prompt[-1]["role"] == "assistant":
-            self._end(prompt, is_sharegpt="from" in parsed(stored)[-1])
+            self._handle_last_reply(prompt, is_sharegpt="from" in parsed(stored)[-1])
         if template:
             if not (asked := [each for each in prompt if each["role"] == "user"]):
                 raise ValueError("prompt_template is for a user's message, and there is none")
-            asked[-1]["content"] = self._filled(template, asked[-1]["content"])
+            asked[-1]["content"] = self._fill_template(template, asked[-1]["content"])
         return prompt
 
     def _with_input(self, instruction: str) -> str:
-        """Alpaca's prompts are in two columns."""
-        given = self._rest.pop("input", None) if "instruction" not in self._fields else None
-        return (
-            instruction if given is None or not str(given).strip() else f"{instruction}\n\n{given}"
-        )
+        """Appends the column `input`, since Alpaca's prompts are in two columns."""
+        given = self._others.pop("input", None) if "instruction" not in self._fields else None
+        is_empty = given is None or not str(given).strip()
+        return instruction if is_empty else f"{instruction}\n\n{given}"
 
-    def _end(self, messages: list[dict[str, Any]], is_sharegpt: bool) -> None:
-        """A last message of the assistant's is a start to go on from, or else the solution."""
+    def _handle_last_reply(self, messages: list[dict[str, Any]], is_sharegpt: bool) -> None:
+        """Handles an assistant's last message: keeps it to be continued, or makes it the answer."""
         column, is_named = folded(self._column or ""), bool(self._source.prompt_column)
         if column in names.CONVERSATIONS and len(messages) > 1 and (is_sharegpt or not is_named):
             self._last_message = messages.pop()["content"]
@@ -184,53 +187,52 @@ class _Reader:
                 f'or set data.prompt_column="{column}" to have it continued'
             )
 
-    def _filled(self, template: str, prompt: Any) -> str:
+    def _fill_template(self, template: str, prompt: Any) -> str:
         def value(match: re.Match[str]) -> str:
             brace, name = match.groups()
             if not name:
                 return brace[0] if brace and "{{" in template else match[0]
-            is_own = name == "prompt" and prompt
-            found = prompt if is_own else named(self._row, name, "prompt_template")
+            is_prompt = name == "prompt" and prompt
+            found = prompt if is_prompt else required_column(self._row, name, "prompt_template")
             if found is None:
                 raise ValueError(f"the column {name!r}, which prompt_template names, is empty")
             return str(found)
 
         if not self._fields:
-            raise ValueError(
-                'prompt_template fills in no column; name one as in "Solve: {question}"'
-            )
+            raise ValueError('prompt_template fills in no column; name one, as in "Q: {question}"')
         return names.FIELD.sub(value, template)
 
     def _with_system(self, prompt: Prompt) -> Prompt:
-        """The row's own system prompt goes before the recipe's."""
+        """Adds a system prompt if there is none: the row's, or else the recipe's."""
         messages, given = as_messages(prompt), self._source.system_prompt
         leading = messages[0]["content"] if messages[0]["role"] in ("system", "developer") else None
-        column = next((n for n in _SYSTEM if "".join(_texts(self._rest.get(n))).strip()), None)
-        own = self._rest[column] if column else None
-        if own and not isinstance(own, str):
+        column = next((n for n in _SYSTEM if "".join(_texts(self._others.get(n))).strip()), None)
+        stored = self._others[column] if column else None
+        if stored and not isinstance(stored, str):
             raise ValueError(
                 f"the column {column!r} must be text to be a system prompt; "
-                f'if it is none, set data.ignore_columns=["{column}"]'
+                f'if it is not meant as one, set data.ignore_columns=["{column}"]'
             )
-        if own and leading is not None and own.strip() not in leading:
+        if stored and leading is not None and stored.strip() not in leading:
             raise ValueError(
                 f"the column {column!r} and the first message are different system prompts; "
                 f'remove one, or set data.ignore_columns=["{column}"]'
             )
-        if given and (own or leading is not None) and given.strip() not in (leading or own or ""):
+        row_has_one = stored or leading is not None
+        if given and row_has_one and given.strip() not in (leading or stored or ""):
             self._unused.add("system_prompt")
-        # A prompt that was prepared from the columns begins with it already.
-        is_there = own and messages[0]["content"].lstrip().startswith(f"{own.strip()}\n")
-        if leading is not None or is_there or not (system := own or given):
+        # A prompt that was built from the columns may already begin with the system prompt.
+        is_there = stored and messages[0]["content"].lstrip().startswith(f"{stored.strip()}\n")
+        if leading is not None or is_there or not (system := stored or given):
             return prompt
         if isinstance(prompt, str) and self._reading.chat is False:
             return f"{system}\n\n{prompt}"
         return [{"role": "system", "content": system}, *messages]
 
     def _tools(self, text: str) -> tuple[dict[str, Any], ...]:
-        """Not if the prompt's `text` lists them itself."""
+        """The row's tool schemas, or none if the prompt's `text` already lists them all."""
         tools, is_padded = [], self._reading.is_padded
-        if not isinstance(stored := self._rest.get("tools"), int | float | None):
+        if not isinstance(stored := self._others.get("tools"), int | float | None):
             if (found := read_tools(stored, is_padded)) is None:
                 raise ValueError(
                     f'the column "tools" has {shorten(repr(stored), 60)}, not schemas with a name '
@@ -239,22 +241,24 @@ class _Reader:
                 )
             tools += found
         for name in ("functions", "function"):
-            # In datasets of code these are something else.
-            found = read_tools(self._rest.get(name), is_padded) or []
+            # In coding datasets these columns may hold something other than tools.
+            found = read_tools(self._others.get(name), is_padded) or []
             if all(each["function"].keys() & {"parameters", "description"} for each in found):
                 tools += [each for each in found if each not in tools]
         return () if all(_is_listed(each["function"], text) for each in tools) else tuple(tools)
 
     def _template_args(self) -> dict[str, Any]:
-        stored = self._rest.get("chat_template_kwargs")
+        stored = self._others.get("chat_template_kwargs")
         if not isinstance(args := parsed(stored) or {}, dict):
             raise ValueError(f"chat_template_kwargs must be a table, not {shorten(repr(args), 60)}")
         return {name: value for name, value in args.items() if value not in (None, "", [])}
 
-    def _check_rest(self, text: str) -> None:
+    def _check_other_columns(self, text: str) -> None:
         """Refuses columns that the model seems meant to see, and would not."""
         reading, source = self._reading, self._source
-        if column := media_column(self._rest, text, reading.has_agent or reading.has_own_reward):
+        if column := media_column(
+            self._others, text, reading.has_agent or reading.has_custom_reward
+        ):
             raise ValueError(
                 f"the column {column!r} has an image, audio or video, and a model is given only "
                 f'text; if it is not for the model, set data.ignore_columns=["{column}"]'
@@ -262,8 +266,8 @@ class _Reader:
         is_bare = self._column not in ("prompt", "messages", *names.CONVERSATIONS)
         if not is_bare or source.prompt_column or source.prompt_template or reading.has_agent:
             return
-        for name in _CHOICES + (() if reading.has_own_reward else _CONTEXTS):
-            parts = _texts(parsed(self._rest.get(name)), with_numbers=name in _CHOICES)
+        for name in _CHOICES + (() if reading.has_custom_reward else _CONTEXTS):
+            parts = _texts(parsed(self._others.get(name)), with_numbers=name in _CHOICES)
             if any(_unspaced(each) not in _unspaced(text) for each in parts):
                 raise ValueError(
                     f"the model would see the column {self._column!r} without {name!r}; join them "

@@ -1,4 +1,4 @@
-"""A recipe's data as numbered items: of one dataset, or of a weighted mix of several."""
+"""A recipe's data as numbered items, from files, the hub or the built-in task `arithmetic`."""
 
 import bisect
 import heapq
@@ -17,46 +17,24 @@ from tailrace.core.recipe.locations import TASKS, expand
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, Reading, read_item
 from tailrace.rollout.data.formats import open_table
-from tailrace.rollout.data.hub import arrow_files
-from tailrace.rollout.data.sheets import Expected
-from tailrace.rollout.data.tables import Listed, Table
-
-# The built-in task: sums of two numbers from 2 to 20.
-
-
-Split = Literal["train", "test"]
-
-
-def arithmetic_rows(split: Split) -> list[dict[str, str]]:
-    """The rows of one split. A + B and B + A are always in the same split."""
-    numbers = range(2, 21)
-    return [
-        {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
-        for a in numbers
-        for b in numbers
-        if _is_held_out(a, b) == (split == "test")
-    ]
-
-
-def _is_held_out(a: int, b: int) -> bool:
-    # About one pair in six, scattered so that neither a number nor a sum is special.
-    low, high = sorted((a, b))
-    return (low * 7 + high * 11 + low * high) % 31 < 5
-
+from tailrace.rollout.data.sheets import ExpectedColumns
+from tailrace.rollout.data.tables import InMemory, Table
 
 MAX_FILES = 500
-"""Of one dataset. Each is held open."""
+"""The most files in one dataset, since each is held open."""
 MAX_MIXED_ROWS = 20_000_000
-_SAMPLE = 1000
+_SAMPLE_ROWS = 1000
 _NUMERIC_REWARDS = ("math", "last_number")
 
 
 class _Part:
-    """The files of one source, one after another."""
+    """One dataset of a mix, or the only one: the rows of its files, one file after another."""
 
     def __init__(self, source: Source, reading: Reading) -> None:
-        self.source, expected = source, _expected(source, reading)
-        self.tables = [table for name in source.files for table in _tables(name, source, expected)]
+        self.source, expected = source, _expected_columns(source, reading)
+        self.tables = [
+            table for name in source.files for table in _open_tables(name, source, expected)
+        ]
         self._starts = [0, *accumulate(map(len, self.tables))]
         if not len(self):
             raise InputError(f"{', '.join(source.files) or source.key}: it has no rows")
@@ -70,20 +48,19 @@ class _Part:
 
 
 class Dataset:
-    """Rows are numbered from 0, without blank ones.
+    """The items of one dataset or of a weighted mix, numbered from 0 without blank rows.
 
-    In a mix each part has a block of numbers in proportion to its weight, just so large that all
-    its rows fit; a part with fewer rows than numbers repeats them.
+    In a mix each part gets a block of numbers in proportion to its weight. The blocks are just
+    large enough for every row to appear, and a part with fewer rows than numbers repeats them.
     """
 
     def __init__(self, sources: list[Source], reading: Reading) -> None:
         self._parts = [_Part(source, reading) for source in sources]
-        others = replace(reading, wants_numbers=False)
-        self._readings = {
+        not_csv = replace(reading, wants_numbers=False)
+        self._readings = dict.fromkeys(("json", "jsonl"), not_csv) | {
             "csv": reading,
-            "json": others,
-            "arrow": replace(others, is_padded=True),
-            "built-in": replace(others, chat=reading.chat is not False),
+            "arrow": replace(not_csv, is_padded=True),
+            "built-in": replace(not_csv, chat=reading.chat is not False),
         }
         scale = max(len(part) / part.source.weight for part in self._parts)
         if len(sources) > 1 and scale * sum(each.weight for each in sources) > MAX_MIXED_ROWS:
@@ -96,16 +73,15 @@ class Dataset:
 
     @classmethod
     def of(cls, recipe: Recipe, name: str | None = None) -> "Dataset":
-        """The training data, or an evaluation set."""
+        """Opens the recipe's training data, or its evaluation set `name`."""
         sources = recipe.train_sources() if name is None else [recipe.eval_source(name)]
         data, has_agent = recipe.data, recipe.agent.is_set
         functions = [part.fn for part in recipe.reward.all_parts().values() if part.fn]
+        implies_chat = data.chat is None and (has_agent or data.chat_template_args)
         reading = Reading(
-            chat=True
-            if data.chat is None and (has_agent or data.chat_template_args)
-            else data.chat,
+            chat=True if implies_chat else data.chat,
             has_agent=has_agent,
-            has_own_reward=any(":" in each for each in functions),
+            has_custom_reward=any(":" in each for each in functions),
             wants_numbers=any(each in _NUMERIC_REWARDS for each in functions),
         )
         return cls(sources, reading)
@@ -124,6 +100,7 @@ class Dataset:
         return (self[index] for index in range(len(self)))
 
     def place(self, index: int) -> str:
+        """The row's file, line and number, for an error message."""
         _, table, row = self._find(index)
         return f"{table.place(row)} (row {row})"
 
@@ -131,28 +108,32 @@ class Dataset:
         return self._find(index)[0].source
 
     def fingerprint(self) -> int:
-        """Changes with any row."""
-        marks = [table.fingerprint() for part in self._parts for table in part.tables]
-        return marks[0] if len(marks) == 1 else zlib.crc32(repr((marks, self._starts)).encode())
+        """A checksum that changes when any row does."""
+        checksums = [table.fingerprint() for part in self._parts for table in part.tables]
+        return (
+            checksums[0]
+            if len(checksums) == 1
+            else zlib.crc32(repr((checksums, self._starts)).encode())
+        )
 
     def scan(self, seconds: float = math.inf, limit: int | None = None) -> Iterator[int]:
-        """Each row once, up to `limit`; when the time is over, only a sample of the rest."""
+        """Yields each row's index once, up to `limit`. After `seconds` it samples the rest."""
         deadline = time.monotonic() + seconds
         for start, part in zip(self._starts, self._parts, strict=False):
             end = min(start + len(part), limit or len(self))
             for index in range(start, end):
                 if time.monotonic() > deadline:
-                    yield from range(end - 1, index - 1, -1 - (end - index) // _SAMPLE)
+                    yield from range(end - 1, index - 1, -1 - (end - index) // _SAMPLE_ROWS)
                     break
                 yield index
 
     def longest(self, limit: int | None = None) -> list[int]:
-        """The rows that are likeliest to be too long, the longest first."""
+        """The indices of the rows that are likeliest to be too long, longest first."""
         found = []
         for start, part in zip(self._starts, self._parts, strict=False):
             sizes = chain.from_iterable(table.sizes() for table in part.tables)
             numbered = zip(sizes, range(start, limit or len(self)), strict=False)
-            found += heapq.nlargest(_SAMPLE, numbered)
+            found += heapq.nlargest(_SAMPLE_ROWS, numbered)
         return [index for _, index in sorted(found, reverse=True)]
 
     def _find(self, index: int) -> tuple[_Part, Table, int]:
@@ -161,35 +142,52 @@ class Dataset:
         return part, *part.find((index - self._starts[number]) % len(part))
 
 
-def _expected(source: Source, reading: Reading) -> Expected:
+def _expected_columns(source: Source, reading: Reading) -> ExpectedColumns:
     given = [*filter(None, [source.prompt_column]), *names.fields_of(source.prompt_template)]
     heads = [part for name in given for part in (name, name.partition(".")[0])]
     prompts = heads if source.prompt_column else [*heads, *names.PROMPTS]
-    usual = (names.VERL_ANSWER, *names.ANSWERS, *names.VAGUE_ANSWERS)
+    usual = (names.VERL_ANSWER, *names.ANSWERS, *names.FALLBACK_ANSWERS)
     answers = [source.answer_column] if source.answer_column else usual
     folded = tuple(map(names.folded, prompts)), tuple(map(names.folded, answers))
-    return Expected(*folded, reading.wants_numbers)
+    return ExpectedColumns(*folded, reading.wants_numbers)
 
 
-def _tables(name: str, source: Source, expected: Expected) -> list[Table]:
+def _open_tables(name: str, source: Source, expected: ExpectedColumns) -> list[Table]:
     if name in TASKS:
         if source.subset or source.split:
             raise InputError(
                 f'{source.key}: {name} has no subset or split; write "arithmetic:test"'
             )
         held_out = name.endswith(":test") or (source.held_out and ":" not in name)
-        return [Listed(name, arithmetic_rows("test" if held_out else "train"))]
+        return [InMemory(name, arithmetic_rows("test" if held_out else "train"))]
     paths = expand(name) if name.startswith("/") else []
     if not name.startswith("/") or (paths == [Path(name)] and paths[0].is_dir()):
-        from tailrace.rollout.data.arrow import Arrow  # A slow import.
+        from tailrace.rollout.data.arrow import Arrow, arrow_files  # A slow import.
 
         return [Arrow(name, path.open("rb"), path) for path in arrow_files(name, source)]
     if not paths:
         raise InputError(f"{name}: no such file{suggestion(Path(name).name, TASKS)}")
     if source.subset or source.split:
-        raise InputError(f"{source.key}: {name} has no subset or split; a hub id or a folder has")
+        raise InputError(f"{source.key}: {name} has no subset or split, as it is a plain file")
     if len(paths) > MAX_FILES:
-        raise InputError(f"{source.key}: {name} is over {MAX_FILES} files; name their folder")
+        raise InputError(f"{source.key}: {name} matches over {MAX_FILES} files; name their folder")
     if odd := next((path for path in paths if not path.is_file()), None):
         raise InputError(f"{odd}: not a file")
     return [open_table(path, expected) for path in paths]
+
+
+def arithmetic_rows(split: Literal["train", "test"]) -> list[dict[str, str]]:
+    """One split of the built-in task: sums of two numbers from 2 to 20."""
+    numbers = range(2, 21)
+    return [
+        {"prompt": f"What is {a} + {b}?", "answer": str(a + b)}
+        for a in numbers
+        for b in numbers
+        if _is_held_out(a, b) == (split == "test")
+    ]
+
+
+def _is_held_out(a: int, b: int) -> bool:
+    # About one pair in six, scattered so that neither a number nor a sum is special.
+    low, high = sorted((a, b))  # A + B and B + A are in the same split.
+    return (low * 7 + high * 11 + low * high) % 31 < 5

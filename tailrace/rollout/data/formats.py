@@ -1,4 +1,4 @@
-"""Opening a data file as a table. Its contents tell the format, and its name only that of CSV."""
+"""Opens a data file as a table. CSV is recognised by its name, other formats by their contents."""
 
 import codecs
 import gzip
@@ -13,14 +13,14 @@ from typing import Any, BinaryIO, TextIO
 
 from tailrace.core.errors import InputError, describe
 from tailrace.rollout.data.cache import converted
-from tailrace.rollout.data.sheets import Expected, sheet_to_lines
-from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Sheet, Table
+from tailrace.rollout.data.sheets import ExpectedColumns, csv_to_jsonl
+from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Table
 
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _GZIP = b"\x1f\x8b"
 
 
-def open_table(path: Path, expected: Expected) -> Table:
+def open_table(path: Path, expected: ExpectedColumns) -> Table:
+    """Opens `path`, after converting it if its format has no random access to rows."""
     try:
         return _open(path, expected)
     except UnicodeError:
@@ -29,10 +29,10 @@ def open_table(path: Path, expected: Expected) -> Table:
         raise InputError(f"{path}: {getattr(error, 'strerror', '') or describe(error)}") from None
 
 
-def _open(path: Path, expected: Expected) -> Table:
-    name, start = str(path), _start(path)
+def _open(path: Path, expected: ExpectedColumns) -> Table:
+    name, start = str(path), _first_bytes(path)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path}: a workbook or an archive; save it as CSV in UTF-8")
+        raise InputError(f"{path}: cannot read a workbook or an archive; save it as CSV in UTF-8")
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from tailrace.rollout.data.arrow import Arrow, parquet_to_arrow  # A slow import.
 
@@ -40,31 +40,30 @@ def _open(path: Path, expected: Expected) -> Table:
             return Arrow(name, converted(path, partial(parquet_to_arrow, path)), path)
         return Arrow(name, path.open("rb"), path)
     if path.suffix.lower() == ".parquet":
-        raise InputError(f"{path}: no Parquet file; is it a pointer of Git LFS, or cut short?")
+        raise InputError(f"{path}: not a Parquet file; it may be a Git LFS pointer, or truncated")
     if name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        write = partial(sheet_to_lines, name, partial(_text, path), expected)
-        return Sheet(name, converted(path, write, expected))
+        write = partial(csv_to_jsonl, name, partial(_open_text, path), expected)
+        return JsonLines(name, converted(path, write, expected), "csv")
     if _is_document(path):
-        return JsonLines(name, converted(path, partial(_document_to_lines, path)), has_lines=False)
-    if start.startswith((_GZIP, *_UTF16)):
-        return JsonLines(name, converted(path, partial(_to_utf8, path)))
-    return JsonLines(name, path.open("rb"))
+        return JsonLines(name, converted(path, partial(_json_to_jsonl, path)), "json")
+    if start.startswith(_GZIP) or not json.detect_encoding(start).startswith("utf-8"):
+        return JsonLines(name, converted(path, partial(_to_utf8, path)), "jsonl")
+    return JsonLines(name, path.open("rb"), "jsonl")
 
 
-def _start(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(8)
 
 
-def _text(path: Path, errors: str = "strict") -> TextIO:
-    file: Any = gzip.open(path) if _start(path).startswith(_GZIP) else path.open("rb")  # noqa: SIM115
-    encoding = "utf-16" if file.peek(2).startswith(_UTF16) else "utf-8-sig"
-    return io.TextIOWrapper(file, encoding, errors, newline="")
+def _open_text(path: Path, errors: str = "strict") -> TextIO:
+    file: Any = gzip.open(path) if _first_bytes(path).startswith(_GZIP) else path.open("rb")  # noqa: SIM115
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors, newline="")
 
 
 def _is_document(path: Path) -> bool:
-    """A file named .json may well have an object a line."""
-    with _text(path, "replace") as file:
+    """Whether the file is one JSON value, rather than JSONL, which may also be named .json."""
+    with _open_text(path, "replace") as file:  # A bad byte is reported later, with its line.
         lines = filter(str.strip, iter(lambda: file.readline(MAX_ROW_BYTES), ""))
         first = next(lines, "").strip()
         if first.startswith("[") or not path.name.lower().removesuffix(".gz").endswith(".json"):
@@ -75,8 +74,8 @@ def _is_document(path: Path) -> bool:
     return bool(first)
 
 
-def _document_to_lines(path: Path, target: BinaryIO) -> None:
-    with _text(path) as file:
+def _json_to_jsonl(path: Path, target: BinaryIO) -> None:
+    with _open_text(path) as file:
         text = file.read()
     try:
         rows = json.loads(text)
@@ -92,5 +91,5 @@ def _document_to_lines(path: Path, target: BinaryIO) -> None:
 
 
 def _to_utf8(path: Path, target: BinaryIO) -> None:
-    with _text(path) as file:
+    with _open_text(path) as file:
         shutil.copyfileobj(file, codecs.getwriter("utf-8")(target))

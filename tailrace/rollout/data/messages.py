@@ -1,4 +1,7 @@
-"""Messages and tools in the forms that datasets have, turned into the one that templates read."""
+"""Converts a dataset's messages and tools to the form that chat templates read.
+
+Also finds images, audio and video, which are refused because a model is given only text.
+"""
 
 import ast
 import json
@@ -10,78 +13,6 @@ from typing import Any
 
 from tailrace.core.errors import shorten
 from tailrace.core.records import Prompt
-
-# Finding images, audio and video in a row. Prompts are text, so the model would never see them.
-
-
-ONLY_TEXT = "and a model is given only text; use data without it"
-
-_NAME = re.compile(
-    r"(?:input_|decoded_|question_)?(?:image|img|picture|photo|screenshot|video|audio)s?"
-    r"(?:_?(?:\d+|url|path|file|file_?name|bytes|data|base64|b64)s?)?"
-    r"|multi_?modal_(?:data|inputs)|pixel_values"
-)
-_FILE = re.compile(
-    r"data:(?:image|audio|video)/|[^\n]{1,2000}\.(?:png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a"
-    r"|mp4|mov|avi|mkv|webm)(?:\?\S*)?\Z",
-    re.IGNORECASE,
-)
-# As in python:3.12 or org/task. Datasets of coding tasks call that column "image".
-_CONTAINER = re.compile(r"[a-z0-9_.-]+(?:/[a-z0-9_.-]+)*(?:/[a-z0-9_.-]+|[:@][\w.:-]+)")
-_PLACEHOLDER = re.compile(r"<\|?(?:image|img|video|audio|vision)[\w ]*\|?>", re.IGNORECASE)
-
-
-def media_key(entries: Mapping[str, Any]) -> str | None:
-    """Of a row, a message or a part: the first key whose name says media, and that has some."""
-    return next((k for k, v in entries.items() if _is_named(k) and _is_filled(v)), None)
-
-
-def media_column(row: Mapping[str, Any], text: str, has_readers: bool) -> str | None:
-    """A column of media that seems meant for the model, whose prompt is `text`.
-
-    One of another name is left to the user's own code, if there is such (`has_readers`) and the
-    prompt has no placeholder.
-    """
-    is_asked_for = bool(_PLACEHOLDER.search(text))
-    if has_readers and not is_asked_for:
-        return media_key({key: value for key, value in row.items() if not _is_container(value)})
-    stored = (key for key, value in row.items() if _is_media(value, or_file=is_asked_for))
-    return media_key(row) or next(stored, None)
-
-
-def _is_container(value: Any) -> bool:
-    return isinstance(value, str) and bool(_CONTAINER.fullmatch(value)) and not _FILE.match(value)
-
-
-@lru_cache(maxsize=1024)
-def _is_named(key: str) -> bool:
-    return bool(_NAME.fullmatch(str(key).strip().lower().replace(" ", "_")))
-
-
-def _is_filled(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_is_filled, value.values()))
-    if isinstance(value, list):
-        # Numbers in a list are pixels or samples; one alone is a count or an id.
-        return any(isinstance(each, int | float) or _is_filled(each) for each in value)
-    if isinstance(value, str):
-        text = value.strip()
-        is_caption = " " in text and not (_FILE.match(text) or text.startswith(("[", "{")))
-        return not (is_caption or text.lower() in ("", "[]", "{}", "none", "null"))
-    return isinstance(value, bytes) and bool(value)
-
-
-def _is_media(value: Any, or_file: bool) -> bool:
-    """As `datasets` stores it, or with `or_file` also as the name of a file."""
-    if isinstance(value, list):
-        return bool(value) and _is_media(value[0], or_file)
-    if isinstance(value, dict):
-        is_stored = value.keys() >= {"bytes", "path"} or "sampling_rate" in value
-        if is_stored or not or_file:
-            return is_stored and _is_filled(value)
-        return bool(media_key(value)) or any(_is_media(each, or_file) for each in value.values())
-    return or_file and isinstance(value, str) and bool(_FILE.match(value))
-
 
 Message = dict[str, Any]
 
@@ -98,6 +29,22 @@ _SHAREGPT = {"from": "role", "value": "content"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+
+_ONLY_TEXT = "and a model is given only text; use data without it"
+
+_MEDIA_NAME = re.compile(
+    r"(?:input_|decoded_|question_)?(?:image|img|picture|photo|screenshot|video|audio)s?"
+    r"(?:_?(?:\d+|url|path|file|file_?name|bytes|data|base64|b64)s?)?"
+    r"|multi_?modal_(?:data|inputs)|pixel_values"
+)
+_MEDIA_FILE = re.compile(
+    r"data:(?:image|audio|video)/|[^\n]{1,2000}\.(?:png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a"
+    r"|mp4|mov|avi|mkv|webm)(?:\?\S*)?\Z",
+    re.IGNORECASE,
+)
+# A container's name, as in python:3.12 or org/task. Coding datasets call that column "image".
+_CONTAINER = re.compile(r"[a-z0-9_.-]+(?:/[a-z0-9_.-]+)*(?:/[a-z0-9_.-]+|[:@][\w.:-]+)")
+_PLACEHOLDER = re.compile(r"<\|?(?:image|img|video|audio|vision)[\w ]*\|?>", re.IGNORECASE)
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
@@ -116,26 +63,26 @@ def is_message(message: Any) -> bool:
 
 
 def plain_message(message: Message) -> Message:
-    """A copy with a usual role, text as its content, calls with a mapping of arguments, no nulls.
+    """A copy with a standard role, text content, parsed tool calls and no nulls.
 
-    Raises ValueError if part of it is no text.
+    Raises ValueError if part of the message is not text.
     """
     plain = {key: value for key, value in message.items() if value is not None and value != []}
     role, content = _role(plain["role"]), plain.get("content", "")
     if isinstance(content, list):
         content = "".join(map(_text_of, content))
-    if key := media_key(plain):
-        raise ValueError(f"a message has {key!r}, {ONLY_TEXT}")
-    calls = _listed(plain.pop("tool_calls", None)) + _listed(plain.pop("function_call", None))
+    if key := _media_key(plain):
+        raise ValueError(f"a message has {key!r}, {_ONLY_TEXT}")
+    calls = _as_list(plain.pop("tool_calls", None)) + _as_list(plain.pop("function_call", None))
     if role == "function_call":
-        role, content, calls = "assistant", "", calls + _listed(content)
+        role, content, calls = "assistant", "", calls + _as_list(content)
     if calls:
-        plain["tool_calls"] = list(map(_call, calls))
+        plain["tool_calls"] = list(map(_tool_call, calls))
     return plain | {"role": role, "content": content}
 
 
 def ends_with_answer(stored: Any) -> bool:
-    """Whether a column's value is a conversation in which the assistant has the last word."""
+    """Whether a column's value is a conversation that ends with an assistant's message."""
     messages = parsed(stored)
     if not (isinstance(messages, list) and messages and isinstance(last := messages[-1], dict)):
         return False
@@ -143,7 +90,7 @@ def ends_with_answer(stored: Any) -> bool:
 
 
 def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Prompt:
-    """A column's value as a prompt. `is_padded` says that no null in it is the user's own."""
+    """A column's value as a prompt, without the `ignored` keys. `is_padded` drops its nulls."""
     prompt = stored
     if isinstance(prompt, str):
         if not prompt.strip():
@@ -156,7 +103,7 @@ def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Promp
         else:
             return prompt
     elif is_padded:
-        prompt = without_nulls(prompt)
+        prompt = _without_nulls(prompt)
     if isinstance(prompt, list):
         prompt = [_renamed(each, ignored) if isinstance(each, dict) else each for each in prompt]
     if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
@@ -168,12 +115,12 @@ def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Promp
 
 
 def read_tools(stored: Any, is_padded: bool) -> list[dict[str, Any]] | None:
-    """A column's value as schemas in OpenAI's form, or None if it is something else."""
+    """A column's value as tool schemas in OpenAI's form, or None if it is something else."""
     # JSON that was exported from Arrow is padded too, but there a null may be a default.
     kept = () if is_padded and not isinstance(stored, str) else ("default", "const")
     schemas = []
-    for tool in map(parsed, _listed(without_nulls(stored, kept))):
-        tool = without_nulls(tool, kept)
+    for tool in map(parsed, _as_list(_without_nulls(stored, kept))):
+        tool = _without_nulls(tool, kept)
         function = parsed(tool.get("function", tool)) if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             return None
@@ -189,7 +136,7 @@ def read_tools(stored: Any, is_padded: bool) -> list[dict[str, Any]] | None:
 
 
 def parsed(value: Any) -> Any:
-    """What text in JSON's or Python's notation stands for. Anything else is returned as it is."""
+    """Parses text in JSON's or Python's notation. Any other value is returned unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
         with suppress(ValueError, RecursionError):
             return parsed(json.loads(value))
@@ -200,13 +147,13 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
-    """Arrow gives each struct the keys of all the others in its column, with nulls as values."""
+def _without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
+    """Removes the nulls that Arrow fills in for a struct's missing keys, except under `kept`."""
     if isinstance(value, list):
-        return [without_nulls(each, kept) for each in value]
+        return [_without_nulls(each, kept) for each in value]
     if isinstance(value, dict):
         filled = (key for key in value if value[key] is not None or key in kept)
-        return {key: without_nulls(value[key], kept) for key in filled}
+        return {key: _without_nulls(value[key], kept) for key in filled}
     return value
 
 
@@ -219,7 +166,7 @@ def _role(name: str) -> str:
     return _ROLES.get(name) or _ROLES.get(name.strip(" .:").lower().replace("-", "_"), name)
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     value = parsed(value)
     if isinstance(value, str) and value.strip() in ("", "null", "None"):
         return []
@@ -227,6 +174,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _renamed(message: Message, ignored: Collection[str]) -> Message:
+    """The message with ShareGPT's keys renamed, and without nulls and `ignored` keys."""
     renamed = {}
     for key, value in message.items():
         if value is not None and (key.lower() not in ignored or key in ("role", "content")):
@@ -238,15 +186,16 @@ def _renamed(message: Message, ignored: Collection[str]) -> Message:
 def _text_of(part: Any) -> str:
     if isinstance(part, str):
         return part
-    kind = (media_key(part) or part.get("type")) if isinstance(part, dict) else type(part).__name__
+    kind = (_media_key(part) or part.get("type")) if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_PARTS or not isinstance(text := part.get("text"), str):
         raise ValueError(
-            f"a message has a part that is not text ({shorten(str(kind), 40)}), {ONLY_TEXT}"
+            f"a message has a part that is not text ({shorten(str(kind), 40)}), {_ONLY_TEXT}"
         )
     return text
 
 
-def _call(stored: Any) -> dict[str, Any]:
+def _tool_call(stored: Any) -> dict[str, Any]:
+    """A tool call in OpenAI's form, with its arguments as a mapping where possible."""
     call = parsed(stored)
     function = parsed(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -255,12 +204,66 @@ def _call(stored: Any) -> dict[str, Any]:
         )
     given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
     arguments: Any = next((each for each in given if each not in (None, "", "null")), {})
-    # Text that is no mapping stays text: some tools take code, and a model's call may be broken.
+    # Other text stays text: some tools take code, and a model's call may be broken.
     arguments = found if isinstance(found := parsed(arguments), dict) else arguments
     if call.get("function"):
         return {**call} | {"type": "function", "function": function | {"arguments": arguments}}
     named = {"name": function["name"], "arguments": arguments}
-    return {key: call[key] for key in call.keys() & {"id"}} | {
-        "type": "function",
-        "function": named,
-    }
+    call_id = {"id": call["id"]} if "id" in call else {}
+    return call_id | {"type": "function", "function": named}
+
+
+def _media_key(entries: Mapping[str, Any]) -> str | None:
+    """The first key of a row, a message or a part that is named for media and holds some."""
+    return next((k for k, v in entries.items() if _is_media_name(k) and _is_filled(v)), None)
+
+
+def media_column(row: Mapping[str, Any], text: str, has_custom_code: bool) -> str | None:
+    """A column of media that seems meant for the model, whose prompt is `text`.
+
+    Custom code may read any column. So with it only a column named for media counts, unless the
+    prompt has a placeholder such as <image>.
+    """
+    is_asked_for = bool(_PLACEHOLDER.search(text))
+    if has_custom_code and not is_asked_for:
+        return _media_key({key: value for key, value in row.items() if not _is_container(value)})
+    stored = (key for key, value in row.items() if _is_media(value, or_file=is_asked_for))
+    return _media_key(row) or next(stored, None)
+
+
+def _is_container(value: Any) -> bool:
+    return (
+        isinstance(value, str)
+        and bool(_CONTAINER.fullmatch(value))
+        and not _MEDIA_FILE.match(value)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _is_media_name(key: str) -> bool:
+    return bool(_MEDIA_NAME.fullmatch(str(key).strip().lower().replace(" ", "_")))
+
+
+def _is_filled(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_is_filled, value.values()))
+    if isinstance(value, list):
+        # Numbers in a list are pixels or samples; one alone is a count or an id.
+        return any(isinstance(each, int | float) or _is_filled(each) for each in value)
+    if isinstance(value, str):
+        text = value.strip()
+        is_caption = " " in text and not (_MEDIA_FILE.match(text) or text.startswith(("[", "{")))
+        return not (is_caption or text.lower() in ("", "[]", "{}", "none", "null"))
+    return isinstance(value, bytes) and bool(value)
+
+
+def _is_media(value: Any, or_file: bool) -> bool:
+    """Whether the value is media as `datasets` stores it, or with `or_file` a media file's name."""
+    if isinstance(value, list):
+        return bool(value) and _is_media(value[0], or_file)
+    if isinstance(value, dict):
+        is_stored = value.keys() >= {"bytes", "path"} or "sampling_rate" in value
+        if is_stored or not or_file:
+            return is_stored and _is_filled(value)
+        return bool(_media_key(value)) or any(_is_media(each, or_file) for each in value.values())
+    return or_file and isinstance(value, str) and bool(_MEDIA_FILE.match(value))

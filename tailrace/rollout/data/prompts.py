@@ -1,4 +1,4 @@
-"""A dataset's items with their token ids."""
+"""Tokenizes a dataset's prompts and checks their length; also finds settings that change no row."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,52 +9,11 @@ from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.names import folded
 
-# Finding a setting for rows that makes no difference to any of them.
-
-
 _CAUSES = {
     "system_prompt": "every row has a system prompt of its own",
     "prompt_column": "the prompt_template does not fill in {prompt}",
 }
-
-
-class Settings:
-    def __init__(self, recipe: Recipe) -> None:
-        layers: dict[str, RowSettings] = {"data": recipe.data, "eval": recipe.eval}
-        layers |= {f"data.mix.{name}": part for name, part in recipe.data.mix.items()}
-        layers |= {f"eval.sets.{name}": each for name, each in recipe.eval.sets.items()}
-        self._waiting = {each: key for key, layer in layers.items() for each in _given(layer)}
-        """By name and value, the section of each setting that has had no effect yet."""
-        self._reached: set[tuple[str, str]] = set()
-
-    def note(self, source: Source, item: Item) -> None:
-        for name, value in _given(source) if self._waiting else ():
-            self._reached.add((name, value))
-            if (value if name == "ignore_columns" else name) not in item.unused:
-                self._waiting.pop((name, value), None)
-
-    def check(self, unread: Iterable[Dataset]) -> None:
-        """Raises InputError, unless rows of `unread` that were not yet noted clear the rest."""
-        for dataset, index in ((each, index) for each in unread for index in each.scan()):
-            if not self._waiting:
-                return
-            self.note(dataset.source_of(index), dataset[index])
-        for (name, value), section in self._waiting.items():
-            cause = _CAUSES.get(name, f"no row has {shorten(value, 60)!r}")
-            if (name, value) not in self._reached:
-                cause = "every dataset sets its own"
-            raise InputError(f"{section}.{name} has no effect: {cause}; unset it")
-
-
-def _given(layer: RowSettings) -> Iterator[tuple[str, str]]:
-    for name in RowSettings.__struct_fields__:
-        if isinstance(value := getattr(layer, name), tuple):
-            yield from ((name, folded(each)) for each in value)
-        elif value:
-            yield name, value
-
-
-# No vocabulary in use averages nearly this much, so a longer prompt is refused untokenized.
+# No tokenizer averages nearly this many, so a longer prompt is refused without tokenizing it.
 MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -66,11 +25,13 @@ class TooLongError(InputError):
 
 @dataclass(frozen=True, slots=True)
 class Prompts:
+    """A dataset's items with their token ids. Indexing a long prompt raises TooLongError."""
+
     dataset: Dataset
     encode: Callable[[Item], list[int]]
     context: int
     new_tokens: int | None
-    """A prompt must leave room for so many, or for one token."""
+    """The tokens that a prompt must leave free in the context; one if None."""
     limit: int | None = None
 
     def __getitem__(self, index: int) -> tuple[Item, list[int]]:
@@ -93,3 +54,42 @@ class Prompts:
 
     def _too_long(self, index: int, why: str) -> TooLongError:
         return TooLongError(f"{self.dataset.place(index)}: the prompt is too long: {why}")
+
+
+class Settings:
+    """Finds the recipe's row settings, such as `system_prompt`, that have no effect on any row."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        layers: dict[str, RowSettings] = {"data": recipe.data, "eval": recipe.eval}
+        layers |= {f"data.mix.{name}": part for name, part in recipe.data.mix.items()}
+        layers |= {f"eval.sets.{name}": each for name, each in recipe.eval.sets.items()}
+        self._unused = {each: key for key, layer in layers.items() for each in _settings_of(layer)}
+        """The recipe section of each setting that has had no effect yet, by name and value."""
+        self._applied: set[tuple[str, str]] = set()
+
+    def note(self, source: Source, item: Item) -> None:
+        """Records which settings had an effect on this item."""
+        for name, value in _settings_of(source) if self._unused else ():
+            self._applied.add((name, value))
+            if (value if name == "ignore_columns" else name) not in item.unused:
+                self._unused.pop((name, value), None)
+
+    def check(self, unread: Iterable[Dataset]) -> None:
+        """Raises InputError for a setting that affects no noted item and no row of `unread`."""
+        for dataset, index in ((each, index) for each in unread for index in each.scan()):
+            if not self._unused:
+                return
+            self.note(dataset.source_of(index), dataset[index])
+        for (name, value), section in self._unused.items():
+            cause = _CAUSES.get(name, f"no row has {shorten(value, 60)!r}")
+            if (name, value) not in self._applied:
+                cause = "every dataset sets its own"
+            raise InputError(f"{section}.{name} has no effect: {cause}; unset it")
+
+
+def _settings_of(layer: RowSettings) -> Iterator[tuple[str, str]]:
+    for name in RowSettings.__struct_fields__:
+        if isinstance(value := getattr(layer, name), tuple):
+            yield from ((name, folded(each)) for each in value)
+        elif value:
+            yield name, value

@@ -1,6 +1,5 @@
-"""One file's rows by index. They stay on disk, and each process keeps only where they are."""
+"""Tables, which read one file's rows by index. Of a file, only the rows' offsets are in memory."""
 
-import codecs
 import json
 import os
 import weakref
@@ -12,41 +11,43 @@ from typing import Any, BinaryIO, Literal, Protocol
 from tailrace.core.errors import InputError, describe
 
 MAX_ROW_BYTES = 256 << 20
-"""The tests of one coding task can take over 100 MB."""
+"""Large, because the tests of one coding task can take over 100 MB."""
+Kind = Literal["jsonl", "json", "csv", "arrow", "built-in"]
 
 
 class Table(Protocol):
-    kind: Literal["json", "csv", "arrow", "built-in"] = "json"
+    """Random access to the rows of one file, as they are stored."""
+
+    name: str
+    kind: Kind
 
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Any:
-        """Raises ValueError, with the problem in words."""
+        """Raises ValueError, with a message for the user, if the row cannot be read."""
 
     def place(self, index: int) -> str:
-        """The file, and the line if it has lines."""
+        """Where the row is, for an error message: the file, and the line if that is known."""
+        return self.name
 
     def sizes(self) -> Sequence[int]:
         """A rough measure of each row's length."""
 
     def fingerprint(self) -> int:
-        """Changes with any row."""
+        """A checksum that changes when any row does."""
 
 
-class Listed(Table):
-    kind = "built-in"
+class InMemory(Table):
+    """The rows of a built-in task, held in memory."""
 
     def __init__(self, name: str, rows: list[dict[str, str]]) -> None:
-        self._name, self._rows = name, rows
+        self.name, self.kind, self._rows = name, "built-in", rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def row(self, index: int) -> Any:
         return dict(self._rows[index])
-
-    def place(self, index: int) -> str:
-        return self._name
 
     def sizes(self) -> Sequence[int]:
         return [len(str(row)) for row in self._rows]
@@ -56,13 +57,15 @@ class Listed(Table):
 
 
 class JsonLines(Table):
-    def __init__(self, name: str, file: BinaryIO, has_lines: bool = True) -> None:
-        """`file` is held open, so that one that is moved or replaced is still read."""
-        self._name, self._file, self._has_lines = name, file, has_lines
+    """A JSONL file, or another text format after its conversion to JSONL."""
+
+    def __init__(self, name: str, file: BinaryIO, kind: Kind) -> None:
+        """Keeps `file` open, so it can still be read after it is moved or replaced."""
+        self.name, self.kind, self._file = name, kind, file
         weakref.finalize(self, file.close)
         self._starts, self._sizes, self._checksums = array("q"), array("I"), array("I")
         file.seek(0)
-        start = file.seek(len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0)
+        start = file.seek(3 if json.detect_encoding(file.read(4)) == "utf-8-sig" else 0)
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES + 1), b""), 1):
             if len(line) > MAX_ROW_BYTES:
                 limit = f"{MAX_ROW_BYTES >> 20} MiB"
@@ -91,23 +94,17 @@ class JsonLines(Table):
             raise ValueError(describe(error)) from None
 
     def place(self, index: int) -> str:
-        if not self._has_lines:
-            return self._name
+        if self.kind == "json":  # Converting a JSON list does not keep its lines.
+            return self.name
         end, block = self._starts[index], 1 << 22
         before = (
             os.pread(self._file.fileno(), min(block, end - at), at) for at in range(0, end, block)
         )
         line = 1 + sum(each.count(b"\n") for each in before)
-        return f"{self._name} line {line}"
+        return f"{self.name} line {line}"
 
     def sizes(self) -> Sequence[int]:
         return self._sizes
 
     def fingerprint(self) -> int:
         return zlib.crc32(array("q", self._checksums))
-
-
-class Sheet(JsonLines):
-    """CSV that was turned into JSON lines."""
-
-    kind = "csv"

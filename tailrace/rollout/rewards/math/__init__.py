@@ -1,1 +1,1 @@
-"""The `math` reward: finding a text's final answer, reading its LaTeX, and comparing values."""
+"""The `math` reward: extracts a text's final answer, normalizes it and compares its value."""

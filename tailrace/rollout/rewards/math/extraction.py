@@ -1,11 +1,12 @@
-"""Finding the final answer in a text: whole, and with the alternatives that the text offers."""
+"""Extracts a text's final answer, together with any alternatives that the text offers."""
 
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tailrace.rollout.rewards.math.words import QUALIFIER, SCALES, is_word, unit_of
+from tailrace.rollout.data.names import brace_content
+from tailrace.rollout.rewards.math.normalization import QUALIFIER, SCALES, is_word, unit_of
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _STATED = re.compile(
@@ -57,9 +58,9 @@ class Span(NamedTuple):
 
 
 def final_answers(text: str, may_guess: bool = True) -> list[str]:
-    """One, or several that are joined into a set, or none.
+    """The text's final answers: none, one, or several that it joins with "or" or "and".
 
-    A box goes before a stated answer ("Answer: ..."), and that before the last expression, which
+    A box is preferred to a stated answer ("Answer: ..."), and that to the last expression, which
     is taken only if `may_guess`.
     """
     text = _within_tags(text)
@@ -72,7 +73,7 @@ def final_answers(text: str, may_guess: bool = True) -> list[str]:
     if not spans:
         return [text]
     is_bare = not re.search(r"\w", text[: spans[0].start] + text[spans[0].end :])
-    return _joined(text, spans, len(spans) - 1) if may_guess or is_bare else []
+    return _with_alternatives(text, spans, len(spans) - 1) if may_guess or is_bare else []
 
 
 def stated_words(text: str) -> str:
@@ -86,7 +87,7 @@ def stated_words(text: str) -> str:
 
 
 def expected_answers(answer: str) -> list[str]:
-    """Of a row's answer: all of it, unless it is a worked solution."""
+    """The final answers of a row's worked solution. Any other answer is returned whole."""
     answer = answer.rpartition("####")[2].strip()
     if _BOX.search(answer) or _STATED.search(answer):
         return final_answers(answer)
@@ -103,11 +104,10 @@ def _within_tags(text: str) -> str:
 
 
 def _tidy(text: str) -> str:
-    text = re.sub(
-        r"<<[^<>\n]*>>|`|__|</?[a-z_]{3,}>|<\|\w+\|>", "", text
-    )  # GSM8K's sums, and markup.
+    """Removes markup and GSM8K's <<calculations>>, and turns operators in words into symbols."""
+    text = re.sub(r"<<[^<>\n]*>>|`|__|</?[a-z_]{3,}>|<\|\w+\|>", "", text)
     text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(]|-\d)", "", text)
-    text = re.sub(r"(?m)^ ?- |\n(?= ?[+=] )", " ", text)  # Bullets, and sums that go on.
+    text = re.sub(r"(?m)^ ?- |\n(?= ?[+=] )", " ", text)  # Bullets, and line breaks within a sum.
     text = _DISPLAY.sub(lambda found: found[0].replace("\n", " "), text)
     for words, symbols in _IN_WORDS.items():
         text = re.sub(words, symbols, text)
@@ -115,19 +115,14 @@ def _tidy(text: str) -> str:
 
 
 def _boxes(text: str) -> Iterator[Span]:
-    """The outermost ones that hold something. One that is never closed has no text."""
-    end, braces = 0, re.compile(r"\\.|[{}]", re.DOTALL)
+    """Yields the outermost boxes that are not empty. An unclosed one is yielded without text."""
+    end = 0
     while box := _BOX.search(text, end):
         if text.startswith("{", box.end()):
-            depth = 0
-            for brace in braces.finditer(text, box.end()):
-                depth += {"{": 1, "}": -1}.get(brace[0], 0)
-                if depth == 0:
-                    break
-            else:
+            if (inside := brace_content(text, box.end() + 1)) is None:
                 yield Span(box.start(), len(text), "")
                 return
-            end, inside = brace.end(), text[box.end() + 1 : brace.start()]
+            end = box.end() + len(inside) + 2
         else:
             inside = re.split(r"[$\s]", text[box.end() : box.end() + 100])[0]
             end, inside = box.end() + len(inside), inside if re.search(r"\d", inside) else ""
@@ -136,9 +131,10 @@ def _boxes(text: str) -> Iterator[Span]:
 
 
 def _boxed(text: str, boxes: list[Span]) -> list[str]:
+    """The contents of the last box, and of the alternatives that the text joins to it."""
     if not boxes[-1].text:
         return []
-    if len(boxes) > 1 and _is_denied(text[boxes[-2].end : boxes[-1].start]):
+    if len(boxes) > 1 and _is_negated(text[boxes[-2].end : boxes[-1].start]):
         text, boxes = text[: boxes[-1].start], boxes[:-1]
     if _STATED.search(boxes[-1].text):
         return final_answers(re.sub(r"\\text\{([^{}]*)\}", r"\1", boxes[-1].text))
@@ -152,20 +148,20 @@ def _boxed(text: str, boxes: list[Span]) -> list[str]:
 
 
 def without_steps(text: str) -> str:
-    """The last box alone, if it names another quantity than the boxes before it.
+    """The text from the last box on, if that box names another quantity than those before it.
 
     So `m = [7], n = [9] and m + n = [16]` may mean 16, but `x = [1] and x = [2]` means both.
     """
     boxes = list(_boxes(text))[-8:]
     gaps = [text[one.end : other.start] for one, other in pairwise([Span(0, 0, ""), *boxes])]
     *earlier, last = [_quantity(each[-80:]) for each in gaps] or [""]
-    is_offer = re.search(r"\b(?:or|maybe|perhaps|also|(?:an)?other)\b", "".join(gaps[1:][-1:]))
-    is_new = earlier and last and last not in earlier and not is_offer
+    is_hedge = re.search(r"\b(?:or|maybe|perhaps|also|(?:an)?other)\b", "".join(gaps[1:][-1:]))
+    is_new = earlier and last and last not in earlier and not is_hedge
     return text[boxes[-1].start :] if is_new else text
 
 
 def _quantity(before: str) -> str:
-    """What the text before a box says that the box holds, without subscripts."""
+    """The name, without subscripts, that the text before a box gives to the box's value."""
     if named := re.search(r"(\w+)\$? (?:is|equals)[\s$\\(\[]*\Z", before):
         return named[1]
     named = re.search(r"([^$,;.:=]+)=[\s$]*\Z", before)
@@ -176,6 +172,7 @@ def _quantity(before: str) -> str:
 
 
 def _joins_boxes(gap: str) -> bool:
+    """Whether the text between two boxes makes both part of the answer."""
     plain = re.sub(r"\\[a-zA-Z]+", " ", gap)
     if not any(map(is_word, re.findall("[A-Za-z]+", plain))):
         return len(gap) < 70
@@ -199,28 +196,28 @@ def _stated(text: str) -> list[str] | None:
             return _result(rest, spans)
         if re.fullmatch(r"\W*(?:at (?:least|most)|\w+ than|over|under)\W*", lead):
             return []
-        # A sentence, which ends with its answer.
+        # Words follow the mark, so take the last expression of that sentence.
         line = rest.strip().partition("\n")[0]
         opens_sentence = re.search(r"(?i)(?:\A|\n|\. )\W*(?:(?:the|final) )*\Z", before)
         if line != rest.strip() and not (opens_sentence and line.endswith(".")):
             return None
         spans = list(_expressions(line))
-        return _joined(line, spans, len(spans) - 1) if spans else None
+        return _with_alternatives(line, spans, len(spans) - 1) if spans else None
     return None
 
 
 def _result(text: str, spans: list[Span]) -> list[str]:
-    """The first expression; or of a sum with words in it, "3 cats + 4 cats = 7", the result."""
+    """The first expression, or the result of a sum with words such as "3 cats + 4 cats = 7"."""
     last, is_result = 0, True
     for before, span in pairwise(spans):
         link = text[before.end : span.start] + span.text
         if not re.match(r"[A-Za-z $]+(?:[+*/=\u00d7]|- |x \d)", link):
             break
         last, is_result = last + 1, "=" in link
-    return _joined(text, spans, last) if is_result else []
+    return _with_alternatives(text, spans, last) if is_result else []
 
 
-def _joined(text: str, spans: list[Span], chosen: int) -> list[str]:
+def _with_alternatives(text: str, spans: list[Span], chosen: int) -> list[str]:
     """The chosen expression, and its neighbours that "or" or "and" joins to it."""
 
     def gap(number: int) -> str:
@@ -228,9 +225,9 @@ def _joined(text: str, spans: list[Span], chosen: int) -> list[str]:
 
     if re.match(r"[\s$]*(?:or (?:more|less|fewer|so)\b|to \$?\d)", text[spans[chosen].end :]):
         return []
-    if _is_denied(gap(chosen)):
+    if _is_negated(gap(chosen)):
         is_contrast = 0 < chosen < 100 and len(gap(chosen)) < 12  # "15, not 12"
-        return _joined(text, spans[:chosen], chosen - 1) if is_contrast else []
+        return _with_alternatives(text, spans[:chosen], chosen - 1) if is_contrast else []
     first = last = chosen
     while first and _ALTERNATIVE.fullmatch(gap(first)[:40]):
         first -= 1
@@ -239,12 +236,12 @@ def _joined(text: str, spans: list[Span], chosen: int) -> list[str]:
     return [each.text for each in spans[first : last + 1]]
 
 
-def _is_denied(before: str) -> bool:
+def _is_negated(before: str) -> bool:
     return bool(re.search(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s$\\(]*\Z", before[-40:]))
 
 
 def _expressions(text: str) -> Iterator[Span]:
-    """The stretches between words and between sentences that hold a value, with its unit."""
+    """Yields each stretch between words or sentences that holds a value, with its unit."""
     start = depth = 0
     for token in _TOKEN.finditer(text):
         if token["brace"]:
@@ -272,7 +269,7 @@ def _ends_expression(text: str, token: re.Match[str]) -> bool:
 def _trimmed(text: str, start: int, end: int) -> Iterator[Span]:
     piece = re.sub(r"\A[\s,;:=)\]*#>~≈\"!]+", "", text[start:end])
     start, piece = end - len(piece), piece.rstrip(' \t\r,;([*"-/=')
-    if piece.count("(") > piece.count(")") + piece.count("]"):  # A remark began.
+    if piece.count("(") > piece.count(")") + piece.count("]"):  # A remark in brackets follows.
         before, _, after = piece.rpartition("(")
         piece = before if before.strip() else after
     elif piece.endswith(")") and piece.count(")") > piece.count("(") + piece.count("["):

@@ -1,4 +1,4 @@
-"""Whether a text's final answer is the expected one."""
+"""Decides whether a text's final answer equals the expected one, within a limit of CPU time."""
 
 import re
 import signal
@@ -16,8 +16,7 @@ from tailrace.rollout.rewards.math.extraction import (
     stated_words,
     without_steps,
 )
-from tailrace.rollout.rewards.math.reading import Reading, read
-from tailrace.rollout.rewards.math.words import is_word
+from tailrace.rollout.rewards.math.normalization import Answer, is_word, normalize
 
 CPU_LIMIT_S = 4.0
 _INTEGER = re.compile(r"[-+]?\d+")
@@ -25,22 +24,22 @@ _RATIO = re.compile(r"\d+(?: ?: ?\d+)+")
 
 
 class _OutOfTime(BaseException):
-    """No Exception, which SymPy would catch."""
+    """The CPU limit was reached. Not an Exception, because SymPy would catch that."""
 
 
 def is_right(text: str, answer: str, may_guess: bool) -> bool:
-    """What cannot be read, or compared within the limit, is wrong."""
+    """Whether `text` gives `answer`. What cannot be parsed or compared in time is wrong."""
     try:
         with _cpu_limit():
-            readings = dict.fromkeys([(text, answer), (without_steps(text), without_steps(answer))])
-            return any(_is_right(*each, may_guess) for each in readings)
+            pairs = dict.fromkeys([(text, answer), (without_steps(text), without_steps(answer))])
+            return any(_is_right(*each, may_guess) for each in pairs)
     except (_OutOfTime, Exception):
         return False
 
 
 @contextmanager
 def _cpu_limit() -> Iterator[None]:
-    """A busy or suspended machine uses none of it. Only the main thread can be interrupted."""
+    """Limits CPU time, so that load does not change a score. Works only in the main thread."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -60,45 +59,45 @@ def _cpu_limit() -> Iterator[None]:
 def _is_right(text: str, answer: str, may_guess: bool) -> bool:
     if text.strip() == answer:
         return True
-    expected = read(", ".join(dict.fromkeys(expected_answers(answer))))
+    expected = normalize(", ".join(dict.fromkeys(expected_answers(answer))))
     if not expected.text:
         return False
     if not re.search(r"\d", expected.latex):
-        said = read(stated_words(text)[: values.MAX_CHARACTERS])
+        said = normalize(stated_words(text)[: values.MAX_CHARACTERS])
         if _is_textual(expected) or _is_textual(said):
             return _same_words(expected, said)
         if _same(expected, said):
             return True
     found = list(dict.fromkeys(final_answers(text, may_guess)))
-    if len(found) > 1 and all(_same(expected, read(each)) for each in found):
+    if len(found) > 1 and all(_same(expected, normalize(each)) for each in found):
         return True
     # Where a list is expected, 45,135 is two numbers.
     comma = ", " if "," in expected.latex else ","
     joined = ", ".join(found)
     spellings = dict.fromkeys([joined, re.sub(r"(?<=\d),(?=\d)", comma, joined)])
-    return bool(found) and any(_same(expected, read(each)) for each in spellings)
+    return bool(found) and any(_same(expected, normalize(each)) for each in spellings)
 
 
-def _is_textual(reading: Reading) -> bool:
-    """As a product of its letters, a word would equal its anagrams."""
-    is_choice = reading.choice == reading.latex
-    words = re.findall(r"[^\W\d_]+", reading.words)
-    is_prose = bool(re.fullmatch(r"[^\\+*/^=<>]+", reading.words)) and any(map(is_word, words))
-    return is_choice or (is_prose and not re.search(r"\d", reading.words) and len(words) < 12)
+def _is_textual(answer: Answer) -> bool:
+    """Whether to compare it as text. As a product of letters, a word equals its anagrams."""
+    is_choice = answer.choice == answer.latex
+    words = re.findall(r"[^\W\d_]+", answer.words)
+    is_prose = bool(re.fullmatch(r"[^\\+*/^=<>]+", answer.words)) and any(map(is_word, words))
+    return is_choice or (is_prose and not re.search(r"\d", answer.words) and len(words) < 12)
 
 
-def _same_words(expected: Reading, said: Reading) -> bool:
+def _same_words(expected: Answer, said: Answer) -> bool:
     if expected.choice == expected.latex:
         return expected.choice == (said.choice or said.words.strip("()").upper())
-    return expected.words in (said.words, read(said.latex).words if said.choice else None)
+    return expected.words in (said.words, normalize(said.latex).words if said.choice else None)
 
 
-def _same(expected: Reading, given: Reading) -> bool:
+def _same(expected: Answer, given: Answer) -> bool:
     if _unspaced(expected.text) == _unspaced(given.text):
         return True
     if expected.choice and given.choice:
         return expected.choice == given.choice and (
-            given.latex == given.choice or _same(read(expected.latex), read(given.latex))
+            given.latex == given.choice or _same(normalize(expected.latex), normalize(given.latex))
         )
     if not (expected.labels <= given.labels or given.labels <= expected.labels):
         return False
@@ -107,14 +106,14 @@ def _same(expected: Reading, given: Reading) -> bool:
         return bases_agree and expected.latex.lstrip("0") == given.latex.lstrip("0")
     if expected.is_percent == given.is_percent:
         return _same_value(expected.latex, given.latex)
-    ours, theirs = (
+    gold, found = (
         rf"\frac{{{each.latex.rpartition('=')[2]}}}{{100}}" if each.is_percent else each.latex
         for each in (expected, given)
     )
-    # The sign may be left to the question. But 0.5 is a half, which 0.5% is not.
+    # The question may imply the percent sign, so 50% matches 50. But 0.5% must not match 0.5.
     value = values.parse(given.latex)
-    is_share = given.is_percent and isinstance(value, sympy.Number) and 0 < abs(value) < 1
-    return _same_value(ours, theirs) or (not is_share and _same_value(expected.latex, given.latex))
+    is_small = given.is_percent and isinstance(value, sympy.Number) and 0 < abs(value) < 1
+    return _same_value(gold, found) or (not is_small and _same_value(expected.latex, given.latex))
 
 
 def _unspaced(text: str) -> str:
@@ -135,25 +134,25 @@ def _same_value(expected: str, given: str) -> bool:
     one, other = values.parse(expected), values.parse(given)
     if one is None or other is None:
         return False
-    ours, theirs = _listed(expected, one), _listed(given, other)
-    if (ours or theirs) and any(map(_is_ordered, (one, other))):
-        are_named = all(isinstance(each, sympy.Eq) for each in [*(ours or [0]), *(theirs or [0])])
+    gold, found = _bare_list(expected, one), _bare_list(given, other)
+    if (gold or found) and any(map(_is_ordered, (one, other))):
+        are_named = all(isinstance(each, sympy.Eq) for each in [*(gold or [0]), *(found or [0])])
         if not are_named:
-            return values.same_in_order(ours or values.items(one), theirs or values.items(other))
-    if ours and theirs and len(set(ours)) < len(ours):  # Such as roots, with their multiplicity.
-        counts = ([sum(values.same(e, o) for o in each) for e in ours] for each in (ours, theirs))
-        return next(counts) == next(counts) and len(ours) == len(theirs)
+            return values.same_in_order(gold or values.items(one), found or values.items(other))
+    if gold and found and len(set(gold)) < len(gold):  # Repeats count, as with multiple roots.
+        counts = ([sum(values.same(e, o) for o in each) for e in gold] for each in (gold, found))
+        return next(counts) == next(counts) and len(gold) == len(found)
     return values.same(one, other)
 
 
-def _listed(latex: str, value: values.Value) -> list[values.Value] | None:
+def _bare_list(latex: str, value: values.Value) -> list[values.Value] | None:
     """The items of a list without brackets, which may stand for a tuple as well as for a set."""
     is_list = isinstance(value, sympy.FiniteSet) and not latex.startswith(("\\{", "{"))
     return list(value._unsorted_args) if is_list else None
 
 
 def _is_ordered(value: values.Value) -> bool:
-    """A tuple, or values for several variables, as in `x = 1, y = 2`."""
+    """Whether it is a tuple, or values for several variables, as in `x = 1, y = 2`."""
     if not isinstance(value, sympy.FiniteSet):
         return values.items(value) is not None
     return len({str(each.lhs)[0] for each in value.args if isinstance(each, sympy.Eq)}) > 1

@@ -1,4 +1,4 @@
-"""Parsing LaTeX, which runs nothing as code, and deciding whether two values are the same."""
+"""Parses LaTeX into SymPy values, without running it as code, and compares two values."""
 
 import functools
 import re
@@ -14,16 +14,16 @@ Value = Any
 """A SymPy expression, relation, set, tuple or matrix."""
 
 DIGITS = 6
-"""A decimal with as many significant digits stands for every value that rounds to it."""
+"""A decimal with at least this many significant digits equals every value that rounds to it."""
 MAX_CHARACTERS, MAX_EXPONENT = 2000, 100_000
 _NORMALIZATION = NormalizationConfig(malformed_operators=True, nits=True, boxed="none")
-# The parser would pass over a prime, an ellipsis, a subscript or a second number.
+# The parser would silently skip a prime, an ellipsis, a subscript or a second number.
 _MISREAD = re.compile(r"'|\.\.|\\[lc]?dots|\d \d|(?<![\w{])\d[\d.]*_")
 
 
 @functools.lru_cache(maxsize=256)
 def parse(latex: str) -> Value | None:
-    """None for what cannot be read whole."""
+    """The value of `latex`, or None if it cannot be parsed completely."""
     if len(latex) <= MAX_CHARACTERS and not _MISREAD.search(latex):
         try:
             return latex2sympy(
@@ -32,15 +32,15 @@ def parse(latex: str) -> Value | None:
                 normalization_config=_NORMALIZATION,
                 conversion_config=ConversionConfig(lowercase_symbols=False),
             )
-        except Exception:  # The parser raises no narrower kind.
+        except Exception:  # The parser has no exception class of its own.
             pass
-    # The steps that lead to a result need not be readable.
+    # The steps that lead to a result need not be parsable.
     steps, equals, result = latex.rpartition("=")
     return parse(result.strip()) if equals and not re.search(r"[,;<>!]|\\[lgn]e", steps) else None
 
 
 def same(expected: Value, given: Value) -> bool:
-    """May raise whatever SymPy does."""
+    """Whether two parsed values are mathematically equal. May raise any error of SymPy's."""
     if expected == given:
         return not expected.has(sympy.nan, sympy.zoo)
     if is_equation(given) and not is_equation(expected):
@@ -66,7 +66,7 @@ def same(expected: Value, given: Value) -> bool:
 
 
 def items(value: Value) -> list[Value] | None:
-    """Of a tuple or a matrix. `(1, 2)` is parsed as an interval."""
+    """The entries of a tuple or a matrix, or else None. `(1, 2)` is parsed as an interval."""
     if isinstance(value, sympy.Interval):
         return [value.start, value.end] if value.is_open else None
     if _is_matrix(value):
@@ -103,20 +103,20 @@ def _same_set(expected: Value, given: Value) -> bool:
     return bool(_exact(expected).symmetric_difference(_exact(given)).is_empty)
 
 
-def _links(relation: Value) -> list[Value]:
+def _chain(relation: Value) -> list[Value]:
     """The relations of a chain such as `a < b < c`, as written."""
     return [relation] if isinstance(relation, Relational) else list(relation._unsorted_args)
 
 
 def _sides(equation: Value) -> tuple[Value, Value]:
-    return _links(equation)[0].lhs, _links(equation)[-1].rhs
+    return _chain(equation)[0].lhs, _chain(equation)[-1].rhs
 
 
 def _states_a_value(equation: Value) -> bool:
-    """`x = 5`, `a + 2b = 5` and `2 + 3 = 5` do; `2x = 10` and `x^2 + y^2 = 1` are to be solved."""
+    """Whether it gives a result, as `x = 5` and `a + 2b = 5` do, and `2x = 10` does not."""
     left, right = _sides(equation)
     is_name = isinstance(left, sympy.Symbol | sympy.Function) or items(left) is not None
-    if is_name or not left.free_symbols or len(_links(equation)) > 1:
+    if is_name or not left.free_symbols or len(_chain(equation)) > 1:
         return True
     terms = sympy.Add.make_args(left.doit())
     is_linear = all(each.as_coeff_Mul()[1].is_Symbol for each in terms)
@@ -132,7 +132,7 @@ def _same_condition(expected: Value, given: Value) -> bool:
     if is_relation(expected) and is_relation(given):
         if expected.free_symbols != given.free_symbols:
             return False
-        ours, theirs = _links(expected), _links(given)
+        ours, theirs = _chain(expected), _chain(given)
         if len(ours) == len(theirs) and all(any(_same_bound(a, b) for b in theirs) for a in ours):
             return True
     sets = [_solutions(each) if is_relation(each) else each for each in (expected, given)]
@@ -142,11 +142,11 @@ def _same_condition(expected: Value, given: Value) -> bool:
 def _solutions(relation: Value) -> Value | None:
     if len(relation.free_symbols) != 1:
         return None
-    return sympy.Intersection(*(_exact(link).as_set() for link in _links(relation)))
+    return sympy.Intersection(*(_exact(link).as_set() for link in _chain(relation)))
 
 
 def _is_cases(value: Value) -> bool:
-    """Such as `x < 0 or x > 3`."""
+    """Whether it lists alternative conditions on one variable, such as `x < 0 or x > 3`."""
     is_list = isinstance(value, sympy.FiniteSet) and all(map(is_relation, value.args))
     return is_list and len(value.free_symbols) == 1 and not all(map(is_equation, value.args))
 
@@ -169,10 +169,10 @@ def _factor(one: Value, other: Value) -> Value | None:
 
 
 def _exact(value: Value) -> Value:
-    """Evaluated, with each decimal as the fraction that it spells, and `i` as the number."""
+    """Evaluates the value, with each decimal as an exact fraction and `i` as the imaginary unit."""
     for node in sympy.postorder_traversal(value):
-        is_steep = isinstance(node, sympy.Pow | sympy.exp | sympy.factorial)
-        if is_steep and node.args[-1].is_number and abs(node.args[-1].evalf()) > MAX_EXPONENT:
+        grows_fast = isinstance(node, sympy.Pow | sympy.exp | sympy.factorial)
+        if grows_fast and node.args[-1].is_number and abs(node.args[-1].evalf()) > MAX_EXPONENT:
             raise OverflowError("too large to evaluate")
     changes = {each: sympy.Rational(str(each)) for each in value.atoms(sympy.Float)}
     changes |= {each: sympy.I for each in value.free_symbols if str(each) == "i"}
@@ -206,7 +206,7 @@ def _same_scalar(expected: Value, given: Value) -> bool:
 
 
 def _is_zero(number: Value) -> bool:
-    """A difference that is not there shrinks as more digits are worked out."""
+    """Whether the number is 0, or a rounding error that shrinks as the precision grows."""
     rough, fine = (abs(number.evalf(digits)) for digits in (30, 300))
     return bool(fine == 0 or (fine < rough * 1e-100 and fine < 1e-100))
 

@@ -1,11 +1,39 @@
-"""Reading one answer: its LaTeX, apart from its unit, base, percent sign and choice letter."""
+"""Normalizes an answer's spelling, and splits its value from its unit, base and choice letter.
+
+Also tells words and units from products of letters.
+"""
 
 import re
+import string
 import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tailrace.rollout.rewards.math.words import FUNCTIONS, QUALIFIER, SCALES, is_word, unit_of
+_FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sin|cos|tan|cot|ln|log|exp"
+"""The LaTeX commands that plain text writes without a backslash."""
+_MATH_WORDS = "mod|modulo|choose|root|alpha|beta|gamma|delta|theta|lambda|sigma|phi|omega|infinity"
+SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+QUALIFIER = re.compile(
+    r"\b(?:or|not|no|never|if|unless|except|where|when|such|all|any|every|odd|even|least|most|"
+    r"more than|less than|fewer than|greater|larger|smaller|between|wrong|incorrect|"
+    r"factorial|halves|thirds|fourths|fifths|tenths|hundredths)\b",
+    re.IGNORECASE,
+)
+"""Words that change the meaning of a number next to them."""
+
+_UNIT_SPELLINGS = """
+mm millimeter millimetre; cm centimeter centimetre; m meter metre; km kilometer kilometre;
+nm nanometer; in inch inches; ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram;
+lb pound; oz ounce; ml milliliter millilitre; l liter litre; gal gallon; ms millisecond;
+s sec second; min minute; h hr hour; day; week; month; yr year; deg degree; rad radian; am; pm;
+usd dollar; cent; mph; kph; hz hertz; khz; mhz; n newton; j joule; kj; w watt; kw; v volt;
+k kelvin; c celsius; f fahrenheit; pa pascal; kpa; ev; kev; mev; mol mole; square sq squared;
+cubic cu cubed
+"""
+_UNITS = {each: names[0] for names in map(str.split, _UNIT_SPELLINGS.split(";")) for each in names}
+_SHORT_WORDS = frozenset(
+    "am an as at be by do go he hi if in is it me mr ms my no of oh ok on or so to up us we".split()  # noqa: SIM905
+)
 
 _SYMBOLS = str.maketrans(
     {
@@ -39,7 +67,7 @@ _SPELLINGS = {
     r"\\text\{\s*([abeixyz]?|\\pi|[-(]?\d[^{}]*|\(?[A-J]\)[^{}]*|\\?%)\s*\}": r"\1",
     r"\A\s*\\text\{([^{}]*)\}[\s.]*\Z": r"\1",
     r"(?:,\s*)?(?:\\text\{\s*,?\s*(?:or|and)\s*\}|\s(?:or|and)\s)": ", ",
-    rf"(?<![\\a-zA-Z{{])({FUNCTIONS})(?![a-zA-Z])": r"\\\1",
+    rf"(?<![\\a-zA-Z{{])({_FUNCTIONS})(?![a-zA-Z])": r"\\\1",
     r"\\sqrt\s+(\d[\d.]*)": r"\\sqrt{\1}",
     r"\\sqrt\s*\(((?:[^()]|\([^()]*\))*)\)": r"\\sqrt{\1}",
     r"\^\s*(-?\d+(?:\.\d+)?)(?=\s*(?:[^\d\s]|\Z))": r"^{\1}",
@@ -49,7 +77,7 @@ _SPELLINGS = {
 }
 _DEGREE = r"\s*(?:\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree)"
 _ARITHMETIC = {
-    # Outside brackets, if every comma may be one that groups thousands.
+    # Removes the commas if there are no brackets and each comma could separate thousands.
     r"\A(?:[^,(\[\\]|\\[^{]|(?<=\d)(?<!\d{4}),(?=\d{3}(?!\d)))*+\Z": lambda found: found[0].replace(
         ",", ""
     ),
@@ -60,7 +88,7 @@ _ARITHMETIC = {
     r"(?<![\d.^_])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
     r"\\frac ?(\d) ?(\d)": r"\\frac{\1}{\2}",
     r"(\\log_\d) ?(?=\d)": lambda found: f"\\log_{{{found[1][-1]}}}",
-    # The parser would add these, as if they were the halves of a mixed number.
+    # The parser would add these, as if they were the parts of a mixed number.
     r"((?<![\w^.])\d+|\)|\\binom\{\w+\}\{\w+\}) ?(?=\(|\{|\\binom)": r"\1\\cdot ",
     r"(\)|\\binom\{\w+\}\{\w+\}) ?(?=\d|\\frac)": r"\1\\cdot ",
 }
@@ -80,9 +108,11 @@ _LABEL = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class Answer:
+    """One answer in a standard spelling, split into its value and what is written around it."""
+
     text: str
-    """All of it, in one spelling."""
+    """The whole answer."""
     latex: str
     """The value alone."""
     labels: frozenset[str]
@@ -94,13 +124,13 @@ class Reading:
 
     @property
     def words(self) -> str:
-        """For comparing as text."""
+        """The answer in lower case and without markup, for comparing it as text."""
         plain = re.sub(r"\\text\{([^{}]*)\}", r" \1 ", self.text)
         return " ".join(plain.casefold().split()).strip("\"'.! ")
 
 
-def read(answer: str) -> Reading:
-    text = latex = _respelled(answer)
+def normalize(answer: str) -> Answer:
+    text = latex = _respell(answer)
     letter = re.fullmatch(r"(?:(?i:option|choice) )?(?:\(?([A-J])\)|([A-J])(?:[.:] |\Z))(.*)", text)
     choice = None
     if letter and not re.match(r" ?[-+*/^(,=]\D| ?\(?[A-J]\b", letter[3]):
@@ -113,10 +143,10 @@ def read(answer: str) -> Reading:
         latex = latex[:-1]
     for pattern, replacement in _ARITHMETIC.items():
         latex = re.sub(pattern, replacement, latex.strip())  # type: ignore[call-overload]
-    return Reading(text, latex.strip(), labels, base, is_percent, choice)
+    return Answer(text, latex.strip(), labels, base, is_percent, choice)
 
 
-def _respelled(text: str) -> str:
+def _respell(text: str) -> str:
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda found: _fraction(unicodedata.numeric(found[0])), text)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
@@ -131,6 +161,7 @@ def _fraction(value: float) -> str:
 
 
 def _repeating(whole: str, once: str, period: str) -> str:
+    """A repeating decimal as a fraction. `once` is the digits between the point and `period`."""
     numerator = int(whole + once + period) - int(whole + once or 0)
     return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(once)}}}"
 
@@ -140,7 +171,7 @@ def _radians(angle: re.Match[str]) -> str:
 
 
 def _without_base(latex: str) -> tuple[str, str | None]:
-    """The parser would drop a numeral's subscript, so within an expression it is a symbol."""
+    """Splits off a numeral's base. In an expression it becomes a symbol, or it would be lost."""
 
     def base_of(numeral: re.Match[str]) -> str:
         name = numeral[2] or numeral[3] or numeral[4]
@@ -153,6 +184,7 @@ def _without_base(latex: str) -> tuple[str, str | None]:
 
 
 def _without_labels(latex: str) -> tuple[str, frozenset[str]]:
+    """Splits off units and counted nouns. A word such as million becomes a factor."""
     labels: set[str] = set()
 
     def remove(label: re.Match[str]) -> str:
@@ -172,3 +204,20 @@ def _without_labels(latex: str) -> tuple[str, frozenset[str]]:
 
     latex = _LABEL.sub(remove, latex)
     return latex.strip(), frozenset(labels - {"unit", "per", *SCALES})
+
+
+def unit_of(word: str) -> str | None:
+    """The canonical name of a known unit, however it is spelled."""
+    word = word.lower()
+    return _UNITS.get(word) or (_UNITS.get(word.removesuffix("s")) if len(word) > 2 else None)
+
+
+def is_word(letters: str) -> bool:
+    """Whether the letters are a word or a unit, not a function or a product such as `xy`."""
+    lower = letters.lower()
+    if len(letters) < 2 or re.fullmatch(f"{_FUNCTIONS}|{_MATH_WORDS}", lower):
+        return False
+    if lower in _SHORT_WORDS or unit_of(lower):
+        return True
+    is_product = len(letters) == 2 or lower in string.ascii_lowercase or lower.startswith("x")
+    return not is_product and bool(re.search("[aeiouy]|s$", lower))
