@@ -1,4 +1,4 @@
-"""A checked recipe with every open value settled. It is all that a role is told."""
+"""Plans: a checked recipe with every open value settled, and the `Launch` that roles get."""
 
 import hashlib
 from collections.abc import Callable
@@ -12,27 +12,22 @@ from tailrace.core.recipe.config import OnUpdate, Precision, Recipe, Transport
 from tailrace.core.records import DEFAULT_POLICY, Sampling, Wire
 from tailrace.core.rundir import RunDir
 
-# Independent random streams from one seed.
-
-
-def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that changes wholly with any part, so that no two streams overlap."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
-
-
 LOOPBACK = "127.0.0.1"
 GPU_MARGIN = 0.1
 """The share of each GPU that a plan leaves free, for fragmentation and what it cannot foresee."""
 
 
 class LoraPlan(Struct, frozen=True):
+    """The shape of a LoRA adapter, and the names of the layers that get one."""
+
     rank: int
     alpha: float
     targets: tuple[str, ...]
 
 
 class ModelPlan(Struct, frozen=True):
+    """What the trainer and the engines need to know of a policy's model."""
+
     folder: str
     architecture: str
     overrides: dict[str, Any]
@@ -45,7 +40,7 @@ class ModelPlan(Struct, frozen=True):
     """The longest prompt and answer expected in this run."""
     vocabulary: int
     has_stored_buffers: bool = False
-    """Its files hold tensors that are no parameters, and so are in no update."""
+    """Whether its files hold tensors that are not parameters, which no weight update carries."""
 
     @property
     def reach(self) -> int:
@@ -53,11 +48,13 @@ class ModelPlan(Struct, frozen=True):
         return min(self.context, 2 * self.longest + 1024)
 
     def cache_for(self, sequences: int) -> int:
-        """The tokens of a KV cache in which so many sequences never wait for room."""
+        """The size in tokens of a KV cache in which this many sequences never wait for room."""
         return max(self.reach, sequences * self.longest) + 16 * sequences
 
 
 class EvalPlan(Struct, frozen=True):
+    """One evaluation set: how much of it is sampled, how, and every how many steps."""
+
     name: str
     rows: int
     every: int
@@ -68,18 +65,20 @@ class EvalPlan(Struct, frozen=True):
 
 
 class Abilities(Struct, frozen=True, kw_only=True):
-    """What a kind of engine can do. The defaults ask the least of it."""
+    """What a kind of engine can do. The defaults describe the simplest engine."""
 
     on_update: tuple[OnUpdate, ...] = ("recompute",)
-    """The modes that it does safely; the first is the default."""
+    """The values of `engine.on_update` that it supports; the first is the default."""
     broadcast: Wire | None = None
-    """Without one it takes only files. With a server's, `fetch` already serves the version."""
+    """The protocol by which it receives a broadcast of weights; with None it loads files. On a
+    server's protocol, `fetch` already serves the version."""
     adapters: tuple[Transport, ...] = ()
-    """How it takes a LoRA adapter alone. Otherwise it is sent merged weights."""
+    """The transports by which it takes a LoRA adapter alone. By others it is sent merged weights.
+    """
     temperatures: tuple[float, float] = (0.0, 1e6)
-    """The range that it samples at exactly. It must also take 0."""
+    """The range of temperatures at which it samples exactly. It must also take 0."""
     starts_loaded: bool = True
-    """It serves version 0 after `start`. Otherwise that version is sent like any other."""
+    """Whether it serves version 0 after `start`. If not, that version is sent like any other."""
     settings: tuple[str, ...] = ()
     """Which of `python`, `urls`, `tensor_parallel`, `args` and `cache_tokens` it obeys."""
     columns: tuple[str, ...] = ()
@@ -97,7 +96,7 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     cuda_graphs: bool = False
     python: str | None = None
     url: str | None = None
-    """Of a running server to attach to."""
+    """The address of a running server to attach to."""
     tensor_parallel: int = 1
     args: tuple[str, ...] = ()
     start_timeout_s: float = 1800.0
@@ -108,13 +107,15 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
 
 
 class Placement(Struct, frozen=True):
+    """Which devices a policy's roles get, and how weights travel between them."""
+
     trainers: tuple[str, ...]
-    """The device of each rank. The sender shares the first, and the reference policy the last."""
+    """The device of each rank. Other roles share these, by their `beside_rank`."""
     engines: tuple[tuple[str, ...], ...]
     """The devices of each engine; none for a server that is already running."""
     transport: Transport
     threads: int
-    """The most of each trainer rank and of each engine."""
+    """The most CPU threads that a trainer rank or an engine may use."""
     spare: tuple[str, ...] = ()
     """The GPUs that are left for engines that are added."""
     max_engines: int = 1
@@ -125,7 +126,7 @@ class GpuSize(Struct, frozen=True):
 
     bytes: int
     source: str
-    """How it is known, in words."""
+    """Where the figure comes from, in words."""
 
     @property
     def usable(self) -> int:
@@ -138,20 +139,20 @@ class Memory(Struct, frozen=True):
     trainer: int
     reference: int
     weights: int
-    """One copy, in the precision of computation."""
+    """One copy of the weights, in the precision of computation."""
     sequence: int
     """The keys and values of the longest sequence."""
     beside_trainer: int = 0
     """On a CPU: the reference policy and the reward models, as far as the run has them."""
     gpu: GpuSize | None = None
-    """None on a CPU, which leaves the rest empty."""
+    """None on a CPU, where the fields below are empty."""
     loads: dict[str, dict[str, int]] = {}
     """What each differently used GPU holds, part by part."""
     chosen: dict[str, int | bool] = {}
     """The keys that the recipe leaves open, with the values that make the job fit."""
 
     def limit_of(self, role: str) -> int | None:
-        """The most that a role may take of its GPU, which leaves the others half of the margin."""
+        """The most bytes that a role may take of its GPU: its own, and half of the margin."""
         if self.gpu is None:
             return None
         return int(self.gpu.bytes * (1 - GPU_MARGIN / 2)) - self.others_beside(role)
@@ -163,18 +164,21 @@ class Memory(Struct, frozen=True):
 
 
 class PolicyPlan(Struct, frozen=True):
+    """The plan of one policy: its recipe, model, engines, devices and length of training."""
+
     recipe: Recipe
+    """The recipe with this policy's sections in place of the top-level ones."""
     model: ModelPlan
     lora: LoraPlan | None
     sends_adapter: bool
-    """Only the LoRA adapter goes to the engines, not the weights with it merged."""
+    """Whether the engines are sent only the LoRA adapter, and not the merged weights."""
     engines: tuple[EnginePlan, ...]
     placement: Placement
     memory: Memory
     warnings: tuple[str, ...]
     evals: tuple[EvalPlan, ...]
     fingerprints: dict[str, int]
-    """Of the models' files, the datasets and the user's code, by the recipe's key."""
+    """Checksums of the models' files, the datasets and the user's code, by the recipe's key."""
     rows: int
     epochs: int | None
     """None repeats the data until the steps are done."""
@@ -185,9 +189,10 @@ class PolicyPlan(Struct, frozen=True):
     micro_batch_tokens: int
     attention: Literal["blocks", "flex"]
     max_episode_tokens: int = 0
-    """Of an agent's answers and observations together."""
+    """The limit on an agent's answers and observations together."""
     policy: str = DEFAULT_POLICY
     reward_field: str = "reward"
+    """The field of the score that this policy is trained on."""
     frozen: bool = False
     first_prompt: str = ""
     """For `check`: row 0 as the model reads it."""
@@ -235,22 +240,24 @@ class RunPlan(Struct, frozen=True):
 
 
 class PlanRequest(Struct, frozen=True):
+    """What the planner's process is asked to plan."""
+
     recipe: Recipe
     folder: str
     thorough: bool
-    """Only check: try the reward, tokenize every prompt, and allow for another machine's GPUs."""
+    """For `check`: try the reward, tokenize every prompt, and allow for another machine's GPUs."""
     remote: bool = False
-    """Only an engine will run here."""
+    """Plan for an engine without a trainer, as `join` and `eval` run it."""
     cluster_gpus: int | None = None
-    """How many the Ray cluster has, if the roles will run there."""
+    """The number of GPUs in the Ray cluster, if the roles will run there."""
     cluster_gpu_bytes: int | None = None
-    """The memory of its smallest, if a node has told."""
+    """The memory of that cluster's smallest GPU, if known."""
     scores: bool = False
-    """A guest runs the reward models too."""
+    """With `remote`: the reward models run here too."""
 
 
 class Rescoring(Struct, frozen=True):
-    """For the role that scores saved samples again."""
+    """The argument of the process that scores saved samples again."""
 
     recipe: Recipe
     model_folder: str
@@ -275,18 +282,18 @@ class Launch(Struct, frozen=True):
     run_dir: str
     started_at: float
     checkpoint: str | None = None
-    """The folder to go on from."""
+    """The checkpoint to resume from."""
     incarnation: str = ""
-    """Tells a role from those that it replaces."""
+    """An id that tells this process from earlier ones with the same role and index."""
     key: str | None = None
-    """With it, `address` is another host's."""
+    """The CURVE key that `address` needs, if that is on another host."""
     endpoints: tuple[ControlEndpoint, ...] = ()
     host: str = LOOPBACK
-    """Where the other roles reach this one."""
+    """The address at which the other roles reach this one."""
     shared: str | None = None
-    """A folder that all trainer ranks see, if `scratch` is none."""
+    """A folder that all trainer ranks see, if they do not share `scratch`."""
     remote: bool = False
-    """The worker shares no disk with the run."""
+    """Whether this worker lacks access to the run's disk."""
     sources: dict[str, bytes] = {}
     """The user's code as it was when the command started, by path."""
     policy: str = DEFAULT_POLICY
@@ -304,3 +311,9 @@ class Launch(Struct, frozen=True):
         saved = counterpart(run_dir, self.checkpoint)
         checkpoint = str(saved) if saved else None
         return replace(self, policy=policy, run_dir=str(run_dir.path), checkpoint=checkpoint)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that changes wholly with any part, so that no two streams overlap."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

@@ -1,4 +1,12 @@
-"""Groups, episodes, trajectories and segments; their scores; and updates of weights."""
+"""The records that a run passes around: rollouts, their scores, and updates of weights.
+
+A group is the episodes of one prompt. An episode is one attempt at the prompt, and holds one or
+more trajectories. A trajectory is a prompt and the segments that follow it. A segment is a run of
+tokens that one version of the policy sampled, or that the environment supplied. Version `s` is the
+weights after `s` steps.
+
+Checkpoints store these records by their field names, so renaming a field needs a migration.
+"""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -11,7 +19,7 @@ DEFAULT_POLICY = "policy"
 """The name of the policy that a recipe's top-level sections describe."""
 
 Prompt = str | list[dict[str, Any]]
-"""Text, or messages."""
+"""Plain text, or chat messages."""
 FailureKind = Literal["error", "timeout", "crash"]
 StopReason = Literal[
     "stop", "stop_string", "length", "max_turns", "max_tokens", "context", "timeout", "error"
@@ -59,10 +67,10 @@ class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
     sequence: int
     """Its index in the trajectory."""
     version: int | None
-    """Of the weights that sampled it. None marks context, which is not trained."""
+    """The version that sampled it. None marks context, which is read but not trained."""
     tokens: Payload
     logprobs: Payload | None
-    """As sampled. Context has none, and no columns."""
+    """Each token's log-probability as it was sampled. Context has none, and no columns."""
     columns: dict[str, Payload] = {}
     """Further values for each token, by the names in `columns.COLUMNS`."""
 
@@ -91,7 +99,7 @@ class Trajectory(Struct):
         return Payload(b"".join(e.columns[name].data for e in self.segments if name in e.columns))
 
     def retract(self, kept: int) -> None:
-        """Takes out all but the first segments, since the episode has gone another way."""
+        """Keeps only the first `kept` segments, when a rerun of the episode took another path."""
         counts = self.retracted = dict(self.retracted or {})
         for segment in self.segments[kept:]:
             if segment.version is not None:
@@ -113,18 +121,18 @@ class Trajectory(Struct):
 
 
 class Score(Struct, frozen=True):
-    """What the rewards made of a sample. A failed call has no reward until its group is whole."""
+    """A sample's reward with its other fields, or the reason why scoring failed."""
 
     reward: float | None
     extras: dict[str, float] = {}
     failure: FailureKind | None = None
     detail: str = ""
     notes: dict[str, str] = {}
-    """The fields that are no numbers."""
+    """The fields that are not numbers."""
     traceback: str = ""
 
     def fields(self) -> dict[str, Any]:
-        """As a function would return them. No extra or note takes the place of the reward."""
+        """The score as a reward function would return it, with "reward" first."""
         reward = {"reward": self.reward}
         return reward | self.extras | self.notes | reward
 
@@ -137,12 +145,12 @@ class Rejection(Struct, frozen=True):
 
 
 class Exchange(Struct, frozen=True):
-    """What a reward model may read of a sample."""
+    """The parts of a sample that a reward model reads."""
 
     prompt: str
     answer: str
     messages: str
-    """As JSON."""
+    """The whole conversation, as JSON."""
 
 
 class Passage(Struct, frozen=True):
@@ -154,7 +162,7 @@ class Passage(Struct, frozen=True):
 
 
 class Example(Struct, frozen=True):
-    """The start of a sample, for a terminal."""
+    """The start of a sample, to show on the terminal."""
 
     prompt: str
     text: str
@@ -176,29 +184,30 @@ class Outcome(Struct, frozen=True):
 
 
 class EpisodeRecord(Struct):
-    """One attempt at a prompt. It has an outcome once it is scored."""
+    """All that is stored of one attempt at a prompt. It has an outcome once it is scored."""
 
     trajectories: list[Trajectory] = []
     outcome: Outcome | None = None
     results: dict[str, str] = {}
     """What its tools have answered, by call, so that a restart need not call them again."""
     use: Literal["train", "baseline", "spare"] = "train"
-    """A baseline is decoded greedily. It and a spare one are scored, and not trained."""
+    """Only "train" is trained. A "baseline" is decoded greedily, for the advantage `remax`; a
+    "spare" was scored and then left out."""
     masked_tokens: int = 0
-    """Of a straggler: the policy's tokens that have become context."""
+    """How many of the policy's tokens were too old to train, and have become context."""
 
     @property
     def reward(self) -> float | None:
-        """None unless it is to be trained."""
+        """The reward to train on; None if the episode is unscored or is not trained."""
         return self.outcome.score.reward if self.outcome and self.use == "train" else None
 
     @property
     def length(self) -> int:
-        """The tokens that a policy made."""
+        """How many tokens the policies sampled."""
         return self.masked_tokens + sum(count for _, count in self.sampled())
 
     def sampled(self, policy: str | None = None) -> Iterator[tuple[int, int]]:
-        """The version and length of each segment that this policy made, or any."""
+        """The version and length of each segment that `policy` sampled, or that any did."""
         trajectories = (each for each in self.trajectories if policy in (None, each.policy))
         for segment in (each for t in trajectories for each in t.segments):
             if segment.version is not None:
@@ -212,7 +221,7 @@ class Group(Struct):
     row: int
     episodes: list[EpisodeRecord]
     engine: int = 0
-    """The last one that it was assigned to."""
+    """The engine that it was last assigned to."""
     value: float | None = None
     """Its prompt's running mean reward, from before this group."""
 
@@ -227,7 +236,7 @@ class Group(Struct):
         return sum(count for episode, _, count in self.sampled() if episode.reward is not None)
 
     def sampled_rewards(self) -> list[float]:
-        """Of the spare episodes too."""
+        """The rewards of all but the baseline, including the spare episodes."""
         outcomes = (each.outcome for each in self.episodes if each.use != "baseline")
         return [o.score.reward for o in outcomes if o and o.score.reward is not None]
 
@@ -236,7 +245,7 @@ class Sample(Struct, frozen=True):
     """What a reward function is given."""
 
     text: str
-    """The answer, without special tokens. Of several turns, the last."""
+    """The answer, without special tokens; the last answer if there were several turns."""
     tokens: list[int]
     """The generated ids, the end token included."""
     finished: bool
@@ -253,14 +262,14 @@ class Sample(Struct, frozen=True):
     source: str | None = None
     """The row's `data_source`."""
     prompt: Prompt = ""
-    """After the recipe's template and system prompt."""
+    """The prompt after the recipe's template and system prompt were applied."""
     prompt_ids: list[int] = []
     prompt_text: str = ""
     """Those ids as text, with the chat template's tokens."""
     turns: int = 1
     """How many answers the model gave."""
     transcript: str | None = None
-    """Of several turns: all that followed the prompt, as text without special tokens."""
+    """With several turns: all that followed the prompt, as text without special tokens."""
     version: int = 0
     """The newest version of the policy that made one of its tokens: the steps trained so far."""
     steps: int = 0
@@ -320,7 +329,7 @@ Source = FileSource | BroadcastSource | SharedSource
 
 
 class Probe(Struct, frozen=True):
-    """What a version should answer: the likeliest next tokens, with log-probabilities."""
+    """Prompts with the likeliest next tokens and their log-probabilities, to verify a version."""
 
     prompts: list[list[int]]
     expected: list[dict[int, float]]

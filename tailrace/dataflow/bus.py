@@ -1,4 +1,16 @@
-"""Signs of life from a thread, for a role whose main thread may be busy for long."""
+"""The sockets of the bus: one hub in the coordinator, and a link in each other role.
+
+A send costs far more than a message, so the messages that are at hand together go as one packet.
+None is held back for a timer.
+
+Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
+sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
+that has stopped reading, and not for long.
+
+Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
+connection can cause, ends the link for good: its role is then replaced. So does a packet that
+the hub cannot read, whose sender is told why.
+"""
 
 import asyncio
 import sys
@@ -18,27 +30,13 @@ from tailrace.core.records import DEFAULT_POLICY
 from tailrace.dataflow.messages import Gap, Message, Working
 from tailrace.dataflow.wire import MAX_FRAME_BYTES, REFUSAL, Codec, Frames, WireError
 
-# The sockets of the bus: one hub in the coordinator, and a link in each other role.
-#
-# A send costs far more than a message, so the messages that are at hand together go as one packet.
-# None is held back for a timer.
-#
-# Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
-# sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
-# that has stopped reading, and not for long.
-#
-# Packets are numbered in each direction. A repeat is dropped, and a gap, which only a broken
-# connection can cause, ends the link for good: its role is then replaced. So does a packet that
-# the hub cannot read, whose sender is told why.
-
-
 QUEUE_PACKETS = 512
 ORDER_PACKETS = 4096
-"""From the hub to one role. A frozen worker may be sent a packet for each of its slots."""
+"""The hub's queue for one role. A frozen worker may be sent a packet for each of its slots."""
 PACKET_BYTES = 256 << 10
 """A packet of this size takes no further message."""
 RECEIVE_MESSAGES = 1024
-"""The hub reads no further packet before so many are dealt with."""
+"""The hub stops reading once it has this many messages to deal with."""
 SEND_TIMEOUT_S = 600.0
 HUB_SEND_TIMEOUT_S = 30.0
 
@@ -48,6 +46,8 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
 class Peer(NamedTuple):
+    """The address of a process on the bus."""
+
     role: str
     number: int = 0
     incarnation: str = ""
@@ -62,13 +62,13 @@ def peer_of(launch: Launch, role: str, number: int) -> Peer:
 
 
 class Channel:
-    """One end's count of the packets in both directions."""
+    """Numbers the packets that one end of a connection sends, and checks those that it gets."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._sent, self._received = codec, 0, 0
 
     def pack(self, messages: Iterable[Message]) -> Iterator[Frames]:
-        """As few packets as hold them."""
+        """Encodes messages as the fewest packets that hold them."""
         for message in messages:
             if self._codec.add(message) >= PACKET_BYTES:
                 yield self.seal()
@@ -76,12 +76,12 @@ class Channel:
             yield self.seal()
 
     def seal(self) -> Frames:
-        """The packet that the codec has gathered."""
+        """Ends and numbers the packet that the codec has gathered."""
         self._sent += 1
         return self._codec.take(self._sent - 1)
 
     def unpack(self, frames: Frames) -> list[Message]:
-        """Nothing for a repeat; `Gap` for everything after a loss."""
+        """A packet's messages; none if it is a repeat, and a `Gap` if one before it was lost."""
         number, messages = self._codec.read(frames)
         if number != self._received:
             return [Gap()] if number > self._received else []
@@ -89,7 +89,7 @@ class Channel:
         return messages
 
 
-def _whole(message: Message) -> Message:
+def _unless_gap(message: Message) -> Message:
     if isinstance(message, Gap):
         raise RunError("a message from the coordinator was lost")
     return message
@@ -148,6 +148,8 @@ def _unread(reader: object) -> RunError:
 
 
 class Hub:
+    """The coordinator's socket, to which every other process connects."""
+
     def __init__(self, address: str, queue: int = QUEUE_PACKETS) -> None:
         self._channels: defaultdict[Peer, Channel] = defaultdict(partial(Channel, Codec()))
         self._peers: dict[bytes, Peer] = {}
@@ -159,7 +161,7 @@ class Hub:
         self._socket.bind(address)
 
     def open_endpoint(self, endpoint: ControlEndpoint) -> None:
-        """Listens under CURVE too. Its handshake needs the public key, which is kept secret."""
+        """Also listens on TCP, under CURVE. The handshake needs the public key, a secret here."""
         self._socket.curve_secretkey, self._socket.curve_server = endpoint.secret.encode(), True
         self._socket.bind(endpoint.address)
 
@@ -181,7 +183,7 @@ class Hub:
         return packets
 
     def send(self, outbox: Iterable[tuple[Peer, Message]]) -> None:
-        """A message for a role that has gone is discarded: the launcher reports its end."""
+        """Sends them all. One for a role that has gone is discarded: the launcher reports that."""
         by_peer = defaultdict(list)
         for peer, message in outbox:
             by_peer[peer].append(message)
@@ -206,7 +208,7 @@ class Hub:
 
 
 class Link:
-    """Each message is sent at once."""
+    """A role's blocking connection to the coordinator. Each message is sent at once."""
 
     def __init__(
         self, address: str, peer: Peer, queue: int = QUEUE_PACKETS, key: str | None = None
@@ -227,22 +229,22 @@ class Link:
         return bool(self._inbox) or _is_readable(self._socket, timeout_s)
 
     def receive(self, timeout_s: float | None = None) -> Message:
-        """A role needs no limit of its own: the coordinator times every stage of the run."""
+        """Waits for a message. A role needs no timeout: the coordinator notices any stall."""
         while not self._inbox:
             if timeout_s is not None and not self.ready(timeout_s):
                 raise RunError("the coordinator did not answer")
             self._inbox += self._channel.unpack(_receive(self._socket))
-        return _whole(self._inbox.popleft())
+        return _unless_gap(self._inbox.popleft())
 
     def close(self) -> None:
         self._socket.close()
 
 
 class AsyncLink:
-    """What its tasks send in one turn of the event loop leaves together in the next.
+    """A worker's connection to the coordinator, which sends a packet for each turn of its loop.
 
-    It watches the socket itself, since `zmq.asyncio` costs several times what a send does. It
-    is made in the loop that uses it, and only one task receives.
+    It watches the socket itself, since `zmq.asyncio` costs several times what a send does. Make it
+    in the event loop that uses it, and receive in only one task.
     """
 
     def __init__(
@@ -278,7 +280,7 @@ class AsyncLink:
             await self._readable.wait()
             self._inbox += self._channel.unpack(_receive(self._socket))
             self._serve()
-        return _whole(self._inbox.popleft())
+        return _unless_gap(self._inbox.popleft())
 
     def close(self) -> None:
         self._flush()
@@ -292,7 +294,10 @@ class AsyncLink:
             self._serve()
 
     def _serve(self) -> None:
-        """Follows every use of the socket, any of which may swallow the signal of a change."""
+        """Sends held packets and notes incoming ones.
+
+        Call it after every use of the socket, since any use may consume ZeroMQ's wake-up signal.
+        """
         while (events := cast(int, self._socket.get(_EVENTS))) & _WRITABLE and self._held:
             _send(self._socket, self._held.popleft())
         if not self._held:
@@ -306,7 +311,10 @@ class AsyncLink:
 def start_keepalive(
     launch: Launch, peer: Peer, every_s: float, is_due: Callable[[], bool] = lambda: True
 ) -> None:
-    """Sends `Working` as `peer`, which needs a name of its own, until the process ends."""
+    """Sends `Working` from a thread, for a role whose main thread may be busy for long.
+
+    `peer` must differ from the role's own address, since the thread has a socket of its own.
+    """
 
     def beat() -> None:
         link = Link(launch.address, peer, key=launch.key)

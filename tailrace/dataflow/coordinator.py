@@ -1,8 +1,9 @@
-"""The coordinator: it turns messages into decisions, and decisions into messages.
+"""The coordinator: the one process that all roles talk to, and that decides what each does next.
 
-It has no socket and no clock; `service` supplies both. Each trained policy has a
-`PolicyCoordinator`. This file has what they share: the workers, the start of each group,
-checkpoints and the run's phases.
+Messages update its state. Then `_advance` decides: it moves new weights to the engines, assigns
+groups to workers, and leases finished groups to the trainer. Each trained policy has a
+`PolicyCoordinator` with its ledger; this file has what the policies share: the workers, checkpoints
+and the run's phases. It has no socket and no clock; `service` supplies both.
 """
 
 import logging
@@ -21,11 +22,11 @@ from tailrace.dataflow.policy import PolicyCoordinator, PolicyStart
 from tailrace.staleness.ledger import Assignment
 
 CHECKPOINT_EVERY_S = 600.0
-"""Unless `checkpoint.every` is set."""
+"""The time between checkpoints, unless `checkpoint.every` is set."""
 HAND_BACK_QUIET_S, HAND_BACK_S = 3.0, 15.0
-"""A stop waits for the tokens that workers have not sent yet: until none has come for the first
-time, and for the second at most."""
-_OWN_PAUSE_S = 1.0
+"""A stop waits for the workers' unsent tokens until none has come for 3 s, and 15 s at most."""
+_SUSPENDED_S = 1.0
+"""A longer gap between two ticks means that the coordinator itself was held up."""
 
 Outbox = list[tuple[Peer, m.Message]]
 
@@ -50,16 +51,16 @@ class Coordinator:
         self._wanted_engines: int | None = None
         self._failure, self._fatal = "", False
         self._stop: m.Stop | None = None
-        self._last_save_sent = self._undecided = False
-        self._reporters: set[int] = set()
-        """The workers that may have changed what they do since the last answer."""
+        self._last_save_sent = self._must_decide = False
+        self._reporting: set[int] = set()
+        """The workers heard since the last answer, whose timelines need an update."""
         self._now = self._progress_at = self._ticked_at = self._saved_at = self._stopped_at = now
 
     def hear(self, peer: Peer, messages: Sequence[m.Message], now: float) -> None:
-        """Takes them in, and leaves the decisions to `answer`."""
+        """Updates the state from one peer's messages, and leaves the decisions to `answer`."""
         self._now = now
         if peer.role == "command":
-            self._undecided = True
+            self._must_decide = True
             for message in messages:
                 _handler(self._handlers, message)(peer, message)
         elif peer.role == "pulse":
@@ -73,13 +74,13 @@ class Coordinator:
                 self._from_role(policy, Peer(peer.role, peer.number, peer.incarnation), messages)
 
     def answer(self) -> Outbox:
-        """Decides once on all that it has heard, so a backlog makes each message cheaper."""
-        if self._undecided or self._reporters:
-            if self._undecided:
+        """Decides once on all that it has heard, and returns the messages to send."""
+        if self._must_decide or self._reporting:
+            if self._must_decide:
                 self._advance()
             for policy in self.policies:
-                policy.timeline.note(self._now, self._reporters)
-            self._reporters.clear()
+                policy.timeline.note(self._now, self._reporting)
+            self._reporting.clear()
         return self._take_outbox()
 
     def tick(self, now: float) -> Outbox:
@@ -88,11 +89,11 @@ class Coordinator:
         if self.phase in ("done", "stopped"):
             return []
         # While the coordinator was itself suspended or busy, it could hear nobody.
-        deaf_s = pause if pause > _OWN_PAUSE_S else 0
+        deaf_s = pause if pause > _SUSPENDED_S else 0
         self._progress_at = min(now, self._progress_at + deaf_s)
         self._stopped_at = min(now, self._stopped_at + deaf_s)
         for policy in self.policies:
-            policy.membership.excuse(deaf_s, now)
+            policy.membership.extend_deadlines(deaf_s, now)
             policy.pool.check_heartbeats(now)
         starting = 0 if self._stop else self._time_to_start()
         if now - self._progress_at > self._recipe.stall_timeout_s + starting:
@@ -141,9 +142,8 @@ class Coordinator:
         return outbox
 
     def _stalled(self) -> None:
-        policy = next(
-            (each for each in self.policies if each.blocking_stage() != "rollout"), self._lead
-        )
+        """Stops the run with an error that names the part that the others are waiting for."""
+        policy = next((e for e in self.policies if e.blocking_stage() != "rollout"), self._lead)
         limit, stage = self._recipe.stall_timeout_s, policy.blocking_stage()
         where = f"{role_of(stage, policy.plan.policy)}: {policy.stages()[stage]}"
         if stage == "trainer" or self._stop:
@@ -203,36 +203,38 @@ class Coordinator:
         if isinstance(message, m.Saved) and message.failure:
             self._last_save_sent, self._stop = True, m.Stop(export=False)
             self._fail(message.failure, fatal=True)
-        self._progress_at, self._undecided = self._now, True
+        self._progress_at, self._must_decide = self._now, True
 
     def _from_role(
         self, policy: PolicyCoordinator, peer: Peer, messages: Sequence[m.Message]
     ) -> None:
+        """Takes the messages of a worker, a sender or a stage, unless it has been replaced."""
         for kind, run in groupby(messages, type):
             if not issubclass(kind, m.Write):
                 for message in run:
                     self._hear_report(policy, peer, message)
             elif policy.membership.knows(peer):
                 self._progress_at, writes = self._now, cast("list[m.Write]", list(run))
-                # Each stores the whole of a group, until it has ended and needs no replay.
+                # Every policy stores all of a group, since a rerun needs the others' turns too.
                 for each in self.policies:
-                    self._undecided |= each.groups.write(writes)
+                    self._must_decide |= each.groups.write(writes)
 
     def _hear_report(self, policy: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
         if not policy.membership.knows(peer):
             return
         if _handler(policy.handlers, message)(peer, message, self._now) is not False:
             self._progress_at = self._now
-        self._undecided |= not isinstance(message, m.Heartbeat | m.Fetch)
+        self._must_decide |= not isinstance(message, m.Heartbeat | m.Fetch)
         if peer.role == "rollout":
-            self._reporters.add(peer.number)
-        # At once, or the policies would disagree on whose writes count.
+            self._reporting.add(peer.number)
+        # Not left to `_advance`, or the policies would disagree on whose writes count.
         self._share_losses()
 
     # Decisions
 
     def _advance(self) -> None:
-        self._undecided = False
+        """Makes every decision that the present state allows."""
+        self._must_decide = False
         for policy in self.policies:
             if policy.groups.failure:
                 self._fail(policy.groups.failure, fatal=True)
@@ -260,12 +262,10 @@ class Coordinator:
             policy.feed_stages()
 
     def _share_losses(self) -> None:
-        """A worker that one policy has given up is lost to all."""
+        """Has every policy give up the workers that any one of them has lost."""
         for policy in self.policies if len(self.policies) > 1 else ():
-            for loss in [
-                each for each in policy.membership.losses.values() if each.role == "rollout"
-            ]:
-                for other in self.policies:
+            for loss in list(policy.membership.losses.values()):
+                for other in self.policies if loss.role == "rollout" else ():
                     other.pool.lose(loss.role, loss.index, loss.cause)
 
     def _drain(self, everyone: bool = False) -> None:
@@ -273,9 +273,7 @@ class Coordinator:
         membership = self._lead.membership
         for index in sorted(membership.workers if everyone else membership.draining):
             self._recall([each for policy in self.policies for each in policy.ledger.drain(index)])
-            if index in membership.draining and all(
-                policy.pool.is_idle(index) for policy in self.policies
-            ):
+            if index in membership.draining and all(e.pool.is_idle(index) for e in self.policies):
                 for policy in self.policies:
                     policy.pool.lose("rollout", index, "")
 
@@ -284,7 +282,7 @@ class Coordinator:
             self._lead.pool.tell("rollout", each.engine, m.Recall(each.group, each.attempt))
 
     def _is_over(self) -> bool:
-        """All steps are done, and the last evaluations would meet each policy's last version."""
+        """Whether all steps are done, and the last evaluations would see the last versions."""
         if not all(policy.ledger.done for policy in self.policies):
             return False
         if len(self.policies) == 1 or not self._lead.plan.evals:
@@ -311,6 +309,7 @@ class Coordinator:
             policy.move_weights(self._now, needed)
 
     def _assign(self, active: list[PolicyCoordinator]) -> None:
+        """Sends workers the groups that the ledger admits or continues."""
         first = active[0]
         for each in first.ledger.assign([e.ledger for e in self.policies if e is not first]):
             group, *_ = [policy.groups.started(each) for policy in active]
@@ -319,25 +318,27 @@ class Coordinator:
             self._recall(first.ledger.rebalance())
 
     def _feed_trainers(self, first: PolicyCoordinator) -> None:
+        """Leases ready groups to the trainers, unless a checkpoint is due first."""
         every, version = self._recipe.checkpoint.every, first.ledger.version
         if every is None:
             due = self._now - self._saved_at > CHECKPOINT_EVERY_S
         else:
             due = every > 0 and version % every == 0
         if due and version != first.saved_version:
-            # Trainers wait for the one before, rather than keep two copies in memory.
-            if self._trainers_rest("pulling"):
+            # Trainers wait for the previous checkpoint, rather than hold two copies in memory.
+            if self._trainers_are("pulling"):
                 self._save()
         else:
             for policy in self.policies:
                 policy.feed_trainer()
 
-    def _trainers_rest(self, *states: str) -> bool:
+    def _trainers_are(self, *states: str) -> bool:
+        """Whether every trainer is in one of these states, and none is writing a checkpoint."""
         activities = (policy.activity for policy in self.policies)
         return all(each.trainer in states and not each.saving for each in activities)
 
     def _save(self) -> None:
-        """All policies at one moment, so that their checkpoints agree on every group."""
+        """Checkpoints all policies at one moment, so that they agree on every group."""
         self._saved_at = self._now
         is_further = any(policy.ledger.version != policy.saved_version for policy in self.policies)
         in_trouble = self._failure or any(policy.is_diverging for policy in self.policies)
@@ -345,31 +346,30 @@ class Coordinator:
             policy.save(healthy=is_further and not in_trouble)
 
     def _finish_run(self) -> None:
+        """Takes the next step of a normal end: checkpoint, export, and last evaluations."""
         policies = self.policies
         unsaved = any(policy.ledger.version != policy.saved_version for policy in policies)
         if unsaved and self._recipe.checkpoint.every != 0:
-            if self._trainers_rest("pulling"):
+            if self._trainers_are("pulling"):
                 self._save()
         elif all(policy.activity.trainer == "pulling" for policy in policies):
             self.phase = "finishing"
             for policy in policies:
                 policy.export(final=True)
-        elif self._trainers_rest("exported") and not any(
-            policy.versions.due for policy in policies
-        ):
+        elif self._trainers_are("exported") and not any(each.versions.due for each in policies):
             for policy in reversed(policies):
                 policy.journal.publish_final()
             self.phase = "done"
 
     def _wind_down(self, stop: m.Stop) -> None:
-        """Halt, take back what the workers hold, checkpoint, export."""
+        """Takes the next step of an early stop: halt, recall the groups, checkpoint, export."""
         self._drain(everyone=True)
         if self.phase == "starting" or any(e.activity.trainer == "loading" for e in self.policies):
             self.phase = "stopped"
             return
         for policy in self.policies:
             policy.halt()
-        if not self._trainers_rest("pulling", "exported"):
+        if not self._trainers_are("pulling", "exported"):
             return
         unexported = [
             e for e in self.policies if e.ledger.version and e.activity.trainer == "pulling"
@@ -389,7 +389,7 @@ class Coordinator:
 
 
 def _handler(handlers: dict[type[m.Message], m.Handler], message: m.Message) -> m.Handler:
-    """A message that has none is logged: another host may send it, and must not end the run."""
+    """The message's handler. A stray message is only logged, since it must not end the run."""
     if handler := handlers.get(type(message)):
         return handler
     return lambda peer, *_: logging.warning("ignored a stray %s from %s", type(message), peer)

@@ -1,4 +1,9 @@
-"""The coordinator's groups, from admission to their end: the ledger and the store, kept in step."""
+"""A policy's groups from admission to their end, with the ledger and the store kept in step.
+
+A group is `started` on an engine, and grows by the worker's `write`s. When its last episode is
+scored it is dropped by a filter, or passes through the stages and becomes ready. It is then leased
+to the trainer, and removed when the step commits.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,16 +24,24 @@ from tailrace.staleness.curriculum import Curriculum
 from tailrace.staleness.filters import Streak, Streaks, Subset, rejection, score_failures
 from tailrace.staleness.ledger import Assignment, Ledger, State
 from tailrace.staleness.replay import Replay
-from tailrace.staleness.store import Store, keep_own, masked, newest_version, own_outcome
+from tailrace.staleness.store import (
+    Store,
+    keep_only_policy,
+    masked,
+    newest_version,
+    outcome_for_policy,
+)
 
 MAX_GROUPS_PER_LEASE = 256
 FAILURES_IN_A_ROW, STEPS_OF_DROPS = 64, 4
-"""By default, a run fails after so many groups in a row that failed. Those that were filtered or
-skipped may also be as many as so many steps take."""
+"""By default a run ends after 64 failed groups in a row. Filtered or skipped ones end it only once
+they are also as many as 4 steps take."""
 _FAILURES = ("reward_failed", "error", "timeout")
 
 
 class Groups:
+    """Applies what happens to each group to the ledger, the store and the run's files."""
+
     def __init__(
         self, plan: PolicyPlan, journal: Journal, start: Snapshot, is_shared: bool
     ) -> None:
@@ -61,7 +74,7 @@ class Groups:
         self._restore(start)
 
     def _restore(self, start: Snapshot) -> None:
-        """All leases are void."""
+        """Takes back a checkpoint's groups. Those that were leased are ready again."""
         dropped = sum(start.account.totals.drops.values())
         self.ledger.counts[State.DROPPED] = dropped
         self.ledger.counts[State.COMMITTED] = start.admitted - dropped - len(start.flights)
@@ -78,17 +91,18 @@ class Groups:
                 self._pass_on(group.id)
 
     def _is_scored_anew(self, group: Group, scoring: int | None) -> bool:
-        """Whether a restored group loses its scores, which a reward of this fingerprint gave.
+        """Whether a restored group must be scored again; `scoring` is its reward's fingerprint.
 
-        A reward may depend on more than its code, so one that is scored in part always does.
-        But an agent's episode must be played again for that, which a whole group cannot be.
+        A partly scored group always is, since a reward may depend on more than its code. A whole
+        one is if the reward has changed. An agent's episode must run again to be scored, so it is
+        only if the group is unfinished and the reward has changed.
         """
         is_whole = all(each.outcome for each in group.episodes)
         if self._recipe.agent.is_set:
             return not is_whole and scoring != self._plan.scoring
         return not is_whole or scoring not in (None, self._plan.scoring)
 
-    def flights(self) -> list[InFlightGroup]:
+    def in_flight(self) -> list[InFlightGroup]:
         entries = self.ledger.entries.items()
         return [
             InFlightGroup(self.store.copy(id), entry.deadline, entry.masked)
@@ -96,11 +110,11 @@ class Groups:
         ]
 
     def snapshot(self) -> Snapshot:
-        """A copy, which the run's further course leaves as it is."""
+        """A copy of the state for a checkpoint, which later events do not change."""
         return Snapshot(
             version=self.ledger.version,
             admitted=self.ledger.admitted,
-            flights=self.flights(),
+            flights=self.in_flight(),
             account=deepcopy(self._journal.account()),
             scoring=self._plan.scoring,
             planned=list(self._curriculum.planned),
@@ -109,7 +123,7 @@ class Groups:
         )
 
     def started(self, assignment: Assignment) -> Group:
-        """The group with all that is stored of it, which is nothing the first time."""
+        """The group to send to its worker, with every token that is already stored of it."""
         if (id := assignment.group) not in self.store:
             greedy = self._recipe.algorithm.advantage == "remax"
             self.store.open(id, assignment.row, self._curriculum.sizes.pop(id), baseline=greedy)
@@ -118,7 +132,10 @@ class Groups:
         return self.store[id]
 
     def write(self, messages: Iterable[m.Write]) -> bool:
-        """Returns whether a group has left its engine. No other write changes a decision."""
+        """Stores a worker's writes, and returns whether a group has left its engine.
+
+        No other write changes a decision. Those of an outdated attempt are ignored.
+        """
         accepts, store, policy = self.ledger.accepts, self.store, self._plan.policy
         totals, left = self._journal.totals, False
         for each in messages:
@@ -144,7 +161,7 @@ class Groups:
         return left
 
     def _score(self, group: int, episode: int, outcome: Outcome, veto: Rejection | None) -> bool:
-        outcome = self._own(outcome, self.store[group].episodes[episode])
+        outcome = self._outcome_for_policy(outcome, self.store[group].episodes[episode])
         if self.store.score(group, episode, outcome):
             self._journal.scored(outcome.score)
         if veto:
@@ -156,6 +173,7 @@ class Groups:
         return True
 
     def _take_back(self, group: int, message: m.Write) -> None:
+        """Handles a group that its worker has returned or abandoned: it waits, or is dropped."""
         match message:
             case m.Returned():
                 self._journal.totals.moved_groups += 1
@@ -177,7 +195,7 @@ class Groups:
         self._pass_on(group)
 
     def lease(self) -> m.Lease | None:
-        """A step's replays come first, since they are at hand."""
+        """The next groups for the trainer, if any. A step's replays go with its first lease."""
         version, leased, replays = self.ledger.version, {}, []
         oldest = version - self._recipe.fresh_bound
         for group in self.ledger.lease(MAX_GROUPS_PER_LEASE):
@@ -194,11 +212,12 @@ class Groups:
         return m.Lease(version, list(leased.values()), self.ledger.step_is_whole, replays)
 
     def commit(self, metrics: UpdateMetrics, now: float) -> None:
+        """Ends a step: records its groups as trained, and lets the sampler learn from them."""
         ids = self.ledger.commit()
         groups, trained_as = list(map(self.store.remove, ids)), list(map(self._leased.pop, ids))
         version, replays, self._replays = self.ledger.version, self._replays or [], None
         self._journal.committed(version, groups, trained_as, replays, metrics, now)
-        # By id, so that timing has no say in what comes next.
+        # Sorted, so that the order in which groups finished does not affect later prompts.
         groups.sort(key=lambda each: each.id)
         for group in groups:
             self._curriculum.observe(group, version)
@@ -208,7 +227,8 @@ class Groups:
         self._drop_stale()
 
     def _finish(self, group: int) -> None:
-        self._keep_own(group)
+        """Drops a group whose episodes are all scored, or passes it on to be trained."""
+        self._drop_other_policies(group)
         self.store.compact(group)
         failure = self._score_failures(self.store[group])
         rejected = rejection(self.store[group], self._recipe.algorithm)
@@ -223,9 +243,9 @@ class Groups:
             self._pass_on(group)
 
     def _score_failures(self, group: Group) -> str | None:
-        """Returns the first cause, if every reward of the group has failed.
+        """Gives failed episodes the lowest reward, and returns the first cause if all failed.
 
-        Such a group is left to be dropped, unless the advantage can learn from it.
+        A group in which all failed is left to be dropped, unless the advantage can learn from it.
         """
         scores = [each.outcome.score for each in group.episodes if each.outcome]
         has_rewards = any(each.reward is not None for each in scores)
@@ -235,15 +255,15 @@ class Groups:
             score_failures(group)
         return None if has_rewards else scores[0].detail
 
-    def _own(self, outcome: Outcome, episode: EpisodeRecord) -> Outcome:
-        """An episode that did not call the policy will be spare, and owes it no reward."""
+    def _outcome_for_policy(self, outcome: Outcome, episode: EpisodeRecord) -> Outcome:
+        """The outcome with this policy's reward, unless the episode did not call this policy."""
         if not self._is_shared or all(t.policy != self._plan.policy for t in episode.trajectories):
             return outcome
-        return own_outcome(outcome, self._plan.reward_field, self._recipe.agent.limit_reward)
+        return outcome_for_policy(outcome, self._plan.reward_field, self._recipe.agent.limit_reward)
 
-    def _keep_own(self, group: int) -> None:
+    def _drop_other_policies(self, group: int) -> None:
         if self._is_shared or self._recipe.agent.is_set:
-            keep_own(self.store[group], self._plan.policy)
+            keep_only_policy(self.store[group], self._plan.policy)
 
     def _next_stage(self, group: Group) -> str | None:
         """The maker of the first column that the group lacks."""
@@ -254,7 +274,7 @@ class Groups:
 
     @contextmanager
     def _users_code(self) -> Iterator[None]:
-        """An error in it ends the run in order, with a checkpoint."""
+        """Turns an error in the user's code into an orderly end of the run, with a checkpoint."""
         try:
             yield
         except FatalError as error:
@@ -277,7 +297,7 @@ class Groups:
 
     def _drop(self, group: int, reason: str, detail: str) -> None:
         self.ledger.drop(group)
-        self._keep_own(group)
+        self._drop_other_policies(group)
         if reason == "filtered":
             self._curriculum.observe(self.store[group], self.ledger.version)
         else:

@@ -1,6 +1,7 @@
-"""The roles that can be replaced while a run goes on, and whether each is still to be believed.
+"""Membership: which workers, senders and stages belong to the run, and whether they are alive.
 
-A replacement has the same number and a new life. Nothing from an earlier life is heard.
+A process that replaces another has the same role and number, and a new incarnation. Messages from
+earlier incarnations are ignored, so a process that was presumed dead can do no harm.
 """
 
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ _NO_LOAD = m.Heartbeat(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 
 @dataclass(slots=True)
 class WorkerInfo:
+    """What the coordinator last heard from a rollout worker, and when."""
+
     greeting: m.WorkerReady
     heard_at: float
     worked_at: float
@@ -30,29 +33,32 @@ class WorkerInfo:
 
 
 class Membership:
+    """The current incarnation of each replaceable role, and each worker's load."""
+
     def __init__(self, engines: int, incarnation: str, config: ClusterConfig) -> None:
-        """`life` is that of the coordinator, and of the roles that start with it."""
+        """`incarnation` is that of the coordinator, and of the roles that start with it."""
         self.own_engines, self._incarnation, self._config = engines, incarnation, config
         self.absent = {Peer("sender"), *(Peer("rollout", index) for index in range(engines))}
-        """Of the run's own roles, those that are yet to report."""
+        """The planned workers, and the sender, while they have yet to report."""
         self.workers: dict[int, WorkerInfo] = {}
         self.draining: set[int] = set()
         self.silent: set[int] = set()
         """Workers that have missed several heartbeats, but are not given up yet."""
-        # Sums over the workers' loads, kept so that a heartbeat costs the same in any fleet.
+        # Sums over the workers' loads, kept so that a heartbeat costs the same with any number.
         self.requests = self.scoring = self.acting = 0
         self.losses: dict[Peer, LostRole] = {}
         self._incarnations = dict.fromkeys([*self.absent, *map(Peer, stage_roles())], incarnation)
         self._next_index = engines
 
     def knows(self, peer: Peer) -> bool:
+        """Whether this is the current incarnation of its role."""
         return self._incarnations.get(Peer(peer.role, peer.number)) == peer.incarnation
 
     def address(self, role: str, number: int = 0) -> Peer:
         return Peer(role, number, self._incarnations[Peer(role, number)])
 
     def has(self, role: str, number: int = 0) -> bool:
-        """Whether some life of it is listened to, started or not."""
+        """Whether the role has a current incarnation, started or not."""
         return Peer(role, number) in self._incarnations
 
     def expect(self, role: str, number: int, incarnation: str) -> None:
@@ -60,7 +66,7 @@ class Membership:
         self.losses.pop(Peer(role, number), None)
 
     def welcome(self) -> Peer:
-        """A place for a worker that another command starts."""
+        """Gives an added worker its number."""
         self.expect("rollout", self._next_index, self._incarnation)
         self._next_index += 1
         return self.address("rollout", self._next_index - 1)
@@ -91,13 +97,13 @@ class Membership:
         return (load.work_done, load.scored) != (before.work_done, before.scored)
 
     def heard(self, peer: Peer, now: float) -> None:
-        """The worker's process lives, though its event loop may be too busy to report."""
+        """Notes that a worker's process lives, though its event loop may be too busy to report."""
         if self.knows(peer) and peer.number in self.workers:
             self.workers[peer.number].heard_at = now
             self.silent.discard(peer.number)
 
-    def excuse(self, seconds: float, now: float) -> None:
-        """The coordinator was itself held up for so long, and could hear nobody."""
+    def extend_deadlines(self, seconds: float, now: float) -> None:
+        """Makes up for a time in which the coordinator was held up, and could hear nobody."""
         for worker in self.workers.values() if seconds else ():
             worker.heard_at = min(now, worker.heard_at + seconds)
             worker.worked_at = min(now, worker.worked_at + seconds)

@@ -1,4 +1,4 @@
-"""One policy's part of the coordinator: its groups, its engines and its trainer."""
+"""One policy's part of the coordinator: its groups, its stages, its engines and its trainer."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -59,7 +59,7 @@ class PolicyCoordinator:
         self.timeline = Timeline(self.activity, self.ledger, self.versions, seconds)
         self.saved_version = snapshot.version
         self.is_diverging = False
-        """The last step's gradient was not finite."""
+        """Whether the last step's gradient was not finite."""
         self._halt_sent = False
         self._unread_state: Iterator[bytes] = iter(())
 
@@ -157,7 +157,11 @@ class PolicyCoordinator:
     # Orders
 
     def move_weights(self, now: float, needed: bool) -> None:
-        """`needed` says that the engines have more to generate."""
+        """Has the trainer stage a new version, and the engines fetch it and switch to it.
+
+        `needed` says that the engines have more to generate. After a commit the trainer waits for
+        `StageWeights`, which is held back until the staging buffer is free.
+        """
         state, wanted = self.activity.trainer, self.versions.wants_staging(needed)
         free = state in ("committed", "pulling", "exported")
         staging = self.pool.move_weights(now, can_stage=wanted and free)
@@ -182,11 +186,12 @@ class PolicyCoordinator:
             self._post(TRAINER, lease)
 
     def save(self, healthy: bool) -> None:
+        """Takes a snapshot, and has the trainer write it out together with its weights."""
         due, done = deepcopy((self.versions.due, self.versions.done))
         snapshot = replace(self.groups.snapshot(), evaluations_due=due, evaluations_done=done)
         self._unread_state = encode_snapshot(snapshot)
         self.saved_version, self.activity.saving = snapshot.version, True
-        # One that is halted will not be heard to pull again.
+        # The pulls of a halted trainer are ignored, so it would stay "saving" for ever.
         self.activity.trainer = "pulling" if self._halt_sent else "saving"
         self._post(TRAINER, m.Save(snapshot.version, healthy))
 

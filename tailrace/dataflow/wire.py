@@ -47,7 +47,7 @@ class WireError(RunError):
 
 
 class Codec:
-    """For one thread. It gathers one packet at a time."""
+    """Encodes messages into packets, one packet at a time, and decodes them. Not thread-safe."""
 
     def __init__(self) -> None:
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._lift).encode_into
@@ -59,7 +59,7 @@ class Codec:
         self._begin()
 
     def add(self, message: Message) -> int:
-        """Returns the packet's bytes so far. A message that is refused leaves the packet sound."""
+        """Adds a message to the packet, and returns its size. A failure leaves it intact."""
         start = len(head := self._head)
         try:
             (self._encode_inline if type(message) is Append else self._encode)(message, head, start)
@@ -70,7 +70,7 @@ class Codec:
         return len(head) + self._array_bytes
 
     def take(self, number: int) -> Frames:
-        """Ends the packet."""
+        """Ends the packet, and returns its frames."""
         head, size = self._head, MAX_FRAME_BYTES
         rest = [head[at : at + size] for at in range(size, len(head), size)]
         del head[size:]

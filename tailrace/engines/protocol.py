@@ -1,4 +1,4 @@
-"""Finding a kind of engine, ours or a third party's, by its entry point."""
+"""The engine protocol: what a worker needs of an inference engine, and how one is found by name."""
 
 import asyncio
 from abc import abstractmethod
@@ -13,13 +13,13 @@ from tailrace.core.plan import Abilities, EnginePlan, LoraPlan, ModelPlan
 from tailrace.core.recipe.config import WeightsConfig
 from tailrace.core.records import Sampling, WeightUpdate
 
-# What a rollout worker needs of an inference engine.
-
-
+GROUP = "tailrace.engines"
 End = Literal["stop", "length", "interrupted"]
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
+    """All that an engine is told when it is made: its settings, model, devices and folders."""
+
     index: int
     engine: EnginePlan
     model: ModelPlan
@@ -33,7 +33,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     """Its `transport` is the one in use."""
     threads: int = 1
     seed: int = 0
-    """For an engine that cannot use each request's own."""
+    """A seed for an engine that cannot use each request's own."""
     scratch: str
     """A private folder, which goes with the run."""
     log: str
@@ -43,7 +43,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
 
 
 class Request(Struct, frozen=True):
-    """Continue `ids` by at least one and at most `max_new_tokens` tokens."""
+    """A request to continue `ids` by at least one and at most `max_new_tokens` tokens."""
 
     ids: list[int]
     max_new_tokens: int
@@ -75,6 +75,8 @@ class Chunk(Struct, frozen=True):
 
 
 class Health(Struct, frozen=True):
+    """An engine's state at one moment, which the worker's heartbeat reports."""
+
     version: int | None = 0
     running: int = 0
     queued: int = 0
@@ -91,7 +93,8 @@ class RequestError(RunError):
 
 
 class Engine(Protocol):
-    """Subclass it to inherit the optional methods, which are those that are not abstract."""
+    """An inference engine: it streams tokens, and takes new weights in two steps, `fetch` and
+    `switch`. Subclass it to inherit the optional methods, which are those that are not abstract."""
 
     abilities: ClassVar[Abilities] = Abilities()
 
@@ -118,12 +121,12 @@ class Engine(Protocol):
     async def fetch(self, update: WeightUpdate) -> None:
         """Receives and verifies a version, while still serving the one before.
 
-        Only on a server's wire may it serve the new one at once.
+        Only with a server's broadcast protocol may it serve the new one at once.
         """
 
     @abstractmethod
     async def switch(self, version: int) -> None:
-        """Serves the fetched version from now on."""
+        """Serves the fetched version from now on. Running requests go on, or are interrupted."""
 
     @abstractmethod
     def health(self) -> Health: ...
@@ -142,9 +145,6 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Ends what the engine started. In a run its processes are killed instead."""
-
-
-GROUP = "tailrace.engines"
 
 
 def engine_point(kind: str, key: str) -> EntryPoint:

@@ -1,4 +1,4 @@
-"""Playing the episodes of one row and scoring them, for training and for evaluation alike."""
+"""Running the episodes of one prompt and scoring them, for training and for evaluation alike."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ from tailrace.rollout.tasks import run_together
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """One prompt to answer: its row of the data, and its token ids."""
+
     row: int
     item: Item
     ids: list[int]
@@ -36,6 +38,8 @@ class Task:
 
 
 class EpisodeRunner:
+    """Runs episodes, each a single answer or the user's agent, and has the rewards score them."""
+
     def __init__(self, run: RunPlan, classify: Classify) -> None:
         self._run, recipe = run, run.recipe
         program = load_program(recipe.agent)
@@ -60,7 +64,7 @@ class EpisodeRunner:
     def generators(
         self, engines: Mapping[str, Engine], name: str | None = None
     ) -> dict[str, Generator]:
-        """By policy: for training, or for an evaluation set."""
+        """Each policy's generator, for training or for the evaluation set `name`."""
         generators = {}
         for plan in self._run.policies.values():
             rollout = plan.recipe.rollout
@@ -76,65 +80,65 @@ class EpisodeRunner:
         return generators
 
     def prompts(self, name: str | None, new_tokens: int | None) -> Prompts:
-        """Of the training data, or of an evaluation set."""
+        """The prompts of the training data, or of the evaluation set `name`."""
         recipe, lead = self._run.recipe, self._run.lead
         data, limit = Dataset.of(recipe, name), recipe.data.max_prompt_tokens
         return Prompts(data, self._chats[lead.policy].encode, lead.model.context, new_tokens, limit)
 
     async def play(
         self,
-        problem: Task,
+        task: Task,
         recorders: Mapping[int, EpisodeRecorder],
         on_outcome: Callable[[int, Outcome], Awaitable[None]],
     ) -> None:
-        """An episode for each tape, by its number in the group."""
+        """Runs an episode for each recorder, and reports each outcome with its number."""
 
         async def play(numbers: list[int]) -> None:
-            played = await run_together(self._play(problem, recorders[n]) for n in numbers)
-            scores = await self._score(played, problem.row)
-            for n, each, score in zip(numbers, played, scores, strict=True):
-                await on_outcome(n, self._outcome(problem, n, recorders[n], each, score))
+            results = await run_together(self._play(task, recorders[n]) for n in numbers)
+            scores = await self._score(results, task.row)
+            for n, each, score in zip(numbers, results, scores, strict=True):
+                await on_outcome(n, self._outcome(task, n, recorders[n], each, score))
 
-        whole = self.rewards.needs_whole_groups(problem.item.source)
+        whole = self.rewards.needs_whole_groups(task.item.source)
         await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))
 
-    async def _play(self, problem: Task, recorder: EpisodeRecorder) -> EpisodeResult:
+    async def _play(self, task: Task, recorder: EpisodeRecorder) -> EpisodeResult:
         lead, conversations = self._run.lead.policy, {}
         for name, plan in self._run.policies.items():
             own = recorder if name == lead else recorder.for_policy(name)
-            conversations[name] = Conversation(plan, self._chats[name], problem.item, own)
+            conversations[name] = Conversation(plan, self._chats[name], task.item, own)
         if self.agent:
-            return await self.agent.play(conversations, problem.seed)
-        return await conversations[lead].answer_once(problem.ids)
+            return await self.agent.play(conversations, task.seed)
+        return await conversations[lead].answer_once(task.ids)
 
-    async def _score(self, played: list[EpisodeResult], row: int) -> list[Score]:
-        """An episode that has failed is not shown to the rewards."""
-        sound = [each for each in played if not each.has_failed]
+    async def _score(self, results: list[EpisodeResult], row: int) -> list[Score]:
+        """A score for each. An episode that has failed is not shown to the rewards."""
+        sound = [each for each in results if not each.has_failed]
         samples, own = [each.sample for each in sound], [each.score for each in sound]
         scores = iter(await self.rewards.score(samples, own, row) if sound else [])
         return [
             replace(each.score, detail=f"the agent failed on row {row}: {each.score.detail}")
             if each.score and each.has_failed
             else next(scores)
-            for each in played
+            for each in results
         ]
 
     def _outcome(
         self,
-        problem: Task,
+        task: Task,
         number: int,
         recorder: EpisodeRecorder,
-        played: EpisodeResult,
+        result: EpisodeResult,
         score: Score,
     ) -> Outcome:
-        sample, question = played.sample, problem.item.question
+        sample, question = result.sample, task.item.question
         example = readable = None
         if number == 0:
             example = Example(shorten(question, 200), shorten(sample.text, 400), score.reward)
         if number == 0 or score.failure or self._run.recipe.run.record_samples:
-            line = sample_line(self._tokenizers, problem.row, question, sample, recorder.record)
-            if played.score and not played.has_failed:
-                line = replace(line, episode_score=played.score.fields())
+            line = sample_line(self._tokenizers, task.row, question, sample, recorder.record)
+            if result.score and not result.has_failed:
+                line = replace(line, episode_score=result.score.fields())
             readable = Payload.of_json(msgspec.json.encode(with_score(line, score)))
         return Outcome(
             score=replace(score, traceback=""),
@@ -142,13 +146,13 @@ class EpisodeRunner:
             example=example,
             stop_reason=sample.stop_reason,
             source=sample.source,
-            turns=played.turns,
-            events=played.events,
+            turns=result.turns,
+            events=result.events,
             readable=readable,
         )
 
 
 def chat_of(recipe: Recipe, folder: str, program: Program | None = None) -> Chat:
-    """For the model in `folder`, with the program's tools."""
+    """The chat format of the model in `folder`, with the program's tools."""
     tokenizer = Tokenizer(folder, recipe.data.chat, recipe.data.chat_template_args)
     return Chat(tokenizer, recipe.agent, program.tools.schemas if program else [])

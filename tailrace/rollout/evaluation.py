@@ -17,7 +17,7 @@ from tailrace.rollout.episodes import EpisodeRunner, Task
 from tailrace.rollout.recorder import EpisodeRecorder
 from tailrace.rollout.tasks import run_together
 from tailrace.staleness.filters import lowest_reward, with_reward
-from tailrace.staleness.store import own_outcome
+from tailrace.staleness.store import outcome_for_policy
 
 EXAMPLES = 3
 READABLE_SAMPLES = 200
@@ -75,7 +75,7 @@ class Evaluation:
         outcomes = {}
 
         async def scored(number: int, outcome: Outcome) -> None:
-            outcomes[number] = own_outcome(
+            outcomes[number] = outcome_for_policy(
                 outcome, self._own.reward_field, self._recipe.agent.limit_reward
             )
             for made_by, count in recorders[number].record.sampled(self._own.policy):

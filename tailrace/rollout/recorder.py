@@ -1,7 +1,12 @@
-"""An episode's record: it is written as the episode goes, and played back if that begins again.
+"""Generating an episode's answers and recording them, so that nothing interrupts the episode.
 
-So an episode never sees an interruption. Run anew, it is given the answers that it had, up to the
-last stored token, and generation goes on from there.
+When the weights change, the engine stamps later tokens with the new version, or ends the request as
+"interrupted". `Generator.complete` then asks again with the tokens so far, and starts a new segment
+at the change. Each segment is sent to the coordinator.
+
+When a worker is lost or a group is moved, another worker gets the stored record and runs the
+episode from its start. `EpisodeRecorder` answers from the record up to the last stored token, and
+only then generates.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -26,15 +31,17 @@ from tailrace.dataflow import messages as m
 from tailrace.engines.protocol import Chunk, Engine, Request
 from tailrace.models.tokenizer import Tokenizer
 
-# Generating one answer to its end, across interruptions and versions.
-
-
 OnSegment = Callable[[Segment], Awaitable[None]]
 """Takes a segment that has yet to be given its index."""
+Write = Callable[..., Awaitable[None]]
+"""Sends the coordinator a kind of `messages.Write`, given its fields after the episode's number."""
 
 
 class Answer:
-    """It ends by its tokens alone, so no interruption can hide a stop string."""
+    """Collects the tokens of one reply and detects its end.
+
+    The tokens outlast an interruption, so a stop string that is split by one is still found.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stop_ids: Sequence[int], limit: int, stop: Sequence[str] = ()
@@ -47,7 +54,7 @@ class Answer:
         self._window = max((len(each.encode()) for each in stop), default=0) + 4
 
     def add(self, tokens: list[int]) -> int:
-        """Takes them up to its end, and returns how many."""
+        """Takes tokens until the answer ends, and returns how many it took."""
         before = len(self.tokens)
         for token in tokens:
             if self.end:
@@ -80,7 +87,7 @@ class Generator:
     async def complete(
         self, prompt: list[int], answer: Answer, seed: int, on_segment: OnSegment
     ) -> None:
-        """Goes on from the tokens that `answer` has.
+        """Generates until `answer` ends, going on from the tokens that it has.
 
         Tokens that were received are stored even if the engine then fails.
         """
@@ -134,34 +141,32 @@ class _SegmentCutter:
             await self._on_segment(Segment(0, self._version, tokens, logprobs, columns))
 
 
-Write = Callable[..., Awaitable[None]]
-"""Takes a kind of `Write`, and its fields after the episode's number."""
-
-
 @dataclass(slots=True, eq=False)
 class OpenSequence:
-    """One training sequence, as far as the episode has come in it."""
+    """A trajectory that an episode is still extending: all its ids so far, prompt included."""
 
     ids: list[int]
     number: int | None = None
-    """Of its trajectory, once that has begun."""
+    """The trajectory's index in the record, once it has one."""
     played: int = 0
     """How many of the trajectory's segments are in `ids`."""
     unstored: list[int] = field(default_factory=list)
-    """The end of `ids`, an observation, is stored only when an answer follows it."""
+    """An observation at the end of `ids`. It is stored only once an answer follows it."""
 
 
-async def _unwritten(*_: Any) -> None:
+async def _write_nowhere(*_: Any) -> None:
     pass
 
 
 class EpisodeRecorder:
+    """An episode's only way to one policy's engine. It replays stored tokens, and records new."""
+
     def __init__(
         self,
         record: EpisodeRecord,
         generators: Mapping[str, Generator],
         seed: int,
-        write: Write = _unwritten,
+        write: Write = _write_nowhere,
         policy: str | None = None,
     ) -> None:
         """It records for `policy`, which by default is the first of the `generators`."""
@@ -173,9 +178,9 @@ class EpisodeRecorder:
         self._turns = 0
 
     async def retract_unplayed(self) -> bool:
-        """Gives up the stored tokens that the episode, run anew, has not come to.
+        """Discards the stored tokens that this run of the episode did not reach.
 
-        They have no part in its reward. Returns whether there were any.
+        They had no part in its reward. Returns whether there were any.
         """
         played = dict.fromkeys(self._unclaimed, 0)
         played |= {each.number: each.played for each in self._sequences if each.number is not None}
@@ -187,11 +192,12 @@ class EpisodeRecorder:
         return bool(kept)
 
     def for_policy(self, policy: str) -> "EpisodeRecorder":
-        """Another policy's tape, on the same record."""
+        """A recorder for another policy, which writes to the same record."""
         seed = derive_seed(self._seed, "policy", policy)
         return EpisodeRecorder(self.record, self._generators, seed, self._write, policy)
 
     def open(self, ids: list[int]) -> OpenSequence:
+        """Begins a sequence with this prompt, reusing a stored trajectory that has the same."""
         self._sequences.append(sequence := OpenSequence(list(ids)))
         for number in self._unclaimed:
             if self.record.trajectories[number].prompt == Payload.of_ids(ids):
@@ -201,8 +207,8 @@ class EpisodeRecorder:
         return sequence
 
     def observe(self, sequence: OpenSequence, ids: list[int]) -> OpenSequence:
-        """The strand with these tokens of the environment; a new one if others are stored."""
-        stored = self._unplayed(sequence)[:1]
+        """Appends the environment's tokens. If others were stored here, begins a new sequence."""
+        stored = self._not_replayed(sequence)[:1]
         expected = stored[0].tokens.ids() if stored and stored[0].version is None else []
         if stored and expected != ids:
             return self.open(sequence.ids + ids)
@@ -212,10 +218,10 @@ class EpisodeRecorder:
         return sequence
 
     async def answer(self, sequence: OpenSequence, answer: Answer) -> None:
-        """Fills `answer`, and adds it to the strand."""
+        """Fills `answer` from the record and then from the engine, and appends it."""
         seed = derive_seed(self._seed, "turn", self._turns) if self._turns else self._seed
         self._turns += 1
-        for segment in self._unplayed(sequence):
+        for segment in self._not_replayed(sequence):
             if answer.end or segment.version is None:
                 answer.end = answer.end or "length"
                 break
@@ -228,16 +234,18 @@ class EpisodeRecorder:
         sequence.ids += answer.tokens
 
     async def remember(self, key: str, result: str) -> None:
+        """Stores a tool's result, so that a rerun need not call the tool again."""
         self.record.results[key] = result
         await self._write(m.Called, key, result)
 
-    def _unplayed(self, sequence: OpenSequence) -> list[Segment]:
+    def _not_replayed(self, sequence: OpenSequence) -> list[Segment]:
         if sequence.number is None:
             return []
         return self.record.trajectories[sequence.number].segments[sequence.played :]
 
     async def _store(self, sequence: OpenSequence, segment: Segment) -> None:
-        # Not before now: a wait would let a group's requests reach the engine apart.
+        # A trajectory begins with its first tokens. Writing it earlier would delay its request,
+        # and the engine could then not compute the group's prompt just once.
         if sequence.number is None:
             sequence.number, prompt = len(self.record.trajectories), Payload.of_ids(sequence.ids)
             sequence.unstored = []

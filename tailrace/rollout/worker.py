@@ -1,29 +1,40 @@
-"""The rollout worker: it runs the groups that it is assigned on the engines that it owns."""
+"""The rollout worker: it runs the groups that it is assigned on its engines.
+
+It streams each group to the coordinator as it grows, and obeys the orders to fetch new weights and
+switch to them. Both go on side by side: a switch stops no episode.
+"""
 
 import asyncio
 import gc
 import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from tailrace.core.errors import InputError, KilledError
+from tailrace.core.errors import InputError, KilledError, describe
 from tailrace.core.metrics import RoleProcess
-from tailrace.core.plan import Launch
-from tailrace.core.processes import STOP_SIGNALS
+from tailrace.core.plan import Launch, derive_seed
+from tailrace.core.processes import STOP_SIGNALS, time_limit
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import Outcome, Sampling
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import peer_of, start_keepalive
-from tailrace.engines.protocol import Engine
+from tailrace.engines.protocol import Engine, RequestError
 from tailrace.rollout.controller import EngineController, link_of, make_engines, start_engines
-from tailrace.rollout.episodes import EpisodeRunner
+from tailrace.rollout.data.prompts import Prompts, TooLongError
+from tailrace.rollout.episodes import EpisodeRunner, Task
 from tailrace.rollout.evaluation import data_fingerprints
-from tailrace.rollout.groups import GroupRunner
+from tailrace.rollout.recorder import EpisodeRecorder, Generator
 from tailrace.rollout.rewards.stage import RewardModelClient
 from tailrace.rollout.tasks import run_together, task_group
 
 _COLLECT_AFTER_OBJECTS = 100_000
-"""A collection walks the tokens of every episode in flight, so a large job can afford few."""
-_LAST_WORDS_S = 0.2
-"""For the last tokens to be sent, and for a signal that has ended the engine to arrive here too."""
-_DISMISSAL_S = 20.0
-"""A worker that has left is killed once the coordinator has read all that it sent."""
+"""Garbage collection walks the tokens of every episode in flight, so it is made rare."""
+_FLUSH_S = 0.2
+"""Time for the last tokens to be sent, and for a signal that ended the engine to arrive here."""
+_AWAIT_KILL_S = 20.0
+"""A worker that has left waits to be killed, which happens once its messages have been read."""
 
 
 def run_worker(launch: Launch, index: int) -> None:
@@ -40,7 +51,8 @@ def run_worker(launch: Launch, index: int) -> None:
 
 
 class Worker:
-    """It has a link for each trained policy. Groups go over that of the run's own."""
+    """A rollout worker's process. It has an engine for each policy, and a link to the coordinator
+    for each trained one. Groups travel on the first link."""
 
     def __init__(self, launch: Launch, index: int, engines: dict[str, Engine]) -> None:
         plan, recipe = launch.plan, launch.plan.recipe
@@ -77,11 +89,11 @@ class Worker:
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, leave)
         await asyncio.wait([serving])
-        await asyncio.sleep(_LAST_WORDS_S)
+        await asyncio.sleep(_FLUSH_S)
         if not signalled.is_set():
             return serving.result()
         await self._link.send(m.Leave())
-        await asyncio.sleep(_DISMISSAL_S)
+        await asyncio.sleep(_AWAIT_KILL_S)
         raise KilledError("it was asked to end by a signal")
 
     async def _serve(self) -> None:
@@ -125,3 +137,61 @@ class Worker:
             task.cancel()  # Its episodes store the tokens that they have.
             await asyncio.wait([task])
         await self._link.send(m.Returned(group, attempt))
+
+
+@dataclass(frozen=True, slots=True)
+class GroupRunner:
+    """Runs the episodes of an assigned group, and sends their tokens and scores as they come."""
+
+    recipe: Recipe
+    runner: EpisodeRunner
+    generators: dict[str, Generator]
+    prompts: Prompts
+    send: Callable[[m.Message], Awaitable[None]]
+
+    async def run(self, assign: m.Assign) -> None:
+        """Finishes the group's unscored episodes, or tells the coordinator why it could not."""
+        abandon = partial(m.Abandon, assign.group.id, assign.attempt)
+        timeout_s = self.recipe.rollout.timeout_s
+        try:
+            async with time_limit(timeout_s):
+                await self._run_episodes(assign)
+        except TooLongError as error:
+            if self.recipe.data.overlong != "skip":
+                raise
+            await self.send(abandon("too_long", error.problem, False))
+        except RequestError as error:
+            await self.send(abandon("error", describe(error), True))
+        except TimeoutError:
+            detail = f"row {assign.group.row} took over {timeout_s} s (rollout.timeout_s)"
+            await self.send(abandon("timeout", detail, False))
+
+    async def _run_episodes(self, assign: m.Assign) -> None:
+        group, seed = assign.group, self.recipe.run.seed
+        scores = {n: each.outcome.score for n, each in enumerate(group.episodes) if each.outcome}
+
+        async def write(number: int, kind: Callable[..., m.Write], *fields: Any) -> None:
+            await self.send(kind(group.id, assign.attempt, number, *fields))
+
+        async def scored(number: int, outcome: Outcome) -> None:
+            scores[number], veto = outcome.score, None
+            if len(scores) == len(group.episodes):
+                in_order = [scores[n] for n in sorted(scores) if group.episodes[n].use == "train"]
+                veto = await self.runner.rewards.judge(in_order, group.row)
+            await write(number, m.Scored, outcome, veto)
+
+        greedy = {
+            n: replace(e, sampling=Sampling(temperature=0)) for n, e in self.generators.items()
+        }
+        recorders = {
+            n: EpisodeRecorder(
+                each,
+                greedy if each.use == "baseline" else self.generators,
+                derive_seed(seed, "rollout", group.id, n),
+                partial(write, n),
+            )
+            for n, each in enumerate(group.episodes)
+            if n not in scores
+        }
+        task = Task(group.row, *self.prompts[group.row], derive_seed(seed, "group", group.id))
+        await self.runner.play(task, recorders, scored)

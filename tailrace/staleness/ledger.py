@@ -1,20 +1,25 @@
-"""The ledger: which group is admitted, continued and trained, and when.
+"""The ledger: it decides which group is generated where, and which is trained when.
 
-Version `s` is the weights after `s` steps. A group admitted to an engine that holds version
-`f` has the deadline `f + bound`, the last version from which it may be trained. With `t` of a
-step's `B` groups leased, the ledger keeps, for every deadline `d` of an unleased group:
+It keeps the staleness bound: no step trains a token that is more than `bound` versions older than
+the weights that it starts from. Version `s` is the weights after `s` steps, and each step has `B`
+places, one for each group that it trains.
+
+A group admitted to an engine that holds version `f` gets the deadline `f + bound`: the last version
+from which it may be trained. Its tokens are all of version `f` or later, because engines only move
+forward and an interrupted group continues only on an engine that is new enough. With `t` places of
+the current step `s` taken, this holds for every deadline `d` of an unleased group:
 
     unleased groups with deadline <= d   <=   (d - s + 1) * B - t
 
-Admissions and leases happen only if this still holds afterwards, so a straggler's place is
-kept free for it. A decision costs time in proportion to the bound, not to the groups in flight,
-and takes its engine from a heap.
+The right side counts the places left until `d`. A group is admitted, or leased to the trainer, only
+if the rule still holds afterwards. So a slow group (a straggler) always has a place, and at its
+deadline the step waits for it. With B = 2 and bound 1, version 0 admits four groups; the first two
+to finish make step 1, and step 2 waits for the other two, however many newer ones are ready.
 
-Under `mask`, an unfinished group whose place keeps a ready one from being leased gives up that
-place. Once whole it is leased first, with only those tokens that are still within the bound.
-
-With a budget of tokens, the `B` places are taken as the budget fills. A group that is leased
-without taking one leaves the count as a dropped group does, so the rule is the same.
+With `staleness.straggler = "mask"`, an unfinished group gives up its place when that keeps a ready
+group waiting. Once finished it is leased first, and only its tokens within the bound are trained.
+With `train.step_tokens`, a step takes its `B` places in proportion as its tokens add up, and a
+group that is leased without taking a place leaves the count as a dropped one does.
 """
 
 import math
@@ -29,6 +34,8 @@ from tailrace.staleness.sampler import Sampler
 
 
 class State(StrEnum):
+    """Where a group is in its life. "Generating" lasts until the stages have finished with it."""
+
     WAITING = "waiting"
     GENERATING = "generating"
     READY = "ready"
@@ -46,9 +53,11 @@ class Entry:
     state: State = State.WAITING
     engine: int | None = None
     attempt: int = 0
+    """How often it has been assigned. Only the latest assignment may write."""
     failures: int = 0
     masked: bool = False
-    """It has no place. Once it is ready, `deadline` is that of its newest token."""
+    """True for a straggler that gave up its reserved place. Only its tokens within the bound will
+    be trained, and once it is ready, `deadline` is that of its newest token."""
     tokens: int = 0
 
 
@@ -63,6 +72,9 @@ class Assignment:
 
 
 class Ledger:
+    """The state of every group in flight. It has no clock, socket or tensor: methods report events
+    and return decisions, each in a time that grows with the bound, not with the groups."""
+
     def __init__(
         self,
         sampler: Sampler,
@@ -79,7 +91,7 @@ class Ledger:
         self.entries: dict[int, Entry] = {}
         self.counts: Counter[State] = Counter(dict.fromkeys(State, 0))
         self._sampler = sampler
-        self._batch, self._bound, self._steps = groups_per_step, bound, steps
+        self._places, self._bound, self._steps = groups_per_step, bound, steps
         self._occupancy = Occupancy()
         self._engines = self._occupancy.engines
         self._mask = mask
@@ -88,13 +100,14 @@ class Ledger:
         self._places_taken = self._tokens_leased = 0
         self._recalled: set[int] = set()
         self._unleased: Counter[int] = Counter()
-        """By deadline."""
+        """The left side of the rule: how many unleased groups hold a place, by deadline."""
         self._waiting, self._ready, self._late = Queues(), Queues(), Queues()
+        """The groups that need an engine, the ready ones with a place, and those without."""
         self._maskable = Queues()
         """The unfinished groups that have a place, in the order of their ids."""
 
     def restore(self, group: int, row: int, deadline: int, masked: bool, whole: bool) -> None:
-        """Takes back a checkpoint's groups, by rising id. One that is `whole` awaits `finish`."""
+        """Takes back a checkpoint's group; call it by rising id. A `whole` one awaits `finish`."""
         self._enter(group, Entry(row, deadline, masked=masked))
         if whole:
             self._move(group, State.GENERATING)
@@ -104,11 +117,11 @@ class Ledger:
     # Engines
 
     def engine_joined(self, engine: int, version: int, slots: int) -> None:
-        """An engine can run `slots` groups at once."""
+        """Adds an engine that holds `version`, and can run `slots` groups at once."""
         self._occupancy.join(engine, version, slots)
 
     def engine_resized(self, engine: int, slots: int) -> None:
-        """Its sequences have grown or shrunk. It keeps the groups that it has."""
+        """Changes how many groups an engine may be given. It keeps those that it has."""
         if engine in self._engines:
             self._occupancy.resize(engine, slots)
 
@@ -116,7 +129,7 @@ class Ledger:
         self._occupancy.switch(engine, version)
 
     def engine_left(self, engine: int) -> None:
-        """Its groups wait for another."""
+        """Removes an engine. Its groups wait for another."""
         if engine in self._engines:
             for group in sorted(self._engines[engine].groups):
                 self.interrupt(group)
@@ -130,7 +143,7 @@ class Ledger:
         return self._recall(sorted(self._engines[engine].groups - self._recalled))
 
     def rebalance(self) -> list[Assignment]:
-        """What a crowded engine must hand back for an idle one, nearest its deadline first."""
+        """The groups that a crowded engine must hand back for an idle one, most urgent first."""
         if self._recalled or not (pair := self._occupancy.imbalance()):
             return []
         source, target = pair
@@ -146,7 +159,8 @@ class Ledger:
     def assign(self, others: Sequence["Ledger"] = ()) -> list[Assignment]:
         """Continues interrupted groups, then admits new ones, as far as the rule allows.
 
-        `others` are of other policies. A group starts in each that is not done, or in none.
+        `others` are the other policies' ledgers. A group starts in each that is not done, or in
+        none.
         """
         assignments: list[Assignment] = []
 
@@ -171,11 +185,11 @@ class Ledger:
         return entry is not None and entry.engine is not None and entry.attempt == attempt
 
     def generated(self, group: int) -> None:
-        """A group frees its engine, but is not ready until a later stage has had it."""
+        """Frees the group's engine. The group is not ready until `finish`."""
         self._leave_engine(group)
 
     def finish(self, group: int, newest: int = 0, tokens: int = 0) -> None:
-        """A generating group has all that training needs. `newest` is its latest version."""
+        """Marks a group as ready to train. `newest` is the version of its latest token."""
         entry = self.entries[group]
         entry.tokens = tokens
         if entry.engine is not None:
@@ -193,7 +207,7 @@ class Ledger:
         return self._late.overdue(self.version)
 
     def interrupt(self, group: int) -> None:
-        """A generating group lost its engine. It keeps its deadline and its place."""
+        """Takes a group off its engine to wait for another. It keeps its deadline and place."""
         self._leave_engine(group)
         self._move(group, State.WAITING)
         self._waiting.add(self.entries[group].deadline, group)
@@ -210,7 +224,7 @@ class Ledger:
     def lease(self, limit: int) -> list[int]:
         """Up to `limit` ready groups for the current step, earliest deadline first."""
         groups: list[int] = []
-        while len(groups) < limit and self._places_taken < self._batch:
+        while len(groups) < limit and self._places_taken < self._places:
             if (group := self._take_ready()) is None:
                 break
             self._release_place(group)
@@ -221,9 +235,9 @@ class Ledger:
 
     @property
     def step_is_whole(self) -> bool:
-        """The step has all its groups, or the last that the data can give."""
+        """Whether the step has all its groups, or the last that the data can give."""
         short = self._sampler.exhausted and 0 < len(self._leased) == len(self.entries)
-        return self._places_taken == self._batch or short
+        return self._places_taken == self._places or short
 
     def commit(self) -> list[int]:
         """Ends a whole step, which publishes the next version. Returns its groups."""
@@ -253,20 +267,20 @@ class Ledger:
         return len(self.entries) - len(self._leased) + self._places_taken
 
     def _wants_groups(self) -> bool:
-        places = (self._steps - self.version) * self._batch
+        places = (self._steps - self.version) * self._places
         return not self._sampler.exhausted and self._in_flight < places
 
     def _free_places(self) -> dict[int, int]:
-        """For each deadline, how many more groups could be trained by then."""
+        """For each deadline, the right side of the rule minus the left."""
         free, due = {}, self._places_taken
         for deadline in sorted(self._unleased):
             due += self._unleased[deadline]
-            free[deadline] = (deadline - self.version + 1) * self._batch - due
+            free[deadline] = (deadline - self.version + 1) * self._places - due
         return free
 
     def _full_deadlines(self) -> list[int]:
         """The deadlines, from the current version on, by which no more groups can be trained."""
-        full = [self.version] if self._places_taken == self._batch else []
+        full = [self.version] if self._places_taken == self._places else []
         return full + [deadline for deadline, free in self._free_places().items() if free <= 0]
 
     def _take_ready(self) -> int | None:
@@ -284,8 +298,8 @@ class Ledger:
         tokens = self._tokens_leased + self.entries[group].tokens
         # A checkpoint from the middle of a step returns the groups that had no place.
         crowded = min(self._free_places().values(), default=0) < 0
-        crowded |= self._in_flight > (self._steps - self.version) * self._batch
-        if not crowded and tokens * self._batch >= (self._places_taken + 1) * self._step_tokens:
+        crowded |= self._in_flight > (self._steps - self.version) * self._places
+        if not crowded and tokens * self._places >= (self._places_taken + 1) * self._step_tokens:
             if not self._make_room(deadline):
                 return False
             self._places_taken += 1
@@ -303,22 +317,25 @@ class Ledger:
         return True
 
     def _earliest_open_deadline(self) -> int:
-        """A new group counts against its own deadline and every later one."""
+        """The earliest deadline that a new group may have. It counts against all later ones."""
         return max(self._full_deadlines(), default=self.version - 1) + 1
 
     def _oldest_version(self, group: int | None) -> int | None:
-        """That an engine may hold to run a waiting group, or a new one if any may be admitted."""
+        """The oldest version that an engine may hold to continue this group.
+
+        For None, the same to start a new group; or None if no group may be admitted now.
+        """
         if self.done:
-            return self.version  # Its policy plays on, frozen.
+            return self.version  # This policy has finished, and only answers for the others.
         if group is not None:
             return self.entries[group].deadline - self._bound
         # The second limit binds only while stragglers have given up their places.
-        if self._wants_groups() and self._in_flight < (self._bound + 1) * self._batch:
+        if self._wants_groups() and self._in_flight < (self._bound + 1) * self._places:
             return self._earliest_open_deadline() - self._bound
         return None
 
     def _choose_engine(self, group: int | None, others: Sequence["Ledger"]) -> int | None:
-        """The emptiest here that suits every policy."""
+        """The emptiest engine whose version is new enough for every policy."""
         oldest = self._oldest_version(group)
         engine = None if oldest is None else self._occupancy.emptiest(oldest)
         if oldest is None or engine is None:

@@ -1,4 +1,4 @@
-"""One policy's part of episodes that several have played."""
+"""The store: the tokens and scores of the groups in flight, and which of them are trained."""
 
 from itertools import groupby
 from operator import attrgetter
@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from tailrace.core.errors import shorten
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
 
-# The payload of the groups in flight, keyed by group and kept apart from the ledger.
+_LIMITS = ("max_turns", "max_tokens", "context", "timeout")
 
 
 class Store:
+    """The groups in flight by id. A write that is sent twice changes nothing."""
+
     def __init__(self) -> None:
         self._groups: dict[int, Group] = {}
         self._unscored: dict[int, int] = {}
@@ -26,9 +28,8 @@ class Store:
         return group in self._groups
 
     def open(self, group: int, row: int, size: int, baseline: bool = False) -> None:
-        episodes = [EpisodeRecord() for _ in range(size)] + [
-            EpisodeRecord(use="baseline")
-        ] * baseline
+        episodes = [EpisodeRecord() for _ in range(size)]
+        episodes += [EpisodeRecord(use="baseline")] if baseline else []
         self._groups[group], self._unscored[group] = Group(group, row, episodes), len(episodes)
 
     def restore(self, group: Group) -> None:
@@ -36,7 +37,7 @@ class Store:
         self._unscored[group.id] = sum(each.outcome is None for each in group.episodes)
 
     def copy(self, group: int) -> Group:
-        """As it is now, whatever is written later. Segments never change, so they are shared."""
+        """A copy that later writes do not change. Segments are immutable, so they are shared."""
         episodes = [
             replace(
                 episode,
@@ -114,11 +115,8 @@ def _check_resend(number: int, stored: int, what: str) -> None:
         raise ValueError(f"a {what} is missing: got number {number} after {stored} were stored")
 
 
-# What is left to train of a straggler.
-
-
 def newest_version(group: Group) -> int:
-    """Of the tokens that could be trained."""
+    """The version of the group's latest token that could be trained."""
     return max((v for episode, v, _ in group.sampled() if episode.reward is not None), default=0)
 
 
@@ -145,11 +143,8 @@ def _masked(trajectory: Trajectory, oldest: int) -> Trajectory:
     return replace(trajectory, segments=segments)
 
 
-_LIMITS = ("max_turns", "max_tokens", "context", "timeout")
-
-
-def own_outcome(outcome: Outcome, field: str, limit_reward: float) -> Outcome:
-    """With that field of the reward as the reward."""
+def outcome_for_policy(outcome: Outcome, field: str, limit_reward: float) -> Outcome:
+    """The outcome with the score's `field` as its reward, for one of several policies."""
     score = outcome.score
     if field == "reward" or score.reward is None:
         return outcome
@@ -164,8 +159,8 @@ def own_outcome(outcome: Outcome, field: str, limit_reward: float) -> Outcome:
     return replace(outcome, score=replace(score, reward=reward), example=example)
 
 
-def keep_own(group: Group, policy: str) -> None:
-    """Takes the others' trajectories out. An episode without any of this policy's is spare."""
+def keep_only_policy(group: Group, policy: str) -> None:
+    """Removes the other policies' trajectories. An episode that is left with none is spare."""
     for episode in group.episodes:
         episode.trajectories = [each for each in episode.trajectories if each.policy == policy]
         if episode.reward is not None and not episode.length:

@@ -1,4 +1,8 @@
-"""One step of learning: gradients summed over groups as they come, divided once an update."""
+"""One step of learning: gradients are summed over groups as they come, and divided at the end.
+
+So the trainer computes while the step's later groups are still being generated, and the gradient
+does not depend on how the step is split over micro-batches or ranks.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -25,13 +29,13 @@ from tailrace.training.packing import Pack, Sequence, pack, share_out, split_off
 
 MAX_NONFINITE_IN_A_ROW = 10
 
-_Judged = list[tuple[EpisodeRecord, float]]
+_Advantages = list[tuple[EpisodeRecord, float]]
 """A group's episodes, with their advantages."""
 
 
 @dataclass
 class _Sums:
-    """Of one rank's micro-batches. What is computed on the device stays there for the step."""
+    """Sums over one rank's micro-batches. Tensors stay on the device until the step ends."""
 
     scored_tokens: float = 0
     packed_tokens: float = 0
@@ -46,18 +50,21 @@ class _Sums:
 
 @dataclass(slots=True)
 class _Counts:
-    """Of the whole step, the same on every rank."""
+    """Counts over the whole step, which are the same on every rank."""
 
     tokens: int = 0
     sampled_logprob: float = 0.0
     divisor: int = 0
     open_divisor: int = 0
-    """Of the update under way."""
+    """What the summed gradient of the current optimizer update will be divided by."""
     zero_advantage_groups: int = 0
 
 
 class Learner:
-    """Every rank makes the same calls, with the same groups."""
+    """Trains a policy's model: `learn` takes a step's groups, and `step` makes the next version.
+
+    Every rank makes the same calls, with the same groups.
+    """
 
     def __init__(self, plan: PolicyPlan, mesh: Mesh) -> None:
         recipe = plan.recipe
@@ -71,9 +78,9 @@ class Learner:
         self._skip = recipe.train.skip_zero_advantage and self._objective.ignores_zero_advantage
         self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._mesh)
         self._sums, self._counts = _Sums(), _Counts()
-        self._held: dict[int, _Judged] = {}
+        self._held: dict[int, _Advantages] = {}
         self._left_over: list[Sequence] = []
-        """Counted into the open update, and waiting for enough others to fill a micro-batch."""
+        """Sequences that wait for enough others to fill a micro-batch."""
         self._norms: list[float | None] = []
         self._nonfinite_in_a_row = 0
         self._means = 0.0, 0.0
@@ -97,26 +104,26 @@ class Learner:
         Until the `last` have come, it computes only full micro-batches; an algorithm that needs
         the whole batch computes none.
         """
-        fresh = {each.id: self._judged(each) for each in groups}
-        self._held |= fresh | {each.id: self._judged(each) for each in replays}
+        fresh = {each.id: self._check_and_estimate(each) for each in groups}
+        self._held |= fresh | {each.id: self._check_and_estimate(each) for each in replays}
         idle = (not any(advantage for _, advantage in each) for each in fresh.values())
         self._counts.zero_advantage_groups += sum(idle)
         updates = self._plan.recipe.train.updates_per_step
         whole = updates > 1 or self._algorithm.normalize_batch or self._objective.needs_whole_update
         if whole and not last:
             return
-        judged, self._held = [self._held[id] for id in sorted(self._held)], {}
+        scored, self._held = [self._held[id] for id in sorted(self._held)], {}
         if self._algorithm.normalize_batch:
-            normal = iter(grpo([advantage for each in judged for _, advantage in each]))
-            judged = [[(episode, next(normal)) for episode, _ in each] for each in judged]
-        parts = [self._sequences(judged[n::updates]) for n in range(min(updates, len(judged)) or 1)]
+            normal = iter(grpo([advantage for each in scored for _, advantage in each]))
+            scored = [[(episode, next(normal)) for episode, _ in each] for each in scored]
+        parts = [self._sequences(scored[n::updates]) for n in range(min(updates, len(scored)) or 1)]
         yield from self._learn_in_parts(parts, last)
         began = time.monotonic()
         wait_for(self._mesh.device)  # Or a GPU's work would be timed as a wait for rollouts.
         self._sums.seconds += time.monotonic() - began
 
     def _learn_in_parts(self, parts: list[list[Sequence]], last: bool) -> Iterator[Pack | None]:
-        """Each part is for an update of its own. The last is left open."""
+        """Makes an optimizer update of each part but the last, whose gradient is left to `step`."""
         packs, proximal = [self._packs(each, last) for each in parts], {}
         for packed in (each for part in packs[1:] for each in part):
             if self._objective.needs_proximal:
@@ -160,7 +167,8 @@ class Learner:
             zero_advantage_groups=counts.zero_advantage_groups,
         )
 
-    def _judged(self, group: Group) -> _Judged:
+    def _check_and_estimate(self, group: Group) -> _Advantages:
+        """The group's advantages. It first checks the staleness bound again, on every segment."""
         bound = self._plan.recipe.staleness.bound
         for episode, version, _ in group.sampled():
             if episode.reward is not None and not 0 <= self.version - version <= bound:
@@ -170,7 +178,7 @@ class Learner:
                 )
         return self._estimate(group)
 
-    def _sequences(self, groups: list[_Judged]) -> list[Sequence]:
+    def _sequences(self, groups: list[_Advantages]) -> list[Sequence]:
         columns = columns_of(self._plan.recipe)
         return [
             Sequence.of(each, advantage, columns)
@@ -180,6 +188,7 @@ class Learner:
         ]
 
     def _packs(self, sequences: list[Sequence], last: bool) -> list[Pack | None]:
+        """This rank's micro-batches. It leaves out sequences that can have no gradient."""
         mesh, tokens = self._mesh, self._plan.micro_batch_tokens
         needed = self._left_over + [
             each for each in sequences if not self._skip or each.columns["advantages"].any()
@@ -198,7 +207,7 @@ class Learner:
         if packed:
             self._loss(packed, proximal).backward()
         else:
-            # The other ranks need this one's shards, so it goes through the motions.
+            # The other ranks need this one's shards, so it computes a dummy with no gradient.
             (self.network.score(_dummy())[0].sum() * 0).backward()
         self._sums.seconds += time.monotonic() - began
 

@@ -1,4 +1,7 @@
-"""Policy losses. Each gives a value for each token; `docs/algorithms.md` has the formulas."""
+"""Policy losses, corrections for staleness and masks. `docs/algorithms.md` has the formulas.
+
+Each is a pure function of `Tokens`, which is public, and returns a value for each token.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +10,9 @@ from torch import Tensor
 
 from tailrace.core.recipe.methods import AlgorithmConfig
 
-# What a loss, a correction or a mask is given. This is public.
-
-
 MAX_LOG_RATIO = 20.0
+_MAX_KL = 10.0
+_BAPO_STEP = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +20,11 @@ class Tokens:
     """The trained tokens of one micro-batch, sequence after sequence. Each tensor is `[tokens]`."""
 
     logprobs: Tensor
-    """Under the present weights. Only these have a gradient."""
+    """Log-probabilities under the present weights. Only these have a gradient."""
     sampled: Tensor
     """Log-probabilities as the engine reported them."""
     proximal: Tensor
-    """Under the weights that the step began with."""
+    """Log-probabilities under the weights that the step began with."""
     old: Tensor
     """What the ratio is taken against: `sampled` or `proximal`."""
     advantages: Tensor
@@ -81,7 +83,7 @@ def sequence(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
 
 
 def m2po(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
-    """Without the fewest tokens that bring the second moment of the drift below its limit."""
+    """Leaves out the fewest tokens that bring the drift's second moment below its limit."""
     squares, order = tokens.drift.square().sort(stable=True)
     counts = torch.arange(1, len(squares) + 1, device=squares.device)
     kept = (squares.cumsum(0) / counts < config.m2po_tau) | (counts == 1)
@@ -107,8 +109,7 @@ def _within(values: Tensor, band: tuple[float, float]) -> Tensor:
     return (band[0] <= values) & (values <= band[1])
 
 
-_MAX_KL = 10.0
-_BAPO_STEP = 0.05
+# Losses: a value for each token.
 
 
 def ppo(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
@@ -116,14 +117,14 @@ def ppo(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
 
 
 def gspo(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
-    """One ratio a sequence: the geometric mean of its tokens'."""
+    """PPO with one ratio for each sequence: the geometric mean of its tokens' ratios."""
     fixed = tokens.logprobs.detach()
     ratio = bounded_exp(tokens.sequence_mean(fixed - tokens.old) + (tokens.logprobs - fixed))
     return _clipped(ratio, tokens.advantages, *_band(config))
 
 
 def cispo(tokens: Tokens, config: AlgorithmConfig) -> Tensor:
-    """The clipped ratio is only a weight, so no token loses its gradient."""
+    """Uses the clipped ratio only as a weight, so that no token loses its gradient."""
     return -tokens.ratio.detach().clamp(*_band(config)) * tokens.advantages * tokens.logprobs
 
 
@@ -191,12 +192,12 @@ def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, dual: f
 
 
 def _covariance(tokens: Tokens) -> Tensor:
-    """Centred on the whole update, since a micro-batch may hold one answer alone."""
+    """Each token's covariance of advantage and log-probability, centred on the whole update."""
     logprobs = tokens.logprobs.detach()
     return (tokens.advantages - tokens.mean_advantage) * (logprobs - tokens.mean_sampled)
 
 
 def _highest(values: Tensor, share: float) -> Tensor:
-    """A mask of that share of them, and of one at least."""
+    """A mask of the highest `share` of the values, and of at least one."""
     indices = values.topk(max(1, int(share * len(values)))).indices
     return torch.zeros_like(values, dtype=torch.bool).index_fill(0, indices, True)

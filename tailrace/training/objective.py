@@ -14,8 +14,10 @@ from tailrace.training.losses import CORRECTIONS, LOSSES, MASKS, Tokens
 
 
 class Terms(NamedTuple):
+    """The objective's result for one micro-batch."""
+
     losses: Tensor
-    """`[tokens]`."""
+    """The loss of each token."""
     clipped: Tensor
     """The number of tokens whose gradient the loss took away."""
     masked: Tensor
@@ -23,6 +25,8 @@ class Terms(NamedTuple):
 
 
 class Objective:
+    """Applies the recipe's loss, correction and masks, and says what they need of the learner."""
+
     def __init__(self, config: AlgorithmConfig) -> None:
         self._config = config
         self._loss = _checked("algorithm.loss", config.loss, LOSSES)
@@ -31,15 +35,16 @@ class Objective:
             *(_checked("algorithm.masks", each, MASKS) for each in config.masks),
         ]
         names = {config.loss, config.correction, *config.masks}
-        own = any(":" in each for each in names)
-        self.needs_entropies = own or bool(config.entropy_coef) or "high_entropy" in names
+        custom = any(":" in each for each in names)
+        self.needs_entropies = custom or bool(config.entropy_coef) or "high_entropy" in names
         self.needs_proximal = (
-            own or config.correction != "ratio" or bool(names & {"sequence", "m2po"})
+            custom or config.correction != "ratio" or bool(names & {"sequence", "m2po"})
         )
         self.needs_whole_update = config.loss in ("clip_cov", "kl_cov")
         compares = self.needs_entropies or bool(names & {"clip_cov", "kl_cov", "m2po"})
         self.ignores_zero_advantage = not (compares or config.kl_coef)
-        """Then the gradient is the same without such samples."""
+        """Whether samples with an advantage of zero can be skipped without changing the gradient.
+        """
 
     def __call__(self, tokens: Tokens) -> Terms:
         # A copy, so that asking for its gradient sets off none of FSDP's hooks.
@@ -61,7 +66,7 @@ class Objective:
         return 1.0
 
     def divisor(self, lengths: list[int], limit: int) -> int:
-        """Of that sum, for sequences of these lengths, which can be `limit` at most."""
+        """What that sum is divided by, for sequences of these lengths, each at most `limit`."""
         count = sum(each > 0 for each in lengths)
         divisors = {"token_mean": sum(lengths), "constant": count * limit}
         return divisors.get(self._config.aggregate, count)

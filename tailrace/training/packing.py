@@ -23,7 +23,7 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sequence:
-    """A trajectory as the loss sees it."""
+    """A trajectory as arrays: its token ids, and what the loss needs for the trained ones."""
 
     ids: Ints
     trained: Ints
@@ -71,6 +71,8 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Pack:
+    """One micro-batch: its tree of tokens, and which of them predict a trained token."""
+
     tokens: Ints
     positions: Ints
     subtree_ends: Ints
@@ -78,10 +80,11 @@ class Pack:
     sources: Ints
     """For each trained token, the packed token whose output predicts it."""
     targets: Ints
+    """The ids of the trained tokens."""
     columns: dict[str, NDArray[Any]]
-    """Those of the sequences, joined."""
+    """The sequences' columns, joined in the order of the trained tokens."""
     sequences: list[Sequence]
-    """In the order of the trained tokens."""
+    """The sequences, in that same order."""
 
 
 def pack(sequences: Iterable[Sequence], max_tokens: int) -> Iterator[Pack]:
@@ -129,7 +132,7 @@ class _Sorted:
         self._shared = [0, *(_common_prefix(*each) for each in pairwise(inputs))]
 
     def cut(self, limit: int) -> list[range]:
-        """Runs of sequences, each as long as fits in `limit` packed tokens."""
+        """Cuts the sequences into ranges, each as long as fits in `limit` packed tokens."""
         starts: list[int] = []
         size = 0
         for index, length in enumerate(self._lengths):
@@ -150,7 +153,7 @@ def _common_prefix(first: Ints, second: Ints) -> int:
 
 
 def _build(members: list[tuple[Sequence, int]]) -> Pack:
-    """Each member comes with the length of the prefix that it shares with the one before."""
+    """Lays out sequences, each given with the length of the prefix that it shares with the last."""
     size = sum(len(sequence.inputs) - shared for sequence, shared in members)
     tokens, positions, subtree_ends = np.zeros((3, size), np.int64)
     sources = []

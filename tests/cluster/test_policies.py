@@ -17,7 +17,7 @@ from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Outcome, Score
 from tailrace.planning.placement import gpus_needed
-from tailrace.staleness.store import own_outcome
+from tailrace.staleness.store import outcome_for_policy
 from tests.support.plans import plan_for, run_plan_for
 from tests.support.ray_cluster import RayCluster
 from tests.support.runs import Job, assert_logprobs_match_the_exports
@@ -184,6 +184,9 @@ def test_policies_that_cannot_work_together_are_refused(override, message):
 
 def test_a_missing_reward_is_a_failure_and_not_that_of_another_policy():
     outcome = Outcome(Score(1.0, {"episode/checker": 0.25}), True)
-    assert own_outcome(outcome, "checker", -1).score.reward == 0.25
-    assert "no number named 'judge'" in own_outcome(outcome, "judge", -1).score.detail
-    assert own_outcome(replace(outcome, stop_reason="max_turns"), "judge", -1).score.reward == -1
+    assert outcome_for_policy(outcome, "checker", -1).score.reward == 0.25
+    assert "no number named 'judge'" in outcome_for_policy(outcome, "judge", -1).score.detail
+    assert (
+        outcome_for_policy(replace(outcome, stop_reason="max_turns"), "judge", -1).score.reward
+        == -1
+    )

@@ -36,8 +36,8 @@ PLANTED = {
     "old tokens are not masked": (groups, "masked", lambda group, _: group),
     "a checkpoint forgets a group": (
         groups.Groups,
-        "flights",
-        lambda self, all=groups.Groups.flights: all(self)[1:],
+        "in_flight",
+        lambda self, all=groups.Groups.in_flight: all(self)[1:],
     ),
     "files are not cut back": (rollback.os, "truncate", lambda *_: None),
     "a group is replayed for too long": (replay, "_oldest", lambda _: 99),

@@ -14,7 +14,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.wire import Codec
 from tailrace.engines.protocol import Chunk, RequestError
 from tailrace.rollout.episodes import EpisodeRunner
-from tailrace.rollout.groups import GroupRunner
+from tailrace.rollout.worker import GroupRunner
 from tailrace.staleness.store import Store
 from tests.support.agent_code import SOURCE
 from tests.support.models import make_model

@@ -11,7 +11,7 @@ from tailrace.rollout.rewards.results import combine, failed
 from tailrace.rollout.tasks import run_together
 
 Classify = Callable[[str, list[Sample]], Awaitable[list[Score]]]
-"""Has the reward model of a part score these."""
+"""Has the reward model of the named part score these samples."""
 
 
 def parts_for(recipe: Recipe, source: str | None) -> dict[str, RewardPart]:
@@ -24,6 +24,11 @@ def unrouted(source: str | None) -> str:
 
 
 class Rewards:
+    """Scores samples with each part of the reward, and sums the weighted results.
+
+    Functions run in the processes of a `RewardPool`, and reward models in their stage.
+    """
+
     def __init__(self, recipe: Recipe, classify: Classify) -> None:
         self.pending = self.scored = 0
         self._recipe, self._classify = recipe, classify
@@ -38,13 +43,13 @@ class Rewards:
         self._pool.close()
 
     def needs_whole_groups(self, source: str | None) -> bool:
-        """A batched function may compare the samples of a prompt."""
+        """Whether a function takes a batch, and so may compare the samples of a prompt."""
         return not self._pool.loaded.batched.isdisjoint(parts_for(self._recipe, source))
 
     async def score(self, samples: list[Sample], own: list[Score | None], row: int) -> list[Score]:
-        """Of samples of one row, each with what its episode made of it.
+        """Scores samples of one row. `own` has the score that each episode returned, if any.
 
-        A call that fails gives a score without a reward, which names function and row.
+        A call that fails gives a score without a reward, which names the function and the row.
         """
         parts = parts_for(self._recipe, samples[0].source)
         self.pending += len(samples)
@@ -65,7 +70,7 @@ class Rewards:
         return scores
 
     async def judge(self, scores: list[Score], row: int) -> Rejection | None:
-        """What the user's own filter makes of a whole group."""
+        """Why the user's custom filter rejects a whole group, if it does."""
         group = [each.fields() for each in scores if each.reward is not None]
         if not self._filter or not group:
             return None
@@ -77,11 +82,12 @@ class Rewards:
         return None if verdict.reward else Rejection("filtered", f"{self._filter} returned False")
 
     def _without_any(self, sample: Sample) -> Score:
+        """The score of a sample that no reward applies to, and whose episode returned none."""
         if not self._recipe.agent.fn:
             return failed(unrouted(sample.source))
         if sample.finished:
             return failed("agent.fn returned none, and no reward.fn applies")
-        return Score(self._recipe.agent.limit_reward)  # It was ended before it could tell.
+        return Score(self._recipe.agent.limit_reward)  # A limit ended it before it could return.
 
     async def _part(
         self, name: str, part: RewardPart, samples: list[Sample], row: int
