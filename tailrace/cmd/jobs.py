@@ -1,19 +1,19 @@
-"""The daemon's command, and those that talk to it."""
+"""`tailrace serve`, and the commands that talk to the daemon."""
 
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import typer
 
-from tailrace.cmd.common import OverridesArgument, RecipeArgument, reporting
+import tailrace
 from tailrace.core.errors import InputError, RunError, counted, printable
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.rundir import RunDir
-from tailrace.daemon.client import Client
 from tailrace.daemon.formatting import status_lines, table_lines
 from tailrace.daemon.home import DEFAULT_PORT
 from tailrace.monitoring.progress import read_overview
@@ -21,8 +21,15 @@ from tailrace.monitoring.terminal import print_lines
 from tailrace.web.records import Job, job_of, link
 
 app = typer.Typer()
-command = app.command
+command = partial(app.command, rich_help_panel="With the daemon")
 
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help='A TOML or YAML file, or "demo".')
+]
+OverridesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=20."),
+]
 JobArgument = Annotated[int, typer.Argument(metavar="JOB", min=0, max=2**62, help="A job's id.")]
 TargetArgument = Annotated[
     str, typer.Argument(metavar="JOB", help="A job's id, or a run directory.")
@@ -34,27 +41,27 @@ EnvOption = Annotated[
         "--env",
         "-e",
         metavar="NAME[=VALUE]",
-        help="A variable. For a secret, export it and give only its name.",
+        help="A variable for the job. For a secret, export it and give only its name.",
     ),
 ]
-PANEL = "With the daemon"
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 is any free one.")] = DEFAULT_PORT,
+    port: Annotated[
+        int, typer.Option(min=0, max=65_535, help="0 takes any free one.")
+    ] = DEFAULT_PORT,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
-    cpus: Annotated[int | None, typer.Option(min=1, help="For jobs; all by default.")] = None,
-    max_upload_mib: Annotated[int, typer.Option(min=1, help="Of one job's files.")] = 2048,
+    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs for jobs; default: all.")] = None,
+    max_upload_mib: Annotated[int, typer.Option(min=1, help="Limit on one upload.")] = 2048,
 ) -> None:
     """Run the daemon: a queue of jobs, the HTTP API, the dashboard and /metrics."""
     from tailrace.daemon.server import serve
 
-    with reporting():
-        serve(host, port, cpus, max_upload_mib << 20)
+    serve(host, port, cpus, max_upload_mib << 20)
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def submit(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
@@ -67,41 +74,37 @@ def submit(
     as_json: JsonOption = False,
 ) -> None:
     """Check a recipe and queue it, with its code and data."""
-    with reporting(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.showwarning = lambda text, *_: print(
             printable(f"warning: {text}"), file=sys.stderr
         )
         variables = dict(map(_variable, env or []))
-        job = Client().submit(
+        job = tailrace.Client().submit(
             recipe, overrides or (), name=name, env=variables, upload=upload, include=include or ()
         )
-        _show(
-            job, as_json, [f"Job {job.id} is queued; `tailrace logs {job.id} --follow` shows it."]
-        )
+    _show(job, as_json, [f"Job {job.id} is queued; `tailrace logs {job.id} --follow` shows it."])
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def jobs(
-    limit: Annotated[int, typer.Option(min=0, max=10_000, help="Of jobs that have ended.")] = 50,
+    limit: Annotated[int, typer.Option(min=0, max=10_000, help="Ended jobs to show.")] = 50,
     as_json: JsonOption = False,
 ) -> None:
     """List the jobs, newest first."""
-    with reporting():
-        found = Client().jobs(limit)
-        _show(found, as_json, table_lines(found))
+    found = tailrace.Client().jobs(limit)
+    _show(found, as_json, table_lines(found))
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def status(job: TargetArgument, as_json: JsonOption = False) -> None:
-    """Show how a job or a run stands, its bottleneck, and the remedy."""
-    with reporting():
-        target = _target(job)
-        found = Client().status(target) if isinstance(target, int) else _run_as_job(target)
-        title = f"Job {found.id} ({found.name})" if isinstance(target, int) else found.name
-        _show(found, as_json, status_lines(found, title))
+    """Show the progress of a job or a run, its bottleneck, and the remedy."""
+    target = _target(job)
+    found = tailrace.Client().status(target) if isinstance(target, int) else _run_as_job(target)
+    title = f"Job {found.id} ({found.name})" if isinstance(target, int) else found.name
+    _show(found, as_json, status_lines(found, title))
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def logs(
     job: JobArgument,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
@@ -109,43 +112,39 @@ def logs(
     as_json: JsonOption = False,
 ) -> None:
     """Print a job's output, or a role's."""
-    with reporting():
-        for text in Client().logs(job, role, follow):
-            if as_json:
-                print(msgspec.json.encode({"text": text}).decode(), flush=True)
-            else:
-                print("\n".join(map(printable, text.expandtabs().split("\n"))), end="", flush=True)
+    for text in tailrace.Client().logs(job, role, follow):
+        if as_json:
+            print(msgspec.json.encode({"text": text}).decode(), flush=True)
+        else:
+            print("\n".join(map(printable, text.expandtabs().split("\n"))), end="", flush=True)
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def wait(job: JobArgument, as_json: JsonOption = False) -> None:
     """Wait until a job ends. The exit status is 0 only if it is done."""
-    with reporting():
-        client = Client()
-        client.status(job)  # A daemon that is not there is an error, not a restart.
-        found = client.wait(job)
-        _show(found, as_json, [f"Job {job}: {found.state}."])
-        if found.state != "done":
-            raise (InputError if found.exit_status == 2 else RunError)(found.summary)
+    client = tailrace.Client()
+    client.status(job)  # Fails at once if there is no daemon, whereas `wait` would retry.
+    found = client.wait(job)
+    _show(found, as_json, [f"Job {job}: {found.state}."])
+    if found.state != "done":
+        raise (InputError if found.exit_status == 2 else RunError)(found.summary)
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def cancel(job: JobArgument, as_json: JsonOption = False) -> None:
     """Stop a job with a checkpoint. A second time kills it."""
-    with reporting():
-        found = Client().cancel(job)
-        _show(found, as_json, [f"Job {job}: {found.summary}"])
+    found = tailrace.Client().cancel(job)
+    _show(found, as_json, [f"Job {job}: {found.summary}"])
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def resume(job: JobArgument, env: EnvOption = None, as_json: JsonOption = False) -> None:
-    """Queue a cancelled or failed job again. It goes on from its last checkpoint."""
-    with reporting():
-        found = Client().resume(job, dict(map(_variable, env or [])))
-        _show(found, as_json, [f"Job {job}: {found.summary}"])
+    """Queue a cancelled or failed job again. It continues from its last checkpoint."""
+    found = tailrace.Client().resume(job, dict(map(_variable, env or [])))
+    _show(found, as_json, [f"Job {job}: {found.summary}"])
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def scale(
     job: TargetArgument,
     engines: Annotated[int, typer.Argument(min=1, max=1024)],
@@ -154,16 +153,15 @@ def scale(
     """Set the number of engines of a job or a run that is under way."""
     from tailrace.cluster import scaling
 
-    with reporting():
-        if isinstance(target := _target(job), int):
-            found = Client().scale(target, engines)
-        else:
-            found = _run_as_job(target)
-            scaling.scale(target, engines)
-        _show(found, as_json, [f"Going to {counted(engines, 'engine')}."])
+    if isinstance(target := _target(job), int):
+        found = tailrace.Client().scale(target, engines)
+    else:
+        found = _run_as_job(target)
+        scaling.scale(target, engines)
+    _show(found, as_json, [f"Going to {counted(engines, 'engine')}."])
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def download(
     job: JobArgument,
     folder: Annotated[Path | None, typer.Argument(help="By default, job-JOB.")] = None,
@@ -171,30 +169,27 @@ def download(
     as_json: JsonOption = False,
 ) -> None:
     """Copy a job's weights, metrics, samples and logs."""
-    with reporting():
-        folder = folder or Path(f"job-{job}")
-        paths = Client().download(job, folder, everything)
-        lines = [f"{len(paths)} files are in {folder}."]
-        if not everything and not any(path.suffix == ".safetensors" for path in paths):
-            lines.append("The job has exported no last weights; --all adds its checkpoints.")
-        _show(list(map(str, paths)), as_json, lines)
+    folder = folder or Path(f"job-{job}")
+    paths = tailrace.Client().download(job, folder, everything)
+    lines = [f"{len(paths)} files are in {folder}."]
+    if not everything and not any(path.suffix == ".safetensors" for path in paths):
+        lines.append("The job has exported no weights; --all adds its checkpoints.")
+    _show(list(map(str, paths)), as_json, lines)
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def remove(job: JobArgument, as_json: JsonOption = False) -> None:
     """Delete a job that has ended, with its files. A run.dir that it named stays."""
-    with reporting():
-        Client().remove(job)
-        _show({"id": job}, as_json, [f"Job {job} is removed."])
+    tailrace.Client().remove(job)
+    _show({"id": job}, as_json, [f"Job {job} is removed."])
 
 
-@command(rich_help_panel=PANEL)
+@command()
 def dashboard() -> None:
-    """Print a link to the daemon's dashboard. It holds the token."""
-    with reporting():
-        client = Client()
-        client.jobs(0)
-        print_lines([link(client.url, client.token)])
+    """Print a link to the daemon's dashboard. The link contains the token."""
+    client = tailrace.Client()
+    client.jobs(0)
+    print_lines([link(client.url, client.token)])
 
 
 def _show(value: object, as_json: bool, lines: list[str]) -> None:
@@ -211,7 +206,9 @@ def _target(text: str) -> int | RunDir:
 
 def _run_as_job(run_dir: RunDir) -> Job:
     if (run := read_overview(run_dir)) is None:
-        raise InputError(f"{run_dir.path} is no run directory; `tailrace jobs` lists the jobs' ids")
+        raise InputError(
+            f"{run_dir.path} is not a run directory; `tailrace jobs` lists the jobs' ids"
+        )
     return job_of(run_dir, run)
 
 

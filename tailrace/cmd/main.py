@@ -1,26 +1,47 @@
-"""The `tailrace` command."""
+"""The `tailrace` command: how errors are reported, and the commands that need no daemon."""
 
+import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import tailrace
 from tailrace.cmd import jobs, plan
-from tailrace.cmd.common import OverridesArgument, RecipeArgument, reporting
+from tailrace.cmd.jobs import OverridesArgument, RecipeArgument
+from tailrace.core.errors import TailraceError, describe, printable
+
+RunArgument = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run directory, or a copy of its join.key.")
+]
+
+
+class _ReportingGroup(TyperGroup):
+    """Runs a command, and turns its error into one line and an exit status."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # As after `| head`. Typer then exits without a message.
+        except (TailraceError, OSError) as error:
+            print(f"error: {printable(describe(error))}", file=sys.stderr)
+            raise typer.Exit(getattr(error, "exit_status", 1)) from None
+        except KeyboardInterrupt as interrupt:
+            print("interrupted", file=sys.stderr)
+            raise typer.Exit(getattr(interrupt, "exit_status", 130)) from None
+
 
 app = typer.Typer(
+    cls=_ReportingGroup,
     help="Asynchronous streaming reinforcement learning for language models.",
     epilog="Exit status: 0 done, 1 failed run, 2 bad input, 130 stopped by Ctrl-C.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run directory, or a copy of its join.key.")
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -41,15 +62,13 @@ def _options(
 @app.command()
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Train a model, in the foreground. Ctrl-C checkpoints and stops; the same command resumes."""
-    with reporting():
-        tailrace.train(recipe, overrides or ())
+    tailrace.train(recipe, overrides or ())
 
 
 @app.command()
 def check(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
     """Validate a recipe, all its data and its reward. Loads no weights."""
-    with reporting():
-        tailrace.check(recipe, overrides or ())
+    tailrace.check(recipe, overrides or ())
 
 
 @app.command("eval")
@@ -61,8 +80,7 @@ def evaluate(
     """Generate and score the recipe's evaluation sets, without training, and keep the samples."""
     from tailrace.cluster import offline
 
-    with reporting():
-        offline.evaluate(recipe, overrides or [], out)
+    offline.evaluate(recipe, overrides or [], out)
 
 
 @app.command()
@@ -72,11 +90,10 @@ def rescore(
     ],
     overrides: OverridesArgument = None,
 ) -> None:
-    """Run the reward, as it is now, on saved samples again."""
+    """Score saved samples again, with the reward's current code."""
     from tailrace.cluster import offline
 
-    with reporting():
-        offline.rescore(saved, overrides or [])
+    offline.rescore(saved, overrides or [])
 
 
 @app.command()
@@ -84,8 +101,7 @@ def audit(run: Annotated[str, typer.Argument(metavar="RUN_DIR")]) -> None:
     """Verify the staleness bound and exactly-once from a run's files, and count its tokens."""
     from tailrace.cluster.audit import report
 
-    with reporting():
-        report(run)
+    report(run)
 
 
 @app.command()
@@ -93,17 +109,15 @@ def join(run: RunArgument, overrides: OverridesArgument = None) -> None:
     """Add an engine to a run that is under way. Ctrl-C drains it."""
     from tailrace.cluster import scaling
 
-    with reporting():
-        scaling.join(run, overrides or [])
+    scaling.join(run, overrides or [])
 
 
 @app.command()
 def drain(run: RunArgument, engine: Annotated[int, typer.Argument(min=0, max=10**6)]) -> None:
-    """Have an engine hand on its rollouts and leave."""
+    """Remove an engine from a run. Its rollouts continue on the others."""
     from tailrace.cluster import scaling
 
-    with reporting():
-        scaling.drain(run, engine)
+    scaling.drain(run, engine)
 
 
 app.add_typer(plan.app)

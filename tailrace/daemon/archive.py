@@ -1,7 +1,7 @@
-"""What a submission carries: the recipe's folder, those of its code, and the data.
+"""The tar archive that the client uploads: a job's recipe, code and data.
 
 The archive mirrors the sender's disk from its root, and the job runs in the mirror of the sender's
-working directory. So relative paths among the files hold as they did.
+working directory. So relative paths among the files still work.
 """
 
 import os
@@ -21,16 +21,18 @@ from tailrace.core.recipe.locations import Location, files_of, locations
 IGNORE_FILE = ".tailraceignore"
 MAX_CODE_FILES, MAX_CODE_BYTES, MAX_CODE_FILE_BYTES = 5000, 200 << 20, 20 << 20
 _NOT_CODE = ("__pycache__", "node_modules")
-# A folder with one of these is an environment, a run, a daemon's home or a model.
-_MARKS = ("pyvenv.cfg", "conda-meta", "generated.txt", "jobs.sqlite", "*.safetensors")
+# A folder with one of these is left out: it is an environment, a run, a daemon's home or a model.
+_MARKERS = ("pyvenv.cfg", "conda-meta", "generated.txt", "jobs.sqlite", "*.safetensors")
 
 
 class JobArchive:
+    """The files to upload for a job, and in `tree` its recipe with paths that point at them."""
+
     def __init__(self, source: RecipeSource, recipe: Recipe, include: Iterable[Path] = ()) -> None:
         self.tree: dict[str, Any] = msgspec.to_builtins(recipe)
         self.cwd = _mirrored(Path.cwd())
         self.left_out: list[Path] = []
-        """Of the code folders, what is too large or cannot be read."""
+        """Files in the code folders that are too large or cannot be read."""
         self._files: set[Path] = set()
         for folder in sorted(_code_folders(source, recipe)):
             self._add_code(folder)
@@ -55,7 +57,7 @@ class JobArchive:
                 tar.add(path, _mirrored(path))
 
     def _add_named(self, location: Location) -> None:
-        """What is not here may be on the daemon's machine."""
+        """Adds the files that a recipe key names. Missing ones may be on the daemon's machine."""
         named = files_of(location)
         files = [each for path in named for each in (_walk(path) if path.is_dir() else [path])]
         if not (files := list(filter(Path.is_file, files))):
@@ -63,15 +65,15 @@ class JobArchive:
         given = Path(location.value)
         root = next(filter(Path.is_dir, given.parents))
         self._files.update(root.resolve() / path.relative_to(root) for path in files)
-        moved = f"./{os.path.relpath(root.resolve())}/{given.relative_to(root)}"
+        relative = f"./{os.path.relpath(root.resolve())}/{given.relative_to(root)}"
         *sections, name = location.key.split(".")
         section = self.tree
         for each in sections:
             section = section[each]
         if isinstance(section[name], str):
-            section[name] = moved
+            section[name] = relative
         else:
-            section[name] = [moved if each == location.value else each for each in section[name]]
+            section[name] = [relative if p == location.value else p for p in section[name]]
 
     def _add_code(self, folder: Path) -> None:
         size = 0
@@ -105,7 +107,7 @@ def _code_folders(source: RecipeSource, recipe: Recipe) -> set[Path]:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    """Its files, and the links to folders, which are not followed."""
+    """Yields the files under `root` that are not ignored, and links to folders, unfollowed."""
     ignore = root / IGNORE_FILE
     lines = ignore.read_text("utf-8-sig", "replace").splitlines() if ignore.is_file() else []
     patterns = [".*", *_NOT_CODE, *(line.strip().strip("/") for line in lines)]
@@ -116,7 +118,7 @@ def _walk(root: Path) -> Iterator[Path]:
 
     for parent, folders, files in os.walk(root):
         here = Path(parent)
-        if here != root and any(fnmatchcase(n, mark) for n in folders + files for mark in _MARKS):
+        if here != root and any(fnmatchcase(n, m) for n in folders + files for m in _MARKERS):
             folders.clear()
             continue
         folders[:] = [name for name in folders if is_wanted(here / name)]

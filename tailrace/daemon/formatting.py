@@ -1,4 +1,4 @@
-"""Jobs as plain lines of text."""
+"""The text that `tailrace jobs` and `tailrace status` print."""
 
 import time
 

@@ -1,12 +1,12 @@
-"""The daemon's folder, and each job's within it."""
+"""The layout of the daemon's home, and of each job's folder in it."""
 
-import fcntl
 import os
-from pathlib import Path
-from typing import Any, BinaryIO
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from msgspec import Struct
 
+from tailrace.core.errors import InputError, shorten
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import load_recipe
 
@@ -14,6 +14,8 @@ DEFAULT_PORT = 7800
 
 
 class Home:
+    """The paths in TAILRACE_HOME, where the daemon keeps all its state."""
+
     def __init__(self) -> None:
         self.path = Path(os.environ.get("TAILRACE_HOME") or "~/.tailrace").expanduser().resolve()
         self.database = self.path / "jobs.sqlite"
@@ -34,40 +36,39 @@ class JobSpec(Struct, frozen=True):
     recipe: dict[str, Any]
     cwd: str
     overrides: dict[str, Any] = {}
-    """The daemon's own."""
+    """The recipe keys that the daemon sets."""
 
 
 class Exit(Struct, frozen=True):
-    """`exit.json`: how a job's process ended, if it could say."""
+    """`exit.json`: how a job's process ended. One that is killed writes none."""
 
     status: int
     error: str = ""
     stopped: bool = False
-    """A signal ended it, so it is to go on."""
+    """True if a signal stopped the job, which can therefore be resumed."""
 
 
 class JobFolder:
+    """The paths in one job's folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.order = path / "order.json"
+        self.spec = path / "order.json"
         self.env = path / "env.json"
         self.files = path / "files"
         self.output = path / "output.log"
         self.exit = path / "exit.json"
         self.lock = path / "lock"
-        """Held for as long as the job's process lives, whose id it holds."""
+        """Locked for as long as the job's process lives. It contains the process's id."""
         self.run = path / "run"
 
-    def recipe(self, order: JobSpec) -> Recipe:
-        return load_recipe(order.recipe, order.overrides, self.files / order.cwd)
+    def recipe(self, spec: JobSpec) -> Recipe:
+        return load_recipe(spec.recipe, spec.overrides, self.files / spec.cwd)
 
 
-def try_lock(path: Path) -> BinaryIO | None:
-    """The open file, whose lock ends when every copy of it is closed; None if it is held."""
-    file = path.open("a+b")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
+def within(root: Path, name: str) -> Path:
+    """Returns `root / name`. Raises InputError for a name that leads out of `root`."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or "\0" in name:
+        raise InputError(f"{shorten(repr(name), 100)} is not a relative path without '..'")
+    return root / path

@@ -1,8 +1,9 @@
-"""The daemon's jobs, from submission to their end. Every change is stored before it is acted on."""
+"""The daemon's job queue, which takes each job from its submission to its end."""
 
 import os
 import shutil
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -14,19 +15,19 @@ from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.rundir import RunDir, write_private
-from tailrace.daemon import runners
-from tailrace.daemon.files import Uploads
+from tailrace.daemon import processes
 from tailrace.daemon.home import Home
 from tailrace.daemon.schedule import Machine, decide
 from tailrace.daemon.store import JobEntry, JobStore
-from tailrace.daemon.submission import admit, store_variables
+from tailrace.daemon.submission import Uploads, check_job, store_variables
 from tailrace.monitoring.progress import Overview, read_overview
 from tailrace.monitoring.prometheus import exposition
 from tailrace.web.records import ConflictError, Info, Job, State, Submission
 
-STOP_S = 3600.0
+STOP_TIMEOUT_S = 3600.0
 """How long a job has to write its checkpoint, before it is killed."""
 MAX_LOSSES = 3
+"""How often a job is restarted after its process was killed, if it makes no progress."""
 SCRAPED_FOR_S = 300.0
 """How long an ended job stays in `/metrics`, so that its last values are seen."""
 _CHECKS_AT_ONCE = 4
@@ -34,19 +35,21 @@ _WILL_RESUME = "It will resume from its last checkpoint."
 _KILLED = "Killed; the steps since its last checkpoint are lost."
 
 
-class Queue:
-    """Any thread may call it."""
+class JobQueue:
+    """Accepts, starts, stops and restarts jobs. Any thread may call it.
+
+    Every change is stored before it is acted on, so the daemon may be killed at any time.
+    """
 
     def __init__(
         self, home: Home, machine: Machine, max_upload_bytes: int, log: Callable[[str], None]
     ) -> None:
         self.home, self.uploads = home, Uploads(home.uploads, max_upload_bytes)
         self._machine, self._log, self._store = machine, log, JobStore(home.database)
-        self._runners, self._lock = runners.Runners(), threading.RLock()
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.RLock()
         self._checking = threading.Semaphore(_CHECKS_AT_ONCE)
         home.jobs.mkdir(exist_ok=True)
-
-    # Questions
 
     def info(self) -> Info:
         cpus, gpus = self._machine
@@ -55,19 +58,19 @@ class Queue:
     def job(self, id: int) -> Job:
         with self._lock:
             job = self._store.get(id).job
-        return _as_it_stands(job)
+        return _with_progress(job)
 
     def jobs(self, limit: int) -> list[Job]:
         with self._lock:
             entries = self._store.active() + self._store.ended(limit)
-        return sorted((_as_it_stands(e.job) for e in entries), key=lambda job: -job.id)
+        return sorted((_with_progress(e.job) for e in entries), key=lambda job: -job.id)
 
     def metrics(self) -> bytes:
         with self._lock:
             counts = dict.fromkeys(get_args(State), 0) | self._store.counts()
             active, ended = self._store.active(), self._store.ended(50)
-        since, jobs = time.time() - SCRAPED_FOR_S, [_as_it_stands(e.job) for e in active + ended]
-        # One that waits for room on a cluster is stored as running, and shown as queued.
+        since, jobs = time.time() - SCRAPED_FOR_S, [_with_progress(e.job) for e in active + ended]
+        # A job that waits for room on a cluster is stored as running, and shown as queued.
         for entry, job in zip(active, jobs, strict=False):
             counts[entry.job.state] -= 1
             counts[job.state] += 1
@@ -78,31 +81,29 @@ class Queue:
         ]
         return exposition(runs, counts)
 
-    # Requests
-
     def submit(self, submission: Submission) -> Job:
-        arrival = self.uploads.take(submission.upload)
+        pending = self.uploads.take(submission.upload)
         try:
             with self._checking:
-                job, order = admit(submission, arrival, self._machine)
+                job, spec = check_job(submission, pending, self._machine)
             with self._lock:
-                self._check_free(job.run_dir)
+                self._check_run_dir_unused(job.run_dir)
                 job.id = self._store.next_id()
                 folder = self.home.job(job.id)
                 job.run_dir = job.run_dir or str(folder.run)
-                overrides = order.overrides | {"run.dir": job.run_dir}
-                order = replace(order, overrides=overrides)
-                write_private(arrival.order, msgspec.json.format(msgspec.json.encode(order)))
-                # Of a submission that a kill cut short, and that was never answered.
+                overrides = spec.overrides | {"run.dir": job.run_dir}
+                spec = replace(spec, overrides=overrides)
+                write_private(pending.spec, msgspec.json.format(msgspec.json.encode(spec)))
+                # A daemon that was killed during a submission may have left this folder.
                 shutil.rmtree(folder.path, ignore_errors=True)
-                arrival.path.rename(folder.path)
+                pending.path.rename(folder.path)
                 self._put(JobEntry(job), "queued", job.summary)
         finally:
-            shutil.rmtree(arrival.path, ignore_errors=True)
+            shutil.rmtree(pending.path, ignore_errors=True)
         return job
 
     def cancel(self, id: int) -> Job:
-        """A running job first writes a checkpoint, unless it is cancelled a second time."""
+        """Cancels a job. A running one first writes a checkpoint; a second call kills it."""
         with self._lock:
             entry = self._store.get(id)
             if entry.job.state == "queued":
@@ -111,7 +112,7 @@ class Queue:
                 self._put(entry, "cancelling", "Stopping with a checkpoint.")
             elif entry.job.state == "cancelling":
                 self._put(entry, "cancelling", _KILLED)
-                runners.send(self.home.job(id), signal.SIGKILL)
+                processes.send_signal(self.home.job(id), signal.SIGKILL)
             elif entry.job.state != "cancelled":
                 raise ConflictError(f"job {id} has already ended: it is {entry.job.state}")
         return self.job(id)
@@ -121,8 +122,8 @@ class Queue:
             job = self._store.get(id).job
             if job.state not in ("cancelled", "failed"):
                 raise ConflictError(f"job {id} is {job.state}, not cancelled or failed")
-            self._check_free(job.run_dir)
-            self._check_latest(job)
+            self._check_run_dir_unused(job.run_dir)
+            self._check_not_superseded(job)
             if missing := [name for name in job.env if name not in env and name not in os.environ]:
                 raise InputError(f"job {id} needs its variable {missing[0]} again; export it")
             store_variables(self.home.job(id), env)
@@ -131,10 +132,10 @@ class Queue:
         return self.job(id)
 
     def with_results(self, id: int) -> Job:
-        """Raises ConflictError if its run directory holds another job's results."""
+        """Returns the job, or raises ConflictError if a later job has continued its run."""
         with self._lock:
-            self._check_latest(job := self._store.get(id).job)
-        return _as_it_stands(job)
+            self._check_not_superseded(job := self._store.get(id).job)
+        return _with_progress(job)
 
     def remove(self, id: int) -> None:
         with self._lock:
@@ -149,16 +150,14 @@ class Queue:
             self._store.remove(id)
         shutil.rmtree(folder.path, ignore_errors=True)
 
-    # Time
-
     def tick(self, closing: bool = False) -> bool:
-        """Returns whether a job is running. While `closing`, jobs go back to the queue."""
+        """Starts, stops and concludes jobs, and says if any runs. `closing` requeues them all."""
         with self._lock:
-            self._runners.reap()
+            self._children = [each for each in self._children if each.poll() is None]
             for entry in self._store.active():
                 if entry.job.state == "queued":
                     continue
-                if not runners.is_alive(self.home.job(entry.job.id)):
+                if not processes.is_alive(self.home.job(entry.job.id)):
                     self._conclude(entry)
                 elif closing or entry.job.state == "cancelling":
                     self._stop(entry)
@@ -171,21 +170,21 @@ class Queue:
         with self._lock:
             self._store.close()
 
-    def _check_free(self, run_dir: str) -> None:
+    def _check_run_dir_unused(self, run_dir: str) -> None:
         for other in self._store.active():
             if other.job.run_dir == run_dir:
                 raise ConflictError(f"run.dir {run_dir} is in use by job {other.job.id}")
 
-    def _check_latest(self, job: Job) -> None:
-        trained = (each for each in self._store.sharing(job.run_dir) if _as_it_stands(each).run)
+    def _check_not_superseded(self, job: Job) -> None:
+        trained = (each for each in self._store.sharing(job.run_dir) if _with_progress(each).run)
         same = [each for each in trained if each.run_dir == job.run_dir]
         latest = max(same, key=lambda each: each.started_at or 0, default=job)
-        if latest.id != job.id and _as_it_stands(job).run:
-            raise ConflictError(f"job {latest.id} has gone on with the run of job {job.id}")
+        if latest.id != job.id and _with_progress(job).run:
+            raise ConflictError(f"job {latest.id} has continued the run of job {job.id}")
 
     def _start_what_fits(self, active: list[JobEntry]) -> None:
         jobs = [entry.job for entry in active]
-        verdicts = decide(jobs, self._machine, placing=any(map(_seeks_room, jobs)))
+        verdicts = decide(jobs, self._machine, placing=any(map(_awaits_placement, jobs)))
         for entry in active:
             verdict = verdicts.get(entry.job.id)
             if isinstance(verdict, list):
@@ -199,23 +198,24 @@ class Queue:
         job.devices, job.started_at, job.starts = devices, time.time(), job.starts + 1
         entry.signalled_at = None
         self._put(entry, "running", "Starting.")
+        visible = devices if job.launcher == "local" else None
         try:
-            self._runners.start(self.home.job(job.id), devices if job.launcher == "local" else None)
-        except (OSError, ValueError) as error:
+            self._children.append(processes.start(self.home.job(job.id), visible))
+        except (InputError, OSError, ValueError) as error:
             self._end(entry, "failed", f"it cannot be started: {describe(error)}", 1)
 
     def _stop(self, entry: JobEntry) -> None:
         folder = self.home.job(entry.job.id)
         if entry.signalled_at is None:
-            if runners.send(folder, signal.SIGTERM):
+            if processes.send_signal(folder, signal.SIGTERM):
                 entry.signalled_at = time.time()
                 self._store.put(entry)
-        elif time.time() - entry.signalled_at > STOP_S:
-            runners.send(folder, signal.SIGKILL)
+        elif time.time() - entry.signalled_at > STOP_TIMEOUT_S:
+            processes.send_signal(folder, signal.SIGKILL)
 
     def _conclude(self, entry: JobEntry) -> None:
-        """The job's process is gone."""
-        job, outcome = entry.job, runners.read_exit(self.home.job(entry.job.id))
+        """Ends or requeues a job whose process is gone."""
+        job, outcome = entry.job, processes.read_exit(self.home.job(entry.job.id))
         run = _overview(job)
         if outcome and outcome.status == 0:
             self._end(entry, "done", run.summary if run and run.phase == "done" else "Done.", 0)
@@ -239,9 +239,9 @@ class Queue:
 
     def _end(self, entry: JobEntry, state: State, summary: str, status: int | None = None) -> None:
         job = entry.job
-        # Kept here, since a later job may go on in the same run directory.
-        job.run, job.ended_at, job.exit_status = _at_rest(_overview(job)), time.time(), status
-        job.devices = []
+        # Kept here, since a later job may continue in the same run directory.
+        job.run = _as_stopped(_overview(job))
+        job.ended_at, job.exit_status, job.devices = time.time(), status, []
         self._put(entry, state, summary)
         self.home.job(job.id).env.unlink(missing_ok=True)
 
@@ -252,13 +252,13 @@ class Queue:
 
 
 def _overview(job: Job) -> Overview | None:
-    """Not that of an earlier job in the same run directory."""
+    """Reads the job's `status.json`, unless an earlier job in that run directory wrote it."""
     run = read_overview(RunDir(job.run_dir)) if job.starts else None
     return run if run and run.started_at >= job.submitted_at else None
 
 
-def _at_rest(run: Overview | None) -> Overview | None:
-    """A process that was killed could not say that it has stopped."""
+def _as_stopped(run: Overview | None) -> Overview | None:
+    """Marks a run as stopped, which a process that was killed could not do itself."""
     return run if run is None or run.has_ended else run.at_rest("stopped", "Stopped.")
 
 
@@ -266,18 +266,19 @@ def _is_current(job: Job, run: Overview) -> bool:
     return job.state != "queued" and run.started_at >= (job.started_at or 0)
 
 
-def _seeks_room(job: Job) -> bool:
+def _awaits_placement(job: Job) -> bool:
     if job.launcher != "ray" or job.state == "queued":
         return False
     run = _overview(job)
     return run is None or not _is_current(job, run) or run.phase == "placing"
 
 
-def _as_it_stands(job: Job) -> Job:
+def _with_progress(job: Job) -> Job:
+    """Adds to a stored job what its run reports now."""
     if job.has_ended or (run := _overview(job)) is None:
         return job
     if not _is_current(job, run):
-        return replace(job, run=_at_rest(run))
+        return replace(job, run=_as_stopped(run))
     if job.state == "cancelling":
         return replace(job, run=run)
     state: State = "queued" if run.phase == "placing" else "running"

@@ -13,7 +13,7 @@ from tailrace.web.records import Job
 class Machine(NamedTuple):
     cpus: int
     gpus: tuple[str, ...]
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """The GPUs' names, as in CUDA_VISIBLE_DEVICES."""
 
 
 def find_gpus() -> tuple[str, ...]:
@@ -27,7 +27,7 @@ def find_gpus() -> tuple[str, ...]:
 
 
 def demand(recipe: Recipe, machine: Machine) -> tuple[int, int]:
-    """CPUs and GPUs. Raises InputError if the job could never start."""
+    """Returns the CPUs and GPUs that a job takes. Raises InputError if it could never start."""
     cluster, device, owned = recipe.cluster, recipe.model.device, len(machine.gpus)
     if cluster.launcher == "ray":
         return 0, 0
@@ -48,10 +48,10 @@ def demand(recipe: Recipe, machine: Machine) -> tuple[int, int]:
 
 
 def decide(jobs: list[Job], machine: Machine, placing: bool) -> dict[int, list[str] | str]:
-    """For each queued job, its GPUs if it may start, or else why not.
+    """Maps each queued job's id to its GPUs if it may start, or else to the reason why not.
 
-    `jobs` are those that have not ended, oldest first. A job passes an earlier one only with what
-    that does not need, so none starves. `placing` says that a job is waiting for room on Ray.
+    `jobs` are those that have not ended, oldest first. A job may only use what no earlier one
+    needs, so none starves. `placing` says that a started job is still waiting for room on Ray.
     """
     running = [job for job in jobs if job.state != "queued"]
     cpus = machine.cpus - sum(job.cpus for job in running)
@@ -60,7 +60,7 @@ def decide(jobs: list[Job], machine: Machine, placing: bool) -> dict[int, list[s
     verdicts: dict[int, list[str] | str] = {}
     for job in (each for each in jobs if each.state == "queued"):
         if job.cpus > machine.cpus or job.gpus > len(machine.gpus):
-            verdicts[job.id] = "Waiting for a larger machine: the daemon has shrunk since it came."
+            verdicts[job.id] = "Waiting for a larger machine: this one has too few CPUs or GPUs."
             continue
         lacks = {
             counted(job.gpus, "GPU"): job.gpus > len(gpus),

@@ -1,14 +1,15 @@
-"""`tailrace serve`."""
+"""`tailrace serve`: the daemon's main loop, and the HTTP routes that only the daemon has."""
 
 import asyncio
-import contextlib
 import ipaddress
 import sqlite3
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from typing import Annotated, Any
 
+import filelock
 from litestar import Request, delete, get, post
 from litestar.openapi.spec import (
     OpenAPIFormat,
@@ -27,8 +28,8 @@ from tailrace.core.errors import InputError, describe
 from tailrace.core.processes import available_cores
 from tailrace.core.rundir import RunDir, write_private
 from tailrace.daemon.files import find_file, list_files, read_log
-from tailrace.daemon.home import Home, try_lock
-from tailrace.daemon.queue import Queue
+from tailrace.daemon.home import Home
+from tailrace.daemon.queue import JobQueue
 from tailrace.daemon.schedule import Machine, find_gpus
 from tailrace.monitoring.terminal import print_lines
 from tailrace.web.app import JobId, make_app, may_fail
@@ -46,14 +47,63 @@ from tailrace.web.records import (
 )
 from tailrace.web.server import Server
 
-# The routes that only the daemon has.
-
-
+TICK_S = 0.2
 _BYTES = "application/octet-stream"
 
 
+def serve(host: str, port: int, cpus: int | None, max_upload_bytes: int) -> None:
+    """Runs the daemon. It returns after a signal, once the running jobs have their checkpoints."""
+    home = Home()
+    home.path.mkdir(0o700, parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(home.lock, timeout=0))
+        except filelock.Timeout:
+            problem = f"another daemon is using {home.path}; set TAILRACE_HOME to another folder"
+            raise InputError(problem) from None
+        signals = stack.enter_context(catching_signals())
+        token, machine = token_for(home.token), Machine(cpus or available_cores(), find_gpus())
+        queue = stack.enter_context(closing(JobQueue(home, machine, max_upload_bytes, _log)))
+        try:
+            server = stack.enter_context(closing(Server(host, port)))
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot listen on {host}:{port}: {describe(error)}") from None
+        on_loopback = ipaddress.ip_address(server.host).is_loopback
+        app = make_app(queue, token, on_loopback, _job_routes(queue) + _result_routes(queue))
+        server.serve(lambda: app)
+        write_private(home.token, token.encode())
+        write_private(home.url, server.url.encode())
+        address = link(server.url, token) if sys.stdout.isatty() else server.url
+        _log(f"serving at {address} with {machine.cpus} CPUs and {len(machine.gpus)} GPUs")
+        _log(f"the token is in {home.token}")
+        if not on_loopback:
+            _log("warning: this is plain HTTP, and whoever reads the token can run code here")
+        _run_queue(queue, signals)
+
+
+def _run_queue(queue: JobQueue, signals: list[int]) -> None:
+    logged = ""
+    while len(signals) < 2:
+        stopping, note = bool(signals), ""
+        try:
+            if not queue.tick(stopping) and stopping:
+                return
+            if stopping:
+                note = "stopping the jobs, which resume at the next start; Ctrl-C again exits now"
+        except (OSError, sqlite3.OperationalError) as error:  # A full disk must not end the daemon.
+            note = f"warning: {describe(error)}"
+        if note and note != logged:
+            _log(note)
+        logged = note
+        time.sleep(TICK_S)
+
+
+def _log(text: str) -> None:
+    print_lines([f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"])
+
+
 class _TakesTar(Operation):
-    """Describes a body that the route reads as a stream."""
+    """Adds the tar body to the OpenAPI schema of a route that reads its body as a stream."""
 
     def __init__(self, **fields: Any) -> None:
         tar = OpenAPIMediaType(Schema(type=OpenAPIType.STRING, format=OpenAPIFormat.BINARY))
@@ -61,11 +111,7 @@ class _TakesTar(Operation):
         self.request_body = RequestBody({_BYTES: tar}, required=True)
 
 
-def daemon_routes(queue: Queue) -> list[Any]:
-    return [*_requests(queue), *_results(queue)]
-
-
-def _requests(queue: Queue) -> list[Any]:
+def _job_routes(queue: JobQueue) -> list[Any]:
     @post(
         "/uploads",
         responses=may_fail(413)["responses"],
@@ -92,12 +138,12 @@ def _requests(queue: Queue) -> list[Any]:
 
     @post("/jobs/{id:int}/resume", status_code=200, **may_fail(404, 409, 413))
     def resume(id: JobId, data: Resumption) -> Job:
-        """Queues a cancelled or failed job again. It goes on from its last checkpoint."""
+        """Queues a cancelled or failed job again. It continues from its last checkpoint."""
         return queue.resume(id, data.env)
 
     @post("/jobs/{id:int}/scale", status_code=200, **may_fail(404, 409, 413))
     def scale(id: JobId, data: Scaling) -> Job:
-        """Has a running job add or drain engines."""
+        """Sets a running job's number of engines."""
         if (job := queue.job(id)).state != "running":
             raise ConflictError(f"job {id} is {job.state}; only a running job can be scaled")
         scaling.scale(RunDir(job.run_dir), data.engines)
@@ -111,7 +157,7 @@ def _requests(queue: Queue) -> list[Any]:
     return [upload, submit, cancel, resume, scale, remove]
 
 
-def _results(queue: Queue) -> list[Any]:
+def _result_routes(queue: JobQueue) -> list[Any]:
     @get("/jobs/{id:int}/logs", **may_fail(404))
     def logs(
         id: JobId, role: str | None = None, offset: Annotated[int, Parameter(ge=0)] = 0
@@ -121,7 +167,7 @@ def _results(queue: Queue) -> list[Any]:
 
     @get("/jobs/{id:int}/files", **may_fail(404, 409))
     def files(id: JobId) -> list[FileEntry]:
-        """What the run directory holds."""
+        """Lists the files of the job's run directory."""
         return list_files(queue.with_results(id))
 
     @get("/jobs/{id:int}/files/{path:path}", media_type=_BYTES, **may_fail(404, 409))
@@ -131,59 +177,3 @@ def _results(queue: Queue) -> list[Any]:
         return File(found, media_type=_BYTES, filename=found.name)
 
     return [logs, files, download]
-
-
-TICK_S = 0.2
-
-
-def serve(host: str, port: int, cpus: int | None, max_upload_bytes: int) -> None:
-    """Returns after a signal, once the running jobs have their checkpoints."""
-    home = Home()
-    home.path.mkdir(0o700, parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        if (lock := try_lock(home.lock)) is None:
-            raise InputError(f"another daemon is using {home.path}; set TAILRACE_HOME to another")
-        stack.enter_context(lock)
-        signals = stack.enter_context(catching_signals())
-        token, machine = token_for(home.token), Machine(cpus or available_cores(), find_gpus())
-        queue = stack.enter_context(
-            contextlib.closing(Queue(home, machine, max_upload_bytes, _log))
-        )
-        try:
-            server = stack.enter_context(contextlib.closing(Server(host, port)))
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot listen on {host}:{port}: {describe(error)}") from None
-        on_loopback = ipaddress.ip_address(server.host).is_loopback
-        app = make_app(queue, token, on_loopback, daemon_routes(queue))
-        server.serve(lambda: app)
-        write_private(home.token, token.encode())
-        write_private(home.url, server.url.encode())
-        way_in = link(server.url, token) if sys.stdout.isatty() else server.url
-        _log(f"serving at {way_in} with {machine.cpus} CPUs and {len(machine.gpus)} GPUs")
-        _log(f"the token is in {home.token}")
-        if not on_loopback:
-            _log("warning: this is plain HTTP, and whoever reads the token can run code here")
-        _keep_ticking(queue, signals)
-
-
-def _keep_ticking(queue: Queue, signals: list[int]) -> None:
-    said = ""
-    while len(signals) < 2:
-        closing, remark = bool(signals), ""
-        try:
-            if not queue.tick(closing) and closing:
-                return
-            if closing:
-                remark = (
-                    "stopping the jobs, which resume at the next start; Ctrl-C again does not wait"
-                )
-        except (OSError, sqlite3.OperationalError) as error:  # A full disk must not end the daemon.
-            remark = f"warning: {describe(error)}"
-        if remark and remark != said:
-            _log(remark)
-        said = remark
-        time.sleep(TICK_S)
-
-
-def _log(text: str) -> None:
-    print_lines([f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"])

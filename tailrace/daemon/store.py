@@ -1,4 +1,4 @@
-"""The jobs, in SQLite."""
+"""The daemon's database of jobs, `jobs.sqlite`."""
 
 import sqlite3
 from pathlib import Path
@@ -28,12 +28,12 @@ class JobEntry(msgspec.Struct):
     signalled_at: float | None = None
     """When its process was asked to stop."""
     losses: int = 0
-    """How often its process was lost since it last got further."""
+    """How often its process was killed since the job last made progress."""
     version_at_loss: int = -1
 
 
 class JobStore:
-    """For one thread at a time."""
+    """Reads and writes job entries in SQLite. Only one thread may use it at a time."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -47,7 +47,7 @@ class JobStore:
             raise InputError(f"{path} has format {found}; upgrade Tailrace to read it")
 
     def next_id(self) -> int:
-        """No job has had it, not even one that was removed."""
+        """Returns an id that no job has had, not even one that was removed."""
         last = self._database.execute("SELECT seq FROM sqlite_sequence").fetchone()
         return int(last[0]) + 1 if last else 1
 
@@ -64,15 +64,15 @@ class JobStore:
         raise NotFoundError(f"there is no job {id}; `tailrace jobs` lists them")
 
     def active(self) -> list[JobEntry]:
-        """Oldest first."""
+        """Returns the jobs that have not ended, oldest first."""
         return self._select("state IN ('queued', 'running', 'cancelling') ORDER BY id")
 
     def ended(self, limit: int) -> list[JobEntry]:
-        """The latest to end first."""
+        """Returns the jobs that ended last, latest first."""
         return self._select("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", limit)
 
     def sharing(self, folder: str) -> list[Job]:
-        """Those whose run directory is `folder`, or is in it."""
+        """Returns the jobs whose run directory is `folder`, or is in it."""
         entries = self._select(
             "instr(json_extract(entry, '$.job.run_dir') || '/', ?) = 1", f"{folder}/"
         )

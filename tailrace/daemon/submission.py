@@ -1,42 +1,48 @@
-"""From a submission to a job's folder that has passed its checks."""
+"""Taking in a submission: unpacking its upload, and checking the job before it is queued."""
 
+import secrets
+import shutil
+import tarfile
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.core.errors import InputError, describe, printable
+from tailrace.core.errors import InputError, describe, is_fatal, printable, shorten
 from tailrace.core.rundir import write_private
-from tailrace.daemon import runners
-from tailrace.daemon.files import within
-from tailrace.daemon.home import JobFolder, JobSpec
+from tailrace.daemon import processes
+from tailrace.daemon.home import JobFolder, JobSpec, within
 from tailrace.daemon.schedule import Machine, demand
-from tailrace.web.records import Job, Submission
+from tailrace.web.records import Job, NotFoundError, Submission
 
 MAX_ENV_BYTES = 256 << 10
+MAX_UPLOAD_FILES = 10_000
+UPLOAD_KEPT_S = 3600
 
 
-def admit(submission: Submission, folder: JobFolder, machine: Machine) -> tuple[Job, JobSpec]:
-    """The job has no id yet, and its `run_dir` is empty unless the recipe names one."""
-    order = JobSpec(printable(submission.name), submission.recipe, submission.cwd)
+def check_job(submission: Submission, folder: JobFolder, machine: Machine) -> tuple[Job, JobSpec]:
+    """Returns the checked job, as yet without an id, or a `run_dir` unless the recipe names one."""
+    spec = JobSpec(printable(submission.name), submission.recipe, submission.cwd)
     try:
-        within(folder.files, order.cwd).mkdir(parents=True, exist_ok=True)
+        within(folder.files, spec.cwd).mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        raise InputError(f"cwd is no folder: {describe(error)[:100]}") from None
-    recipe = folder.recipe(order)
+        raise InputError(f"cwd cannot be made a folder: {describe(error)[:100]}") from None
+    recipe = folder.recipe(spec)
     if recipe.run.dir and Path(recipe.run.dir).is_relative_to(folder.files):
         raise InputError("run.dir must be an absolute path on the daemon's machine, or unset")
     cpus, gpus = demand(recipe, machine)
     names = sorted({*recipe.run.env, *submission.env})
     share = {"cluster.cpus": cpus} if cpus else {}
-    order = replace(order, overrides={"run.env": names, **share})
+    spec = replace(spec, overrides={"run.env": names, **share})
     store_variables(folder, submission.env)
-    write_private(folder.order, msgspec.json.encode(order))
-    runners.check(folder, machine.gpus[:gpus])
+    write_private(folder.spec, msgspec.json.encode(spec))
+    processes.check(folder, machine.gpus[:gpus])
     job = Job(
         id=0,
-        name=order.name,
+        name=spec.name,
         state="queued",
         summary="Queued.",
         run_dir=str(Path(recipe.run.dir).resolve()) if recipe.run.dir else "",
@@ -47,7 +53,7 @@ def admit(submission: Submission, folder: JobFolder, machine: Machine) -> tuple[
         port=recipe.metrics.port,
         env=names,
     )
-    return job, order
+    return job, spec
 
 
 def store_variables(folder: JobFolder, env: dict[str, str]) -> None:
@@ -59,3 +65,64 @@ def store_variables(folder: JobFolder, env: dict[str, str]) -> None:
     if len(data := msgspec.json.encode(env)) > MAX_ENV_BYTES:
         raise InputError(f"a job's variables are at most {MAX_ENV_BYTES >> 10} KiB in all")
     write_private(folder.env, data)
+
+
+class Uploads:
+    """Keeps uploaded archives, unpacked, until a submission takes them or they expire."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir()
+        self.path, self.max_bytes = path, max_bytes
+
+    def add(self, archive: IO[bytes]) -> str:
+        """Unpacks a tar file of only plain files and folders, and returns the upload's id."""
+        self._remove_expired()
+        folder = self._new()
+        try:
+            _unpack(archive, folder.files)
+        except (InputError, tarfile.TarError, OSError, ValueError) as error:
+            shutil.rmtree(folder.path)
+            if is_fatal(error):
+                raise
+            raise InputError(f"the upload is not a plain tar file: {describe(error)}") from None
+        return folder.path.name
+
+    def take(self, upload: str | None) -> JobFolder:
+        """Returns a new job folder with the upload's files. An upload can be taken only once."""
+        folder = self._new()
+        if upload:
+            try:
+                JobFolder(self.path / upload).files.replace(folder.files)
+            except FileNotFoundError:
+                shutil.rmtree(folder.path)
+                raise NotFoundError("no such upload: it was used, or is over an hour old") from None
+            shutil.rmtree(self.path / upload, ignore_errors=True)
+        return folder
+
+    def _new(self) -> JobFolder:
+        folder = JobFolder(self.path / secrets.token_hex(16))
+        folder.files.mkdir(parents=True)
+        return folder
+
+    def _remove_expired(self) -> None:
+        for path in self.path.iterdir():
+            with suppress(FileNotFoundError):  # A submission has just taken it.
+                if time.time() - path.stat().st_mtime > UPLOAD_KEPT_S:
+                    shutil.rmtree(path)
+
+
+def _unpack(archive: IO[bytes], root: Path) -> None:
+    with tarfile.open(fileobj=archive, mode="r:") as tar:
+        # Python has filters only from 3.11.4, so the checks below do not rely on this one.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        for count, member in enumerate(tar, 1):
+            if count > MAX_UPLOAD_FILES:
+                raise InputError(f"an upload has at most {MAX_UPLOAD_FILES:,} files")
+            path, name = within(root, member.name), shorten(repr(member.name), 100)
+            # A sparse file could fill the disk from a few bytes.
+            if not (member.isfile() or member.isdir()) or member.issparse():
+                raise InputError(f"{name} in the upload is not a plain file")
+            tar.extract(member, root, set_attrs=False)
+            if member.isfile():
+                path.chmod(0o755 if member.mode & 0o100 else 0o644)

@@ -1,4 +1,4 @@
-"""A scenario from a run's files. `docs/planning.md` says what they can and cannot tell."""
+"""Fitting a scenario to a real run's files. `docs/planning.md` says what they can tell."""
 
 import bisect
 import math
@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from tailrace.core.errors import InputError, counted, describe
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.keys import Count, Natural, Processes, Size
-from tailrace.core.rundir import RunDir, read_description, read_lines
+from tailrace.core.rundir import RunDir, read_description, read_json, read_lines
 from tailrace.monitoring.bottleneck import Shares
 from tailrace.simulator.scenario import Lengths, Scenario, check_size, most_steps
 from tailrace.simulator.simulation import Layout, simulate
@@ -24,7 +24,7 @@ MIN_STEPS = 3
 LATEST_GROUPS = 4096
 """Answers grow as a model learns, so the latest say most about the next run."""
 TOLERANCE = 0.15
-"""A fit that is further from its own run says so."""
+"""The fit warns if its simulated throughput is further than this share from the measured one."""
 _RESOLUTION_S = 0.001
 _UNSIMULATED_WAITS = ("reward", "agent", "reference", "evaluation", "checkpoint")
 
@@ -35,7 +35,7 @@ _Total = Annotated[int, Meta(ge=0, le=10**15)]
 
 class _Engine(Struct):
     max_sequences: Size
-    tensor_parallel: Processes = 1
+    tensor_parallel: Processes
 
 
 class _Placement(Struct):
@@ -65,7 +65,7 @@ class _Group(Struct):
     state: str
     rewards: list[float | None]
     tokens_by_version: dict[int, Natural]
-    engine: int = 0
+    engine: int
 
 
 class _Passage(Struct):
@@ -90,26 +90,28 @@ class _Status(Struct):
 
 @dataclass(frozen=True, slots=True)
 class Fit:
+    """A scenario fitted to a run, and the measured and simulated speed of that run's layout."""
+
     scenario: Scenario
     layout: Layout
     measured_tokens_per_s: float
     simulated_tokens_per_s: float
-    """Of the same layout."""
     notes: list[str]
 
 
 def fit(path: Path) -> Fit:
     run_dir = RunDir(path)
     if not run_dir.path.is_dir():
-        raise InputError(f"{path} is no folder; name a run's, or none to use the example costs")
-    recipe, plan = read_description(run_dir).recipe, _read(run_dir.description, _Description).plan
+        raise InputError(f"{path} is not a folder; name a run directory, or none for example costs")
+    recipe = read_description(run_dir).recipe
+    plan = read_json(run_dir.description, _Description).plan
     steps = list(_lines(run_dir.metrics, _Step))
     if len(steps) < MIN_STEPS:
         raise InputError(
             f"{run_dir.metrics} has {counted(len(steps), 'step')}, and a fit needs {MIN_STEPS}"
         )
     groups = list(deque(_lines(run_dir.groups, _Group), LATEST_GROUPS))
-    notes = _left_out(recipe, plan, groups)
+    notes = _caveats(recipe, plan, groups)
     layout = Layout(recipe.train.ranks, len(plan.engines), max(0, recipe.fresh_bound))
     counters = _counters(run_dir, steps, layout, notes)
     scenario = Scenario(
@@ -129,15 +131,8 @@ def fit(path: Path) -> Fit:
     measured = sum(each.trained_tokens for each in steps) / sum(each.step_s for each in steps)
     simulated = simulate(short, layout, Lengths(short, 0)).tokens_per_s
     if abs(simulated - measured) > TOLERANCE * measured:
-        notes.append(_misfit(counters))
+        notes.append(_misfit_warning(counters))
     return Fit(replace(short, steps=scenario.steps), layout, measured, simulated, notes)
-
-
-def _read(path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path}: {describe(error)}") from None
 
 
 def _lines(path: Path, kind: type[T]) -> Iterator[T]:
@@ -151,7 +146,7 @@ def _lines(path: Path, kind: type[T]) -> Iterator[T]:
         raise InputError(f"cannot read {where}: {describe(error)}") from None
 
 
-def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
+def _caveats(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
     features = {
         "dropped groups": any(each.state != "committed" for each in groups),
         "an agent": recipe.agent.is_set,
@@ -161,18 +156,18 @@ def _left_out(recipe: Recipe, plan: _Plan, groups: list[_Group]) -> list[str]:
         "a budget of tokens": recipe.train.step_tokens,
         "evaluations": recipe.eval_sets(),
         "several sets of engines": recipe.engine.sets,
-        "engines added on the way": any(each.engine >= len(plan.engines) for each in groups),
-        "further policies": recipe.policies,
+        "engines added later": any(each.engine >= len(plan.engines) for each in groups),
+        "other policies": recipe.policies,
     }
     notes = []
     if used := [name for name, is_used in features.items() if is_used]:
-        notes.append(f"The run had what is not simulated: {', '.join(used)}.")
+        notes.append(f"The simulation leaves out these parts of the run: {', '.join(used)}.")
     if "cpu" in plan.placement.trainers:
         notes.append("The run was on CPUs, so a GPU here stands for one of its processes.")
     return notes
 
 
-def _misfit(counters: _Counters) -> str:
+def _misfit_warning(counters: _Counters) -> str:
     warning = f"The simulation is over {TOLERANCE:.0%} from the run, so the plan may be as far off."
     trainer = Shares(counters.seconds, {})
     share, stage = max((trainer.of("trainer", f"waiting for {e}"), e) for e in _UNSIMULATED_WAITS)
@@ -182,14 +177,14 @@ def _misfit(counters: _Counters) -> str:
 
 def _counters(run_dir: RunDir, steps: list[_Step], layout: Layout, notes: list[str]) -> _Counters:
     if run_dir.status.exists():
-        return _read(run_dir.status, _Status).counters
+        return read_json(run_dir.status, _Status).counters
     notes.append("The run has no status.json, so its engines are taken to have always decoded.")
     seconds = {"engine": {"generating": layout.engines * sum(each.step_s for each in steps)}}
     return _Counters(sum(each.generated_tokens for each in steps), 0, seconds)
 
 
 def _training_rate(run_dir: RunDir, steps: list[_Step]) -> float:
-    """The first step is left out, since it warms up."""
+    """Returns the tokens trained a second, without the first step, which warms up."""
     tokens = sum(each.trained_tokens + each.masked_tokens for each in steps[1:])
     seconds = sum(each.train_s for each in steps[1:])
     if not tokens or min(seconds, sum(each.step_s for each in steps)) < _RESOLUTION_S:
@@ -200,7 +195,7 @@ def _training_rate(run_dir: RunDir, steps: list[_Step]) -> float:
 def _with_lengths(
     scenario: Scenario, run_dir: RunDir, groups: list[_Group], notes: list[str]
 ) -> Scenario:
-    """Every group's sum is known. It is shared out as in the example with the nearest sum."""
+    """Splits each group's total among its answers, as in the example of the nearest mean length."""
     trained = (each for each in groups if each.state == "committed" and each.rewards)
     means = {e.group: sum(e.tokens_by_version.values()) / len(e.rewards) for e in trained}
     if not any(means.values()):
@@ -212,13 +207,13 @@ def _with_lengths(
             known[line.group].append(tokens)
     if not known:
         notes.append("The run has no examples, so a group's answers are taken to be of one length.")
-    models = sorted((sum(each) / len(each), each) for each in known.values()) or [(1.0, [1])]
+    examples = sorted((sum(each) / len(each), each) for each in known.values()) or [(1.0, [1])]
     # An agent's episode may be longer than one answer.
-    cap = max(scenario.max_new_tokens, *(max(each) for _, each in models))
+    cap = max(scenario.max_new_tokens, *(max(each) for _, each in examples))
     recorded = []
     for group, mean in means.items():
-        at = bisect.bisect(models, mean, key=lambda each: each[0])
-        near, lengths = min(models[max(0, at - 1) : at + 1], key=lambda each: abs(each[0] - mean))
+        at = bisect.bisect(examples, mean, key=lambda each: each[0])
+        near, lengths = min(examples[max(0, at - 1) : at + 1], key=lambda e: abs(e[0] - mean))
         scaled = [min(cap, max(1, round(each * mean / near))) for each in lengths]
         recorded.append(tuple(known.get(group, scaled)))
     logs = [math.log(each) for lengths in recorded for each in lengths]

@@ -1,9 +1,9 @@
-"""`tailrace plan`: check the request, settle the scenario, search and report."""
+"""`tailrace plan`: checks the options, builds the scenario, searches and prints the advice."""
 
 import json
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,57 +14,53 @@ from tailrace.simulator.fitting import Fit, fit
 from tailrace.simulator.scenario import Scenario, check_options, check_size
 from tailrace.simulator.search import advise, splits
 
-PICTURES = (".png", ".svg", ".pdf")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _SLOW_SEQUENCES = 100_000
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    gpus: int
-    run: Path | None
-    max_bound: int
-    min_ranks: int
-    seed: int
-    plot: Path | None
-    as_json: bool
-    given: dict[str, Any]
-    """Fields of `Scenario`, which replace the fitted or default ones."""
-
-
-def plan(request: Request) -> None:
-    search = {"gpus": request.gpus, "max_bound": request.max_bound, "min_ranks": request.min_ranks}
-    check_options(search | request.given)
-    if (straggler := request.given.get("straggler")) not in (None, "wait", "mask"):
+def plan(
+    gpus: int,
+    run: Path | None,
+    max_bound: int,
+    min_ranks: int,
+    seed: int,
+    plot: Path | None,
+    as_json: bool,
+    given: dict[str, Any],
+) -> None:
+    """Runs the command. `given` has fields of `Scenario`, which replace fitted or default ones."""
+    check_options({"gpus": gpus, "max_bound": max_bound, "min_ranks": min_ranks} | given)
+    if (straggler := given.get("straggler")) not in (None, "wait", "mask"):
         raise InputError(f"--straggler must be wait or mask, not {straggler}")
     try:
-        if request.plot:
-            _check_plot(request.plot)
-        fitted = fit(request.run) if request.run else None
+        if plot:
+            _check_plot(plot)
+        fitted = fit(run) if run else None
     except OSError as error:
         raise InputError(describe(error)) from None
-    scenario = _settle(fitted, request.given)
-    options = splits(request.gpus, scenario.tensor_parallel, request.min_ranks)
-    print_lines([] if request.as_json else report.premises(scenario, fitted))
+    scenario = _scenario(fitted, given)
+    options = splits(gpus, scenario.tensor_parallel, min_ranks)
+    print_lines([] if as_json else report.assumption_lines(scenario, fitted))
     if scenario.sequences > _SLOW_SEQUENCES:
         print("This may take minutes; fewer --steps take less.", file=sys.stderr)
-    advice = advise(scenario, options, request.max_bound, request.seed)
-    if request.as_json:
+    advice = advise(scenario, options, max_bound, seed)
+    if as_json:
         print(json.dumps(report.as_json(scenario, advice, fitted)))
     else:
-        print_lines(report.findings(scenario, advice))
-    if request.plot:
-        report.draw(advice, request.gpus, request.plot)
-        print_lines([] if request.as_json else ["", f"The plot is in {request.plot}."])
+        print_lines(report.advice_lines(scenario, advice))
+    if plot:
+        report.draw(advice, gpus, plot)
+        print_lines([] if as_json else ["", f"The plot is in {plot}."])
 
 
 def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in PICTURES or path.is_dir():
-        raise InputError(f"--plot {path} must name a file that ends in {', '.join(PICTURES)}")
+    if path.suffix.lower() not in PLOT_SUFFIXES or path.is_dir():
+        raise InputError(f"--plot {path} must name a file that ends in {', '.join(PLOT_SUFFIXES)}")
     if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise InputError(f"--plot {path} cannot be written; name another, or use --no-plot")
 
 
-def _settle(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
+def _scenario(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
     base = fitted.scenario if fitted else Scenario()
     scenario = replace(base, **given)
     if given.keys() & {"median_tokens", "sigma"}:

@@ -1,4 +1,4 @@
-"""A plan in words, as JSON, and as a picture."""
+"""The planner's output: text, JSON and a plot."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,16 +7,16 @@ from typing import Any
 from tailrace.core.errors import counted
 from tailrace.simulator.fitting import Fit
 from tailrace.simulator.scenario import Scenario
-from tailrace.simulator.search import NEARLY, Advice
+from tailrace.simulator.search import FAST_ENOUGH, Advice
 from tailrace.simulator.simulation import Layout
 
 _MOSTLY_IDLE = 0.25
 _CYCLES = 4
-"""A steady run has at least so many times the steps that can be under way at once."""
+"""A run with fewer steps than this many times `bound + 1` does not reach a steady state."""
 
 
 def overrides(scenario: Scenario, layout: Layout) -> list[str]:
-    """What a recipe must have for the forecast to be about it."""
+    """Returns the recipe overrides that set up the simulated job."""
     values = {
         "train.ranks": layout.ranks,
         "engine.count": layout.engines,
@@ -46,11 +46,7 @@ def as_json(scenario: Scenario, advice: Advice, fit: Fit | None) -> dict[str, An
     }
 
 
-def premises(scenario: Scenario, fit: Fit | None) -> list[str]:
-    return [*_assumptions(scenario), "", *_origin(fit), ""]
-
-
-def findings(scenario: Scenario, advice: Advice) -> list[str]:
+def advice_lines(scenario: Scenario, advice: Advice) -> list[str]:
     lines = ["  bound  ranks  engines   tokens/s  mean age  masked  trainer busy  engines busy"]
     for each in advice.best:
         lines.append(
@@ -71,7 +67,7 @@ def findings(scenario: Scenario, advice: Advice) -> list[str]:
         *lines,
         "",
         f"Recommended: {_in_words(layout)}, for {chosen.tokens_per_s:,.0f} tokens a second.",
-        f"It is the lowest bound within {1 - NEARLY:.0%} of the best up to --max-bound "
+        f"It is the lowest bound within {1 - FAST_ENOUGH:.0%} of the best up to --max-bound "
         f"{advice.best[-1].layout.bound}. For `tailrace train`:",
         "",
         f"  {' '.join(overrides(scenario, layout))}",
@@ -83,7 +79,7 @@ def _in_words(layout: Layout) -> str:
     return f"{ranks}, {engines} and bound {layout.bound}"
 
 
-def _assumptions(s: Scenario) -> list[str]:
+def assumption_lines(s: Scenario, fit: Fit | None) -> list[str]:
     shape = f"{counted(len(s.recorded), 'group')} of the run" if s.recorded else "log-normal"
     return [
         f"simulated  {counted(s.steps, 'step')} of {counted(s.groups_per_step, 'group')} of "
@@ -95,12 +91,15 @@ def _assumptions(s: Scenario) -> list[str]:
         f"training   {s.train_tokens_per_s:,.0f} tokens a second a rank",
         f"weights    {s.publish_s:.3g} s to publish and {s.update_s:.3g} s to update; "
         f"engines pause for {s.pause_share:.0%} of that",
+        "",
+        *_origin(fit),
+        "",
     ]
 
 
 def _origin(fit: Fit | None) -> list[str]:
     if fit is None:
-        return ["Costs that no option gives are examples. To fit your own, name a run directory."]
+        return ["The default costs are only examples. To fit your own, name a run directory."]
     return [
         f"The run, with {_in_words(fit.layout)}, trained {fit.measured_tokens_per_s:,.0f} tokens "
         f"a second; its simulation, {fit.simulated_tokens_per_s:,.0f}.",

@@ -1,4 +1,4 @@
-"""What the planner refuses, before it simulates anything."""
+"""The job to simulate: its shape, its costs, its answers' lengths, and the limits on them."""
 
 import math
 import random
@@ -8,12 +8,33 @@ from typing import Literal
 
 from tailrace.core.errors import InputError
 
-# What is simulated: what work costs, how long answers are, and the shape of a run.
+MAX_GROUPS, MAX_SEQUENCES = 65_536, 524_288
+"""The limits of one simulated run. A plan takes about 40 runs."""
+
+RANGES: dict[str, tuple[float, float]] = {
+    "gpus": (2, 2048),
+    "max_bound": (0, 16),
+    "min_ranks": (1, 1024),
+    "groups_per_step": (1, 65_536),
+    "group_size": (1, 65_536),
+    "steps": (1, 200),
+    "median_tokens": (1, 10**7),
+    "sigma": (0, 5),
+    "max_new_tokens": (1, 10**7),
+    "decode_ms": (0.001, 10**5),
+    "sequence_ms": (0, 10**5),
+    "max_sequences": (1, 65_536),
+    "tensor_parallel": (1, 1024),
+    "train_tokens_per_s": (0.001, 10**9),
+    "publish_s": (0, 10**5),
+    "update_s": (0, 10**5),
+    "pause_share": (0, 1),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Scenario:
-    """The defaults are a rough picture of a reasoning model, not a measurement."""
+    """A job's shape and costs. The defaults are a guess at a reasoning model's, not measured."""
 
     groups_per_step: int = 128
     group_size: int = 8
@@ -24,7 +45,7 @@ class Scenario:
     sigma: float = 0.9
     max_new_tokens: int = 16_384
     recorded: tuple[tuple[int, ...], ...] = ()
-    """The lengths of a run's groups. They take the place of the log-normal distribution."""
+    """The answers' lengths in each group of a real run. They replace the log-normal ones."""
 
     decode_ms: float = 8.0
     sequence_ms: float = 0.12
@@ -33,17 +54,17 @@ class Scenario:
     tensor_parallel: int = 1
 
     train_tokens_per_s: float = 6000.0
-    """Of one rank."""
+    """The speed of one rank."""
     publish_s: float = 0.0
     """The trainer's time to fill the staging buffer."""
     update_s: float = 2.0
-    """From then until the engines serve the version. The trainer goes on meanwhile."""
+    """The time from a full buffer until the engines serve it. The trainer does not wait for it."""
     pause_share: float = 1.0
     """The part of an update in which engines do not decode."""
 
     @property
     def slots(self) -> int:
-        """The groups that a worker takes at once."""
+        """The number of groups that a worker takes at once."""
         return math.ceil(2 * self.max_sequences / self.group_size)
 
     @property
@@ -69,34 +90,10 @@ class Lengths:
         if not scenario.recorded:
             mu = math.log(scenario.median_tokens)
             return [self._random.lognormvariate(mu, scenario.sigma) for _ in range(size)]
-        # A whole group, since the answers to one prompt are alike in length.
+        # Draw a whole group, since the answers to one prompt are alike in length.
         known = self._random.choice(scenario.recorded)
         more = self._random.choices(known, k=max(0, size - len(known)))
         return [*self._random.sample(known, size - len(more)), *more]
-
-
-MAX_GROUPS, MAX_SEQUENCES = 65_536, 524_288
-"""Of one simulated run. A plan is about 40 of them."""
-
-RANGES: dict[str, tuple[float, float]] = {
-    "gpus": (2, 2048),
-    "max_bound": (0, 16),
-    "min_ranks": (1, 1024),
-    "groups_per_step": (1, 65_536),
-    "group_size": (1, 65_536),
-    "steps": (1, 200),
-    "median_tokens": (1, 10**7),
-    "sigma": (0, 5),
-    "max_new_tokens": (1, 10**7),
-    "decode_ms": (0.001, 10**5),
-    "sequence_ms": (0, 10**5),
-    "max_sequences": (1, 65_536),
-    "tensor_parallel": (1, 1024),
-    "train_tokens_per_s": (0.001, 10**9),
-    "publish_s": (0, 10**5),
-    "update_s": (0, 10**5),
-    "pause_share": (0, 1),
-}
 
 
 def check_options(options: Mapping[str, object]) -> None:

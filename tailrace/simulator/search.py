@@ -11,21 +11,22 @@ from tailrace.simulator.simulation import Forecast, Layout, simulate
 
 MAX_RANKS = 1024
 BOUNDS = (0, 1, 2, 3, 4, 6, 8, 12, 16)
-NEARLY = 0.95
-"""Of the best throughput. Fresher tokens are worth the rest."""
+FAST_ENOUGH = 0.95
+"""The share of the best throughput that suffices, since a lower bound gives fresher tokens."""
 _COARSENESS = 0.06
 
 
 @dataclass(frozen=True, slots=True)
 class Advice:
+    """The recommended forecast, the best one for each bound, and all that were simulated."""
+
     recommended: Forecast
     best: list[Forecast]
-    """For each bound."""
     tried: list[Forecast]
 
 
 def advise(scenario: Scenario, options: list[tuple[int, int]], max_bound: int, seed: int) -> Advice:
-    """`options` are from `splits`. All of them meet the same lengths."""
+    """Searches `options`, from `splits`, for each bound. Every simulation has the same answers."""
     lengths = Lengths(scenario, seed)
     tried: list[Forecast] = []
 
@@ -35,12 +36,12 @@ def advise(scenario: Scenario, options: list[tuple[int, int]], max_bound: int, s
 
     bounds = [*(each for each in BOUNDS if each < max_bound), max_bound]
     best = [best_split(options, functools.partial(forecast, bound)) for bound in bounds]
-    enough = NEARLY * max(each.tokens_per_s for each in best)
+    enough = FAST_ENOUGH * max(each.tokens_per_s for each in best)
     return Advice(next(each for each in best if each.tokens_per_s >= enough), best, tried)
 
 
 def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tuple[int, int]]:
-    """Ranks and engines, by rising ranks. Of those that differ by a few percent, only one."""
+    """Lists (ranks, engines) by rising ranks, without those within a few percent of the last."""
     kept: list[tuple[int, int]] = []
     for engines in range(min(MAX_ENGINES, (gpus - min_ranks) // tensor_parallel), 0, -1):
         ranks = gpus - engines * tensor_parallel
@@ -58,7 +59,7 @@ def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tupl
 def best_split(
     options: list[tuple[int, int]], forecast: Callable[[int, int], Forecast]
 ) -> Forecast:
-    """A golden-section search, since throughput rises with the ranks and then falls."""
+    """Finds the fastest split by golden section: with more ranks, throughput rises, then falls."""
     seen: dict[int, Forecast] = {}
 
     def speed(at: int) -> float:

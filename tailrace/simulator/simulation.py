@@ -1,4 +1,4 @@
-"""One simulated run: it does to the ledger what the coordinator does, on a clock of its own.
+"""A discrete-event simulation of one run, which drives the real ledger as the coordinator does.
 
 The trainer takes what is ready whenever it is free. After a step it waits for the staging buffer,
 fills it and goes on, while the version moves to all engines at once.
@@ -17,25 +17,26 @@ from tailrace.simulator.scenario import Lengths, Scenario
 from tailrace.staleness.ledger import Ledger
 from tailrace.staleness.sampler import Sampler
 
-# A modelled engine with continuous batching. Its only events are the ends of sequences.
-#
-# It counts decode steps, in fractions. A sequence ends at a known count, and between two events the
-# count rises at the rate that the number of running sequences gives.
-
 
 @dataclass(slots=True)
 class Rollout:
-    """A group's progress."""
+    """The progress of one group's generation."""
 
     group: int
     missing: list[float]
-    """The tokens that each unfinished sequence lacked when the group was last off an engine."""
+    """The tokens that each unfinished sequence still needed when it was given to its engine."""
     tokens: dict[int, float] = field(default_factory=dict)
-    """By version."""
+    """The tokens generated so far, by version."""
     unfinished: int = 0
 
 
 class SimulatedEngine:
+    """An engine with continuous batching, whose only events are the ends of sequences.
+
+    It counts decode steps, in fractions. A sequence ends at a known count, and between two events
+    the count rises at a rate that depends on the number of running sequences.
+    """
+
     def __init__(self, scenario: Scenario) -> None:
         self.version = 0
         self.busy_s = 0.0
@@ -56,7 +57,7 @@ class SimulatedEngine:
         self._refill()
 
     def end_sequence(self) -> Rollout | None:
-        """Goes on to `next_end`. Returns the sequence's group if that is now whole."""
+        """Advances to `next_end`. Returns the ended sequence's group if that is now complete."""
         self.busy_s += self.next_end - self._counted_until
         self._counted_until = self.next_end
         self._count, began, group = heapq.heappop(self._running)
@@ -67,7 +68,7 @@ class SimulatedEngine:
         return None if rollout.unfinished else self._rollouts.pop(group)
 
     def recall(self, group: int, now: float) -> None:
-        """The group keeps its tokens, and may start again anywhere."""
+        """Takes a group off this engine. It keeps its tokens, and may continue on any engine."""
         self._advance(now)
         rollout = self._rollouts.pop(group)
         rollout.missing = [tokens for tokens, whose in self._queue if whose == group]
@@ -80,7 +81,7 @@ class SimulatedEngine:
         self._refill()
 
     def switch(self, version: int, now: float, resume_at: float) -> None:
-        """Stops decoding now, and goes on later with this version."""
+        """Pauses decoding until `resume_at`, and then continues with this version."""
         self._advance(now)
         for _, began, group in self._running:
             self._credit(self._rollouts[group], began)
@@ -119,16 +120,17 @@ class Layout:
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
+    """The result of one simulation. `trainer_busy` and `engines_busy` are shares of the time."""
+
     layout: Layout
     seconds: float
     """From the first admission to the last commit."""
     tokens_per_s: float
-    """Trained ones, so none that are masked."""
+    """Counts trained tokens, and so no masked ones."""
     worst_age: int
     mean_age: float
     masked_share: float
     trainer_busy: float
-    """A share of the time, as is the next."""
     engines_busy: float
 
 
@@ -144,6 +146,8 @@ def simulate(scenario: Scenario, layout: Layout, lengths: Lengths) -> Forecast:
 
 
 class Simulation:
+    """Plays the engines, the trainer and the weight updates around a ledger, event by event."""
+
     def __init__(
         self, scenario: Scenario, layout: Layout, lengths: Lengths, ledger: Ledger
     ) -> None:
@@ -154,7 +158,7 @@ class Simulation:
         self._now = self._training_s = self._masked = 0.0
         self._ages: dict[int, float] = {}
         self._ends: list[tuple[float, int]] = []
-        """A heap of the engines' next events. One that has since moved is passed over."""
+        """A heap of the engines' next events. An event whose time has since changed is skipped."""
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._serials = itertools.count()
         self._trainer_is_free = self._buffer_is_free = True
@@ -184,8 +188,6 @@ class Simulation:
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (self._now + seconds, next(self._serials), action))
 
-    # Generation
-
     def _assign(self) -> None:
         ledger = self._ledger
         for group in ledger.stale():
@@ -196,32 +198,30 @@ class Simulation:
                 if each.group not in self._rollouts:
                     self._rollouts[each.group] = Rollout(each.group, [*self._lengths[each.group]])
                 self._engines[each.engine].start(self._rollouts[each.group], self._now)
-                self._expect(each.engine)
+                self._schedule_end(each.engine)
             if not (recalled := ledger.rebalance()):
                 return
             for each in recalled:
                 self._engines[each.engine].recall(each.group, self._now)
-                self._expect(each.engine)
+                self._schedule_end(each.engine)
                 ledger.interrupt(each.group)
 
-    def _expect(self, index: int) -> None:
+    def _schedule_end(self, index: int) -> None:
         if (time := self._engines[index].next_end) < math.inf:
             heapq.heappush(self._ends, (time, index))
 
     def _decode(self, until: float) -> bool:
-        """Returns whether a group became whole by then, and stops there."""
+        """Runs the engines until that time, or until a group is complete: then it returns True."""
         while self._ends and self._ends[0][0] <= until:
             time, index = heapq.heappop(self._ends)
             if time == self._engines[index].next_end:
                 whole = self._engines[index].end_sequence()
-                self._expect(index)
+                self._schedule_end(index)
                 if whole:
                     self._now = time
                     self._ledger.finish(whole.group, newest=max(whole.tokens))
                     return True
         return False
-
-    # Training
 
     def _feed_trainer(self) -> None:
         ledger = self._ledger
@@ -246,8 +246,6 @@ class Simulation:
         self._ledger.commit()
         self._publish()
 
-    # Weights
-
     def _publish(self) -> None:
         self._awaits_buffer = False
         if not self._ledger.needs_engines:
@@ -266,7 +264,7 @@ class Simulation:
     def _pause(self, version: int, seconds: float) -> None:
         for index, engine in enumerate(self._engines):
             engine.switch(version, self._now, self._now + seconds)
-            self._expect(index)
+            self._schedule_end(index)
         self._after(seconds, partial(self._switched, version))
 
     def _switched(self, version: int) -> None:

@@ -1,4 +1,4 @@
-"""The routes that show jobs, and the guard in front of every route."""
+"""The HTTP app: the routes that show jobs, the dashboard's page, and the check of the token."""
 
 import base64
 import hashlib
@@ -25,42 +25,22 @@ from tailrace.core.rundir import RunDir
 from tailrace.web import history
 from tailrace.web.records import ConflictError, Curves, Info, Job, NotFoundError, Problem, Samples
 
-# The dashboard as one document, which loads nothing else.
-
-
-_FOLDER = Path(__file__).with_name("static")
-_SCRIPTS = ("dom.js", "charts.js", "views.js", "main.js")
-
-
-def page() -> tuple[bytes, str]:
-    """The HTML, and a content security policy under which only its own script and style work."""
-    script = "\n".join((_FOLDER / name).read_text("utf-8") for name in _SCRIPTS)
-    style = (_FOLDER / "style.css").read_text("utf-8")
-    html = (_FOLDER / "index.html").read_text("utf-8")
-    html = html.replace("/* style */", style).replace("/* script */", script)
-    policy = (
-        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
-        "connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
-    )
-    return html.encode(), policy
-
-
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-
 MAX_REQUEST_BYTES = 2 << 20
 JobId = Annotated[int, Parameter(ge=0, le=2**62)]
+_STATIC = Path(__file__).with_name("static")
+_SCRIPTS = ("dom.js", "charts.js", "views.js", "main.js")
 _MEANINGS = {
     400: "Bad input.",
     401: "The token is missing or wrong.",
     404: "No such job, upload or file.",
-    409: "It does not suit the job's state.",
+    409: "The job's state does not allow this.",
     413: "The request is too large.",
 }
 
 
 class Jobs(Protocol):
+    """The source of the jobs that the app shows: the daemon's queue, or a single run."""
+
     def info(self) -> Info: ...
 
     def jobs(self, limit: int) -> list[Job]: ...
@@ -77,10 +57,10 @@ def may_fail(*codes: int) -> dict[str, Any]:
 
 
 def make_app(jobs: Jobs, token: str, open_metrics: bool, more: Sequence[Any] = ()) -> ASGIApp:
-    """With `open_metrics`, `/metrics` needs no token."""
+    """Builds the app, with the routes of `more` too. With `open_metrics`, `/metrics` is public."""
     app = Litestar(
-        [*_job_routes(jobs), *_own_routes(jobs), *more],
-        exception_handlers={Exception: _problem, 500: _problem},
+        [*_job_routes(jobs), *_server_routes(jobs), *more],
+        exception_handlers={Exception: _error_response, 500: _error_response},
         request_max_body_size=MAX_REQUEST_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(
@@ -95,7 +75,7 @@ def make_app(jobs: Jobs, token: str, open_metrics: bool, more: Sequence[Any] = (
             ),
         ),
     )
-    return _guarded(app, token, {"/healthz", *["/metrics"] * open_metrics})
+    return _require_token(app, token, {"/healthz", *["/metrics"] * open_metrics})
 
 
 def _job_routes(jobs: Jobs) -> list[Any]:
@@ -111,14 +91,14 @@ def _job_routes(jobs: Jobs) -> list[Any]:
 
     @get("/jobs/{id:int}/curves", **may_fail(404))
     def job_curves(id: JobId) -> Curves:
-        """The main figures of its steps and evaluations."""
+        """The main figures of a job's steps and evaluations."""
         return history.curves(RunDir(jobs.job(id).run_dir))
 
     @get("/jobs/{id:int}/timeline", **may_fail(404))
     def job_timeline(
         id: JobId, seconds: Annotated[int, Parameter(ge=1, le=86_400)] = 60
     ) -> list[Span]:
-        """What each role did lately."""
+        """What each role did in the last `seconds`."""
         job = jobs.job(id)
         return history.timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
 
@@ -130,7 +110,7 @@ def _job_routes(jobs: Jobs) -> list[Any]:
     return [list_jobs, job_status, job_curves, job_timeline, job_samples]
 
 
-def _own_routes(jobs: Jobs) -> list[Any]:
+def _server_routes(jobs: Jobs) -> list[Any]:
     @get("/healthz", sync_to_thread=False, security=[{}])
     def healthz() -> str:
         """Answers while the server lives."""
@@ -149,7 +129,7 @@ def _own_routes(jobs: Jobs) -> list[Any]:
     return [healthz, metrics, info]
 
 
-def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
+def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
     headers, detail = None, describe(error)
     if isinstance(error, HTTPException):
         extras = error.extra if isinstance(error.extra, list) else []
@@ -165,24 +145,41 @@ def _problem(request: Request[Any, Any, Any], error: Exception) -> Response[Prob
     return Response(Problem(shorten(detail, 2000)), status_code=status, headers=headers)
 
 
-def _guarded(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
-    """Outside the router, so that it covers routes that do not exist, and comes before any body."""
-    html, policy = page()
+def _require_token(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
+    """Checks the token ahead of the router, so for unknown routes too, before any body is read."""
+    html, policy = _dashboard()
     refusal = msgspec.json.encode(Problem(_MEANINGS[401]))
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        let_in = scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
+        has_token = scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
         is_page = scope["path"] == "/"
-        if not is_page and (let_in or scope["path"] in public):
+        if not is_page and (has_token or scope["path"] in public):
             return await app(scope, receive, send)
-        # The page holds no data. A browser gets it as the refusal, and it asks for the token.
+        # The page holds no data, so it is sent even with a 401. It then asks for the token.
         headers = {"content-security-policy": policy, "cache-control": "no-store"}
         await ASGIResponse(
             body=html if is_page else refusal,
             media_type=MediaType.HTML if is_page else MediaType.JSON,
-            status_code=200 if let_in else 401,
-            headers=headers | ({} if let_in else {"www-authenticate": "Bearer"}),
+            status_code=200 if has_token else 401,
+            headers=headers | ({} if has_token else {"www-authenticate": "Bearer"}),
         )(scope, receive, send)
 
     return guard
+
+
+def _dashboard() -> tuple[bytes, str]:
+    """Returns the page as one file, and a security policy that allows only its script and style."""
+    script = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
+    style = (_STATIC / "style.css").read_text("utf-8")
+    html = (_STATIC / "index.html").read_text("utf-8")
+    html = html.replace("/* style */", style).replace("/* script */", script)
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "connect-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'"
+    )
+    return html.encode(), policy
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

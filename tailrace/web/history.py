@@ -22,12 +22,12 @@ Line = TypeVar("Line")
 
 
 def curves(run_dir: RunDir) -> Curves:
-    steps = _decoded(_spread(run_dir.metrics), StepPoint)
-    return Curves(list(steps), list(_decoded(_spread(run_dir.evals), EvalPoint)))
+    steps = _decoded(_spaced_lines(run_dir.metrics), StepPoint)
+    return Curves(list(steps), list(_decoded(_spaced_lines(run_dir.evals), EvalPoint)))
 
 
 def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
-    """The last `seconds` that the trace has, of the first few engines and the other roles."""
+    """Returns the trace's last `seconds`, for the first few engines and the other roles."""
     spans = recent_spans(run_dir.trace)
     end = max((each.end for each in spans), default=0)
     recent = [each for each in spans if each.end > end - seconds]
@@ -37,7 +37,7 @@ def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
 
 
 def samples(run_dir: RunDir, step: int) -> Samples:
-    """Those of one step. The file is in the order of steps."""
+    """Returns one step's samples, which it finds by bisection: the file is sorted by step."""
 
     def step_at(offset: int) -> int:
         line = next(_decoded([_line_at(file, offset)], SampleLine), None)
@@ -54,8 +54,8 @@ def samples(run_dir: RunDir, step: int) -> Samples:
     return Samples(step, found)
 
 
-def _spread(path: Path) -> list[bytes]:
-    """Every line, or of a long file the first, the last, and evenly spaced ones."""
+def _spaced_lines(path: Path) -> list[bytes]:
+    """Returns every line, or for a long file the first, the last and evenly spaced ones."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         if (size := file.seek(0, os.SEEK_END)) <= _TAIL_BYTES:
             file.seek(0)
@@ -67,7 +67,7 @@ def _spread(path: Path) -> list[bytes]:
 
 
 def _seek_line(file: BinaryIO, offset: int) -> None:
-    """To the first line that starts at `offset` or later."""
+    """Seeks to the first line that starts at `offset` or later."""
     file.seek(max(0, offset - 1))
     if offset:
         file.readline()
@@ -79,10 +79,7 @@ def _line_at(file: BinaryIO, offset: int) -> bytes:
 
 
 def _decoded(lines: Iterable[bytes], kind: type[Line]) -> Iterator[Line]:
-    """Without one that is being written or cut back."""
+    """Decodes the lines, and skips any that is incomplete because the run is changing the file."""
     for line in lines:
-        try:
-            value = msgspec.json.decode(line, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            continue
-        yield value
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield msgspec.json.decode(line, type=kind)

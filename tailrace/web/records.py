@@ -1,4 +1,4 @@
-"""What the HTTP API takes and gives."""
+"""What the HTTP server and its clients share: the API's records and errors, and its token."""
 
 import secrets
 from pathlib import Path
@@ -13,36 +13,11 @@ from tailrace.core.recipe.keys import Processes
 from tailrace.core.rundir import RunDir
 from tailrace.monitoring.progress import Overview
 
-# The token that opens the API and the dashboard.
-
-
-MIN_LENGTH = 16
-
-
-def stored_token(path: Path) -> str | None:
-    try:
-        token = path.read_text(errors="replace").strip()
-    except FileNotFoundError:
-        return None
-    if len(token) < MIN_LENGTH or not (token.isascii() and token.isprintable()):
-        raise InputError(
-            f"{path} holds no token of {MIN_LENGTH} characters; delete it for a new one"
-        )
-    return token
-
-
-def token_for(path: Path) -> str:
-    """The one that a server has stored, or a new one."""
-    if path.exists() and path.stat().st_mode & 0o077:
-        raise InputError(f"other users can read {path}; delete it for a new token")
-    return stored_token(path) or secrets.token_urlsafe(32)
-
-
-def link(url: str, token: str) -> str:
-    """A browser sends no fragment to the server, so no proxy logs it."""
-    return f"{url}/#token={token}"
-
-
+MIN_TOKEN_LENGTH = 16
+Variables = Annotated[
+    dict[Annotated[str, Meta(pattern=f"^{VARIABLE}$")], Annotated[str, Meta(max_length=65_536)]],
+    Meta(max_length=256),
+]
 State = Literal["queued", "running", "cancelling", "done", "failed", "cancelled"]
 _STATE_OF_PHASE: dict[str, State] = {
     "placing": "queued",
@@ -53,11 +28,11 @@ _STATE_OF_PHASE: dict[str, State] = {
 
 
 class NotFoundError(InputError):
-    pass
+    """There is no such job, upload or file."""
 
 
 class ConflictError(InputError):
-    """The request is well-formed, and does not suit the job's state."""
+    """The request is well-formed, but the job's state does not allow it."""
 
 
 class Problem(Struct, frozen=True):
@@ -75,14 +50,14 @@ class Job(Struct, kw_only=True):
     run_dir: str
     submitted_at: float
     started_at: float | None = None
-    """Of its latest start."""
+    """The time of its latest start."""
     ended_at: float | None = None
     exit_status: int | None = None
     starts: int = 0
     launcher: str = "local"
     cpus: int = 0
     gpus: int = 0
-    """Like `cpus`, on the daemon's machine."""
+    """`cpus` and `gpus` count what it takes of the daemon's machine."""
     devices: list[str] = []
     port: int = 0
     env: list[str] = []
@@ -95,7 +70,7 @@ class Job(Struct, kw_only=True):
 
 
 def job_of(run_dir: RunDir, run: Overview) -> Job:
-    """A run that no daemon has started, in the form of a job."""
+    """Presents a run that no daemon has started as a job."""
     return Job(
         id=1,
         name=run_dir.path.name,
@@ -109,15 +84,10 @@ def job_of(run_dir: RunDir, run: Overview) -> Job:
     )
 
 
-Variables = Annotated[
-    dict[Annotated[str, Meta(pattern=f"^{VARIABLE}$")], Annotated[str, Meta(max_length=65_536)]],
-    Meta(max_length=256),
-]
-
-
 class Submission(Struct, frozen=True, forbid_unknown_fields=True):
+    """A request to queue a job. The recipe's relative paths start from `cwd`."""
+
     recipe: dict[str, Any]
-    """Its relative paths start from `cwd`."""
     name: Annotated[str, Meta(min_length=1, max_length=100)] = "run"
     upload: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")] | None = None
     cwd: Annotated[str, Meta(max_length=4096)] = "."
@@ -141,7 +111,7 @@ class Upload(Struct, frozen=True):
 class Info(Struct, frozen=True):
     version: str
     daemon: bool
-    """Otherwise it is one `tailrace train`, whose run is job 1."""
+    """False for the server of one `tailrace train`, whose run is job 1."""
     cpus: int = 0
     gpus: int = 0
     max_upload_bytes: int = 0
@@ -150,9 +120,9 @@ class Info(Struct, frozen=True):
 class Log(Struct, frozen=True):
     text: str
     offset: int
-    """To ask for what follows."""
+    """The offset at which to ask for the next piece."""
     ended: bool
-    """Nothing more will follow."""
+    """True if this is the last piece."""
 
 
 class FileEntry(Struct, frozen=True):
@@ -161,6 +131,8 @@ class FileEntry(Struct, frozen=True):
 
 
 class StepPoint(Struct, frozen=True):
+    """The figures of one step that the dashboard plots."""
+
     step: int
     step_s: float
     reward_mean: float
@@ -182,10 +154,34 @@ class EvalPoint(Struct, frozen=True):
 
 class Curves(Struct, frozen=True):
     steps: list[StepPoint]
-    """Of a long run, an even choice."""
+    """For a long run, only evenly spaced steps."""
     evals: list[EvalPoint]
 
 
 class Samples(Struct, frozen=True):
     step: int
     samples: list[SampleLine]
+
+
+def stored_token(path: Path) -> str | None:
+    try:
+        token = path.read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    if len(token) < MIN_TOKEN_LENGTH or not (token.isascii() and token.isprintable()):
+        raise InputError(
+            f"{path} holds no token of {MIN_TOKEN_LENGTH} characters; delete it for a new one"
+        )
+    return token
+
+
+def token_for(path: Path) -> str:
+    """Returns the token that a server has stored at `path`, or a new one."""
+    if path.exists() and path.stat().st_mode & 0o077:
+        raise InputError(f"other users can read {path}; delete it for a new token")
+    return stored_token(path) or secrets.token_urlsafe(32)
+
+
+def link(url: str, token: str) -> str:
+    """Returns the dashboard's link. The token is in the fragment, which no proxy gets to log."""
+    return f"{url}/#token={token}"

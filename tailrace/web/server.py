@@ -1,4 +1,4 @@
-"""The server of one `tailrace train`: its dashboard and `/metrics`, on loopback."""
+"""An HTTP server in a thread, and its use by `tailrace train` for the dashboard and `/metrics`."""
 
 import select
 import socket
@@ -17,17 +17,14 @@ from tailrace.monitoring.progress import Overview
 from tailrace.monitoring.prometheus import exposition
 from tailrace.web.records import Info, Job, NotFoundError, job_of, link, token_for
 
-# An HTTP server in a thread.
-
-
 _STOP_S = 5
 
 
 class Server:
-    """It listens at once. The application, which is slow to import, waits for a first caller."""
+    """Runs uvicorn in a thread. It listens at once, and loads the app on the first connection."""
 
     def __init__(self, host: str, port: int) -> None:
-        """Port 0 takes any that is free. Raises OSError."""
+        """Binds the port, or for 0 any free one. Raises OSError."""
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         self._socket = socket.create_server(address, family=family)
         self.host, port, *_ = self._socket.getsockname()
@@ -76,6 +73,8 @@ class Server:
 
 
 class RunServer:
+    """Serves the run of one `tailrace train` on loopback, as job 1."""
+
     def __init__(self, port: int, run_dir: RunDir) -> None:
         self._run_dir, self._token = run_dir, token_for(run_dir.token)
         self._monitor: PolicyMonitor | None = None
@@ -96,14 +95,10 @@ class RunServer:
         self._server.close()
 
     def lines(self) -> list[str]:
-        """The token is shown on a terminal, and never in a log."""
-        url = self._server.url
-        way_in = (
-            link(url, self._token)
-            if sys.stdout.isatty()
-            else f"{url} (token: {self._run_dir.token})"
-        )
-        return [f"metrics  {self.metrics_url}", f"watch    {way_in}"]
+        """Returns the addresses to print. The token is shown on a terminal, never in a log."""
+        url, path = self._server.url, self._run_dir.token
+        dashboard = link(url, self._token) if sys.stdout.isatty() else f"{url} (token: {path})"
+        return [f"metrics  {self.metrics_url}", f"watch    {dashboard}"]
 
     def show(self, monitor: PolicyMonitor) -> None:
         write_private(self._run_dir.token, self._token.encode())

@@ -72,7 +72,7 @@ def test_a_fit_recovers_the_costs_and_lengths_worked_by_hand(run):
         (run / name).unlink()
     step = {"step_s": 1, "trained_tokens": 18, "masked_tokens": 2, "generated_tokens": 20}
     append_lines(run / "metrics.jsonl", [step | {"train_s": each} for each in (9, 0.1, 0.3)])
-    group = {"state": "committed", "rewards": [0, 1]}
+    group = {"state": "committed", "rewards": [0, 1], "engine": 0}
     sums = [{"0": 3, "1": 1}, {"1": 12}]
     lines = (group | {"group": n, "tokens_by_version": each} for n, each in enumerate(sums))
     append_lines(run / "groups.jsonl", lines)
@@ -128,7 +128,7 @@ def test_a_fit_that_misses_its_own_run_says_so_and_names_the_wait(run, waited_s)
         ("--straggler drop", "wait or mask"),
         ("--plot plan.txt", "ends in .png"),
         ("--plot nowhere/plan.png", "cannot be written"),
-        ("nowhere", "nowhere is no folder"),
+        ("nowhere", "nowhere is not a folder"),
         ("x" * 5000, "File name too long"),
         (".", "has no run.json"),
         ("run --median-tokens 2000", "above the cut at 12 tokens; give --max-new-tokens"),

@@ -1,5 +1,6 @@
 """What the daemon's HTTP server lets in, and what it answers to bad requests."""
 
+import fcntl
 import http.client
 import json
 import pickle
@@ -46,6 +47,14 @@ def test_it_is_on_loopback_with_a_token_of_its_own_that_only_its_owner_reads(dae
     (other.home / "token").write_text("")
     assert "holds no token" in other.command("serve", "--port=0", status=2)
     assert "no daemon answers" in other.command("jobs", status=1, env={"TAILRACE_TOKEN": "a"})
+
+
+def test_a_home_that_a_released_daemon_holds_by_flock_is_refused(new_daemon):
+    other = new_daemon()
+    other.home.mkdir()
+    with (other.home / "lock").open("a+b") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "another daemon is using" in other.command("serve", "--port=0", status=2)
 
 
 @pytest.mark.parametrize("path", ["/jobs", "/uploads"])

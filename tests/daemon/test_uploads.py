@@ -10,7 +10,7 @@ from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.daemon.archive import MAX_CODE_FILE_BYTES, JobArchive
 from tailrace.daemon.client import without_bulk
-from tailrace.daemon.files import Uploads
+from tailrace.daemon.submission import Uploads
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_only_plain_files_within_the_upload_are_unpacked(tmp_path, uploads, name
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(member)
     archive.seek(0)
-    with pytest.raises(InputError, match=r"no plain|no relative path"):
+    with pytest.raises(InputError, match=r"not a plain|not a relative path"):
         uploads.add(archive)
     assert list(tmp_path.rglob("*")) == [uploads.path]
 

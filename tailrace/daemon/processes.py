@@ -5,45 +5,39 @@ killed, and the next daemon can tell whether it lives without trusting a stored 
 """
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
 from tailrace.core.errors import InputError
 from tailrace.core.processes import describe_exit, kill_all, processes_with
-from tailrace.daemon.home import Exit, JobFolder, try_lock
+from tailrace.core.rundir import read_json
+from tailrace.daemon.home import Exit, JobFolder
 
 CHECK_TIMEOUT_S = 600.0
 
 
-class Runners:
-    def __init__(self) -> None:
-        self._children: list[subprocess.Popen[bytes]] = []
-
-    def start(self, folder: JobFolder, devices: list[str] | None) -> None:
-        """With `devices`, the job sees only those GPUs."""
-        lock = try_lock(folder.lock)
-        assert lock is not None
-        with lock:
-            lock.truncate(0)
-            folder.exit.unlink(missing_ok=True)
-            visible = {} if devices is None else {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
-            child = _spawn("train", folder, lock.fileno(), visible, pass_fds=[lock.fileno()])
-        self._children.append(child)
-
-    def reap(self) -> None:
-        self._children = [each for each in self._children if each.poll() is None]
+def start(folder: JobFolder, devices: list[str] | None) -> subprocess.Popen[bytes]:
+    """Starts a job's process, which inherits its lock. With `devices`, it sees only those GPUs."""
+    lock = _try_lock(folder)
+    assert lock is not None
+    with lock:
+        lock.truncate(0)
+        folder.exit.unlink(missing_ok=True)
+        visible = {} if devices is None else {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+        return _spawn("train", folder, lock.fileno(), visible, pass_fds=[lock.fileno()])
 
 
 def check(folder: JobFolder, gpus: Sequence[str]) -> None:
     """Raises InputError for a job that cannot run, or would not fit GPUs such as these.
 
-    Its code is imported, so never in the daemon.
+    The check imports the job's code, so it runs in a child process.
     """
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
     child = _spawn("fit" if gpus else "check", folder, os.getpid(), visible)
@@ -63,7 +57,7 @@ def check(folder: JobFolder, gpus: Sequence[str]) -> None:
 
 def is_alive(folder: JobFolder) -> bool:
     try:
-        lock = try_lock(folder.lock)
+        lock = _try_lock(folder)
     except FileNotFoundError:
         return False
     if lock:
@@ -71,8 +65,8 @@ def is_alive(folder: JobFolder) -> bool:
     return lock is None
 
 
-def send(folder: JobFolder, number: signal.Signals) -> bool:
-    """False if the process has yet to give its id."""
+def send_signal(folder: JobFolder, number: signal.Signals) -> bool:
+    """Signals a job's process. Returns False if it is gone, or has not yet written its id."""
     if not is_alive(folder) or not (pid := folder.lock.read_text()).endswith("\n"):
         return False
     with contextlib.suppress(ProcessLookupError):
@@ -87,12 +81,23 @@ def read_exit(folder: JobFolder) -> Exit | None:
         return None
 
 
+def _try_lock(folder: JobFolder) -> BinaryIO | None:
+    """Opens and locks the job's lock file until every copy is closed; None if it is locked."""
+    file = folder.lock.open("a+b")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
 def _spawn(
     action: str, folder: JobFolder, number: int, variables: dict[str, str], **options: Any
 ) -> subprocess.Popen[bytes]:
     inherited = {name: value for name, value in os.environ.items() if name != "TAILRACE_TOKEN"}
-    given = msgspec.json.decode(folder.env.read_bytes(), type=dict[str, str])
-    module = "tailrace.daemon.runner"
+    given = read_json(folder.env, dict[str, str])
+    module = "tailrace.daemon.job_main"
     with folder.output.open("ab") as output:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", module, action, str(folder.path), str(number)],
