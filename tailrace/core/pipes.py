@@ -1,66 +1,52 @@
-"""Typed messages between a process and its own child, over a socket pair.
+"""Typed messages between a process and its child, over a socket pair.
 
-Reading from a pipe whose other end has gone raises EOFError.
+Either end may be blocking or asyncio. Reading after the other end has gone raises EOFError.
 """
 
 import asyncio
-import select
+import os
 import socket
 import struct
 import threading
+from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 Incoming = TypeVar("Incoming")
-_LENGTH = struct.Struct("<I")
-
-
-def _frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(body)) + body
+_LENGTH = struct.Struct("!i")  # The header that Connection puts before each message.
 
 
 class Pipe(Generic[Incoming]):
-    """The blocking end. Any thread may send."""
+    """The blocking end of a pipe. Any thread may send."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         connection.setblocking(True)
-        self._connection = connection
+        # A copy of the descriptor, so that the caller can still wait on its socket.
+        self._socket, self._connection = connection, Connection(os.dup(connection.fileno()))
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
         with self._sending:
-            self._connection.sendall(_frame(message))
+            self._connection.send_bytes(msgspec.msgpack.encode(message))
 
     def ready(self, timeout_s: float = 0) -> bool:
-        poller = select.poll()
-        poller.register(self._connection, select.POLLIN)
-        return bool(poller.poll(timeout_s * 1000))
+        return self._connection.poll(timeout_s)
 
     def receive(self) -> Incoming:
-        (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return self._decoder.decode(self._read(size))
+        try:
+            return self._decoder.decode(self._connection.recv_bytes())
+        except OSError:  # A reset, or an end in the middle of a message.
+            raise EOFError from None
 
     def close(self) -> None:
         self._connection.close()
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            try:
-                more = self._connection.recv(size - len(data), socket.MSG_WAITALL)
-            except ConnectionError:
-                raise EOFError from None
-            if not more:
-                raise EOFError
-            data += more
-        return data
+        self._socket.close()
 
 
 class AsyncPipe(Generic[Incoming]):
-    """The asyncio end."""
+    """The asyncio end of a pipe."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
@@ -74,7 +60,8 @@ class AsyncPipe(Generic[Incoming]):
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(_frame(message))
+            body = msgspec.msgpack.encode(message)
+            self._writer.write(_LENGTH.pack(len(body)) + body)
 
     async def receive(self) -> Incoming:
         try:

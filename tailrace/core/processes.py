@@ -1,4 +1,4 @@
-"""Child processes, which must not outlive their parents, and this machine's ports and cores."""
+"""Starting, limiting and ending processes, and finding this machine's ports and cores."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,14 @@ import psutil
 
 from tailrace.core.errors import KilledError, RunError
 
-# Time limits that count only the time for which the limited work could have gone on.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_TRACKERS_S = 2.0
+_SLICES = 100
 
-
-SLICES = 100
+_may_fork = False
 
 
 @asynccontextmanager
@@ -39,7 +43,7 @@ async def time_limit(
         if seconds is None:
             yield
             return
-        slice_s = max(seconds / SLICES, min(seconds, 0.05))
+        slice_s = max(seconds / _SLICES, min(seconds, 0.05))
         timer: asyncio.TimerHandle
 
         def count(left_s: float) -> None:
@@ -57,15 +61,6 @@ async def time_limit(
             timer.cancel()
 
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_NAME = 15
-_PR_SET_CHILD_SUBREAPER = 36
-_TRACKERS_S = 2.0
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-_may_fork = False
-
-
 def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     """Has the kernel signal this process when `parent` ends, however it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0)
@@ -74,30 +69,30 @@ def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
 
 
 def outlast_stop_signals() -> None:
-    """Slurm and systemd signal every process of a job, which needs its roles for a checkpoint.
+    """Makes this process, but not its children, ignore the stop signals.
 
-    What this process starts gets the usual actions back, so that it can be terminated.
+    Slurm and systemd signal every process of a job, which still needs its roles for a checkpoint.
     """
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
-    os.register_at_fork(after_in_child=_heed_stop_signals)
+    os.register_at_fork(after_in_child=_restore_stop_signals)
 
 
-def _heed_stop_signals() -> None:
+def _restore_stop_signals() -> None:
     signal.set_wakeup_fd(-1)  # Or a child's signal would wake its parent's event loop.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
 def allow_many_files() -> None:
-    """Every request to a server, and every agent's client, has a connection of its own."""
+    """Raises the limit on open files: each server request and agent client has a connection."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
 
 
 def name_process(role: str) -> None:
-    """For `ps` and `top`, where forked processes would all look alike."""
+    """Names this process in `ps` and `top`, where forked processes would all look alike."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, f"tr-{role}".encode(), 0, 0, 0)
 
 
@@ -127,7 +122,7 @@ def processes_with(id_of: Callable[[int], int], number: int) -> list[psutil.Proc
 
 
 def reserve_port(host: str, port: int = 0) -> socket.socket:
-    """Bound but not listening: a server can bind it too, and nobody else is given it."""
+    """Binds a port without listening, so that it is not given out but a server can still use it."""
     reservation = socket.socket()
     try:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -147,7 +142,7 @@ def address_towards(host: str) -> str:
 
 
 def kill_all(processes: list[psutil.Process]) -> None:
-    """Python's resource trackers go last, since they free the shared memory that the rest held."""
+    """Kills the processes. Python's resource trackers go last: they free the shared memory."""
     deadline = time.monotonic() + _TRACKERS_S
     for process in sorted(processes, key=_is_resource_tracker):
         while _is_resource_tracker(process) and time.monotonic() < deadline:
@@ -177,7 +172,7 @@ def child_context() -> ForkContext | SpawnContext:
 
 
 def describe_exit(status: int) -> str:
-    """Words for a status as `subprocess` reports it."""
+    """Describes an exit status, as `subprocess` reports it, in words."""
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL (out of memory?)"
     if status < 0:

@@ -1,7 +1,7 @@
 """Keeping the keys and passwords in a recipe out of all that a run writes or uploads.
 
 Only the user knows which of the texts in an `args` table are secret. So each is hidden, unless it
-is too short for a key and has a harmless name. A few digits of its hash stay, to notice a change.
+is too short for a key and has a harmless name. A few digits of its hash stay, so a change shows.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ _guarded: set[str] = set()
 
 
 def without_secrets(value: Any) -> Any:
-    """A recipe, or anything that holds one, as plain data. Doing it again changes nothing."""
+    """A recipe, or anything that holds one, as plain data with its secrets hidden. Idempotent."""
     return _walk(msgspec.to_builtins(value))
 
 
@@ -51,7 +51,7 @@ def is_credential(key: str, value: Any) -> bool:
 
 
 def guard(arguments: Mapping[str, Any]) -> None:
-    """Has `redact` take the keys among these arguments out of this process's error texts."""
+    """Registers the secrets among these arguments, so that `redact` hides them in this process."""
     for name, value in arguments.items():
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, Mapping):
@@ -61,7 +61,7 @@ def guard(arguments: Mapping[str, Any]) -> None:
 
 
 def redact(text: str) -> str:
-    """Without the guarded keys, and without those in the environment. Errors often quote a URL."""
+    """Hides the guarded secrets and those of the environment in a text, also if URL-quoted."""
     exported = (v for k, v in os.environ.items() if _is_sensitive(k) and _looks_like_key(v))
     for key in sorted({*_guarded, *exported}, key=len, reverse=True):
         text = text.replace(key, _hide(key)).replace(quote(key, safe=""), _hide(key))
@@ -84,7 +84,7 @@ def _walk(value: Any) -> Any:
 
 
 def _arguments(value: Any) -> Any:
-    """A function's keywords, or a server's flags."""
+    """Hides the secrets in `args`, which are a function's keywords or a server's flags."""
     if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
         return [_flag(each, before) for before, each in zip(["", *value], value, strict=False)]
     return _texts(value, is_secret=False)

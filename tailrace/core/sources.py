@@ -1,12 +1,18 @@
-"""The user's source files: finding those that a run depends on, and holding them fixed.
+"""The user's Python files: finding those that a run depends on, pinning them, and importing them.
 
 A run imports its reward again whenever a process is replaced. So that an edit cannot change the
-reward in the middle of a run, every import gets the text that the files had at its start.
+reward in the middle of a run, every import gets the text that was pinned at the run's start.
+
+A file is imported as a child of this module, under a name that spells out its path. So it hides no
+other module, and a spawned process finds the file again when it unpickles one of its functions.
 """
 
 import ast
+import dis
 import functools
+import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -17,17 +23,19 @@ import msgspec
 
 from tailrace.core.rundir import write_private
 
-_VARIABLE = "TAILRACE_SOURCES"
-
 Sources = dict[str, bytes]
 """The contents of files, by absolute path."""
+
+_VARIABLE = "TAILRACE_SOURCES"
+__path__: list[str] = []  # Only a package may have children.
+_folders: set[Path] = set()
 
 
 def find_sources(name: str) -> Sources:
     """The file of `file.py:function` or `module:function`, and those that it imports from nearby.
 
-    That is its folder, the two above, and PYTHONPATH. Nothing is run. Installed
-    packages count only for the module that is named.
+    Nearby means its folder, the two above it, and PYTHONPATH. Nothing is run. Installed packages
+    count only for the module that is named.
     """
     place = name.rpartition(":")[0]
     if place.endswith(".py"):
@@ -46,7 +54,7 @@ def find_sources(name: str) -> Sources:
 
 
 def _files(root: Path, module: str) -> list[Path]:
-    """Those under `root` that run when this module is imported."""
+    """The files under `root` that run when this module is imported."""
     parts = module.split(".")
     stems = (root.joinpath(*parts[: n + 1]) for n in range(len(parts)) if module)
     paths = (each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py"))
@@ -70,12 +78,12 @@ def _imported(path: Path, source: bytes, roots: list[Path]) -> Iterator[Path]:
 
 
 def pin(sources: Sources, folder: Path) -> None:
-    """Makes this process, and those that it starts, import these in place of the files."""
+    """Makes this process, and those that it starts, import these texts in place of the files."""
     write_private(path := folder / f"sources-{os.getpid()}", msgspec.msgpack.encode(sources))
     os.environ[_VARIABLE] = str(path)
 
 
-class PinnedLoader(SourceFileLoader):
+class _PinnedLoader(SourceFileLoader):
     """Loads the pinned text of a file, or else the file. It trusts no cached bytecode."""
 
     def get_code(self, fullname: str) -> CodeType:
@@ -84,6 +92,8 @@ class PinnedLoader(SourceFileLoader):
 
 
 class _PinnedFinder:
+    """The import hook by which an `import` statement gets the pinned text of a file."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -91,7 +101,7 @@ class _PinnedFinder:
         spec = PathFinder.find_spec(name, path, target)
         if spec is None or spec.origin not in _pinned():
             return None
-        spec.loader = PinnedLoader(name, spec.origin)
+        spec.loader = _PinnedLoader(name, spec.origin)
         return spec
 
 
@@ -102,7 +112,56 @@ def _pinned() -> Sources:
     return msgspec.msgpack.decode(Path(path).read_bytes(), type=Sources)
 
 
-def import_pinned() -> None:
-    """Has later `import` statements find the pinned texts."""
+def import_file(path: Path) -> ModuleType:
+    """Runs the file, once in each process. It can import the modules that lie beside it."""
+    spelled = re.sub(rb"[^A-Za-z0-9]", lambda c: b"_%02x" % c[0][0], bytes(path.absolute()))
+    return importlib.import_module(f"{__name__}.{spelled.decode()}")
+
+
+def add_folder(folder: Path) -> None:
+    """Makes a folder's modules importable. It goes last, so that a math.py in it hides nothing."""
     if _pinned() and _PinnedFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder)
+    _folders.add(folder)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+class _FileFinder:
+    """The import hook that turns a module name made by `import_file` back into its file."""
+
+    @staticmethod
+    def find_spec(fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent, _, spelled = fullname.rpartition(".")
+        if parent != __name__:
+            return None
+        raw = re.sub(rb"_([0-9a-f]{2})", lambda c: bytes([int(c[1], 16)]), spelled.encode())
+        if not (file := Path(os.fsdecode(raw))).is_absolute():
+            return None
+        add_folder(file.parent)
+        loader = _PinnedLoader(fullname, str(file))
+        _check_neighbours(file, loader.get_code(fullname))
+        return importlib.util.spec_from_file_location(fullname, file, loader=loader)
+
+
+def _check_neighbours(file: Path, code: CodeType) -> None:
+    """Refuses a file that would import another folder's module in place of the one beside it."""
+    for name in _imported_names(code):
+        beside = (file.parent / f"{name}.py", file.parent / name / "__init__.py")
+        if not (found := [each for each in beside if each.is_file()]):
+            continue
+        spec = importlib.util.find_spec(name)
+        taken = Path(spec.origin) if spec and spec.origin else found[0]
+        folder = taken.parent.parent if taken.name == "__init__.py" else taken.parent
+        if folder in _folders and taken.read_bytes() != found[0].read_bytes():
+            raise ImportError(f"{found[0]} is hidden by {taken}; rename one of them")
+
+
+def _imported_names(code: CodeType) -> set[str]:
+    """The top-level modules that the code imports, also within its functions."""
+    steps = (each for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
+    inner = (_imported_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return {each.argval.partition(".")[0] for each in steps if each.argval}.union(*inner)
+
+
+sys.meta_path.append(_FileFinder)

@@ -1,4 +1,4 @@
-"""Importing what a recipe names as `file.py:name` or `module:name`, and telling of its errors."""
+"""Loading the custom functions that a recipe names, and checking their errors and results."""
 
 import importlib
 import math
@@ -12,15 +12,17 @@ from typing import Any
 from tailrace.core.errors import FatalError, InputError, describe, shorten, suggestion
 from tailrace.core.records import Score
 from tailrace.core.secrets import redact
-from tailrace.core.userfiles import add_folder, import_file
+from tailrace.core.sources import add_folder, import_file
 
 MAX_TRACEBACK_CHARACTERS = 4000
 MAX_TRACEBACKS = 100
-"""In a process's log, which would otherwise grow for as long as some row fails."""
+"""How many a process logs. Its log would otherwise grow for as long as some row fails."""
+_ROLLOUT = str(Path(__file__).parents[1] / "rollout")
+_LIBRARY_PATHS = (__file__, _ROLLOUT, sys.prefix, sys.base_prefix, "<")
 
 
 def load(key: str, name: str, built_in: Iterable[str] = ()) -> Callable[..., Any]:
-    """Runs the user's code. The names of `built_in` are for the error's text."""
+    """Imports `file.py:function` or `module:function`. An error suggests the `built_in` names."""
     place, colon, attribute = name.rpartition(":")
     if not colon or not place:
         forms = ", ".join([*built_in, "file.py:function or module:function"])
@@ -40,7 +42,7 @@ def load(key: str, name: str, built_in: Iterable[str] = ()) -> Callable[..., Any
 
 
 def part(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    """The built-in function of that name, or the user's, whose errors end the run."""
+    """The built-in function of that name, or else a custom one whose errors end the run."""
     if name in built_in:
         return built_in[name]
     function = load(key, name, built_in)
@@ -66,24 +68,17 @@ def _import(place: str) -> ModuleType:
 
 
 def failure(error: BaseException) -> Score:
-    """It names the innermost line of the user's own code, if the error came from there."""
-    libraries = (
-        __file__,
-        str(Path(__file__).parents[1] / "rollout"),
-        sys.prefix,
-        sys.base_prefix,
-        "<",
-    )
+    """The failed score for an error. It names the innermost line of the user's code, if any."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    users = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
+    place = f" ({Path(users[-1].filename).name}, line {users[-1].lineno})" if users else ""
     text = redact("".join(traceback.format_exception(error)))[-MAX_TRACEBACK_CHARACTERS:]
     trace = shorten(text, MAX_TRACEBACK_CHARACTERS)
     return Score(None, failure="error", detail=redact(describe(error)) + place, traceback=trace)
 
 
 def finite(value: Any) -> float | None:
-    """None for anything but a finite number."""
+    """The value as a float, or None if it is not a finite number."""
     if isinstance(value, str | bytes):
         return None
     try:

@@ -11,7 +11,7 @@ SPO = "algorithm.advantage=spo rollout.group_size=1"
     [
         ("algorithm.loss=cipso", "did you mean cispo"),
         ('algorithm.masks=["m2p"]', "did you mean m2po"),
-        ("algorithm.m2po_tau=0.1", "has no effect: algorithm.masks is not m2po"),
+        ("algorithm.m2po_tau=0.1", 'has no effect: add "m2po" to algorithm.masks'),
         ("algorithm.loss=gspo algorithm.correction=ratio", "would silence every stale token"),
         ("algorithm.correction=tis algorithm.weight_range=[2,3]", "must include 1"),
         ("algorithm.loss=clip_cov algorithm.cov_range=[5,1]", "the lower first"),
@@ -21,7 +21,10 @@ SPO = "algorithm.advantage=spo rollout.group_size=1"
         (f"{SPO} replay.ratio=1 replay.choice=priority", "would replay nothing"),
         ("algorithm.advantage=reinforce sampling.keep=1", "both a success and a failure"),
         ("algorithm.kl_estimator=k2", "set algorithm.kl_coef"),
-        ("sampling.step_decay=0.5", "have no effect"),
+        (
+            "sampling.step_decay=0.5",
+            "step_decay has no effect: set sampling.prompts or sampling.sizes",
+        ),
         ("sampling.keep=1", "sampling.keep must be at least 2"),
         ("sampling.keep=8", "must be below rollout.group_size"),
         ("sampling.keep=4 sampling.sizes=dars", "would undo"),

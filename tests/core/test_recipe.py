@@ -7,7 +7,8 @@ import pytest
 
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
-from tailrace.core.recipe.schema import recipe_keys
+from tailrace.core.recipe.schema import may_set_on_join, on_resume, recipe_keys
+from tests.support import docs_recipe
 
 LEAST = {"model": {"name": "org/m"}, "data": {"train": "arithmetic"}, "reward": {"fn": "math"}}
 ROOT = Path(__file__).parents[2]
@@ -77,6 +78,9 @@ def test_overrides_are_typed():
         ("train.betas=[0.9]", "train.betas must be a list of 2 values"),
         ("staleness.bound=-1", "staleness.bound must be a whole number at least 0"),
         ("weights.transport=nccl", "weights.transport must be 'collective' or 'file'"),
+        ("train.betas=[0.9, nan]", "train.betas must be a list of 2 values"),
+        ("data.shuffle=1", "data.shuffle must be true or false, not 1"),
+        ("reward.args=3", "reward.args must be a section of keys, such as reward.args.NAME"),
         ("train=3", "train must be a section of keys"),
         ("model.name=", "model.name must be text that is not empty"),
         ("steps", "write key=value"),
@@ -127,6 +131,35 @@ def test_one_override_turns_evaluation_off():
 def test_the_reference_describes_every_key():
     page = (ROOT / "docs/recipe.md").read_text()
     assert [key for key in recipe_keys() if f"`{key}" not in page] == []
+
+
+def test_the_tables_of_the_reference_are_up_to_date():
+    page = docs_recipe.PAGE.read_text()
+    assert page == docs_recipe.with_tables(page), "run: python -m tests.support.docs_recipe"
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "at_join"),
+    [
+        ("train.lr", "free", False),
+        ("train.groups_per_step", "fixed", False),
+        ("policies.b.train.lr", "free", False),
+        ("policies.b.model.name", "ignored", False),
+        ("policies.b.frozen", "fixed", False),
+        ("model.name", "ignored", True),
+        ("data.mix.a.ignore_columns", "free", True),
+        ("data.mix.a.weight", "fixed", True),
+        ("reward.args.judge.url", "fixed", True),
+        ("agent.args.step_timeout_s", "free", True),
+        ("engine.kind", "free", True),
+        ("engine.count", "free", False),
+        ("engine.sets.b.kind", "free", False),
+        ("engine", "free", False),
+        ("nothing", "fixed", False),
+    ],
+)
+def test_a_key_says_whether_a_resume_or_a_join_may_change_it(key, change, at_join):
+    assert (on_resume(key), may_set_on_join(key)) == (change, at_join)
 
 
 @pytest.mark.parametrize("name", ["~no-such-user/r.toml", "x" * 300], ids=["home", "long"])

@@ -1,14 +1,16 @@
-"""The recipe as one frozen, typed tree. `docs/recipe.md` describes every key.
+"""The recipe as one frozen, typed tree, in which each key is declared once (see `keys.py`).
 
-None means that the value is worked out from the model, the data or the machine; the result
-is in `Plan`.
+`methods.py` has the sections on the algorithm. A default of None often means that the value is
+worked out from the model, the data or the machine; the result is in the plan. After a change here,
+`python -m tests.support.docs_recipe` rewrites the tables of `docs/recipe.md`.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, field
-from msgspec.structs import asdict, astuple, replace
+from msgspec import Meta
+from msgspec.structs import astuple, replace
 
 from tailrace.core.recipe.keys import (
     Beta,
@@ -21,60 +23,100 @@ from tailrace.core.recipe.keys import (
     Processes,
     Seconds,
     Section,
+    Share,
     Size,
+    Table,
     Text,
-    TopP,
+    Texts,
+    key,
 )
 from tailrace.core.recipe.methods import AlgorithmConfig, ReplayConfig, SamplingConfig
 
 VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
+Device = Literal["cpu", "cuda"]
 Transport = Literal["collective", "shared", "file"]
 OnUpdate = Literal["keep", "recompute"]
 Precision = Literal["float32", "bfloat16"]
+Gibibytes = Annotated[float, Meta(ge=1, le=4096)]
 
 
 class ModelConfig(Section, frozen=True):
-    name: Text
-    device: Literal["cpu", "cuda"] | None = None
-    dtype: Precision | None = None
-    overrides: dict[str, Any] = {}
+    """`[model]`: the model to train, and where and how precisely it computes."""
+
+    name: Annotated[
+        Text, key("A hub id or a folder", names="model", on_resume="ignored", on_join=True)
+    ]
+    device: Annotated[
+        Device | None,
+        key("Where it runs", default="`cuda` if there is a GPU", on_resume="free", on_join=True),
+    ] = None
+    dtype: Annotated[
+        Precision | None,
+        key("Precision of computation", default="`float32` on CPU, `bfloat16` on GPU"),
+    ] = None
+    overrides: Annotated[Table, key("Changes to its config, such as `{ rope_theta = 1e6 }`")] = {}
 
 
 class LoraConfig(Section, frozen=True):
-    rank: Annotated[int, Meta(ge=0, le=512)] = 0
-    alpha: Positive | None = None
-    targets: tuple[Text, ...] = ()
-    merge_exports: bool = False
+    """`[lora]`: training a low-rank adapter instead of all weights."""
+
+    rank: Annotated[int, key("The adapter's rank; 0 trains all weights", ge=0, le=512)] = 0
+    alpha: Annotated[
+        Positive | None, key("The adapter is scaled by `alpha / rank`", default="twice the rank")
+    ] = None
+    targets: Annotated[
+        Texts, key("The layers to adapt", default="every linear layer in the blocks")
+    ] = ()
+    merge_exports: Annotated[bool, key("Export whole models", on_resume="free")] = False
 
 
 class RowSettings(Section, frozen=True, kw_only=True):
-    """How a dataset is read. What a part of a mix or an evaluation leaves open, `data` sets."""
+    """How a dataset's rows are read. Mix parts and evaluation sets fall back on `[data]`."""
 
-    subset: Text | None = None
-    split: Text | None = None
-    prompt_column: Text | None = None
-    answer_column: Text | None = None
-    source_column: Text | None = None
-    system_prompt: str | None = None
-    prompt_template: str | None = None
-    ignore_columns: tuple[Text, ...] | None = None
+    subset: Annotated[
+        Text | None, key("Subset of a hub id or a folder", default="the dataset's default")
+    ] = None
+    split: Annotated[Text | None, key("Split of a hub id or a folder", default="`train`")] = None
+    prompt_column: Annotated[Text | None, key("The prompt's column", default="by name")] = None
+    answer_column: Annotated[Text | None, key("The answer's column", default="by name")] = None
+    source_column: Annotated[Text | None, key("The source's column", default="by name")] = None
+    system_prompt: Annotated[str | None, key("Leads the prompts that have none")] = None
+    prompt_template: Annotated[str | None, key("A prompt with `{column}` to fill in")] = None
+    ignore_columns: Annotated[
+        Texts | None, key("Columns and message keys to keep from the model", on_resume="free")
+    ] = None
 
 
 class MixPart(RowSettings, frozen=True):
-    data: Files
-    weight: Annotated[float, Meta(gt=0, le=10**9)] = 1.0
+    data: Annotated[
+        Files, key("The part's rows, as `data.train`", names="data", on_resume="ignored")
+    ]
+    weight: Annotated[float, key("Its weight in the mix", gt=0, le=10**9)] = 1.0
 
 
 class DataConfig(RowSettings, frozen=True):
-    train: Files | None = None
-    eval: Files | None = None
-    mix: dict[str, MixPart] = {}
-    shuffle: bool = True
-    chat: bool | None = None
-    chat_template_args: dict[str, Any] = {}
-    max_prompt_tokens: Count | None = None
-    overlong: Literal["error", "skip"] = "error"
+    """`[data]`: the datasets, and how their rows become prompts."""
+
+    train: Annotated[
+        Files | None,
+        key("The training rows", default="required, or a mix", names="data", on_resume="ignored"),
+    ] = None
+    eval: Annotated[
+        Files | None, key("The evaluation set named `eval`", names="data", on_resume="free")
+    ] = None
+    mix: Annotated[dict[str, MixPart], key("Several training datasets, by name")] = {}
+    shuffle: Annotated[bool, key("A new order of rows in each epoch")] = True
+    chat: Annotated[
+        bool | None, key("Send a text prompt as a user's message", default="by the column")
+    ] = None
+    chat_template_args: Annotated[Table, key("Keywords for the model's chat template")] = {}
+    max_prompt_tokens: Annotated[
+        Count | None, key("The longest prompt", default="what the context leaves", on_resume="free")
+    ] = None
+    overlong: Annotated[
+        Literal["error", "skip"], key("What to do with a longer prompt", on_resume="free")
+    ] = "error"
 
 
 class Source(RowSettings, frozen=True):
@@ -88,31 +130,40 @@ class Source(RowSettings, frozen=True):
     held_out: bool = False
 
 
-class RewardPart(Section, frozen=True):
-    fn: Text | None = None
-    model: Text | None = None
-    label: Text | None = None
-    answer_only: bool = False
-    args: dict[str, Any] = {}
-    weight: float = 1.0
-    sources: tuple[Text, ...] = ()
+class RewardSettings(Section, frozen=True):
+    """One reward function or reward model: the keys that `[reward]` and its parts share."""
+
+    fn: Annotated[
+        Text | None, key("A built-in name, `file.py:function` or `module:function`", names="code")
+    ] = None
+    model: Annotated[Text | None, key("A classifier, instead of `fn`", names="model")] = None
+    label: Annotated[Text | None, key("The classifier's label that is the reward")] = None
+    answer_only: Annotated[bool, key("The classifier reads only the last answer")] = False
+    args: Annotated[Table, key("More keywords for the function")] = {}
 
 
-class RewardConfig(Section, frozen=True):
-    fn: Text | None = None
-    model: Text | None = None
-    label: Text | None = None
-    answer_only: bool = False
-    args: dict[str, Any] = {}
-    parts: dict[str, RewardPart] = {}
-    timeout_s: Seconds = 10.0
-    on_failure: Literal["lowest", "skip"] = "lowest"
-    workers: Processes | None = None
+class RewardPart(RewardSettings, frozen=True):
+    weight: Annotated[float, key("The part's weight in the sum")] = 1.0
+    sources: Annotated[Texts, key("The data sources that it scores", default="all")] = ()
+
+
+class RewardConfig(RewardSettings, frozen=True):
+    """`[reward]`: how answers are scored."""
+
+    parts: Annotated[dict[str, RewardPart], key("Several by name, each with the keys above")] = {}
+    timeout_s: Annotated[Seconds, key("Time limit for one sample", on_resume="free")] = 10.0
+    on_failure: Annotated[
+        Literal["lowest", "skip"], key("What a failed reward counts as", on_resume="free")
+    ] = "lowest"
+    workers: Annotated[
+        Processes | None,
+        key("Processes per worker", default="half the cores, from 2 to 16", on_resume="free"),
+    ] = None
 
     def all_parts(self) -> dict[str, RewardPart]:
-        """By name. That of the section's own `fn` or `model` is empty."""
-        own = RewardPart(self.fn, self.model, self.label, self.answer_only, self.args)
-        return {"": own} if self.fn or self.model else self.parts
+        """The parts by name. An `fn` or `model` of the section itself is the part named ""."""
+        single = RewardPart(self.fn, self.model, self.label, self.answer_only, self.args)
+        return {"": single} if self.fn or self.model else self.parts
 
     def models(self) -> dict[str, RewardPart]:
         return {name: part for name, part in self.all_parts().items() if part.model}
@@ -123,20 +174,37 @@ class RewardConfig(Section, frozen=True):
 
 
 class AgentConfig(Section, frozen=True):
-    fn: Text | None = None
-    tools: tuple[Text, ...] = ()
-    environment: Text | None = None
-    args: dict[str, Any] = {}
-    tool_format: Text | None = None
-    max_turns: Size = 8
-    max_tokens: Count | None = None
-    max_observation_tokens: Count = 1024
-    limit_reward: float = 0.0
-    timeout_s: Seconds = 600.0
-    tool_timeout_s: Seconds = 30.0
-    tool_concurrency: Size = 64
-    python_sandbox: bool = True
-    python_memory_mb: Annotated[int, Meta(ge=64, le=10**6)] = 1024
+    """`[agent]`: episodes of several turns, and their limits."""
+
+    fn: Annotated[Text | None, key("A function that runs the episode", names="code")] = None
+    tools: Annotated[Texts, key("The functions that the model may call", names="code")] = ()
+    environment: Annotated[Text | None, key("A class with `reset` and `step`", names="code")] = None
+    args: Annotated[Table, key("Keywords for your code", needs="agent.fn|agent.environment")] = {}
+    tool_format: Annotated[
+        Text | None,
+        key("`hermes`, `json`, or a function", default="by the chat template", names="code"),
+    ] = None
+    max_turns: Annotated[Size, key("Answers of the model in an episode")] = 8
+    max_tokens: Annotated[
+        Count | None,
+        key("Answers and observations together", default="`max_turns * (max_new_tokens + 256)`"),
+    ] = None
+    max_observation_tokens: Annotated[Count, key("A longer observation is cut")] = 1024
+    limit_reward: Annotated[float, key("The reward if a limit ends an episode that has none")] = 0.0
+    timeout_s: Annotated[Seconds, key("Time limit for an episode", on_resume="free")] = 600.0
+    tool_timeout_s: Annotated[
+        Seconds, key("Time limit for a call, once it runs", needs="agent.tools", on_resume="free")
+    ] = 30.0
+    tool_concurrency: Annotated[
+        Size, key("Calls under way in each rollout worker", needs="agent.tools", on_resume="free")
+    ] = 64
+    python_sandbox: Annotated[
+        bool, key("Isolate the `python` tool", needs="agent.tools=python", on_resume="free")
+    ] = True
+    python_memory_mb: Annotated[
+        int,
+        key("Memory of `python`", ge=64, le=10**6, needs="agent.tools=python", on_resume="free"),
+    ] = 1024
 
     @property
     def is_set(self) -> bool:
@@ -144,197 +212,279 @@ class AgentConfig(Section, frozen=True):
 
 
 class RolloutConfig(Section, frozen=True):
-    group_size: Size = 8
-    max_new_tokens: Count | None = None
-    temperature: NonNegative = 1.0
-    top_p: TopP = 1.0
-    top_k: Natural = 0
-    stop: tuple[Text, ...] = ()
-    segment_tokens: Size = 64
-    retries: Natural = 2
-    timeout_s: Seconds | None = None
-    max_drops_in_a_row: Count | None = None
+    """`[rollout]`: how the answers to a prompt are sampled."""
+
+    group_size: Annotated[Size, key("Samples of each prompt", default="`8`; 1 with `spo`")] = 8
+    max_new_tokens: Annotated[
+        Count | None, key("The most tokens in a turn", default="256, or what the context leaves")
+    ] = None
+    temperature: Annotated[NonNegative, key("Above 0. The trainer uses it too")] = 1.0
+    top_p: Annotated[Share, key("Any other value is refused")] = 1.0
+    top_k: Annotated[Natural, key("Any other value is refused")] = 0
+    stop: Annotated[Texts, key("Strings that end an answer, and stay in it")] = ()
+    segment_tokens: Annotated[Size, key("Tokens sent to the store at once", on_resume="free")] = 64
+    retries: Annotated[Natural, key("Further attempts at a failed group", on_resume="free")] = 2
+    timeout_s: Annotated[Seconds | None, key("A slower group is dropped", on_resume="free")] = None
+    max_drops_in_a_row: Annotated[
+        Count | None, key("Drops that end the run", default="64 failed groups", on_resume="free")
+    ] = None
 
 
 class TrainConfig(Section, frozen=True):
-    steps: Count | None = None
-    epochs: Count | None = None
-    groups_per_step: Size = 4
-    lr: NonNegative | None = None
-    warmup_steps: Natural = 0
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    min_lr_ratio: Fraction = 0.0
-    weight_decay: NonNegative = 0.0
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    max_grad_norm: NonNegative = 1.0
-    micro_batch_tokens: Count | None = None
-    logit_chunk_tokens: Count = 512
-    skip_zero_advantage: bool = True
-    ranks: Processes = 1
-    shard_size: Processes | None = None
-    timeout_s: Seconds = 600.0
-    offload_optimizer: bool = False
-    offload_reference: bool = False
-    activation_checkpointing: bool | None = None
-    attention: Literal["blocks", "flex"] | None = None
-    updates_per_step: Size = 1
-    step_tokens: Natural = 0
+    """`[train]`: the run's length, the optimizer, and the trainer's ranks and memory."""
+
+    steps: Annotated[Count | None, key("Steps to train", default="until the epochs end")] = None
+    epochs: Annotated[
+        Count | None, key("Passes over the data", default="1, or as many as `train.steps` needs")
+    ] = None
+    groups_per_step: Annotated[Size, key("Prompts in a step", on_resume="fixed")] = 4
+    lr: Annotated[
+        NonNegative | None, key("Peak learning rate", default="`2e-5 * (576 / hidden size) ^ 1.5`")
+    ] = None
+    warmup_steps: Annotated[Natural, key("Warm-up step `n` has `n / warmup_steps` of the rate")] = 0
+    schedule: Annotated[
+        Literal["constant", "linear", "cosine"], key("The learning rate after the warm-up")
+    ] = "constant"
+    min_lr_ratio: Annotated[
+        Fraction,
+        key("The share of the rate that it falls to", needs="train.schedule=linear|cosine"),
+    ] = 0.0
+    weight_decay: Annotated[NonNegative, key("AdamW's weight decay, on matrices only")] = 0.0
+    betas: Annotated[tuple[Beta, Beta], key("AdamW's betas")] = (0.9, 0.999)
+    max_grad_norm: Annotated[NonNegative, key("Gradients are clipped to it; 0 is off")] = 1.0
+    micro_batch_tokens: Annotated[
+        Count | None,
+        key("Tokens in a forward pass", default="768 on CPU, or the longest sample; fitted on GPU"),
+    ] = None
+    logit_chunk_tokens: Annotated[Count, key("Tokens whose logits exist at once")] = 512
+    skip_zero_advantage: Annotated[bool, key("Do not compute samples whose gradient is 0")] = True
+    ranks: Annotated[Processes, key("Trainer processes, each on a GPU if there are any")] = 1
+    shard_size: Annotated[
+        Processes | None, key("Ranks that share one copy of the model", default="`train.ranks`")
+    ] = None
+    timeout_s: Annotated[Seconds, key("For the ranks to meet, and for each collective")] = 600.0
+    offload_optimizer: Annotated[bool, key("Master weights and optimizer in host memory")] = False
+    offload_reference: Annotated[
+        bool, key("The reference policy in host memory", needs="algorithm.kl_coef")
+    ] = False
+    # It is chosen anew for the GPUs at hand, and changes no result.
+    activation_checkpointing: Annotated[
+        bool | None,
+        key("Recompute each layer", default="`false` on CPU; fitted on GPU", on_resume="ignored"),
+    ] = None
+    attention: Annotated[
+        Literal["blocks", "flex"] | None,
+        key("The kernel for packed sequences", default="`flex` on GPU if it can; else `blocks`"),
+    ] = None
+    updates_per_step: Annotated[Size, key("Optimizer updates, each on its share of the groups")] = 1
+    step_tokens: Annotated[Natural, key("A step takes groups until it has so many; 0 is off")] = 0
 
 
 class StalenessConfig(Section, frozen=True):
-    bound: Annotated[int, Meta(ge=0, le=1024)] = 1
-    straggler: Literal["wait", "mask"] = "wait"
+    bound: Annotated[
+        int, key("The most versions from a token's sampling to its training", ge=0, le=1024)
+    ] = 1
+    straggler: Annotated[Literal["wait", "mask"], key("How to treat a late group")] = "wait"
 
 
 class EngineSetConfig(Section, frozen=True):
-    kind: Text = "builtin"
-    count: Processes | None = None
-    on_update: OnUpdate | None = None
-    max_sequences: Size | None = None
-    cache_tokens: Count | None = None
-    prefill_tokens: Count = 2048
-    cuda_graphs: bool = False
-    python: Text | None = None
-    urls: tuple[Text, ...] = ()
-    tensor_parallel: Processes = 1
-    args: tuple[Text, ...] = ()
-    start_timeout_s: Seconds = 1800.0
+    """A set of inference engines of one kind: `[engine]` itself, or one of `engine.sets`."""
+
+    kind: Annotated[Text, key("`builtin`, `sglang`, `vllm`, or an installed adapter")] = "builtin"
+    count: Annotated[
+        Processes | None,
+        key("Rollout workers, each with an engine", default="1, or one a URL", on_join=False),
+    ] = None
+    on_update: Annotated[
+        OnUpdate | None,
+        key("The KV cache at a weight switch", default="`keep` where the engine can"),
+    ] = None
+    max_sequences: Annotated[
+        Size | None, key("Decoded at once, if they fit the cache", default="64 on CPU, 256 on GPU")
+    ] = None
+    cache_tokens: Annotated[Count | None, key("Tokens in the KV cache", default="fitted")] = None
+    prefill_tokens: Annotated[Count, key("Prompt tokens in a pass of the built-in engine")] = 2048
+    cuda_graphs: Annotated[bool, key("The built-in engine decodes under CUDA graphs")] = False
+    python: Annotated[
+        Text | None, key("The servers' interpreter", default="Tailrace's own", names="program")
+    ] = None
+    urls: Annotated[Texts, key("Running servers to use instead of starting any")] = ()
+    tensor_parallel: Annotated[Processes, key("GPUs of each server")] = 1
+    args: Annotated[Texts, key("More flags for the servers, as a list")] = ()
+    start_timeout_s: Annotated[Seconds, key("Time limit for a server to start")] = 1800.0
 
 
 class EngineConfig(EngineSetConfig, frozen=True):
-    sets: dict[str, EngineSetConfig] = {}
+    sets: Annotated[
+        dict[str, EngineSetConfig], key("More sets by name, with the keys above", on_join=False)
+    ] = {}
 
 
 class WeightsConfig(Section, frozen=True):
-    transport: Transport | None = None
-    timeout_s: Seconds = 300.0
-    verify: bool = True
+    transport: Annotated[Transport | None, key("How weights travel", default="see below")] = None
+    timeout_s: Annotated[Seconds, key("Time limit for each part of a transfer")] = 300.0
+    verify: Annotated[bool, key("Check that a server holds the first versions")] = True
 
 
 class EvalSettings(RowSettings, frozen=True, kw_only=True):
-    every: Natural | None = None
-    samples: Size | None = None
-    temperature: NonNegative | None = None
-    top_p: TopP | None = None
-    top_k: Natural | None = None
-    max_new_tokens: Count | None = None
-    limit: Count | None = None
-    pass_reward: float | None = None
+    """How a set is evaluated. A set falls back on `[eval]` for what it leaves open."""
+
+    every: Annotated[Natural | None, key("Steps between evaluations", default="`0`")] = None
+    samples: Annotated[Size | None, key("Samples of each prompt", default="`1`")] = None
+    temperature: Annotated[NonNegative | None, key("0 is greedy", default="as `rollout`")] = None
+    top_p: Annotated[Share | None, key("Nucleus sampling", default="`1`")] = None
+    top_k: Annotated[Natural | None, key("Top-k sampling; 0 is off", default="`0`")] = None
+    max_new_tokens: Annotated[Count | None, key("Tokens in a turn", default="as `rollout`")] = None
+    limit: Annotated[Count | None, key("Use only the first rows", default="all")] = None
+    pass_reward: Annotated[float | None, key("The least reward that passes", default="`1`")] = None
 
 
 class EvalSetConfig(EvalSettings, frozen=True):
-    data: Files
+    data: Annotated[Files, key("The set's rows, as `data.train`", names="data")]
 
 
 class EvalConfig(EvalSettings, frozen=True):
-    sets: dict[str, EvalSetConfig] = {}
+    sets: Annotated[dict[str, EvalSetConfig], key("Evaluation sets by name", on_join=True)] = {}
 
 
 class ClusterConfig(Section, frozen=True):
-    launcher: Literal["local", "ray"] = "local"
-    address: Text | None = None
-    placement_timeout_s: Seconds = 600.0
-    cpus: Size | None = None
-    gpus: Processes | None = None
-    gpu_memory_gb: Annotated[float, Meta(ge=1, le=4096)] | None = None
-    threads: Processes | None = None
-    listen: Text = "127.0.0.1:0"
-    max_restarts: Natural = 3
-    heartbeat_timeout_s: Annotated[float, Meta(ge=1, le=10**6)] = 20.0
-    progress_timeout_s: Seconds = 300.0
+    """`[cluster]`: where the roles run, and when one is given up."""
+
+    launcher: Annotated[Literal["local", "ray"], key("What starts the roles")] = "local"
+    address: Annotated[
+        Text | None,
+        key("`HOST:PORT` of a running Ray head", default="see below", needs="cluster.launcher=ray"),
+    ] = None
+    placement_timeout_s: Annotated[Seconds, key("For Ray to find room for the roles")] = 600.0
+    cpus: Annotated[Size | None, key("Cores to plan for", default="all")] = None
+    gpus: Annotated[Processes | None, key("GPUs to plan for", default="all that are seen")] = None
+    gpu_memory_gb: Annotated[
+        Gibibytes | None, key("The GiB of one GPU to plan for", default="the smallest GPU's")
+    ] = None
+    threads: Annotated[
+        Processes | None,
+        key("The most CPU threads of a rank or an engine", default="see below", on_join=True),
+    ] = None
+    listen: Annotated[Text, key("Where `join` and `drain` reach the run")] = "127.0.0.1:0"
+    max_restarts: Annotated[Natural, key("Restarts of each role without progress in between")] = 3
+    heartbeat_timeout_s: Annotated[
+        float, key("A silent worker or a frozen process is given up after this", ge=1, le=10**6)
+    ] = 20.0
+    progress_timeout_s: Annotated[
+        Seconds, key("An engine that has requests and makes no token is given up after this")
+    ] = 300.0
 
 
 class AutoscaleConfig(Section, frozen=True):
-    max_engines: Processes | None = None
-    min_engines: Processes = 1
-    window_s: Annotated[float, Meta(ge=1, le=10**6)] = 60.0
+    max_engines: Annotated[Processes | None, key("The most engines", default="none, off")] = None
+    min_engines: Annotated[Processes, key("The fewest engines")] = 1
+    window_s: Annotated[float, key("Time watched before each change", ge=1, le=10**6)] = 60.0
 
 
 class CheckpointConfig(Section, frozen=True):
-    every: Natural | None = None
-    keep: Natural = 2
-    start_from: Text | None = None
+    every: Annotated[Natural | None, key("Steps between saves", default="ten minutes")] = None
+    keep: Annotated[Natural, key("How many checkpoints stay; 0 is all")] = 2
+    start_from: Annotated[
+        Text | None,
+        key("Another run's checkpoint, as version 0", names="folder", on_resume="fixed"),
+    ] = None
 
 
 class MetricsConfig(Section, frozen=True):
-    port: Annotated[int, Meta(ge=0, le=65_535)] = 0
-    tensorboard: bool = False
-    wandb: Text | None = None
+    port: Annotated[int, key("The dashboard's port; 0 is any free one", ge=0, le=65_535)] = 0
+    tensorboard: Annotated[bool, key("Write `tensorboard/` in the run directory")] = False
+    wandb: Annotated[Text | None, key("A Weights & Biases project to log to")] = None
 
 
 class RunConfig(Section, frozen=True):
-    dir: Text | None = None
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    record_samples: bool = False
-    export_every: Natural = 0
-    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    keep_best: Text | None = None
-    stall_timeout_s: Seconds | None = None
-    env: tuple[Text, ...] = ()
+    """`[run]`: the run directory and what is written to it, the seed and the environment."""
+
+    dir: Annotated[
+        Text | None,
+        key("The run directory", default="`runs/RECIPE`", names="folder", on_resume="ignored"),
+    ] = None
+    seed: Annotated[int, key("The random seed", ge=0, le=2**63 - 1, on_resume="fixed")] = 0
+    record_samples: Annotated[bool, key("Write `samples.jsonl`")] = False
+    export_every: Annotated[Natural, key("Steps between exports, from version 0; 0 is none")] = 0
+    export_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], key("For exports, `best/` and `final/`")
+    ] = "float32"
+    keep_best: Annotated[Text | None, key("The evaluation set that picks `best/`")] = None
+    stall_timeout_s: Annotated[
+        Seconds | None, key("The run restarts if no stage moves for so long", default="see below")
+    ] = None
+    env: Annotated[Texts, key('Variables that the run needs, such as `["HF_TOKEN"]`')] = ()
 
 
 class PolicyConfig(Section, frozen=True):
-    """A further policy. What it leaves open of these sections, the recipe's own set."""
+    """An entry of `[policies]`. The keys that it leaves open come from the recipe's sections."""
 
     model: ModelConfig
-    frozen: bool = False
-    reward: Text | None = None
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
-    replay: ReplayConfig = field(default_factory=ReplayConfig)
-    staleness: StalenessConfig = field(default_factory=StalenessConfig)
-    engine: EngineConfig = field(default_factory=EngineConfig)
-    weights: WeightsConfig = field(default_factory=WeightsConfig)
+    frozen: Annotated[bool, key("The policy answers, and is not trained")] = False
+    reward: Annotated[
+        Text | None, key("Which of the episode's numbers is its reward", default="its name")
+    ] = None
+    lora: LoraConfig = LoraConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    replay: ReplayConfig = ReplayConfig()
+    staleness: StalenessConfig = StalenessConfig()
+    engine: EngineConfig = EngineConfig()
+    weights: WeightsConfig = WeightsConfig()
 
 
 POLICY_SECTIONS = tuple(n for n in PolicyConfig.__struct_fields__ if n not in ("frozen", "reward"))
 
 
 class Recipe(Section, frozen=True):
+    """All settings of a run, by section."""
+
     model: ModelConfig
-    data: DataConfig
-    reward: RewardConfig
-    agent: AgentConfig = field(default_factory=AgentConfig)
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
-    sampling: SamplingConfig = field(default_factory=SamplingConfig)
-    replay: ReplayConfig = field(default_factory=ReplayConfig)
-    staleness: StalenessConfig = field(default_factory=StalenessConfig)
-    engine: EngineConfig = field(default_factory=EngineConfig)
-    weights: WeightsConfig = field(default_factory=WeightsConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    cluster: ClusterConfig = field(default_factory=ClusterConfig)
-    autoscale: AutoscaleConfig = field(default_factory=AutoscaleConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    metrics: MetricsConfig = field(default_factory=MetricsConfig)
-    run: RunConfig = field(default_factory=RunConfig)
-    policies: dict[str, PolicyConfig] = {}
+    data: Annotated[DataConfig, key(on_join=True)]
+    reward: Annotated[RewardConfig, key(on_join=True)]
+    agent: Annotated[
+        AgentConfig, key(on_join=True, needs="agent.fn|agent.tools|agent.environment")
+    ] = AgentConfig()
+    lora: Annotated[LoraConfig, key(needs="lora.rank")] = LoraConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: Annotated[TrainConfig, key(on_resume="free")] = TrainConfig()
+    algorithm: Annotated[AlgorithmConfig, key(on_resume="free")] = AlgorithmConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    replay: ReplayConfig = ReplayConfig()
+    staleness: StalenessConfig = StalenessConfig()
+    engine: Annotated[EngineConfig, key(on_resume="free", on_join=True)] = EngineConfig()
+    weights: Annotated[WeightsConfig, key(on_resume="free")] = WeightsConfig()
+    eval: Annotated[EvalConfig, key(on_resume="free")] = EvalConfig()
+    cluster: Annotated[ClusterConfig, key(on_resume="free")] = ClusterConfig()
+    autoscale: Annotated[
+        AutoscaleConfig,
+        key(on_resume="free", needs="autoscale.max_engines"),
+    ] = AutoscaleConfig()
+    checkpoint: Annotated[CheckpointConfig, key(on_resume="free")] = CheckpointConfig()
+    metrics: Annotated[MetricsConfig, key(on_resume="free")] = MetricsConfig()
+    run: Annotated[RunConfig, key(on_resume="free")] = RunConfig()
+    policies: Annotated[dict[str, PolicyConfig], key("More policies, by name")] = {}
 
     def of(self, policy: str) -> "Recipe":
-        """As a further policy has it."""
-        own = self.policies[policy]
-        sections = {name: getattr(own, name) for name in POLICY_SECTIONS}
-        if own.frozen:
-            sections |= {"lora": LoraConfig(), "weights": replace(own.weights, transport="file")}
-            sections["replay"] = ReplayConfig()
-        metrics, saves = (
-            replace(self.metrics, wandb=None),
-            replace(self.checkpoint, start_from=None),
-        )
-        return replace(self, policies={}, metrics=metrics, checkpoint=saves, **sections)
+        """The recipe of one entry of `policies`, with that policy's sections in place of these."""
+        config = self.policies[policy]
+        sections = {name: getattr(config, name) for name in POLICY_SECTIONS}
+        if config.frozen:
+            sections["weights"] = replace(config.weights, transport="file")
+            sections |= {"lora": LoraConfig(), "replay": ReplayConfig()}
+        sections["metrics"] = replace(self.metrics, wandb=None)
+        sections["checkpoint"] = replace(self.checkpoint, start_from=None)
+        return replace(self, policies={}, **sections)
 
     @property
     def fresh_bound(self) -> int:
-        """The oldest that a token is when first trained. The rest of the bound is for replays."""
+        """The staleness bound for a token's first training. The rest is left for replays."""
         return self.staleness.bound - math.ceil(self.replay.ratio)
 
     @property
     def stall_timeout_s(self) -> float:
-        """By default, a stall is longer than the user's own code may take."""
+        """`run.stall_timeout_s`, or by default longer than the user's code may take."""
         episode_s = self.agent.timeout_s * self.agent.is_set
         group_s = self.reward.timeout_s * self.rollout.group_size
         return self.run.stall_timeout_s or max(900.0, episode_s + 300, group_s + 300)
@@ -358,13 +508,14 @@ class Recipe(Section, frozen=True):
         ]
 
     def eval_source(self, name: str) -> Source:
-        own = self.eval_sets()[name]
+        config = self.eval_sets()[name]
         key = f"eval.sets.{name}.data" if name in self.eval.sets else "data.eval"
-        # Never the training data's split, and its subset only from the same dataset.
-        subset = self.data.subset if own.data == self.data.train else None
+        # It never inherits the training split, and the subset only if the dataset is the same.
+        subset = self.data.subset if config.data == self.data.train else None
         shared = replace(self.data, split=None, subset=subset)
         origin = name if name in self.data.mix else None
-        return _source(own.data, [own, self.eval, shared], key=key, name=origin, held_out=True)
+        layers = [config, self.eval, shared]
+        return _source(config.data, layers, key=key, name=origin, held_out=True)
 
     def engine_sets(self) -> dict[str, EngineSetConfig]:
         """Every set of engines, by the prefix of its keys. The `engine` section is the first."""
@@ -375,14 +526,9 @@ class Recipe(Section, frozen=True):
         return sum(len(each.urls) or each.count or 1 for each in self.engine_sets().values())
 
 
-def _source(files: Files, layers: list[RowSettings], **own: Any) -> Source:
-    return Source((files,) if isinstance(files, str) else files, **_row_settings(layers), **own)
-
-
-def _row_settings(layers: list[RowSettings]) -> dict[str, Any]:
-    """Of each setting, the first that is given."""
-    given = [asdict(each) for each in layers]
-    return {
-        name: next((each[name] for each in given if each[name] is not None), None)
-        for name in RowSettings.__struct_fields__
-    }
+def _source(files: Files, layers: Sequence[RowSettings], **fields: Any) -> Source:
+    """A source that takes each row setting from the first layer that gives it."""
+    for name in RowSettings.__struct_fields__:
+        given = (getattr(layer, name) for layer in layers)
+        fields[name] = next((value for value in given if value is not None), None)
+    return Source((files,) if isinstance(files, str) else files, **fields)

@@ -1,77 +1,51 @@
-"""Keys that are each well-formed, but cannot work together."""
+"""Refusing a recipe whose keys are each valid, but have no effect or cannot work together."""
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 
 from msgspec.structs import replace
 
-from tailrace.core.recipe.config import (
-    VARIABLE,
-    AgentConfig,
-    AutoscaleConfig,
-    EvalConfig,
-    LoraConfig,
-    Recipe,
-    RolloutConfig,
-)
-from tailrace.core.recipe.keys import Rules
-from tailrace.core.recipe.method_conflicts import method_rules
+from tailrace.core.recipe.config import VARIABLE, EvalConfig, Recipe, RolloutConfig
+from tailrace.core.recipe.keys import Key
+from tailrace.core.recipe.method_conflicts import Rules, choice_rules, chosen, method_rules
 from tailrace.core.recipe.methods import SamplingConfig
+from tailrace.core.recipe.schema import ROOT
 from tailrace.core.records import DEFAULT_POLICY
 
-# What the policies of one job must have in common.
-
-
-def policy_rules(recipe: Recipe) -> Iterator[Rules]:
-    if not recipe.policies:
-        return
-    cast = [recipe, *map(recipe.of, recipe.policies)]
-    urls = [url for each in cast for engines in each.engine_sets().values() for url in engines.urls]
-    yield {
-        "policies need agent.fn, which calls them by name": not recipe.agent.fn,
-        'policies share their groups, so [sampling] and the advantage "remax" cannot be used': (
-            recipe.sampling != SamplingConfig()
-            or any(each.algorithm.advantage == "remax" for each in cast)
-        ),
-        "with policies, checkpoint.keep must not be 1: a kill may leave the newest incomplete": (
-            recipe.checkpoint.keep == 1
-        ),
-        "autoscale.max_engines cannot be used with policies": bool(recipe.autoscale.max_engines),
-        "each policy needs engine.urls of its own": len(set(urls)) < len(urls),
-    }
-    for name, own in zip(recipe.policies, cast[1:], strict=True):
-        key, filters = f"policies.{name}", {own.algorithm.filter, recipe.algorithm.filter}
-        yield {
-            f'{key}: a name is letters, digits and "_", and not "{DEFAULT_POLICY}" or "reward"': (
-                not re.fullmatch(r"[A-Za-z]\w{0,31}", name, re.ASCII)
-                or name in (DEFAULT_POLICY, "reward")
-            ),
-            f"{key} must have as many engines as the run: each worker has one of every policy": (
-                own.engine_count() != recipe.engine_count()
-            ),
-            f"{key}.rollout may differ only in max_new_tokens, temperature and stop": (
-                _shared(own.rollout) != _shared(recipe.rollout)
-            ),
-            f"{key}.algorithm.filter: a filter of your own is for all policies": (
-                len(filters) > 1 and any(":" in each for each in filters)
-            ),
-            f"{key}.reward has no effect, since the policy is frozen": (
-                recipe.policies[name].frozen and bool(recipe.policies[name].reward)
-            ),
-        }
-
-
-def _shared(rollout: RolloutConfig) -> RolloutConfig:
-    return replace(rollout, max_new_tokens=None, temperature=1.0, stop=())
+_KEYS = dict(ROOT.walk())
 
 
 def conflict(recipe: Recipe) -> str | None:
     """Why the recipe cannot work, or None."""
-    sets = [_data(recipe), *_rewards(recipe), _agent(recipe), _training(recipe), _cluster(recipe)]
-    sets += [*method_rules(recipe), *policy_rules(recipe)]
+    sets = [_data(recipe), *_rewards(recipe), *choice_rules(recipe)]
+    sets += [_no_effect(recipe, key, declared) for key, declared in _KEYS.items() if declared.needs]
+    sets += [_agent(recipe), _training(recipe), _cluster(recipe)]
+    sets += [*method_rules(recipe), *_policies(recipe)]
     reasons = [reason for rules in sets for reason, broken in rules.items() if broken]
     reasons += [f"policies.{n}: {r}" for n in recipe.policies if (r := conflict(recipe.of(n)))]
     return next(iter(reasons), None)
+
+
+def _no_effect(recipe: Recipe, key: str, declared: Key) -> Rules:
+    """Refuses a key or a section that is set while its declared `needs` is not met."""
+    needed, _, values = declared.needs.partition("=")
+    if values:
+        # A custom part may read any setting of the built-in ones.
+        is_custom = bool(_KEYS[needed].choices) and any(":" in n for n in chosen(recipe, needed))
+        is_read = is_custom or any(each in values.split("|") for each in chosen(recipe, needed))
+        names = " or ".join(f'"{each}"' for each in values.split("|"))
+        is_list = isinstance(_KEYS[needed].default_value, tuple)
+        remedy = f"add {names} to {needed}" if is_list else f"set {needed} to {names}"
+    else:
+        is_read = any(_is_set(recipe, each) for each in needed.split("|"))
+        remedy = f"set {needed.replace('|', ' or ')}"
+    subject = f"the [{key}] settings have" if declared.children else f"{key} has"
+    return {f"{subject} no effect: {remedy}": _is_set(recipe, key) and not is_read}
+
+
+def _is_set(recipe: Recipe, key: str) -> bool:
+    return bool(attrgetter(key)(recipe) != _KEYS[key].default_value)
 
 
 def _data(recipe: Recipe) -> Rules:
@@ -112,9 +86,6 @@ def _rewards(recipe: Recipe) -> Iterator[Rules]:
         "algorithm.filter must be 'none', 'equal_rewards', file.py:function or module:function": (
             algorithm.filter not in ("none", "equal_rewards") and ":" not in algorithm.filter
         ),
-        'algorithm.filter_on has no effect: set algorithm.filter="equal_rewards"': (
-            bool(algorithm.filter_on) and algorithm.filter != "equal_rewards"
-        ),
     }
     for name, part in reward.all_parts().items():
         key = reward.key_of(name)
@@ -130,32 +101,17 @@ def _rewards(recipe: Recipe) -> Iterator[Rules]:
 
 
 def _agent(recipe: Recipe) -> Rules:
-    agent, usual = recipe.agent, AgentConfig()
-    has_python = "python" in agent.tools
-    unread = {
-        "python_sandbox": not has_python and 'agent.tools has no "python"',
-        "python_memory_mb": not has_python and 'agent.tools has no "python"',
-        "tool_timeout_s": not agent.tools and "agent.tools is not set",
-        "tool_concurrency": not agent.tools and "agent.tools is not set",
-        "tool_format": agent.environment and "an environment reads the answer itself",
-    }
+    agent = recipe.agent
     return {
-        "the [agent] settings have no effect: set agent.fn, agent.tools or agent.environment": (
-            not agent.is_set and agent != usual
-        ),
         "agent.environment runs the episode itself: unset agent.fn and agent.tools": (
             bool(agent.environment and (agent.fn or agent.tools))
-        ),
-        "agent.args has no effect: it is given to agent.fn or agent.environment": (
-            bool(agent.args) and not (agent.fn or agent.environment)
         ),
         "agent.tool_format must be 'hermes', 'json', file.py:function or module:function": (
             agent.tool_format not in (None, "hermes", "json") and ":" not in str(agent.tool_format)
         ),
-    } | {
-        f"agent.{name} has no effect: {why}": getattr(agent, name) != getattr(usual, name)
-        for name, why in unread.items()
-        if why
+        "agent.tool_format has no effect: an environment reads the answer itself": (
+            bool(agent.tool_format and agent.environment)
+        ),
     }
 
 
@@ -167,17 +123,8 @@ def _training(recipe: Recipe) -> Rules:
         "(eval.temperature may be 0)": rollout.temperature == 0,
         f"rollout.top_p must be 1: {truncated} (eval.top_p is free)": rollout.top_p != 1,
         f"rollout.top_k must be 0: {truncated} (eval.top_k is free)": rollout.top_k != 0,
-        'train.min_lr_ratio has no effect: set train.schedule to "linear" or "cosine"': (
-            train.min_lr_ratio > 0 and train.schedule == "constant"
-        ),
         f"train.shard_size must divide train.ranks={train.ranks}": (
             train.ranks % (train.shard_size or 1) != 0
-        ),
-        "train.offload_reference has no effect: without algorithm.kl_coef there is no reference": (
-            train.offload_reference and not recipe.algorithm.kl_coef
-        ),
-        "the [lora] settings have no effect: set lora.rank": (
-            not recipe.lora.rank and recipe.lora != LoraConfig()
         ),
     }
 
@@ -191,12 +138,6 @@ def _cluster(recipe: Recipe) -> Rules:
         "cluster.address must be the HOST:PORT of a running Ray head, as in 10.0.0.5:6379": (
             not re.fullmatch(r"[\w.-]+:\d{1,5}", recipe.cluster.address or "host:0")
         ),
-        'cluster.address has no effect: set cluster.launcher="ray"': (
-            bool(recipe.cluster.address) and recipe.cluster.launcher != "ray"
-        ),
-        "the [autoscale] settings have no effect: set autoscale.max_engines": (
-            not autoscale.max_engines and autoscale != AutoscaleConfig()
-        ),
         f"the run starts with {engines} engines (engine.count), which must be from "
         "autoscale.min_engines to autoscale.max_engines": (
             not autoscale.min_engines <= engines <= (autoscale.max_engines or engines)
@@ -208,3 +149,47 @@ def _cluster(recipe: Recipe) -> Rules:
             not all(re.fullmatch(VARIABLE, name) for name in recipe.run.env)
         ),
     }
+
+
+def _policies(recipe: Recipe) -> Iterator[Rules]:
+    """What the policies of one run must have in common."""
+    if not recipe.policies:
+        return
+    recipes = [recipe, *map(recipe.of, recipe.policies)]
+    urls = [url for each in recipes for one in each.engine_sets().values() for url in one.urls]
+    yield {
+        "policies need agent.fn, which calls them by name": not recipe.agent.fn,
+        'policies share their groups, so [sampling] and the advantage "remax" cannot be used': (
+            recipe.sampling != SamplingConfig()
+            or any(each.algorithm.advantage == "remax" for each in recipes)
+        ),
+        "with policies, checkpoint.keep must not be 1: a kill may leave the newest incomplete": (
+            recipe.checkpoint.keep == 1
+        ),
+        "autoscale.max_engines cannot be used with policies": bool(recipe.autoscale.max_engines),
+        "each policy needs engine.urls of its own": len(set(urls)) < len(urls),
+    }
+    for name, policy in zip(recipe.policies, recipes[1:], strict=True):
+        key, filters = f"policies.{name}", {policy.algorithm.filter, recipe.algorithm.filter}
+        yield {
+            f'{key}: a name is letters, digits and "_", and not "{DEFAULT_POLICY}" or "reward"': (
+                not re.fullmatch(r"[A-Za-z]\w{0,31}", name, re.ASCII)
+                or name in (DEFAULT_POLICY, "reward")
+            ),
+            f"{key} must have as many engines as the run: each worker has one of every policy": (
+                policy.engine_count() != recipe.engine_count()
+            ),
+            f"{key}.rollout may differ only in max_new_tokens, temperature and stop": (
+                _shared(policy.rollout) != _shared(recipe.rollout)
+            ),
+            f"{key}.algorithm.filter: a custom filter must be the same for all policies": (
+                len(filters) > 1 and any(":" in each for each in filters)
+            ),
+            f"{key}.reward has no effect, since the policy is frozen": (
+                recipe.policies[name].frozen and bool(recipe.policies[name].reward)
+            ),
+        }
+
+
+def _shared(rollout: RolloutConfig) -> RolloutConfig:
+    return replace(rollout, max_new_tokens=None, temperature=1.0, stop=())

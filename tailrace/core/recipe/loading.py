@@ -52,17 +52,19 @@ def load_recipe(source: RecipeSource, overrides: Overrides = (), cwd: Path | Non
 
 
 def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
-    """With the policies last, so that a mistake in what they inherit is named where it stands."""
+    """Fills in each policy's sections from the recipe's.
 
-    def filled(own: Any, usual: Any) -> Any:
-        return usual | own if isinstance(own, dict) and isinstance(usual, dict) else own
+    The policies go last, so that a mistake in an inherited value is reported under its own key.
+    """
 
-    if not isinstance(policies := tree.pop("policies", {}), dict):
-        return tree | {"policies": policies}
-    for name, own in policies.items():
-        if isinstance(own, dict):
-            sections = {key: filled(own.get(key, {}), tree.get(key)) for key in POLICY_SECTIONS}
-            policies[name] = with_presets(own | sections)
+    def filled(given: Any, shared: Any) -> Any:
+        return shared | given if isinstance(given, dict) and isinstance(shared, dict) else given
+
+    policies = tree.pop("policies", {})
+    for name, policy in policies.items() if isinstance(policies, dict) else ():
+        if isinstance(policy, dict):
+            sections = {key: filled(policy.get(key, {}), tree.get(key)) for key in POLICY_SECTIONS}
+            policies[name] = with_presets(policy | sections)
     return tree | {"policies": policies}
 
 
@@ -75,14 +77,14 @@ def recipe_file(source: RecipeSource) -> str | None:
 
 
 def find_recipe(source: str | os.PathLike[str]) -> Path:
-    """That file, or the recipe of that name that comes with the package."""
+    """The path of a recipe: the given file, or else the package's recipe of that name."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises on "~nobody"
     package = Path(__file__).parents[2]
     # The second folder is where a checkout keeps them.
     folders = [folder / "recipes" for folder in (package, package.parent)]
     shipped = [place / f"{path}.toml" for each in folders for place in (each, each / path)]
     for candidate in [path, *(shipped if path.name == str(path) else [])]:
-        if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 - and this on long names
+        if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 - Path.exists raises on long names
             return candidate
     raise InputError(f"recipe {path}: no such file")
 
@@ -106,7 +108,7 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would keep the last without a word."""
+    """A YAML loader that refuses a repeated key, instead of silently keeping the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -138,7 +140,7 @@ def _parse(override: str) -> tuple[str, Any]:
 def _merge(
     tree: dict[str, Any], new: Mapping[Any, Any], base: Path, section: tuple[str, ...] = ()
 ) -> None:
-    """Writes `new` over `tree`. Its keys may be dotted, except within a table of the user's own."""
+    """Writes `new` over `tree`. Its keys may be dotted, except within a table like `args`."""
     if len(section) > 16:
         raise InputError(f"{'.'.join(section)[:60]}: nested too deeply")
     for name, value in new.items():

@@ -4,30 +4,17 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.recipe.methods import CHOICES
+from tailrace.core.recipe.keys import Kind
+from tailrace.core.recipe.schema import find_key
 
 TASKS = ("arithmetic", "arithmetic:train", "arithmetic:test")
-
-Kind = Literal["data", "code", "model", "program", "folder"]
-_KINDS: dict[Kind, tuple[str, ...]] = {
-    "data": ("data.train", "data.eval", "data.mix.*.data", "eval.sets.*.data"),
-    "code": (
-        *("reward.fn", "reward.parts.*.fn", "algorithm.filter"),
-        *("agent.fn", "agent.tools", "agent.environment", "agent.tool_format"),
-        *CHOICES,
-    ),
-    "model": ("model.name", "reward.model", "reward.parts.*.model"),
-    "program": ("engine.python", "engine.sets.*.python"),
-    "folder": ("run.dir", "checkpoint.start_from"),
-}
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|xlsx?)$", re.IGNORECASE)
 
 
@@ -38,27 +25,23 @@ class Location(NamedTuple):
 
 
 def plain_key(key: str) -> str:
-    """A further policy's key, as the run's own policy has it."""
+    """The key without a leading `policies.NAME.`."""
     return re.sub(r"^policies\.[^.]*\.", "", key)
 
 
 def kind_of(key: str) -> Kind | None:
-    key = plain_key(key)
-
-    def matches(pattern: str) -> bool:
-        return fnmatchcase(key, pattern) and key.count(".") == pattern.count(".")
-
-    return next((kind for kind, patterns in _KINDS.items() if any(map(matches, patterns))), None)
+    """What the value of a dotted key names, if it may be a path."""
+    return declared.names if (declared := find_key(key)) else None
 
 
 def anchor(key: str, value: str, base: Path) -> str:
-    """`value` made absolute, if it is a path."""
+    """The value of a key, made absolute from `base` if it is a path."""
     if "\0" in value:
         raise InputError(f"{key} holds a NUL character")
     if not value or not (kind := kind_of(key)):
         return value
     path = base / os.path.expanduser(value)  # noqa: PTH111 - Path.expanduser raises on "~nobody"
-    local = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110 - and this on long names
+    local = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110 - Path.exists raises on long names
     on_hub = not local and re.fullmatch(r"[\w.-]+/[\w.-]+", value)
     is_path = {
         "data": value not in TASKS and not (on_hub and _is_dataset_id(value, base)),
@@ -71,7 +54,7 @@ def anchor(key: str, value: str, base: Path) -> str:
 
 
 def _is_dataset_id(value: str, base: Path) -> bool:
-    """A slip in a file's name must not send it to the hub."""
+    """Whether `a/b` is a hub id. A mistyped file name must not be sent to the hub."""
     return not _DATA_SUFFIX.search(value) and not os.path.isdir(base / value.partition("/")[0])  # noqa: PTH112
 
 
@@ -85,15 +68,15 @@ def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def locations(recipe: Recipe, *kinds: Kind) -> Iterator[Location]:
+    """The recipe's values that name things of these kinds."""
     for key, value in leaves(msgspec.to_builtins(recipe)):
-        if value and (kind := kind_of(key)) in kinds:
-            assert kind is not None
+        if value and (kind := kind_of(key)) and kind in kinds:
             values = [value] if isinstance(value, str) else value
             yield from (Location(key, kind, each) for each in values)
 
 
 def files_of(location: Location) -> list[Path]:
-    """Those that it names on a disk: none for a built-in name, a module or a hub id."""
+    """The files on disk that a location names: none for a built-in name, a module or a hub id."""
     if not location.value.startswith("/"):
         return []
     if location.kind == "code":

@@ -1,63 +1,42 @@
-"""Parts of an algorithm that do not exist, have no effect, or make no sense together."""
+"""Rules for the parts of an algorithm: each must exist, and they must make sense together."""
 
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import get_args
 
 from tailrace.core.errors import shorten, suggestion
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.recipe.keys import Rules
-from tailrace.core.recipe.methods import CHOICES, SamplingConfig
+from tailrace.core.recipe.keys import Range
+from tailrace.core.recipe.methods import CHOICES
+from tailrace.core.recipe.schema import ROOT
 
-_CLIPPING = tuple(each for each in CHOICES["algorithm.loss"] if each != "kl_cov")
-_READERS = {
-    "algorithm.weight_range": ("algorithm.correction", "decoupled", "tis", "icepop"),
-    "algorithm.sequence_range": ("algorithm.masks", "sequence"),
-    "algorithm.m2po_tau": ("algorithm.masks", "m2po"),
-    "algorithm.entropy_share": ("algorithm.masks", "high_entropy"),
-    "algorithm.dual_clip": ("algorithm.loss", "ppo", "dapo", "gppo", "bapo"),
-    "algorithm.clip_low": ("algorithm.loss", *_CLIPPING),
-    "algorithm.clip_high": ("algorithm.loss", *_CLIPPING),
-    "algorithm.cov_share": ("algorithm.loss", "clip_cov", "kl_cov"),
-    "algorithm.cov_range": ("algorithm.loss", "clip_cov"),
-    "algorithm.cov_coef": ("algorithm.loss", "kl_cov"),
-    "algorithm.bapo_target": ("algorithm.loss", "bapo"),
-    "algorithm.bapo_limits": ("algorithm.loss", "bapo"),
-    "algorithm.value_decay": ("algorithm.advantage", "spo"),
-    "sampling.candidates": ("sampling.prompts", "thompson"),
-    "sampling.prior": ("sampling.prompts", "thompson"),
-    "sampling.min_size": ("sampling.sizes", "knapsack", "dars"),
-    "sampling.max_size": ("sampling.sizes", "knapsack", "dars"),
-}
-"""For a setting: the key that chooses a part, and the parts that read the setting."""
+Rules = dict[str, bool]
+"""Each reason to refuse a recipe, and whether it holds."""
+
 _COMPARING = ("grpo", "dr_grpo", "rloo")
+_RANGES = [key for key, declared in ROOT.walk() if Range in get_args(declared.annotation)]
 
 
-def method_rules(recipe: Recipe) -> list[Rules]:
-    return [*_names(recipe), *_unread(recipe), _loss(recipe), _groups(recipe), _steps(recipe)]
+def method_rules(recipe: Recipe) -> Iterator[Rules]:
+    for key in _RANGES:
+        low, high = attrgetter(key)(recipe)
+        yield {f"{key} must be [low, high], with the lower first": low >= high}
+    yield from (_loss(recipe), _groups(recipe), _steps(recipe))
 
 
 def chosen(recipe: Recipe, key: str) -> tuple[str, ...]:
+    """The names under a key that takes one name or a list of them."""
     value = attrgetter(key)(recipe)
     return (value,) if isinstance(value, str) else tuple(value)
 
 
-def _names(recipe: Recipe) -> Iterator[Rules]:
+def choice_rules(recipe: Recipe) -> Iterator[Rules]:
+    """Each chosen part must be built in, or have the form of a custom function."""
     for key, known in CHOICES.items():
         for name in chosen(recipe, key):
             wrong = f"{shorten(repr(name), 60)}{suggestion(name, known)}"
             reason = f"{key} must be {', '.join(known)} or file.py:function, not {wrong}"
             yield {reason: name not in known and ":" not in name}
-
-
-def _unread(recipe: Recipe) -> Iterator[Rules]:
-    for setting, (key, *readers) in _READERS.items():
-        section, name = getattr(recipe, setting.partition(".")[0]), setting.partition(".")[2]
-        is_set = getattr(section, name) != getattr(type(section)(), name)
-        is_read = any(each in readers or ":" in each for each in chosen(recipe, key))
-        yield {f"{setting} has no effect: {key} is not {' or '.join(readers)}": is_set > is_read}
-        if name.endswith(("_range", "_limits")):
-            low, high = getattr(section, name)
-            yield {f"{setting} must be [low, high], with the lower first": low >= high}
 
 
 def _loss(recipe: Recipe) -> Rules:
@@ -75,18 +54,12 @@ def _loss(recipe: Recipe) -> Rules:
             and max(algorithm.clip_low, algorithm.clip_high) < 0.001
         ),
         "algorithm.masks names one twice": len(set(algorithm.masks)) < len(algorithm.masks),
-        "algorithm.length_buffer has no effect: set algorithm.length_penalty": (
-            bool(algorithm.length_buffer) and not algorithm.length_penalty
-        ),
-        "algorithm.kl_estimator has no effect: set algorithm.kl_coef": (
-            algorithm.kl_estimator != "k3" and not algorithm.kl_coef
-        ),
     }
 
 
 def _groups(recipe: Recipe) -> Rules:
     algorithm, sampling, size = recipe.algorithm, recipe.sampling, recipe.rollout.group_size
-    varies, usual = sampling.sizes != "fixed", SamplingConfig()
+    varies = sampling.sizes != "fixed"
     counts = {"rollout.group_size": size, "sampling.keep": sampling.keep or size}
     key, fewest = min(
         (counts | ({"sampling.min_size": sampling.min_size} if varies else {})).items(),
@@ -118,29 +91,19 @@ def _groups(recipe: Recipe) -> Rules:
         f"sampling.keep must be below rollout.group_size={size}, from which it chooses": (
             (sampling.keep or 0) >= size
         ),
-        "the decays of [sampling] have no effect: set sampling.prompts or sampling.sizes": (
-            not sampling.is_adaptive
-            and (sampling.visit_decay, sampling.step_decay) != (usual.visit_decay, usual.step_decay)
-        ),
-        "sampling.subset has no effect: set sampling.keep": (
-            ":" in sampling.subset and not sampling.keep
-        ),
     }
 
 
 def _steps(recipe: Recipe) -> Rules:
-    train, replay = recipe.train, recipe.replay
+    train = recipe.train
     return {
         "train.updates_per_step must be at most train.groups_per_step: each takes its own groups": (
             train.updates_per_step > train.groups_per_step
         ),
-        "train.step_tokens needs train.steps: how many an epoch has is not known": (
+        "train.step_tokens needs train.steps: the steps in an epoch are not known in advance": (
             bool(train.step_tokens) and not train.steps
         ),
         "replay.ratio must be at most staleness.bound: each use of a group is a version later": (
             recipe.fresh_bound < 0
-        ),
-        "replay.choice has no effect: set replay.ratio": (
-            replay.choice != "uniform" and not replay.ratio
         ),
     }

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
-
 from tailrace.core.recipe.keys import (
     Count,
     Fraction,
@@ -11,90 +9,20 @@ from tailrace.core.recipe.keys import (
     Positive,
     Range,
     Section,
+    Share,
     Size,
     Text,
+    Texts,
+    declaration,
+    key,
 )
 
-Share = Annotated[float, Meta(gt=0, le=1)]
-
-CHOICES = {
-    "algorithm.loss": ("ppo", "dapo", "gspo", "cispo", "bapo", "gppo", "clip_cov", "kl_cov"),
-    "algorithm.advantage": ("grpo", "dr_grpo", "rloo", "remax", "spo", "reinforce"),
-    "algorithm.correction": ("ratio", "decoupled", "tis", "icepop", "none"),
-    "algorithm.masks": ("sequence", "m2po", "high_entropy"),
-    "sampling.prompts": ("uniform", "thompson"),
-    "sampling.sizes": ("fixed", "knapsack", "dars"),
-    "sampling.subset": ("resample_on_correct",),
-    "replay.choice": ("uniform", "priority"),
-}
-"""The built-in parts. Each key also takes a function of the user's."""
 WITHOUT_COMPARISON = ("spo", "reinforce")
 """The advantages whose baseline does not come from the group itself."""
-
-
-class AlgorithmConfig(Section, frozen=True):
-    loss: Text = "ppo"
-    advantage: Text = "grpo"
-    correction: Text = "ratio"
-    masks: tuple[Text, ...] = ()
-    aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "constant"] = "token_mean"
-    clip_low: Fraction = 0.2
-    clip_high: NonNegative = 0.2
-    dual_clip: NonNegative = 3.0
-    weight_range: Range = (0.0, 2.0)
-    sequence_range: Range = (0.8, 1.25)
-    m2po_tau: Positive = 0.04
-    entropy_share: Share = 0.2
-    cov_share: Share = 2e-4
-    cov_range: Range = (1.0, 5.0)
-    cov_coef: NonNegative = 0.1
-    bapo_target: Positive = 1.0
-    bapo_limits: Range = (0.8, 2.0)
-    reward_scale: Positive = 1.0
-    reward_bias: float = 0.0
-    length_penalty: NonNegative = 0.0
-    length_buffer: Count | None = None
-    normalize_batch: bool = False
-    value_decay: Fraction = 0.875
-    entropy_coef: float = 0.0
-    kl_coef: NonNegative = 0.0
-    kl_estimator: Literal["k2", "k3"] = "k3"
-    filter: Text = "none"
-    filter_on: Text | None = None
-
-
-class SamplingConfig(Section, frozen=True):
-    prompts: Text = "uniform"
-    candidates: Annotated[int, Meta(ge=2, le=4096)] = 32
-    prior: Annotated[float, Meta(ge=0.01, le=100)] = 0.2
-    sizes: Text = "fixed"
-    min_size: Size = 2
-    max_size: Size | None = None
-    keep: Size | None = None
-    subset: Text = "resample_on_correct"
-    pass_reward: float = 1.0
-    visit_decay: Fraction = 0.9
-    step_decay: Fraction = 0.999
-
-    @property
-    def is_adaptive(self) -> bool:
-        return (self.prompts, self.sizes) != ("uniform", "fixed")
-
-    @property
-    def width(self) -> int:
-        """The rows among which each group's is chosen."""
-        return 1 if self.prompts == "uniform" else self.candidates
-
-    def size_range(self, mean: int) -> tuple[int, int]:
-        """The fewest and the most samples of a group, where their mean is this."""
-        return self.min_size, self.max_size or 4 * mean
-
-
-class ReplayConfig(Section, frozen=True):
-    ratio: NonNegative = 0.0
-    choice: Text = "uniform"
-
-
+_LOSSES = ("ppo", "dapo", "gspo", "cispo", "bapo", "gppo", "clip_cov", "kl_cov")
+_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "remax", "spo", "reinforce")
+_CLIPPING = "algorithm.loss=" + "|".join(each for each in _LOSSES if each != "kl_cov")
+_ADAPTIVE = "sampling.prompts|sampling.sizes"
 _PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("loss", "dapo"): {"clip_high": 0.28},
     ("loss", "gppo"): {"clip_high": 0.28},
@@ -111,6 +39,161 @@ _PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("correction", "decoupled"): {"weight_range": (0.0, 5.0)},
     ("correction", "icepop"): {"weight_range": (0.5, 2.0)},
 }
+"""The defaults that a chosen part brings with it."""
+
+
+class AlgorithmConfig(Section, frozen=True):
+    """`[algorithm]`: the loss, the advantage, the off-policy correction, and their settings."""
+
+    loss: Annotated[Text, key("The policy loss", choices=_LOSSES)] = "ppo"
+    advantage: Annotated[
+        Text, key("The advantage estimator", choices=_ADVANTAGES, on_resume="fixed")
+    ] = "grpo"
+    correction: Annotated[
+        Text,
+        key("The off-policy correction", choices=("ratio", "decoupled", "tis", "icepop", "none")),
+    ] = "ratio"
+    masks: Annotated[
+        Texts, key("Masks on the loss", choices=("sequence", "m2po", "high_entropy"))
+    ] = ()
+    aggregate: Annotated[
+        Literal["token_mean", "sequence_mean", "sequence_sum", "constant"],
+        key("How the tokens' losses are combined"),
+    ] = "token_mean"
+    clip_low: Annotated[Fraction, key("Clips at `1 - clip_low`", needs=_CLIPPING)] = 0.2
+    clip_high: Annotated[NonNegative, key("Clips at `1 + clip_high`", needs=_CLIPPING)] = 0.2
+    dual_clip: Annotated[
+        NonNegative,
+        key(
+            "The largest ratio for a negative advantage; 0 is off",
+            needs="algorithm.loss=ppo|dapo|gppo|bapo",
+        ),
+    ] = 3.0
+    weight_range: Annotated[
+        Range,
+        key("Limits of the importance weight", needs="algorithm.correction=decoupled|tis|icepop"),
+    ] = (0.0, 2.0)
+    sequence_range: Annotated[
+        Range, key("Limits of a sequence's mean weight", needs="algorithm.masks=sequence")
+    ] = (0.8, 1.25)
+    m2po_tau: Annotated[
+        Positive, key("Limit on the mean squared log-ratio", needs="algorithm.masks=m2po")
+    ] = 0.04
+    entropy_share: Annotated[
+        Share, key("The share of tokens that is kept", needs="algorithm.masks=high_entropy")
+    ] = 0.2
+    cov_share: Annotated[
+        Share, key("The share of tokens that is held back", needs="algorithm.loss=clip_cov|kl_cov")
+    ] = 2e-4
+    cov_range: Annotated[
+        Range, key("The covariance of tokens that may be left out", needs="algorithm.loss=clip_cov")
+    ] = (1.0, 5.0)
+    cov_coef: Annotated[
+        NonNegative, key("Weight of the penalty", needs="algorithm.loss=kl_cov")
+    ] = 0.1
+    bapo_target: Annotated[
+        Positive, key("The wanted ratio of positive to negative terms", needs="algorithm.loss=bapo")
+    ] = 1.0
+    bapo_limits: Annotated[
+        Range, key("How far the two clips may be raised", needs="algorithm.loss=bapo")
+    ] = (0.8, 2.0)
+    reward_scale: Annotated[Positive, key("Multiplies each reward, after the bias")] = 1.0
+    reward_bias: Annotated[float, key("Added to each reward")] = 0.0
+    length_penalty: Annotated[NonNegative, key("Taken off the reward at the length limit")] = 0.0
+    length_buffer: Annotated[
+        Count | None,
+        key(
+            "The last tokens, over which the penalty rises",
+            default="a fifth of the limit",
+            needs="algorithm.length_penalty",
+        ),
+    ] = None
+    normalize_batch: Annotated[bool, key("Standardize the advantages of each step")] = False
+    value_decay: Annotated[
+        Fraction, key("The decay of a prompt's running value", needs="algorithm.advantage=spo")
+    ] = 0.875
+    entropy_coef: Annotated[float, key("Weight of the entropy bonus")] = 0.0
+    kl_coef: Annotated[NonNegative, key("Weight of the divergence from the starting model")] = 0.0
+    kl_estimator: Annotated[
+        Literal["k2", "k3"], key("The estimator of that divergence", needs="algorithm.kl_coef")
+    ] = "k3"
+    filter: Annotated[
+        Text, key("`equal_rewards`, or a function", names="code", on_resume="fixed", on_join=True)
+    ] = "none"
+    filter_on: Annotated[
+        Text | None,
+        key(
+            "The field that `equal_rewards` compares",
+            default="the reward",
+            needs="algorithm.filter=equal_rewards",
+            on_resume="fixed",
+            on_join=True,
+        ),
+    ] = None
+
+
+class SamplingConfig(Section, frozen=True):
+    """`[sampling]`: which prompts are issued, how often each is sampled, and what is trained."""
+
+    prompts: Annotated[Text, key("Choice of rows", choices=("uniform", "thompson"))] = "uniform"
+    candidates: Annotated[
+        int, key("Rows that compete for a group", ge=2, le=4096, needs="sampling.prompts=thompson")
+    ] = 32
+    prior: Annotated[
+        float,
+        key("Added to both of a row's counts", ge=0.01, le=100, needs="sampling.prompts=thompson"),
+    ] = 0.2
+    sizes: Annotated[Text, key("Group sizes", choices=("fixed", "knapsack", "dars"))] = "fixed"
+    min_size: Annotated[Size, key("The smallest group", needs="sampling.sizes=knapsack|dars")] = 2
+    max_size: Annotated[
+        Size | None,
+        key("The largest group", default="`4 * group_size`", needs="sampling.sizes=knapsack|dars"),
+    ] = None
+    keep: Annotated[Size | None, key("Samples of a group that are trained", default="all")] = None
+    subset: Annotated[
+        Text, key("Which samples are kept", choices=("resample_on_correct",), needs="sampling.keep")
+    ] = "resample_on_correct"
+    pass_reward: Annotated[float, key("A sample is a success with at least this reward")] = 1.0
+    visit_decay: Annotated[
+        Fraction, key("What stays of a row's counts at each of its groups", needs=_ADAPTIVE)
+    ] = 0.9
+    step_decay: Annotated[Fraction, key("The same for each step", needs=_ADAPTIVE)] = 0.999
+
+    @property
+    def is_adaptive(self) -> bool:
+        return (self.prompts, self.sizes) != ("uniform", "fixed")
+
+    @property
+    def width(self) -> int:
+        """How many rows compete for each group."""
+        return 1 if self.prompts == "uniform" else self.candidates
+
+    def size_range(self, mean: int) -> tuple[int, int]:
+        """The fewest and the most samples of a group, given the mean group size."""
+        return self.min_size, self.max_size or 4 * mean
+
+
+class ReplayConfig(Section, frozen=True):
+    ratio: Annotated[NonNegative, key("Replays for each fresh group")] = 0.0
+    choice: Annotated[
+        Text,
+        key(
+            "Which groups are replayed",
+            choices=("uniform", "priority"),
+            needs="replay.ratio",
+            on_resume="free",
+        ),
+    ] = "uniform"
+
+
+_SECTIONS = {"algorithm.": AlgorithmConfig, "sampling.": SamplingConfig, "replay.": ReplayConfig}
+CHOICES = {
+    name: declared.choices
+    for prefix, section in _SECTIONS.items()
+    for name, declared in declaration(section).walk(prefix)
+    if declared.choices
+}
+"""The built-in parts, by the key that chooses among them."""
 
 
 def with_presets(tree: dict[str, Any]) -> dict[str, Any]:
@@ -118,10 +201,10 @@ def with_presets(tree: dict[str, Any]) -> dict[str, Any]:
     algorithm, train, rollout = (tree.get(each) or {} for each in ("algorithm", "train", "rollout"))
     if not all(isinstance(each, dict) for each in (algorithm, train, rollout)):
         return tree
-    for (key, name), preset in _PRESETS.items():
-        if key == "correction" and train.get("updates_per_step", 1) != 1:
+    for (part, name), preset in _PRESETS.items():
+        if part == "correction" and train.get("updates_per_step", 1) != 1:
             algorithm = {"correction": "decoupled"} | algorithm
-        if algorithm.get(key) == name:
+        if algorithm.get(part) == name:
             algorithm = preset | algorithm
     if algorithm.get("advantage") == "spo":
         rollout = {"group_size": 1} | rollout

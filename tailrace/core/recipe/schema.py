@@ -1,6 +1,7 @@
-"""Checking a recipe's keys and types, with errors that name the key and the remedy."""
+"""Looking up a recipe key's declaration, and checking a recipe's keys and values against it."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ from msgspec import inspect
 
 from tailrace.core.errors import InputError, shorten, suggestion
 from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.keys import Key, OnResume, declaration
 
-_ROOT = inspect.type_info(Recipe)
+ROOT = declaration(Recipe)
 # What other trainers call our keys.
 _ELSEWHERE = {
     "model.path": "model.name",
@@ -35,160 +37,163 @@ _ELSEWHERE = {
 
 
 def decode_recipe(tree: dict[str, Any]) -> Recipe:
+    """The typed recipe. Raises an InputError that names the first wrong key and the remedy."""
     # In YAML, a section whose keys are all commented out is null.
-    given: dict[str, Any] = {
-        name: {} if section is None else section for name, section in tree.items()
-    }
+    given: dict[str, Any] = {name: {} if each is None else each for name, each in tree.items()}
     tree = {name: {} for name in ("model", "data", "reward")} | given
-    _check_keys(tree, _ROOT, "")
-    _check_values(tree, _ROOT, "")
+    _check_keys(tree, ROOT, "")
+    _check_values(tree, ROOT, "")
     return msgspec.convert(tree, Recipe, strict=False)
 
 
-def recipe_keys(kind: inspect.Type = _ROOT, prefix: str = "") -> Iterator[str]:
-    """Every dotted key of a recipe."""
-    if isinstance(kind, inspect.StructType):
-        for field in kind.fields:
-            yield from recipe_keys(field.type, f"{prefix}{field.name}.")
-    else:
-        yield prefix[:-1]
+def recipe_keys(section: Key = ROOT, prefix: str = "") -> Iterator[str]:
+    """Every dotted key of a recipe, or of one section."""
+    return (name for name, declared in section.walk(prefix) if not declared.children)
+
+
+def find_key(key: str) -> Key | None:
+    """The declaration of a dotted key, if there is such a key."""
+    found = _along(path := key.split("."))
+    return found[-1] if len(found) > len(path) else None
+
+
+def on_resume(key: str) -> OnResume:
+    """What a resume does about a change of this dotted key."""
+    if re.fullmatch(r"agent\.args\..*timeout_s", key):
+        return "free"  # Like the agent's other timeouts.
+    return _along(re.sub(r"^policies\.[^.]*\.", "", key).split("."))[-1].on_resume
+
+
+def may_set_on_join(key: str) -> bool:
+    """Whether `tailrace join` takes an override of this dotted key."""
+    *parents, declared = _along(key.split("."))
+    if declared is find_key(key) and (declared.children or declared.item):
+        # A table such as `engine={count=2}` must not get past the rules of the keys in it.
+        return declared.on_join and parents[-1].on_join
+    return declared.on_join and not key.startswith("policies.")
 
 
 def takes_text(key: str, value: Any) -> bool:
     """Whether `value` is meant as text under a dotted key, so that `run.dir=2024` is no number."""
-    kind: inspect.Type | None = _ROOT
-    for name in key.split("."):
-        kind = kind and _child(kind, name)
-    forms = {type(each) for each in _forms(kind)} if kind else set()
+    declared = find_key(key)
+    forms = {type(each) for each in value_types(declared)} if declared else set()
     is_list = isinstance(value, list) and inspect.VarTupleType in forms
     return inspect.StrType in forms and not is_list and not isinstance(value, str)
 
 
 def is_users_table(path: Sequence[str]) -> bool:
     """Whether this section's keys are the user's to choose, as those of `reward.args` are."""
-    kind: inspect.Type | None = _ROOT
-    for name in path:
-        kind = kind and _child(kind, name)
-        if isinstance(kind, inspect.DictType) and isinstance(kind.value_type, inspect.AnyType):
-            return True
-    return False
+    return any(each.item and each.item.annotation is Any for each in _along(path))
 
 
-def _child(kind: inspect.Type, name: str) -> inspect.Type | None:
-    if isinstance(kind, inspect.StructType):
-        return next((field.type for field in kind.fields if field.name == name), None)
-    return kind.value_type if isinstance(kind, inspect.DictType) else None
-
-
-def _forms(kind: inspect.Type) -> list[inspect.Type]:
-    """The types of a union, without its None."""
+def value_types(declared: Key) -> list[inspect.Type]:
+    """The types that a key takes, other than None."""
+    kind = inspect.type_info(declared.annotation)
+    kind = kind.type if isinstance(kind, inspect.Metadata) else kind
     kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     return [each for each in kinds if not isinstance(each, inspect.NoneType)]
 
 
-def _check_keys(value: Any, kind: inspect.Type, prefix: str, own: tuple[str, ...] = ()) -> None:
-    """`own` are the keys of the set, part or policy that this section is in."""
-    if not isinstance(value, dict) or not isinstance(kind, inspect.StructType | inspect.DictType):
+def _along(path: Sequence[str]) -> list[Key]:
+    """The declarations from the root down a path, as far as it exists."""
+    found = [ROOT]
+    for name in path:
+        if not (child := found[-1].children.get(name, found[-1].item)):
+            break
+        found.append(child)
+    return found
+
+
+def _check_keys(value: Any, section: Key, prefix: str, nearby: tuple[str, ...] = ()) -> None:
+    """Refuses unknown keys. `nearby` are those of the set, part or policy around this section."""
+    if not isinstance(value, dict) or not (section.children or section.item):
         return
     for name, item in value.items():
-        child, inside = _child(kind, name), f"{prefix}{name}."
-        if "." in name and isinstance(child, inspect.StructType):
-            raise InputError(f"{prefix}{shorten(name, 60)}: write this name without a dot")
+        child, inside = section.children.get(name, section.item), f"{prefix}{name}."
         if child is None:
             path = [name]
             while isinstance(item, dict) and item:
                 inner, item = next(iter(item.items()))
                 path.append(inner)
             key = prefix + ".".join(path)
-            hint = _nearest(key, kind, prefix, own) + _split_name(path, kind, prefix, own)
+            hint = _nearest(key, section, prefix, nearby) + _dot_hint(path, section, prefix, nearby)
             raise InputError(f"unknown key {shorten(key, 100)}{hint}")
-        is_named = isinstance(kind, inspect.DictType)
-        _check_keys(item, child, inside, tuple(recipe_keys(child, inside)) if is_named else own)
+        if "." in name and child.children:
+            raise InputError(f"{prefix}{shorten(name, 60)}: write this name without a dot")
+        around = tuple(recipe_keys(child, inside)) if section.item else nearby
+        _check_keys(item, child, inside, around)
 
 
-def _nearest(key: str, section: inspect.Type, prefix: str, own: tuple[str, ...]) -> str:
+def _nearest(key: str, section: Key, prefix: str, nearby: tuple[str, ...]) -> str:
+    """A clause that suggests the key which the user probably meant."""
     first, *_ = key.removeprefix(prefix).split(".")
-    fields = section.fields if isinstance(section, inspect.StructType) else ()
-    tables = [field.name for field in fields if isinstance(field.type, inspect.DictType)]
+    tables = [name for name, child in section.children.items() if child.item]
     if prefix + first != key and (table := suggestion(first, tables, prefix)):
         return table
     # The right name in the wrong section is a likelier mistake than a typo.
     last = key.split(".")[-1]
     ours = _ELSEWHERE.get(key) or _ELSEWHERE.get(last, last)
-    for keys in (own, tuple(recipe_keys())):
+    for keys in (nearby, tuple(recipe_keys())):
         if moved := [each for each in keys if f".{each}".endswith(f".{ours}")]:
             return f"; did you mean {' or '.join(moved)}?"
-    # Within the section, whose name would otherwise make every key look alike.
-    known = sorted(each.removeprefix(prefix) for each in recipe_keys(section, prefix))
+    # Compared without the section's name, which would make every key look alike.
+    known = sorted(recipe_keys(section))
     return suggestion(key.removeprefix(prefix), known, prefix) or "; docs/recipe.md lists the keys"
 
 
-def _split_name(path: list[str], section: inspect.Type, prefix: str, own: tuple[str, ...]) -> str:
-    """A dot divides keys, so an unquoted `v1.5.data` arrives as `v1`, `5`, `data`."""
-    known = next((at for at, name in enumerate(path) if _child(section, name)), None)
-    if known is None or own != tuple(recipe_keys(section, prefix)):
+def _dot_hint(path: list[str], section: Key, prefix: str, nearby: tuple[str, ...]) -> str:
+    """A hint for a name with a dot: an unquoted `v1.5.data` arrives as `v1`, `5`, `data`."""
+    known = next((at for at, name in enumerate(path) if name in section.children), None)
+    if known is None or nearby != tuple(recipe_keys(section, prefix)):
         return ""
     name = ".".join([prefix.split(".")[-2], *path[:known]])
     return f" (If {shorten(name, 60)} is a name, write it without a dot.)"
 
 
-def _check_values(value: Any, kind: inspect.Type, key: str) -> None:
-    if isinstance(kind, inspect.StructType | inspect.DictType):
-        if not isinstance(value, dict):
-            example = next(recipe_keys(kind, f"{key}."))
-            raise InputError(f"{key} must be a section of keys, such as {example}")
-        for field in kind.fields if isinstance(kind, inspect.StructType) else ():
-            if field.required and field.name not in value:
-                raise InputError(f"{key}.{field.name} is required")
-        for name, item in value.items():
-            child = _child(kind, name)
-            assert child is not None
-            _check_values(item, child, f"{key}.{name}".lstrip("."))
-    else:
-        verdicts = [_fits(value, each) for each in _forms(kind)]
-        optional = isinstance(kind, inspect.UnionType) and kind.includes_none
-        if not any(fits for fits, _ in verdicts) and not (optional and value is None):
-            wanted = ", or ".join(words for _, words in verdicts)
+def _check_values(value: Any, declared: Key, key: str) -> None:
+    if not (declared.children or declared.item):
+        if not _fits(value, declared.annotation):
+            wanted = ", or ".join(map(_in_words, value_types(declared)))
             raise InputError(f"{key} must be {wanted}, not {shorten(repr(value), 60)}")
+        return
+    if not isinstance(value, dict):
+        example = next(recipe_keys(declared, f"{key}."), f"{key}.NAME")
+        raise InputError(f"{key} must be a section of keys, such as {example}")
+    for name, child in declared.children.items():
+        if child.default_value is msgspec.NODEFAULT and name not in value:
+            raise InputError(f"{key}.{name} is required")
+    for name, item in value.items():
+        _check_values(item, declared.item or declared.children[name], f"{key}.{name}".lstrip("."))
 
 
-def _fits(value: Any, kind: inspect.Type) -> tuple[bool, str]:
-    """Whether `value` is of this type, and the type in words."""
-    if isinstance(kind, inspect.LiteralType):
-        fits = any(value == known and type(value) is type(known) for known in kind.values)
-        return fits, " or ".join(map(repr, kind.values))
-    if isinstance(kind, inspect.IntType | inspect.FloatType):
-        return _fits_number(value, kind)
-    if isinstance(kind, inspect.TupleType):
-        size, item = len(kind.item_types), kind.item_types[0]
-        fits = isinstance(value, list | tuple) and len(value) == size
-        fits = fits and all(_fits(each, item)[0] for each in value)
-        return fits, f"a list of {size} values, each {_fits(None, item)[1]}"
-    if isinstance(kind, inspect.VarTupleType):
-        fits = isinstance(value, list | tuple) and all(_fits(v, kind.item_type)[0] for v in value)
-        return fits, 'a list of quoted texts, such as ["a", "b"]'
-    if isinstance(kind, inspect.BoolType):
-        return isinstance(value, bool), "true or false"
-    if isinstance(kind, inspect.StrType):
-        fits = isinstance(value, str) and len(value) >= (kind.min_length or 0)
-        return fits, "text that is not empty" if kind.min_length else "text"
-    return isinstance(value, bool | int | float | str | list | dict | None), "a JSON value"
-
-
-def _fits_number(value: Any, kind: inspect.IntType | inspect.FloatType) -> tuple[bool, str]:
-    whole = isinstance(kind, inspect.IntType)
-    limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
-    words = " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
-    wanted = f"{'a whole number' if whole else 'a number'} {words}".strip()
+def _fits(value: Any, annotation: Any) -> bool:
+    if annotation is Any:
+        return isinstance(value, bool | int | float | str | list | dict | None)
     try:
-        number = msgspec.convert(value, int if whole else float, strict=False)
-        finite = math.isfinite(number)
+        result = msgspec.convert(value, annotation, strict=False)
     except (msgspec.ValidationError, OverflowError):
-        return False, wanted
-    outside = (
-        (kind.ge is not None and number < kind.ge)
-        or (kind.gt is not None and number <= kind.gt)
-        or (kind.le is not None and number > kind.le)
-        or (kind.lt is not None and number >= kind.lt)
-    )
-    return finite and not outside, wanted
+        return False
+    # Lax conversion is for numbers in quotes. It would also take 1 for true, or a set for a list.
+    if isinstance(value, set | frozenset) or isinstance(result, bool | None):
+        return result is value
+    items = result if isinstance(result, tuple) else (result,)
+    return all(math.isfinite(each) for each in items if isinstance(each, float))
+
+
+def _in_words(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.LiteralType():
+            return " or ".join(map(repr, kind.values))
+        case inspect.IntType() | inspect.FloatType():
+            limits = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+            words = " and ".join(f"{word} {n}" for word, n in limits.items() if n is not None)
+            return f"a {'whole ' * isinstance(kind, inspect.IntType)}number {words}".strip()
+        case inspect.TupleType(item_types=items):
+            return f"a list of {len(items)} values, each {_in_words(items[0])}"
+        case inspect.VarTupleType():
+            return 'a list of quoted texts, such as ["a", "b"]'
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.StrType():
+            return "text that is not empty" if kind.min_length else "text"
+    return "a JSON value"
