@@ -72,7 +72,8 @@ class Key(Struct, frozen=True):
 def key(description: str = "", **facts: Any) -> Meta:
     """Declares a key, within `Annotated`. It takes the fields of `Key`, and limits such as `ge`.
 
-    A key inherits `on_resume` and `on_join` from its section, unless it gives its own.
+    A key inherits `on_resume` and `on_join` from its section, unless it gives its own. msgspec puts
+    no limits on a union, so an optional key has them in its type, as in `Count | None`.
     """
     limits = {name: facts.pop(name) for name in ("ge", "gt", "le", "lt") if name in facts}
     implied = {"names": "code"} if "choices" in facts else {}
