@@ -1,4 +1,4 @@
-"""An agent's time limits count its own time alone, and nothing that it gives is dropped."""
+"""An agent's time limits count only its own time, and no request field or result is lost."""
 
 import pytest
 
@@ -21,15 +21,15 @@ def endings(run):
 
 
 def test_no_episode_times_out_in_the_engines_queue(run):
-    played = run(["a", "b"], {"queued_s": [0.04] * 24}, size=24, fn="asks_again", timeout_s=0.5)
-    assert endings(played) == {("stop", 0.5)}
+    result = run(["a", "b"], {"queued_s": [0.04] * 24}, size=24, fn="asks_again", timeout_s=0.5)
+    assert endings(result) == {("stop", 0.5)}
 
 
 def test_no_episode_and_no_call_times_out_for_want_of_a_slot(run):
     limits = {"tool_concurrency": 1, "timeout_s": 0.7, "tool_timeout_s": 0.7}
-    played = run([tool_call("nap"), "."], size=12, fn="uses_tools", tools=["nap"], **limits)
-    assert endings(played) == {("stop", 1)}
-    assert not any("tool_timeout" in each.outcome.events for each in played.group.episodes)
+    result = run([tool_call("nap"), "."], size=12, fn="uses_tools", tools=["nap"], **limits)
+    assert endings(result) == {("stop", 1)}
+    assert not any("tool_timeout" in each.outcome.events for each in result.group.episodes)
 
 
 def test_no_episode_times_out_for_others_that_hold_the_event_loop_or_its_threads(run):
@@ -39,15 +39,15 @@ def test_no_episode_times_out_for_others_that_hold_the_event_loop_or_its_threads
 
 @pytest.mark.parametrize("fn", ["sleeps_between", "asks_in_vain", "calls_forever"])
 def test_an_episode_that_goes_round_in_circles_times_out(run, fn):
-    played = run([tool_call("sub")], fn=fn, tools=["add"], timeout_s=0.2, max_turns=500)
-    assert played.outcome.stop_reason == "timeout"
+    result = run([tool_call("sub")], fn=fn, tools=["add"], timeout_s=0.2, max_turns=500)
+    assert result.outcome.stop_reason == "timeout"
 
 
 def test_an_episode_whose_tool_hangs_times_out_while_it_also_waits_for_an_answer(run):
     call = tool_call("hangs")
     engine = {"queued_s": [0] * (len(call) // 5 + 1) + [600]}
-    played = run([call], engine, fn="hangs_in_a_tool_meanwhile", tools=["hangs"], timeout_s=0.2)
-    assert (played.outcome.stop_reason, played.outcome.events["tool_call"]) == ("timeout", 1)
+    result = run([call], engine, fn="hangs_in_a_tool_meanwhile", tools=["hangs"], timeout_s=0.2)
+    assert (result.outcome.stop_reason, result.outcome.events["tool_call"]) == ("timeout", 1)
 
 
 @pytest.mark.parametrize(("stream", "retries"), [(False, 2), (True, 0)])
@@ -58,11 +58,11 @@ def test_a_clients_timeout_neither_loses_nor_doubles_a_turn_that_waits(run, stre
 
 
 def test_a_client_that_hangs_up_and_asks_again_gets_the_same_turn_and_then_a_new_one(run):
-    played = run(
+    result = run(
         ["Hi."], {"queued_s": [0.6]}, fn="posts", args={"requests": [{}, {}], "give_up_s": 0.3}
     )
-    assert [each["content"] for each in played.line["info"]["found"]] == ["Hi.", "Hi."]
-    assert played.outcome.turns == 2
+    assert [each["content"] for each in result.line["info"]["found"]] == ["Hi.", "Hi."]
+    assert result.outcome.turns == 2
 
 
 def test_a_field_of_a_request_takes_effect_or_is_refused_by_name(run):
@@ -82,30 +82,30 @@ def test_a_field_of_a_request_takes_effect_or_is_refused_by_name(run):
         harmless | {"chat_template_kwargs": {"enable_thinking": False}},
         {"tools": tools, "parallel_tool_calls": False, "temperature": 0.5},
     ]
-    played = run(
+    result = run(
         [tool_call("add") * 2],
         fn="posts",
         args={"requests": [*refused.values(), *taken]},
         data__chat_template_args={"enable_thinking": False},
     )
-    *problems, plain, single = played.line["info"]["found"]
+    *problems, plain, single = result.line["info"]["found"]
     assert [name for name, said in zip(refused, problems, strict=True) if name not in said] == []
     assert (plain["content"], len(single["tool_calls"])) == (tool_call("add") * 2, 1)
-    assert played.outcome.events["ignored_setting"] == 1
+    assert result.outcome.events["ignored_setting"] == 1
 
 
 def test_a_result_is_given_whole_as_text(run):
     whats = ["b'caf\\xc3\\xa9'", "{(1, 2): 3}", "numpy.zeros(1001, int)"]
     calls = "".join(tool_call("gives", what=each) for each in whats)
     limits = {"rollout__max_new_tokens": 400, "max_observation_tokens": 4000}
-    played = run([calls], fn="keeps_results", tools=["gives"], **limits)
-    assert played.line["info"]["results"] == ["café", '{"(1, 2)": 3}', str([0] * 1001)]
+    result = run([calls], fn="keeps_results", tools=["gives"], **limits)
+    assert result.line["info"]["results"] == ["café", '{"(1, 2)": 3}', str([0] * 1001)]
 
 
 @pytest.mark.parametrize("what", ["[Image()]", "b'\\x89PNG'", "[{'type': 'image', 'data': 'x'}]"])
 def test_a_result_that_is_no_text_fails_its_episode(run, what):
-    played = run([tool_call("gives", what=what), "."], fn="uses_tools", tools=["gives"])
-    assert "which the model cannot read; return text" in played.line["failure"]
+    result = run([tool_call("gives", what=what), "."], fn="uses_tools", tools=["gives"])
+    assert "which the model cannot read; return text" in result.line["failure"]
 
 
 @pytest.mark.parametrize(
@@ -121,20 +121,20 @@ def test_a_rows_tools_and_template_arguments_reach_every_turn(run):
         "tools": [{"type": "function", "function": {"name": "reserve"}}],
         "chat_template_kwargs": {"enable_thinking": False},
     }
-    played = run([tool_call("add", a=1), "."], row=row, fn="uses_tools", tools=["add"])
-    assert played.last_prompt.startswith("<|im_start|>system\nreserve add <|im_end|>")
-    assert played.last_prompt.endswith("assistant\n<think></think>.<|im_end|>")
+    result = run([tool_call("add", a=1), "."], row=row, fn="uses_tools", tools=["add"])
+    assert result.last_prompt.startswith("<|im_start|>system\nreserve add <|im_end|>")
+    assert result.last_prompt.endswith("assistant\n<think></think>.<|im_end|>")
 
 
 def test_an_answer_that_the_row_has_begun_is_in_the_next_prompt_once(run):
     begun = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "Well,"}]
-    played = run(["a", "b"], row={"prompt": begun}, environment="Counting", args={"goal": 2})
-    contents = [each["content"] for each in played.line["messages"]]
+    result = run(["a", "b"], row={"prompt": begun}, environment="Counting", args={"goal": 2})
+    contents = [each["content"] for each in result.line["messages"]]
     assert contents == ["Go.\n\nCount to 7.", "Well,a", '{"left": 1}', "b"]
 
 
 @pytest.mark.slow
 def test_more_episodes_than_a_client_has_connections_wait_at_the_endpoint_together(run):
-    played = run(["Hi."], {"queued_s": [30]}, size=1200, fn="shares_a_client", timeout_s=15)
-    assert endings(played) == {("stop", 1)}
-    assert {each.outcome.turns for each in played.group.episodes} == {1}
+    result = run(["Hi."], {"queued_s": [30]}, size=1200, fn="shares_a_client", timeout_s=15)
+    assert endings(result) == {("stop", 1)}
+    assert {each.outcome.turns for each in result.group.episodes} == {1}

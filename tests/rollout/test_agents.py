@@ -1,4 +1,4 @@
-"""Episodes of several turns. The engine says what it is told to, in ids that no encoder gives."""
+"""Episodes of several turns. A scripted engine answers, in ids that no tokenizer would choose."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What a program of the `python` tool can reach. All that it is sent after is set up here."""
+"""What a program of the `python` tool can reach. The tests set up every target themselves."""
 
 import asyncio
 import os
@@ -27,7 +27,7 @@ def can(action):
 """
 CALLS = """
 import asyncio, sys
-from tailrace.core.config import AgentConfig
+from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents.python_tool import python_tool
 print(asyncio.run(python_tool(AgentConfig())(sys.argv[1])), end="")
 """
@@ -157,7 +157,7 @@ def test_without_user_namespaces_it_is_refused_unless_the_user_contains_it():
     program = f"""{UNSHARES}
 Path("/proc/sys/user/max_user_namespaces").write_text("0")
 import asyncio
-from tailrace.core.config import AgentConfig
+from tailrace.core.recipe.config import AgentConfig
 from tailrace.core.errors import InputError
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.agents.python_tool import python_tool

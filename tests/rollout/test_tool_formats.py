@@ -1,4 +1,4 @@
-"""A model's tool calls are read rightly or refused, and their results reach its next prompt."""
+"""A model's tool calls are parsed or refused, and their results reach its next prompt."""
 
 import json
 
@@ -40,8 +40,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def play(model, tmp_path):
-    def play(template, answer, fn="uses_tools", parser=None, **keys):
+def episode(model, tmp_path):
+    def episode(template, answer, fn="uses_tools", parser=None, **keys):
         (model / "chat_template.jinja").write_text(template)
         if parser:
             keys["tool_format"] = f"{tmp_path}/mine.py:{parser}"
@@ -49,7 +49,7 @@ def play(model, tmp_path):
             keys["tools"] = ["add", "size"]
         return Run(model, tmp_path)([answer, "Done."], fn=fn, reward__fn=None, **keys)
 
-    return play
+    return episode
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def play(model, tmp_path):
         (None, "<call>{{ f.name + '<sep>' + f.arguments }}</call>"),
     ],
 )
-def test_a_format_that_no_parser_reads_is_refused(play, asked, written):
+def test_a_format_that_no_parser_reads_is_refused(episode, asked, written):
     with pytest.raises(InputError, match=r"agent\.tool_format"):
-        play(template(asked, written), ADD)
+        episode(template(asked, written), ADD)
 
 
-def test_it_is_refused_too_when_the_tools_come_through_the_endpoint(play):
+def test_it_is_refused_too_when_the_tools_come_through_the_endpoint(episode):
     with pytest.raises(InputError, match=r"agent\.tool_format"):
-        play(
+        episode(
             template("Write <tool_call>NAME(...)</tool_call>"), ADD, "on_openai", args={"stream": 0}
         )
 
@@ -96,27 +96,27 @@ WITHOUT_RESULTS = TEMPLATE.replace('"<|im_start|>user\\n<tool_response>" + m.con
     ],
     ids=["asked", "name first", "reasoned", "marked", "no system", "mentioned", "no results"],
 )
-def test_a_known_format_makes_the_round_trip(play, source, answer):
-    run = play(source, answer)
+def test_a_known_format_makes_the_round_trip(episode, source, answer):
+    run = episode(source, answer)
     before, _, after = run.last_prompt.partition(answer)
     assert (run.observations, "size" in before, "7" in after) == (["7"], True, True)
 
 
 @pytest.mark.parametrize(("source", "sequences"), [(INSIDE, 2), (AFTER, 1)], ids=["in", "after"])
-def test_a_template_that_needs_the_call_to_show_its_result_gets_it(play, source, sequences):
-    run = play(source, USE, parser="marked")
+def test_a_template_that_needs_the_call_to_show_its_result_gets_it(episode, source, sequences):
+    run = episode(source, USE, parser="marked")
     assert (run.last_prompt.count("use add"), "304" in run.last_prompt) == (1, True)
     assert ("Well." in run.last_prompt, len(run.episode.trajectories)) == (True, sequences)
 
 
-def test_a_parser_sees_special_tokens_and_the_message_has_none(play):
-    run = play(template(""), '[CALL]add[WITH]{"a": 3, "b": 4}', parser="marked")
+def test_a_parser_sees_special_tokens_and_the_message_has_none(episode):
+    run = episode(template(""), '[CALL]add[WITH]{"a": 3, "b": 4}', parser="marked")
     assert (run.observations, run.line["info"]["content"]) == (["7"], ['add{"a": 3, "b": 4}'])
     assert len(run.episode.trajectories) == 1
 
 
-def test_tools_that_neither_template_nor_prompt_names_are_listed(play):
-    assert '"name": "size"' in play(template(), USE, parser="marked").texts()[0]
+def test_tools_that_neither_template_nor_prompt_names_are_listed(episode):
+    assert '"name": "size"' in episode(template(), USE, parser="marked").texts()[0]
 
 
 OPENS = TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
@@ -138,19 +138,19 @@ OPENS = TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
     ],
     ids=range(10),
 )
-def test_only_calls_outside_the_reasoning_are_made(play, source, answer, parser, results):
-    assert play(source, answer, parser=parser).observations == results
+def test_only_calls_outside_the_reasoning_are_made(episode, source, answer, parser, results):
+    assert episode(source, answer, parser=parser).observations == results
 
 
-def test_a_closing_tag_in_an_argument_reaches_the_next_prompt_whole(play):
+def test_a_closing_tag_in_an_argument_reaches_the_next_prompt_whole(episode):
     splits = TEMPLATE.replace("m.content if loop.index >= last.user else ", "")
-    run = play(splits, SIZE)
+    run = episode(splits, SIZE)
     assert (run.observations, '"a</think></tool_call>"' in run.last_prompt) == (["21"], True)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_endpoint_makes_no_call_of_reasoning_that_the_prompt_opened(play, stream):
-    run = play(OPENS, f"Hm {ADD}", "on_openai", args={"stream": stream})
+def test_the_endpoint_makes_no_call_of_reasoning_that_the_prompt_opened(episode, stream):
+    run = episode(OPENS, f"Hm {ADD}", "on_openai", args={"stream": stream})
     assert (run.outcome.turns, run.outcome.score.failure) == (1, None)
     if stream:
         assert "".join(json.loads(run.notes[0])) == f"Hm {ADD}"

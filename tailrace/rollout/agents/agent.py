@@ -1,4 +1,7 @@
-"""Running a program as an episode: between the users' loop and the worker's, and within limits."""
+"""Running the user's program for one episode, within its time limit.
+
+The program runs on the users' event loop, and the episode's conversations on the worker's.
+"""
 
 import asyncio
 import copy
@@ -7,26 +10,21 @@ import json
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar, get_args
 
 from tailrace.core import usercode
 from tailrace.core.errors import TailraceError
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.config import AgentConfig
-from tailrace.core.records import DEFAULT_POLICY, Score, StopReason
+from tailrace.core.records import Score, StopReason
 from tailrace.core.secrets import guard
+from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.endpoint import Endpoint
 from tailrace.rollout.agents.episode import Episode, EpisodeOver, GenerateRequest, Reply
 from tailrace.rollout.agents.program import Program
-from tailrace.rollout.agents.threads import (
-    CURRENT,
-    Clock,
-    OutOfThreadsError,
-    on_users_loop,
-    run_on,
-    users_loop,
-)
+from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
 from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.readable import plain
 from tailrace.rollout.recorder import Answer
@@ -36,6 +34,8 @@ T = TypeVar("T")
 
 
 class Agent:
+    """Runs episodes with the recipe's program. `playing` counts those that are under way."""
+
     def __init__(self, program: Program, config: AgentConfig) -> None:
         self.playing = 0
         guard(config.args)
@@ -49,9 +49,14 @@ class Agent:
         await self._endpoint.close()
 
     async def play(self, conversations: dict[str, Conversation], seed: int) -> EpisodeResult:
-        """With one for each policy. Raises what the engine does, which the program never sees."""
-        conversation = conversations[DEFAULT_POLICY]
-        bridge, item = _Bridge(conversations, self._program.tools), copy.deepcopy(conversation.item)
+        """Runs one episode, given a conversation for each policy; the first is the main one.
+
+        Raises the engine's errors, which the program never sees.
+        """
+        main, *others = conversations.values()
+        for other in others:
+            other.row_template_args = {}  # They are meant for the main policy's template.
+        bridge, item = _Bridge(conversations, self._program.tools), copy.deepcopy(main.item)
         clock = bridge.clock
         with self._endpoint.serving(bridge.generate, conversations, clock) as base_url:
             episode = Episode(
@@ -60,13 +65,13 @@ class Agent:
                 messages=copy.deepcopy(item.messages),
                 answer=item.answer,
                 seed=seed % 2**31,
-                tools=copy.deepcopy(conversation.chat.tools_of(item)),
+                tools=copy.deepcopy(main.chat.tools_of(item)),
                 base_url=base_url,
-                _generate=bridge.generate_from_outside,
-                _call=bridge.call,
-                _fit=bridge.fit,
+                _generate=partial(bridge.on_worker_loop, bridge.generate),
+                _call=partial(bridge.on_worker_loop, bridge.call),
+                _fit=partial(bridge.on_worker_loop, bridge.fit),
             )
-            running = asyncio.create_task(self._start(episode, clock))
+            running = asyncio.create_task(self._run(episode, clock))
             self.playing += 1
             try:
                 await self._wait([running, bridge.fault], clock)
@@ -77,86 +82,100 @@ class Agent:
                 await bridge.close()
         if bridge.fault.done():
             raise bridge.fault.result()
-        for other in (each for each in conversations.values() if each is not conversation):
-            conversation.over = conversation.over or other.over
-            conversation.events += other.events
+        for other in others:
+            main.ended_by = main.ended_by or other.ended_by
+            main.events += other.events
         if any([await each.recorder.retract_unplayed() for each in conversations.values()]):
-            conversation.events["diverged"] = 1
+            main.events["diverged"] = 1
         if not in_time:
-            conversation.over = conversation.over or "timeout"
-        return _concluded(conversation, episode, *(running.result() if in_time else (None, None)))
+            main.ended_by = main.ended_by or "timeout"
+        return _conclude(main, episode, *(running.result() if in_time else (None, None)))
 
-    async def _wait(self, waited: list[asyncio.Future[Any]], clock: Clock) -> None:
-        """For one of these, or until the episode has used up its own time."""
+    async def _wait(self, waited: list[asyncio.Future[Any]], clock: EpisodeClock) -> None:
+        """Waits for one of the futures, or until the episode has used up `agent.timeout_s`."""
 
         def is_waiting() -> bool:
-            return clock.is_waiting(on_users_loop()) or self._endpoint.is_behind()
+            return clock.is_waiting(threads.clock_on_users_loop()) or self._endpoint.is_behind()
 
         with suppress(TimeoutError):
             async with time_limit(self._config.timeout_s, is_waiting):
                 await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
 
-    async def _start(self, episode: Episode, clock: Clock) -> tuple[Any, BaseException | None]:
-        """What the program returns or raises."""
-        CURRENT.set(clock)
+    async def _run(self, episode: Episode, clock: EpisodeClock) -> tuple[Any, BaseException | None]:
+        """Runs the program on the users' loop. Returns its result, and what it raised."""
+
+        async def run() -> tuple[Any, BaseException | None]:
+            queued.close()
+            try:
+                return await self._program.run(episode), None
+            except threads.OutOfThreadsError:
+                raise
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                return None, error
+
+        CURRENT_CLOCK.set(clock)
         with ExitStack() as queued:
             queued.enter_context(clock.doing("queue"))
-            return await run_on(users_loop(), self._run(episode, queued.close))
-
-    async def _run(
-        self, episode: Episode, on_start: Callable[[], None]
-    ) -> tuple[Any, BaseException | None]:
-        on_start()
-        try:
-            return await self._program.run(episode), None
-        except OutOfThreadsError:
-            raise
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return None, error
+            return await run_on(users_loop(), run())
 
 
-def _concluded(
+def _conclude(
     conversation: Conversation, episode: Episode, result: Any, error: BaseException | None
 ) -> EpisodeResult:
+    """Makes the episode's result from what its program returned or raised."""
     if isinstance(error, EpisodeOver):
         reason = error.args[0] if error.args and error.args[0] in get_args(StopReason) else None
-        conversation.over, error = conversation.over or reason, None
+        conversation.ended_by, error = conversation.ended_by or reason, None
     result = episode.reward if result is None else result
     score: Score | None = None if result is None else score_of(result)
-    # After a limit, an error is only the way in which the agent heard of it.
-    if error and not conversation.over:
-        conversation.over, score = "error", usercode.failure(error)
+    # An error after a limit is no failure: it is how the limit reached the agent.
+    if error and not conversation.ended_by:
+        conversation.ended_by, score = "error", usercode.failure(error)
     elif not any(conversation.recorder.record.sampled()):
-        cause = f"it met the limit {conversation.over}" if conversation.over else "it returned"
+        limit = conversation.ended_by
+        cause = f"it met the limit {limit}" if limit else "it returned"
         score = failed(f"{cause} before the model had made a token")
     try:
         info = plain(episode.info)
     except ValueError as problem:
         info, score = {}, failed(str(problem))
-    return conversation.played(score, info)
+    return conversation.result(score, info)
 
 
 class _Bridge:
-    """The conversation, for other threads. It is made on the worker's loop."""
+    """Serves a program's requests on the worker's event loop, where it must be created.
+
+    An error of Tailrace's is put in `fault`, and the program sees only EpisodeOver.
+    """
 
     def __init__(self, conversations: dict[str, Conversation], tools: Tools) -> None:
         self.fault: asyncio.Future[TailraceError] = asyncio.Future()
-        self._conversations, self._conversation = conversations, conversations[DEFAULT_POLICY]
-        self._tools, self.clock = tools, Clock()
+        self._conversations, self._main = conversations, next(iter(conversations.values()))
+        self._tools, self.clock = tools, EpisodeClock()
         self._loop, self._closed = asyncio.get_running_loop(), False
         self._generating: set[asyncio.Task[Reply]] = set()
         self._calls: Counter[str] = Counter()
 
+    async def on_worker_loop(self, method: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        """Runs one of the methods below for a caller on another thread."""
+        with self.clock.in_request():
+            return await run_on(self._loop, method(*args))
+
     async def generate(
-        self, ask: GenerateRequest, on_answer: Callable[[Answer], None] | None = None
+        self, request: GenerateRequest, on_answer: Callable[[Answer], None] | None = None
     ) -> Reply:
+        async def answer() -> Reply:
+            with self.clock.doing("answer"):
+                reply = await self._conversations[request.policy].generate(request, on_answer)
+            self.clock.note_answer()
+            return reply
+
         if self._closed or self.fault.done():
             raise EpisodeOver
-        if ask.policy not in self._conversations:
-            raise ValueError(
-                f"no policy is named {ask.policy!r}; there are {', '.join(self._conversations)}"
-            )
-        task = asyncio.create_task(self._answer(ask, on_answer))
+        if request.policy not in self._conversations:
+            names = ", ".join(self._conversations)
+            raise ValueError(f"no policy is named {request.policy!r}; there are {names}")
+        task = asyncio.create_task(answer())
         self._generating.add(task)
         task.add_done_callback(self._generating.discard)
         try:
@@ -171,54 +190,18 @@ class _Bridge:
             raise self._fail(error)
         return task.result()
 
-    async def generate_from_outside(self, ask: GenerateRequest) -> Reply:
-        return await self._from_outside(self.generate(ask))
-
     async def call(self, name: str, arguments: Any) -> str:
-        return await self._from_outside(self._call(name, arguments))
-
-    async def fit(self, text: str) -> str:
-        async def fit() -> str:
-            return self._conversation.fit(text)
-
-        return await self._from_outside(fit())
-
-    async def close(self) -> None:
-        """Returns once the tokens that were received are stored."""
-        self._closed = True
-        for task in self._generating:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.gather(*self._generating, return_exceptions=True)
-
-    async def _from_outside(self, work: Coroutine[Any, Any, T]) -> T:
-        with self.clock.requesting():
-            return await run_on(self._loop, work)
-
-    def _fail(self, error: TailraceError) -> EpisodeOver:
-        if not self.fault.done():
-            self.fault.set_result(error)
-        return EpisodeOver()
-
-    async def _answer(
-        self, ask: GenerateRequest, on_answer: Callable[[Answer], None] | None
-    ) -> Reply:
-        with self.clock.doing("answer"):
-            reply = await self._conversations[ask.policy].generate(ask, on_answer)
-        self.clock.note_answer()
-        return reply
-
-    async def _call(self, name: str, arguments: Any) -> str:
-        conversation, recorder = self._conversation, self._conversation.recorder
+        """Runs a tool, unless the record has its result from before a restart."""
         if self._closed:
             raise EpisodeOver
+        recorder = self._main.recorder
         call = json.dumps([name, arguments], sort_keys=True, default=repr)
         self._calls[call] += 1
-        conversation.events["tool_call"] += 1
+        self._main.events["tool_call"] += 1
         key = f"{hashlib.sha256(call.encode()).hexdigest()[:24]}-{self._calls[call]}"
         if key not in recorder.record.results:
             events: Counter[str] = Counter()
-            CURRENT.set(self.clock)
+            CURRENT_CLOCK.set(self.clock)
             try:
                 calling = self._tools.call(name, arguments, events, self.clock)
                 result = await run_on(users_loop(), calling)
@@ -226,7 +209,23 @@ class _Bridge:
                 raise self._fail(error) from None
             if self._closed:
                 raise EpisodeOver
-            conversation.events.update(events)
+            self._main.events.update(events)
             with self.clock.doing("queue"):
                 await recorder.remember(key, result)
         return recorder.record.results[key]
+
+    async def fit(self, text: str) -> str:
+        return self._main.fit(text)
+
+    async def close(self) -> None:
+        """Stops all generation, and returns once the tokens that were received are stored."""
+        self._closed = True
+        for task in self._generating:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*self._generating, return_exceptions=True)
+
+    def _fail(self, error: TailraceError) -> EpisodeOver:
+        if not self.fault.done():
+            self.fault.set_result(error)
+        return EpisodeOver()

@@ -1,4 +1,4 @@
-"""Finding the tool calls in an answer. One that the model only thinks about is not made."""
+"""Parsers that find the tool calls in an answer. A call within the reasoning is left out."""
 
 import json
 import re
@@ -20,71 +20,69 @@ REASONING = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|end|>",
 }
-"""The marks that open and close it."""
+"""The marks that open a model's reasoning, each with the mark that closes it."""
 _MARKS = re.compile("|".join(map(re.escape, [OPENING, *REASONING, *REASONING.values()])))
 _BEFORE_JSON = re.compile(r"\s*([\w.-]*)\s*(?=\{)")
 _AFTER_JSON = re.compile(rf"\s*(?:{CLOSING}|(?={OPENING})|\Z)")
 _DECODER = json.JSONDecoder()
 
 
-class Said(NamedTuple):
-    """An answer, with its special tokens."""
+class RawAnswer(NamedTuple):
+    """The text of an answer with its special tokens, as a parser takes it."""
 
     text: str
     opened: str | None = None
-    """The mark with which its prompt has begun the reasoning."""
-    is_handed_over: bool = False
-    """One of the user's stop strings ended it."""
+    """The mark with which the prompt has already opened the reasoning, if it has."""
+    has_stop_string: bool = False
 
 
-class Parsed(NamedTuple):
+class ParsedAnswer(NamedTuple):
+    """An answer split into its text and its calls, each a dict of `name` and `arguments`."""
+
     content: str
     calls: list[dict[str, Any]]
-    """Each has a name and a dict of arguments."""
     malformed: bool = False
 
 
-Parser = Callable[[Said], Parsed]
-
-
 def opened_reasoning(prompt: str) -> str | None:
+    """The mark that opens the reasoning, if the prompt ends with one."""
     ending = prompt.rstrip()
     return next((mark for mark in REASONING if ending.endswith(mark)), None)
 
 
-def parse_tagged(said: Said, name_first: bool = False) -> Parsed:
-    """JSON within `<tool_call>`. With `name_first`, also a name and then its arguments as JSON.
+def parse_tagged(answer: RawAnswer, name_first: bool = False) -> ParsedAnswer:
+    """Finds JSON within `<tool_call>`; with `name_first`, also a name followed by JSON arguments.
 
-    A call is passed over as a whole, so that no tag within an argument counts.
+    The search skips each call as a whole, so that a tag within an argument does not count.
     """
-    text, awaited, at = said.text, REASONING.get(said.opened or ""), 0
+    text, closing_mark, at = answer.text, REASONING.get(answer.opened or ""), 0
     found: list[tuple[int, int, dict[str, Any] | None]] = []
     while mark := _MARKS.search(text, at):
         at = mark.end()
         if mark[0] == OPENING:
             call, at = _tagged_call(text, at, name_first)
-            if awaited:
+            if closing_mark:
                 continue
             if at == mark.end():
                 body, closing, _ = text[at:].partition(CLOSING)
                 at += len(body) + len(closing)
             found.append((mark.start(), at, call))
-        elif awaited:
-            awaited = None if mark[0] == awaited else awaited
+        elif closing_mark:
+            closing_mark = None if mark[0] == closing_mark else closing_mark
         elif mark[0] in REASONING:
-            awaited = REASONING[mark[0]]
+            closing_mark = REASONING[mark[0]]
         elif mark[0] == "</think>":  # Some models leave out the opening.
             found.clear()
     calls = [call for _, _, call in found if call]
     if not calls:
-        return Parsed(text, [], malformed=bool(found))
+        return ParsedAnswer(text, [], malformed=bool(found))
     starts, ends = [0, *(end for _, end, _ in found)], [*(each[0] for each in found), len(text)]
     content = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
-    return Parsed(content.rstrip(), calls, malformed=len(calls) < len(found))
+    return ParsedAnswer(content.rstrip(), calls, malformed=len(calls) < len(found))
 
 
 def _tagged_call(text: str, at: int, name_first: bool) -> tuple[dict[str, Any] | None, int]:
-    """The call that starts there, and its end; which is `at` itself if it is no JSON."""
+    """The call that starts at `at`, and where it ends. If it is not JSON, None and `at`."""
     with suppress(ValueError, RecursionError):
         if (before := _BEFORE_JSON.match(text, at)) and (name_first or not before[1]):
             value, end = _DECODER.raw_decode(text, before.end())
@@ -94,37 +92,39 @@ def _tagged_call(text: str, at: int, name_first: bool) -> tuple[dict[str, Any] |
     return None, at
 
 
-def parse_json(said: Said, special: Sequence[str] = ()) -> Parsed:
-    """An answer that is one object, after its reasoning and any of the `special` tokens."""
-    start = answer_start(said)
+def parse_json(answer: RawAnswer, special: Sequence[str] = ()) -> ParsedAnswer:
+    """Reads an answer that is one JSON object, after its reasoning and any `special` tokens."""
+    start = answer_start(answer)
     if start is None:
-        return Parsed(said.text, [])
-    rest = said.text[start:].strip()
+        return ParsedAnswer(answer.text, [])
+    rest = answer.text[start:].strip()
     while mark := next((each for each in special if rest.startswith(each)), None):
         rest = rest.removeprefix(mark).lstrip()
     if call := as_call(rest):
-        return Parsed(said.text[:start], [call])
-    # Not any object with a name: it may be the answer itself.
-    is_meant = re.match(r'(?s)\{\s*"(name|type)"(.*"(arguments|parameters|args)"|[^}]*\Z)', rest)
-    return Parsed(said.text, [], malformed=bool(is_meant))
+        return ParsedAnswer(answer.text[:start], [call])
+    # An object that merely has a name may be the answer itself, not a broken call.
+    is_attempt = re.match(r'(?s)\{\s*"(name|type)"(.*"(arguments|parameters|args)"|[^}]*\Z)', rest)
+    return ParsedAnswer(answer.text, [], malformed=bool(is_attempt))
 
 
-def parse_with(find: Callable[[str], Any], said: Said) -> Parsed:
-    """By the user's function, which is given the marks of the reasoning without its words."""
-    text, start = said.text, answer_start(said)
-    if start is None and not said.is_handed_over:
-        return Parsed(text, [])
+def parse_custom(find: Callable[[str], Any], answer: RawAnswer) -> ParsedAnswer:
+    """Has the user's function find the calls. It sees the reasoning's marks but not its words."""
+    text, start = answer.text, answer_start(answer)
+    if start is None and not answer.has_stop_string:
+        return ParsedAnswer(text, [])
     if start:
-        opening = said.opened or next(each for each in REASONING if text.lstrip().startswith(each))
-        text = ("" if said.opened else opening) + REASONING[opening] + text[start:]
+        opening = answer.opened or next(
+            each for each in REASONING if text.lstrip().startswith(each)
+        )
+        text = ("" if answer.opened else opening) + REASONING[opening] + text[start:]
     found = find(text) or ()
     calls = list(map(as_call, [found] if isinstance(found, dict) else found))
-    return Parsed(said.text, [each for each in calls if each], malformed=not all(calls))
+    return ParsedAnswer(answer.text, [each for each in calls if each], malformed=not all(calls))
 
 
-def answer_start(said: Said) -> int | None:
-    """Where the reasoning at its start ends: 0 if there is none, and None if it never does."""
-    text, opening, at = said.text, said.opened, 0
+def answer_start(answer: RawAnswer) -> int | None:
+    """Where the opening reasoning ends: 0 if there is none, and None if it is never closed."""
+    text, opening, at = answer.text, answer.opened, 0
     while opening := opening or next(
         (each for each in REASONING if text[at:].lstrip().startswith(each)), None
     ):
@@ -135,7 +135,7 @@ def answer_start(said: Said) -> int | None:
 
 
 def as_call(value: Any) -> dict[str, Any] | None:
-    """Of a dict or its JSON. None if it is no call."""
+    """Makes a call of a dict or its JSON. Returns None if it is not a valid one."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
         if isinstance(value, dict) and isinstance(value.get("name"), str):
@@ -144,6 +144,6 @@ def as_call(value: Any) -> dict[str, Any] | None:
             arguments = value.get("arguments", value.get("parameters", absent))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             call = {"name": value["name"], "arguments": arguments}
-            json.dumps(call, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+            json.dumps(call, ensure_ascii=False).encode()  # Raises for half a surrogate pair.
             return call if isinstance(arguments, dict) else None
     return None

@@ -15,32 +15,33 @@ from aiohttp import web
 
 from tailrace.core.errors import describe
 from tailrace.core.plan import LOOPBACK
-from tailrace.core.records import DEFAULT_POLICY
 from tailrace.rollout.agents.completion import ChatRequest, Completion, Generate, overridden
 from tailrace.rollout.agents.conversation import Conversation
 from tailrace.rollout.agents.episode import EpisodeOver
-from tailrace.rollout.agents.threads import Clock
+from tailrace.rollout.agents.threads import EpisodeClock
 
 MAX_REQUEST_BYTES = 1 << 30
-"""A history has its tool results uncut."""
+"""Large, since the tool results in a request have not been cut yet."""
 BACKLOG = 65_535
 CLIENT_CONNECTIONS = 1000
-"""Of one OpenAI client. Further requests of the episodes that share it wait within it."""
+"""The most that one OpenAI client opens. Further requests wait inside the client."""
 TICK_S, BEHIND_S = 0.1, 0.15
 
 
 @dataclass(frozen=True, slots=True)
-class _Served:
+class _ServedEpisode:
     generate: Generate
     conversations: dict[str, Conversation]
-    clock: Clock
+    clock: EpisodeClock
     completions: dict[bytes, list[Completion]] = field(default_factory=dict)
-    """By the hash of their request."""
+    """The turns so far, by the hash of their request."""
 
 
 class Endpoint:
+    """The worker's HTTP server for agents that use an OpenAI client."""
+
     def __init__(self) -> None:
-        self._episodes: dict[str, _Served] = {}
+        self._episodes: dict[str, _ServedEpisode] = {}
         self._runner: web.AppRunner | None = None
         self._port = self._requests = 0
         self._logged: set[str] = set()
@@ -70,18 +71,18 @@ class Endpoint:
 
     @contextmanager
     def serving(
-        self, generate: Generate, conversations: dict[str, Conversation], clock: Clock
+        self, generate: Generate, conversations: dict[str, Conversation], clock: EpisodeClock
     ) -> Iterator[str]:
-        """The episode's base URL."""
+        """Serves an episode within the block, and yields its base URL."""
         secret = secrets.token_hex(16)
-        self._episodes[secret] = _Served(generate, conversations, clock)
+        self._episodes[secret] = _ServedEpisode(generate, conversations, clock)
         try:
             yield f"http://{LOOPBACK}:{self._port}/{secret}/v1"
         finally:
             del self._episodes[secret]
 
     def is_behind(self) -> bool:
-        """Whether requests may be waiting unseen: for its event loop, or in a full client."""
+        """Whether requests may be waiting unseen, for a busy event loop or in a full client."""
         before, last = self._ticks_cpu_s
         is_busy = max(last - before, time.thread_time() - last) > BEHIND_S
         return bool(self._ticker) and (is_busy or self._requests >= 0.9 * CLIENT_CONNECTIONS)
@@ -102,7 +103,7 @@ class Endpoint:
             return _refusal(EpisodeOver(), 404)
         self._requests += 1
         try:
-            with served.clock.requesting():
+            with served.clock.in_request():
                 is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
                 return await self._completion(served, await request.read(), is_retry).send(request)
         except Exception as error:  # With the status 500, a client would ask for another turn.
@@ -110,8 +111,8 @@ class Endpoint:
         finally:
             self._requests -= 1
 
-    def _completion(self, served: _Served, data: bytes, is_retry: bool) -> Completion:
-        """A new one, unless the request is one whose answer was lost."""
+    def _completion(self, served: _ServedEpisode, data: bytes, is_retry: bool) -> Completion:
+        """Starts a turn, unless the request repeats one whose answer was lost."""
         alike = served.completions.setdefault(hashlib.sha256(data).digest(), [])
         lost = (each for retry in (False, is_retry) for each in alike[::-1] if each.is_lost(retry))
         if found := next(lost, None):
@@ -119,7 +120,7 @@ class Endpoint:
         fields = msgspec.json.decode(data, type=dict)
         body, conversations = msgspec.convert(fields, ChatRequest), served.conversations
         # With one policy any name will do, so that an agent need not change.
-        policy = body.model if len(conversations) > 1 else DEFAULT_POLICY
+        policy = body.model if len(conversations) > 1 else next(iter(conversations))
         if policy not in conversations:
             raise ValueError(f"model must be one of the policies: {', '.join(conversations)}")
         conversation = conversations[policy]
@@ -128,7 +129,7 @@ class Endpoint:
         for name in set(names) - self._logged:
             self._logged.add(name)
             print(f"the agent's {name} is ignored: the recipe decides", file=sys.stderr)
-        alike.append(Completion(body, body.ask(policy), served.generate, conversation.chat))
+        alike.append(Completion(body, policy, served.generate, conversation.chat))
         return alike[-1]
 
 

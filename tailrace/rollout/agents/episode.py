@@ -1,4 +1,4 @@
-"""What a user's agent is given. This is public."""
+"""The public API of agents: the `Episode` that an agent is given, and the model's `Reply`."""
 
 import copy
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,15 +16,17 @@ class EpisodeOver(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The model's answer in one turn."""
+
     text: str
-    """Without special tokens, and with a stop string that ended it."""
+    """The answer without special tokens. It includes a stop string that ended it."""
     tokens: list[int]
     message: Message
     """The assistant's message, to be added to the history."""
     stop_reason: StopReason
     prompt_tokens: int
     bad_call: bool = False
-    """It began a tool call that could not be read."""
+    """Whether the model began a tool call that could not be parsed."""
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
@@ -38,14 +40,16 @@ class Reply:
 @dataclass(frozen=True, slots=True)
 class GenerateRequest:
     prompt: Prompt | list[int]
-    tools: Sequence[Any] = ()
-    max_new_tokens: int | None = None
-    stop: Sequence[str] = ()
-    policy: str = DEFAULT_POLICY
+    tools: Sequence[Any]
+    max_new_tokens: int | None
+    stop: Sequence[str]
+    policy: str
 
 
 @dataclass(eq=False)
 class Episode:
+    """What an agent works with: one row of the data, and methods to call the model and tools."""
+
     row: dict[str, Any]
     prompt: Prompt
     messages: list[Message]
@@ -56,15 +60,15 @@ class Episode:
     tools: list[dict[str, Any]]
     """The schemas of the row's tools, and of `agent.tools`."""
     base_url: str
-    """Of this episode's own OpenAI-compatible endpoint."""
+    """The address of this episode's OpenAI-compatible endpoint."""
     _generate: Callable[[GenerateRequest], Awaitable[Reply]] = field(repr=False)
     _call: Callable[[str, Any], Awaitable[str]] = field(repr=False)
     _fit: Callable[[str], Awaitable[str]] = field(repr=False)
     api_key: str = "unused"
     info: dict[str, Any] = field(default_factory=dict)
-    """Rewards get it as `sample.info`."""
+    """The agent's notes, which rewards get as `sample.info`."""
     reward: Any = None
-    """The episode's own, unless it returns one. It counts even if a limit ends the episode."""
+    """The reward if the agent returns none. It counts even if a limit ends the episode."""
 
     async def generate(
         self,
@@ -75,19 +79,19 @@ class Episode:
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Reply:
-        """A policy's answer to messages, text or ids; by default, to the row's prompt."""
+        """Has a policy answer messages, text or ids; by default, the row's prompt."""
         prompt = copy.deepcopy(self.prompt if prompt is None else prompt)
         stops = [stop] if isinstance(stop, str) else list(stop)
         offered = self.tools if tools is None and policy == DEFAULT_POLICY else tools or ()
         return await self._generate(GenerateRequest(prompt, offered, max_new_tokens, stops, policy))
 
     async def call(self, tool_call: dict[str, Any]) -> Message:
-        """Runs one of a reply's `tool_calls`. A failure is told in the message, not raised."""
+        """Runs one of a reply's `tool_calls`. A failure is reported in the message, not raised."""
         function = tool_call["function"]
         result = await self._call(function["name"], function["arguments"])
         head = {"role": "tool", "tool_call_id": tool_call.get("id"), "name": function["name"]}
         return head | {"content": result}
 
     async def observation(self, text: str) -> str:
-        """Outside text made fit for the history, as tool messages are by themselves."""
+        """Cuts text to the limit and takes special tokens out, as is done for tool messages."""
         return await self._fit(text)

@@ -1,4 +1,4 @@
-"""What runs an episode: the user's function, or a loop over tools or over an environment."""
+"""The program that drives an episode: the user's function, a tool loop or an environment loop."""
 
 import asyncio
 import inspect
@@ -25,33 +25,34 @@ class Program:
 
 
 def load_program(config: AgentConfig) -> Program | None:
-    """Runs the user's code. None is one answer to the prompt, and no agent."""
+    """Imports the user's code. Returns None if the recipe has no agent, tools or environment."""
     if not config.is_set:
         return None
     tools = Tools(config)
     if config.fn:
         function = usercode.load("agent.fn", config.fn)
-        return Program(partial(_call_agent, function, _wants(function, config), config.args), tools)
+        wanted = _parameters(function, config)
+        return Program(partial(_call_agent, function, wanted, config.args), tools)
     if config.environment:
         kind = usercode.load("agent.environment", config.environment)
         for method in ("reset", "step") if inspect.isclass(kind) else ():
             if not callable(getattr(kind, method, None)):
                 raise InputError(f"agent.environment: {config.environment} has no method {method}")
         _check_binding("agent.environment", kind, config.args)
-        return Program(partial(_step_through, partial(kind, **config.args)), tools)
-    return Program(partial(_use_tools, config.max_turns), tools)
+        return Program(partial(_run_environment, partial(kind, **config.args)), tools)
+    return Program(partial(_run_tool_loop, config.max_turns), tools)
 
 
-def _wants(function: Callable[..., Any], config: AgentConfig) -> dict[str, str | None]:
-    """For each parameter, the episode's attribute to pass; None is the episode itself."""
+def _parameters(function: Callable[..., Any], config: AgentConfig) -> dict[str, str | None]:
+    """Maps each parameter to the episode's attribute to pass, or to None for the episode."""
     names = [name for name in inspect.signature(function).parameters if name not in config.args]
-    wants: dict[str, str | None] = {name: name for name in names if name in _OFFERED}
-    if "episode" in names or (names and "base_url" not in wants and names[0] not in wants):
-        wants["episode" if "episode" in names else names[0]] = None
-    if None not in wants.values() and "base_url" not in wants:
+    wanted: dict[str, str | None] = {name: name for name in names if name in _OFFERED}
+    if "episode" in names or (names and "base_url" not in wanted and names[0] not in wanted):
+        wanted["episode" if "episode" in names else names[0]] = None
+    if None not in wanted.values() and "base_url" not in wanted:
         raise InputError(f"agent.fn: {config.fn} must take the episode, or base_url")
-    _check_binding("agent.fn", function, wants | config.args)
-    return wants
+    _check_binding("agent.fn", function, wanted | config.args)
+    return wanted
 
 
 def _check_binding(key: str, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
@@ -64,42 +65,41 @@ def _check_binding(key: str, function: Callable[..., Any], given: Mapping[str, A
 
 async def _call_agent(
     function: Callable[..., Any],
-    wants: Mapping[str, str | None],
+    wanted: Mapping[str, str | None],
     args: Mapping[str, Any],
     episode: Episode,
 ) -> Any:
-    given = {name: getattr(episode, what) if what else episode for name, what in wants.items()}
+    given = {name: getattr(episode, what) if what else episode for name, what in wanted.items()}
     result = await threads.call(function, **given, **args)
-    return None if isinstance(result, str) else result  # Its last answer is no reward.
+    return None if isinstance(result, str) else result  # Text is its last answer, not a reward.
 
 
-async def _use_tools(max_turns: int, episode: Episode) -> None:
+async def _run_tool_loop(max_turns: int, episode: Episode) -> None:
     messages = episode.messages
     for turn in range(1, max_turns + 1):
         reply = await episode.generate(messages)
         unread = [_UNREADABLE] * (reply.bad_call and reply.finished)
         if not reply.tool_calls and not unread:
             return
-        if turn < max_turns:  # Nobody would read the results of the last.
+        if turn < max_turns:  # The model would never see the last turn's results.
             results = await asyncio.gather(*map(episode.call, reply.tool_calls))
             _extend(messages, reply.message, *results, *unread)
     raise EpisodeOver("max_turns")
 
 
-async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
+async def _run_environment(make: Callable[[], Any], episode: Episode) -> None:
     environment, messages = await threads.call(make), episode.messages
     try:
         first = await _reset(environment, episode)
         text = None if first is None else as_text(first, "the environment's reset")
-        asking = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
-        if text is not None and text != asking["content"]:
-            asking["content"] += f"\n\n{await episode.observation(text)}"
+        question = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
+        if text is not None and text != question["content"]:
+            question["content"] += f"\n\n{await episode.observation(text)}"
         episode.reward, done = 0.0, False
         while not done:
             reply = await episode.generate(messages)
-            observation, reward, done, info = _step(
-                await threads.call(environment.step, reply.text)
-            )
+            stepped = await threads.call(environment.step, reply.text)
+            observation, reward, done, info = _unpack_step(stepped)
             episode.reward += reward
             episode.info |= info
             if not done:
@@ -111,12 +111,12 @@ async def _step_through(make: Callable[[], Any], episode: Episode) -> None:
 
 
 def _extend(messages: list[Message], *more: Message) -> None:
-    """An answer takes the place of its beginning, if the prompt had one."""
+    """Appends messages. They replace a prefilled answer, which the first of them includes."""
     messages[len(messages) - (messages[-1]["role"] == "assistant") :] = more
 
 
 async def _reset(environment: Any, episode: Episode) -> Any:
-    """It is given what it names of the row's columns, the row and a seed."""
+    """Calls `reset` with those that it names of the row's columns, `row` and `seed`."""
     parameters = inspect.signature(environment.reset).parameters
     offered = {"seed": episode.seed} | episode.row | {"row": episode.row}
     given = {name: value for name, value in offered.items() if name in parameters}
@@ -126,7 +126,7 @@ async def _reset(environment: Any, episode: Episode) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _step(result: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
+def _unpack_step(result: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
     match result:
         case (observation, reward, done):
             return observation, float(reward), bool(done), {}

@@ -1,4 +1,4 @@
-"""The built-in tool `python`, which runs the model's program in a sandbox."""
+"""The built-in tool `python`: running the model's program, and choosing the files that it sees."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,11 @@ from tailrace.core.processes import describe_exit
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents import sandbox
 
-# Which of the machine's files a sandboxed program can read: Python, and the system's libraries.
+MIN_OUTPUT_BYTES = 64 << 10
+BYTES_PER_TOKEN = 16
+PROBE_TIMEOUT_S = 120
 
-
-# Not the whole of /usr, where many container images keep the user's project.
+# What a program may read of the system. Not all of /usr, where many images keep the user's project.
 _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec"),
     *("/usr/local/lib", "/usr/local/lib64", "/usr/share/zoneinfo", "/usr/share/fonts"),
@@ -30,49 +31,8 @@ _SYSTEM = (
 )
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 
-
-def package_folders() -> list[str]:
-    """Without those of editable installs and PYTHONPATH, which hold the user's own files."""
-    return [each for each in sys.path if Path(each).name in ("site-packages", "dist-packages")]
-
-
-def sandbox_view() -> list[tuple[str, str, str]]:
-    """What to show, hide or link, as `sandbox.run` takes it. A folder comes before its contents."""
-    # Not the whole of a prefix: a project's folder may itself be the virtual environment.
-    python = [sys.executable, f"{sys.prefix}/pyvenv.cfg", f"{sys.base_prefix}/lib"]
-    python += [getattr(sys, "_base_executable", sys.executable), sysconfig.get_path("stdlib")]
-    links = {Path("/dev", name): f"/proc/self/fd{number}" for name, number in _STREAMS.items()}
-    wanted = [Path(each) for each in (*_SYSTEM, *python, *package_folders())]
-    shown = {_follow(each.absolute(), links) for each in wanted if os.access(each, os.F_OK)}
-    private = (Path.cwd(), Path(os.environ.get("HOME", "/")), Path(tempfile.gettempdir()))
-    hidden = {each.resolve() for each in private if os.access(each, os.F_OK)} - shown
-    view = []
-    for path in sorted({*shown, *hidden, *links}):
-        around = next((each for each in path.parents if each in shown or each in hidden), None)
-        if path in hidden and around in shown:
-            view.append(("hide", str(path), ""))
-        elif path not in hidden and around not in shown:
-            view.append(("link" if path in links else "show", str(path), links.get(path, "")))
-    return view
-
-
-def _follow(path: Path, links: dict[Path, str]) -> Path:
-    """The real path. The symbolic links on the way to it are added to `links`."""
-    real = Path("/")
-    for part in path.parts[1:]:
-        real = real.parent if part == ".." else real / part
-        if real.is_symlink():
-            links[real] = str(real.readlink())
-            real = _follow(real.parent / links[real], links)
-    return real
-
-
-MIN_OUTPUT_BYTES = 64 << 10
-OUTPUT_BYTES_PER_TOKEN = 16
-PROBE_TIMEOUT_S = 120
-
 _SANDBOX = (sys.executable, "-I", "-S", sandbox.__file__)
-# The limit on CPU time is for what the code starts and detaches outside a sandbox.
+# Sets limits and runs main.py. Without a sandbox, the CPU limit ends what the program detaches.
 _START = """
 import ctypes, resource, runpy, sys, traceback
 ctypes.CDLL(None).prctl(1, 9, 0, 0, 0)
@@ -93,7 +53,7 @@ except Exception as error:
 
 
 def python_tool(config: AgentConfig) -> Callable[[str], Awaitable[str]]:
-    """Raises InputError if this machine cannot contain a program."""
+    """Makes the tool's function. Raises InputError if this machine cannot sandbox a program."""
     runner = _Runner(config)
     if config.python_sandbox:
         runner.check_sandbox()
@@ -114,21 +74,21 @@ def python_tool(config: AgentConfig) -> Callable[[str], Awaitable[str]]:
 
 
 class _Runner:
-    """A run gives the output and the exit status, which is None after too much output."""
+    """Runs programs. Each gives its output and exit status, or no status after too much output."""
 
     def __init__(self, config: AgentConfig) -> None:
         self._megabytes = config.python_memory_mb
         limits = self._megabytes << 20, math.ceil(config.tool_timeout_s) + 1, self._megabytes << 20
         self._command = [sys.executable, "-I", "-u", "-X", "utf8", "-c", _START]
-        self._command += [*map(str, limits), "0", *package_folders()]
-        self._most = max(MIN_OUTPUT_BYTES, OUTPUT_BYTES_PER_TOKEN * config.max_observation_tokens)
-        self._view = sandbox_view()
+        self._command += [*map(str, limits), "0", *_package_folders()]
+        self._max_output = max(MIN_OUTPUT_BYTES, BYTES_PER_TOKEN * config.max_observation_tokens)
+        self._view = _sandbox_view()
 
     def check_sandbox(self) -> None:
         try:
             done = subprocess.run(
                 _SANDBOX,
-                input=self._order(b"import msgspec; print('ready')"),
+                input=self._input(b"import msgspec; print('ready')"),
                 capture_output=True,
                 env=_environment(sandbox.FOLDER),
                 timeout=PROBE_TIMEOUT_S,
@@ -138,8 +98,8 @@ class _Runner:
         else:
             if done.stdout.endswith(b"ready\n"):
                 return
-            said = (done.stdout or done.stderr).decode(errors="replace").strip()
-            cause = said.rpartition("\n")[2] or f"it {describe_exit(done.returncode)}"
+            output = (done.stdout or done.stderr).decode(errors="replace").strip()
+            cause = output.rpartition("\n")[2] or f"it {describe_exit(done.returncode)}"
         raise InputError(
             f"agent.tools: python cannot be contained on {os.uname().nodename} "
             f"({shorten(cause, 200)}); allow Linux's user namespaces there, or contain the job "
@@ -147,12 +107,12 @@ class _Runner:
         )
 
     async def contained(self, code: bytes, is_repeat: bool = False) -> tuple[str, int | None]:
-        output, status, report = await self._run(_SANDBOX, sandbox.FOLDER, self._order(code))
+        output, status, report = await self._run(_SANDBOX, sandbox.FOLDER, self._input(code))
         if status == 0:
             if not report.lstrip("-").isdigit():
                 raise RunError(f"the sandbox of the python tool failed: {report}")
             status = int(report)
-        # A scheduler sends this to every process of a job. That is not what the program gives.
+        # A scheduler sends SIGTERM to every process of a job, so it is not the program's result.
         if status == -signal.SIGTERM and not is_repeat:
             return await self.contained(code, is_repeat=True)
         return output, status
@@ -162,29 +122,29 @@ class _Runner:
             Path(folder, "main.py").write_bytes(code)
             return (await self._run(tuple(self._command), folder, None))[:2]
 
-    def _order(self, code: bytes) -> bytes:
+    def _input(self, code: bytes) -> bytes:
         shared = {"command": self._command, "view": self._view, "megabytes": self._megabytes}
         return marshal.dumps(shared | {"code": code})
 
     async def _run(
-        self, command: tuple[str, ...], folder: str, order: bytes | None
+        self, command: tuple[str, ...], folder: str, stdin: bytes | None
     ) -> tuple[str, int | None, str]:
-        """With an order, the command is the sandbox, and the last of the three is its report."""
+        """Returns output, status and the sandbox's report. Only the sandbox is given `stdin`."""
         process = await asyncio.create_subprocess_exec(
             *command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if order else subprocess.STDOUT,
-            cwd="/" if order else folder,
+            stderr=subprocess.PIPE if stdin else subprocess.STDOUT,
+            cwd="/" if stdin else folder,
             env=_environment(folder),
             start_new_session=True,
         )
         assert process.stdin is not None and process.stdout is not None
         status, report = None, b""
         try:
-            process.stdin.write(order or b"")
+            process.stdin.write(stdin or b"")
             process.stdin.close()
-            output = await process.stdout.readexactly(self._most + 1)
+            output = await process.stdout.readexactly(self._max_output + 1)
         except asyncio.IncompleteReadError as whole:
             output, status = whole.partial, await process.wait()
         finally:
@@ -194,13 +154,49 @@ class _Runner:
                 report = await process.stderr.read()
             with contextlib.suppress(TimeoutError):  # What it detached may keep the pipe open.
                 await asyncio.wait_for(process.communicate(), 1)
-        text = output[: self._most].decode(errors="replace")
+        text = output[: self._max_output].decode(errors="replace")
         return text, status, report.decode(errors="replace")
 
 
 def _environment(folder: str) -> dict[str, str]:
-    # An interpreter that a cluster's module provides finds its libraries by the last of these.
+    # An interpreter from a cluster's environment module needs LD_LIBRARY_PATH for its libraries.
     found = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    own = [each for each in found if Path(each).is_relative_to(sys.base_prefix)]
+    inside = [each for each in found if Path(each).is_relative_to(sys.base_prefix)]
     fixed = {"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
-    return fixed | ({"LD_LIBRARY_PATH": ":".join(own)} if own else {})
+    return fixed | ({"LD_LIBRARY_PATH": ":".join(inside)} if inside else {})
+
+
+def _package_folders() -> list[str]:
+    """The folders of installed packages. Editable installs and PYTHONPATH are the user's files."""
+    return [each for each in sys.path if Path(each).name in ("site-packages", "dist-packages")]
+
+
+def _sandbox_view() -> list[tuple[str, str, str]]:
+    """What to show, hide or link, as `sandbox.run` takes it. A folder comes before its contents."""
+    # Not the whole of a prefix: a project's folder may itself be the virtual environment.
+    python = [sys.executable, f"{sys.prefix}/pyvenv.cfg", f"{sys.base_prefix}/lib"]
+    python += [getattr(sys, "_base_executable", sys.executable), sysconfig.get_path("stdlib")]
+    links = {Path("/dev", name): f"/proc/self/fd{number}" for name, number in _STREAMS.items()}
+    wanted = [Path(each) for each in (*_SYSTEM, *python, *_package_folders())]
+    shown = {_follow(each.absolute(), links) for each in wanted if os.access(each, os.F_OK)}
+    private = (Path.cwd(), Path(os.environ.get("HOME", "/")), Path(tempfile.gettempdir()))
+    hidden = {each.resolve() for each in private if os.access(each, os.F_OK)} - shown
+    view = []
+    for path in sorted({*shown, *hidden, *links}):
+        around = next((each for each in path.parents if each in shown or each in hidden), None)
+        if path in hidden and around in shown:
+            view.append(("hide", str(path), ""))
+        elif path not in hidden and around not in shown:
+            view.append(("link" if path in links else "show", str(path), links.get(path, "")))
+    return view
+
+
+def _follow(path: Path, links: dict[Path, str]) -> Path:
+    """Resolves a path, and adds the symbolic links on the way to `links`."""
+    real = Path("/")
+    for part in path.parts[1:]:
+        real = real.parent if part == ".." else real / part
+        if real.is_symlink():
+            links[real] = str(real.readlink())
+            real = _follow(real.parent / links[real], links)
+    return real

@@ -1,10 +1,10 @@
-"""Runs a command in namespaces of its own. This file is run as a script, before any site packages.
+"""Runs a command in new Linux namespaces. This file is run as a script, without site packages.
 
 Its input is a marshalled dict of `run`'s arguments. The command writes to its standard output. On
-standard error comes the command's exit status, or else why there is no sandbox.
+standard error comes the command's exit status, or else why the sandbox could not be made.
 
-There are three processes: this one, outside; the first of the new PID namespace, whose end takes
-all others with it; and the command, which has no privileges.
+There are three processes: this one, outside; the first of the new PID namespace, whose exit kills
+all the others; and the command, which has no privileges.
 """
 
 # Importing pathlib would slow down every call.
@@ -33,7 +33,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def run(command: list[str], code: bytes, view: list[tuple[str, str, str]], megabytes: int) -> None:
-    """`view` is what there is to see: ("show" or "hide", path, ""), or ("link", path, target)."""
+    """Runs the command. `view` lists ("show" or "hide", path, "") and ("link", path, target)."""
     user, group = os.geteuid(), os.getegid()
     _call("unshare", _NAMESPACES)
     _write("/proc/self/setgroups", b"deny")
@@ -63,7 +63,7 @@ def run(command: list[str], code: bytes, view: list[tuple[str, str, str]], megab
 
 
 def _build_root(view: list[tuple[str, str, str]], megabytes: int) -> None:
-    """An empty file system in memory, in which parts of the host's can be read."""
+    """Switches to a root file system in memory, with read-only mounts of the paths in `view`."""
     _call("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
     size = b"size=%dm,nr_inodes=65536,mode=755" % megabytes
     _call("mount", b"tmpfs", b"/tmp", b"tmpfs", _NO_SETUID, size)
@@ -107,7 +107,7 @@ def _place(kind: str, path: str, target: str) -> None:
 
 
 def _filter_system_calls() -> None:
-    """No namespace holds the user's keyring, or the sockets that reach a virtual machine's host."""
+    """Blocks what namespaces do not isolate: the user's keyring, and sockets to a VM's host."""
     if (machine := os.uname().machine) not in _SYSTEM_CALLS:
         raise OSError(f"the system calls of {machine} are not known")
     architecture, socket, *forbidden = _SYSTEM_CALLS[machine]
@@ -127,7 +127,7 @@ def _filter_system_calls() -> None:
 
 
 def _watch(child: int) -> int:
-    """Its exit status; that of a kill if processes multiply, or nobody waits for it any more."""
+    """The command's exit status; -SIGKILL if there are too many processes or the caller is gone."""
     most = 64 + 2 * (os.cpu_count() or 1)
     reader_gone = select.poll()
     reader_gone.register(2, 0)
@@ -157,6 +157,6 @@ def _write(path: str, data: bytes) -> None:
 if __name__ == "__main__":
     try:
         run(**marshal.loads(sys.stdin.buffer.read()))
-    except (OSError, AttributeError) as error:  # The second where there is no Linux.
+    except (OSError, AttributeError) as error:  # AttributeError if this is not Linux.
         os.write(2, os.fsencode(str(error)))
     os._exit(0)

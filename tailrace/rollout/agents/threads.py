@@ -1,31 +1,85 @@
-"""Users' code runs on threads of its own, so that a slow tool holds up no token."""
+"""The event loop and threads for users' code, and the clock that times each episode on them.
+
+Agents and tools run apart from the worker's event loop, so that a slow one holds up no token.
+"""
 
 import asyncio
-import contextlib
 import functools
 import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
 
 from tailrace.core.errors import FatalError
 
-# Telling an episode's own time from the time for which it waits on Tailrace.
-
-
+T = TypeVar("T")
 Activity = Literal["answer", "queue", "tool"]
 """Waiting for the engine; waiting for a slot, an event loop or the bus; running a tool."""
 
 EXCUSED_REQUESTS = 1000
-"""Between two answers. An episode that makes more is taken to be in a loop of its own."""
+"""Requests between two answers that count as waiting. Any more are taken for an endless loop."""
+CURRENT_CLOCK: ContextVar["EpisodeClock | None"] = ContextVar("clock", default=None)
+"""The clock of the episode to which the running code belongs."""
 
 
-class Clock:
-    """What an episode is doing. Any thread may say so."""
+class OutOfThreadsError(FatalError):
+    """No more threads can be started. It ends the job, since the episode is not to blame."""
+
+
+@functools.cache
+def users_loop() -> asyncio.AbstractEventLoop:
+    """The one event loop for users' code, so that agents and tools can share connections."""
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(_EpisodeTask)
+    # With the usual few threads, `asyncio.to_thread` would make episodes wait for each other.
+    loop.set_default_executor(ThreadPoolExecutor(max_workers=1 << 20))
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # Raised in a user's task.
+                loop.run_forever()
+
+    threading.Thread(target=run, name="agents", daemon=True).start()
+    return loop
+
+
+async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Awaits `work` on another thread's event loop. Cancelling this cancels the work."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a user's function; a plain one in a new daemon thread, which runs on if cancelled."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args, **kwargs))
+        except StopIteration as error:  # An asyncio future cannot hold this exception.
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()
+    except RuntimeError:
+        raise OutOfThreadsError(
+            f"the machine allows no more than {threading.active_count():,} threads for agents and "
+            "tools; raise `ulimit -u`, make them async, or lower engine.max_sequences"
+        ) from None
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result
+
+
+class EpisodeClock:
+    """Tracks from any thread what an episode is doing, to tell its own time from its waits."""
 
     def __init__(self) -> None:
         self.has_ended = False
@@ -43,91 +97,32 @@ class Clock:
             with self._lock:
                 self._doing[activity] -= 1
 
-    def requesting(self) -> AbstractContextManager[None]:
-        """Around a request to Tailrace, with its way there and back."""
+    def in_request(self) -> AbstractContextManager[None]:
+        """Counts a request to Tailrace as waiting, with its way there and back."""
         self._requests += 1
         return self.doing("queue") if self._requests <= EXCUSED_REQUESTS else nullcontext()
 
     def note_answer(self) -> None:
         self._requests = 0
 
-    def is_waiting(self, on_loop: "Clock | None") -> bool:
-        """`on_loop` is of the episode whose code has the users' event loop just now."""
+    def is_waiting(self, on_loop: "EpisodeClock | None") -> bool:
+        """Whether the time limit is paused. `on_loop` is the episode that holds the users' loop."""
         if on_loop and not on_loop.has_ended:
             return on_loop is not self
-        # Code that has the loop after its episode's end has hung it, and no wait for it will end.
+        # If an ended episode still holds the loop, the loop is hung: waiting for it must time out.
         waits = self._doing["answer"] or (self._doing["queue"] and not on_loop)
         return bool(waits) and not self._doing["tool"]
 
 
-CURRENT: ContextVar[Clock | None] = ContextVar("clock", default=None)
-"""Of the episode to which the running code belongs."""
-
-
-T = TypeVar("T")
-
-
-class OutOfThreadsError(FatalError):
-    """It ends the job, since it is no fault of the episode that meets it."""
-
-
-class _Task(asyncio.Task[Any]):
-    """It knows its episode."""
+class _EpisodeTask(asyncio.Task[Any]):
+    """A task that remembers the clock of the episode that created it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> None:
-        self.clock = CURRENT.get()
+        self.clock = CURRENT_CLOCK.get()
         super().__init__(work, loop=loop, **options)
 
 
-@functools.cache
-def users_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, so that agents and tools can share their connections."""
-    loop = asyncio.new_event_loop()
-    loop.set_task_factory(_Task)
-    # With the usual few threads, `asyncio.to_thread` would make episodes wait for each other.
-    loop.set_default_executor(ThreadPoolExecutor(max_workers=1 << 20))
-
-    def run() -> None:
-        while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # Raised in a user's task.
-                loop.run_forever()
-
-    threading.Thread(target=run, name="agents", daemon=True).start()
-    return loop
-
-
-def on_users_loop() -> Clock | None:
-    """The clock of the episode whose code runs there at this moment."""
+def clock_on_users_loop() -> EpisodeClock | None:
+    """The clock of the episode whose code holds the users' event loop at this moment."""
     task = asyncio.current_task(users_loop())
-    return task.clock if isinstance(task, _Task) else None
-
-
-async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """From any loop. Cancelling it cancels the work."""
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
-
-
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Sync or async. A thread cannot be ended, so one that is given up is left to itself."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(*args, **kwargs))
-        except StopIteration as error:  # No future takes this one.
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, daemon=True).start()
-    except RuntimeError:
-        raise OutOfThreadsError(
-            f"the machine allows no more than {threading.active_count():,} threads for agents and "
-            "tools; raise `ulimit -u`, make them async, or lower engine.max_sequences"
-        ) from None
-    result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    return task.clock if isinstance(task, _EpisodeTask) else None
