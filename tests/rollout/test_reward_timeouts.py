@@ -85,7 +85,7 @@ def using(tmp_path):
 
 @pytest.fixture
 def failures(using):
-    """How each of these samples failed. So many in turn share a row."""
+    """Scores the samples, `size` to a row, and returns how each failed."""
 
     def run(function, rows, size=1, **keys):
         samples = [Sample("", [], True, row | {"n": n}) for n, row in enumerate(rows)]
@@ -109,7 +109,7 @@ def test_hung_calls_that_expire_together_do_not_end_the_run(failures):
     assert failures("judge", rows, timeout_s=1) == (["timeout"] + [None] * 11) * 20
 
 
-def test_neither_do_the_first_calls_of_a_run(failures):
+def test_hung_calls_at_the_start_do_not_end_the_run(failures):
     rows = [{"wait": 600}] * 64 + [{}] * 8
     assert failures("judge", rows, timeout_s=0.5) == ["timeout"] * 64 + [None] * 8
 
@@ -119,7 +119,7 @@ def test_neither_do_the_first_calls_of_a_run(failures):
     ("rows", "size"),
     [(([{"block": 600}] + [{}] * 11) * 32, 8), ([{"block": 600}] * 96 + [{}] * 32, 16)],
 )
-def test_neither_do_plain_calls_that_fill_every_process(failures, rows, size):
+def test_hung_plain_calls_that_fill_every_process_do_not_end_the_run(failures, rows, size):
     expected = ["timeout" if each else None for each in rows]
     assert failures("plain", rows, size, workers=12, timeout_s=2) == expected
 
@@ -157,7 +157,7 @@ def test_an_async_call_is_not_charged_for_others_that_block_the_loop(failures):
     assert failures("judge", [{"block": 0.1}] * 16, timeout_s=1) == [None] * 16
 
 
-def test_nor_for_waiting_behind_those_that_were_sent_with_it(failures):
+def test_an_async_call_is_not_charged_for_waiting_behind_those_sent_with_it(failures):
     assert failures("in_turn", [{}] * 64, timeout_s=0.6) == [None] * 64
 
 
@@ -221,7 +221,7 @@ def test_a_score_that_rests_on_another_process_waits_for_a_stop_signal(using, mo
 
     async def work(rewards):
         call = asyncio.create_task(rewards.score([Sample("", [], True, {})], [None], 0))
-        while not (call.done() or rewards._pool._scorers[0].runs_programs):
+        while not (call.done() or rewards._pool._processes[0].runs_programs):
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.1)
         return call.done()

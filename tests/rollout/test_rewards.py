@@ -1,3 +1,5 @@
+"""Users' reward functions: their calling styles, results, failures, parts and filters."""
+
 import asyncio
 import json
 
@@ -127,7 +129,7 @@ def using(tmp_path):
 
 @pytest.fixture
 def score(using, tmp_path):
-    """Each case as a row of its own."""
+    """Scores each case as a separate row."""
 
     def run(cases, function="reward", **keys):
         async def work(rewards):
@@ -143,7 +145,7 @@ def score(using, tmp_path):
 
 @pytest.fixture
 def score_group(using):
-    """The answers "a" and "b" to row 4."""
+    """Scores the answers "a" and "b" to row 4."""
 
     def run(row=None, prompt="Q", source="gsm8k", messages=(), fields=None, **keys):
         row = {"prompt": prompt, "answer": "so #### 7"} | (row or {})

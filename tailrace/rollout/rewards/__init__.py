@@ -1,4 +1,4 @@
-"""Rewards: the built-in ones, users' functions in each system's style, and their sum."""
+"""Rewards: the built-in ones, users' functions in several systems' styles, and their sum."""
 
 from tailrace.rollout.rewards.builtin import math_score
 

@@ -1,4 +1,4 @@
-"""A process of the reward pool. It serves plain functions in turn, or async ones side by side."""
+"""The main program of a reward process, and the messages that it exchanges with its parent."""
 
 import asyncio
 import itertools
@@ -28,19 +28,55 @@ from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.results import failed
 from tailrace.rollout.rewards.styles import BATCHED, RewardFunction
 
-# Which call a reward's process is running at this moment, in memory that its parent shares.
-#
-# The parent reads it to charge time, and a crash, to the right call. It needs no answer for that,
-# so it works while the process is stuck in C code, and after its death.
-
-
+MAX_THREADS = 1024
+"""For `asyncio.to_thread`, whose small default would make calls wait for each other."""
 NOTHING, TAILRACE = 0, -1
 """In place of a call's number: the event loop waits, or Tailrace's own code runs."""
 
 current_call: ContextVar[int] = ContextVar("current_call", default=NOTHING)
 
 
-class Running:
+class LoadFunctions(Struct, frozen=True, tag=True):
+    config: RewardConfig
+    filter: str | None
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    """The answer to `LoadFunctions`: a failure, or which parts take groups and which are async."""
+
+    failure: Failure | None = None
+    batched: set[str] = set()
+    concurrent: set[str] = set()
+
+
+class Call(Struct, frozen=True, tag=True):
+    number: int
+    part: str | None
+    """None calls the filter, which gives one score: 1 to keep the group."""
+    pickled: list[bytes]
+    """One pickle a sample, so that each has a copy of the row that the function may change.
+
+    Only pickle keeps every value of a row. It is safe here, since only the parent sends calls.
+    """
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    number: int
+
+
+class CallResult(Struct, frozen=True, tag=True):
+    number: int
+    scores: list[Score]
+    ran_programs: bool
+
+
+class RunningCall:
+    """The number of the call that a reward process is running, in memory shared with its parent.
+
+    The parent reads it to charge time or a crash to the right call, even if the process is stuck
+    in C code or dead.
+    """
+
     def __init__(self, descriptor: int) -> None:
         os.ftruncate(descriptor, 8)
         self._cell = memoryview(mmap.mmap(descriptor, 8)).cast("q")
@@ -60,122 +96,27 @@ class Running:
         finally:
             self._cell[0] = before
 
-    def follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        """From now on each task shows the `current_call` under which it was made."""
-
-        def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
-            return asyncio.Task(_Shown(work, self), loop=loop, **options)
-
-        loop.set_task_factory(make_task)
-
-
-class _Shown(Coroutine[Any, Any, Any]):
-    """A coroutine that shows its call during each of its steps."""
-
-    def __init__(self, work: Coroutine[Any, Any, Any], running: Running) -> None:
-        self._work, self._running, self._call = work, running, current_call.get()
-
-    def send(self, value: Any) -> Any:
-        with self._running.during(self._call):
-            return self._work.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        with self._running.during(self._call):
-            return self._work.throw(*error)
-
-    def close(self) -> None:
-        self._work.close()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self._work.__await__()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)  # asyncio and anyio inspect a task's coroutine.
-
-
-MAX_THREADS = 1024
-"""For `asyncio.to_thread`, whose own few would make concurrent calls wait for each other."""
-
-
-class Load(Struct, frozen=True, tag=True):
-    config: RewardConfig
-    filter: str | None
-
-
-class Call(Struct, frozen=True, tag=True):
-    number: int
-    part: str | None
-    """None is the filter, whose one score is 1 for a group that stays."""
-    pickled: list[bytes]
-    """The samples, apart, so that each has a row of its own that the function may change.
-
-    Only a pickle keeps every value of a row, and only the parent can write here.
-    """
-
-
-class Cancel(Struct, frozen=True, tag=True):
-    number: int
-
-
-class Loaded(Struct, frozen=True, tag=True):
-    failure: Failure | None = None
-    batched: set[str] = set()
-    concurrent: set[str] = set()
-    """The async parts."""
-
-
-class Returned(Struct, frozen=True, tag=True):
-    number: int
-    scores: list[Score]
-    ran_programs: bool
-
-
-def _load(config: RewardConfig) -> dict[str, RewardFunction]:
-    functions = {}
-    for name, part in config.all_parts().items():
-        if part.fn == "math":
-            math_score("1/1", "1")  # The first call is slow, and would count against a sample.
-        if part.fn:
-            key = config.key_of(name)
-            guard(part.args)
-            function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, BUILT_IN)
-            functions[name] = RewardFunction(key, function, part.args)
-    return functions
-
-
-def _verdict(keep: Callable[..., Any], group: list[dict[str, Any]]) -> Score:
-    try:
-        result = keep(group)
-        if result is None or result not in (True, False):
-            return failed(f"it returned {shorten(repr(result), 80)}, not True or False")
-    except (Exception, SystemExit) as error:
-        return usercode.failure(error)
-    return Score(float(result))
-
-
-def _work_of_children() -> int:
-    """It rises whenever a child process has ended."""
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-
 
 class _Server:
-    def __init__(self, connection: socket.socket, running: Running) -> None:
+    """Loads the reward functions, then serves plain ones in turn or async ones concurrently."""
+
+    def __init__(self, connection: socket.socket, running: RunningCall) -> None:
         self._connection, self._running = connection, running
-        self._pipe: Pipe[Any] = Pipe(connection, Load | Call | Cancel)
-        self._errors = itertools.count()
+        self._pipe: Pipe[Any] = Pipe(connection, LoadFunctions | Call | Cancel)
+        self._tracebacks = itertools.count()
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def serve(self) -> None:
-        order: Load = self._pipe.receive()
+        wanted: LoadFunctions = self._pipe.receive()
         try:
-            self._functions = _load(order.config)
-            keep = usercode.load("algorithm.filter", order.filter) if order.filter else bool
+            self._functions = _load(wanted.config)
+            keep = usercode.load("algorithm.filter", wanted.filter) if wanted.filter else bool
         except InputError as error:
             self._pipe.send(Loaded(Failure.of(error)))
             return
         batched = {name for name, each in self._functions.items() if each.style in BATCHED}
         concurrent = {name for name, each in self._functions.items() if each.is_async}
-        self._work_at_start = _work_of_children()
+        self._faults_at_start = _child_page_faults()
         self._running.set(TAILRACE)
         self._pipe.send(Loaded(None, batched, concurrent))
         # One event loop for all calls, so that a reward can keep its connections.
@@ -184,10 +125,10 @@ class _Server:
                 values = list(map(pickle.loads, call.pickled))
                 with self._running.during(call.number):
                     if call.part is None:
-                        scores = [_verdict(keep, values)]
+                        scores = [_run_filter(keep, values)]
                     else:
                         scores = self._functions[call.part].score(values, runner)
-                    # An alarm that the function left set would strike another sample.
+                    # An alarm that the function left set would interrupt the next call.
                     signal.alarm(0)
                 self._answer(call, scores)
             self._serve_async(call, runner.get_loop())
@@ -209,7 +150,10 @@ class _Server:
             elif task := self._tasks.get(message.number):
                 task.cancel()
 
-        self._running.follow(loop)
+        def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+            return asyncio.Task(_TrackedCoroutine(work, self._running), loop=loop, **options)
+
+        loop.set_task_factory(make_task)
         loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         loop.add_reader(self._connection, read)
         begin(first)
@@ -226,19 +170,73 @@ class _Server:
 
     def _answer(self, call: Call, scores: list[Score]) -> None:
         for text in {each.traceback for each in scores} - {""}:
-            if next(self._errors) < usercode.MAX_TRACEBACKS:
+            if next(self._tracebacks) < usercode.MAX_TRACEBACKS:
                 print(text, file=sys.stderr)
-        self._pipe.send(Returned(call.number, scores, _work_of_children() > self._work_at_start))
+        self._pipe.send(
+            CallResult(call.number, scores, _child_page_faults() > self._faults_at_start)
+        )
+
+
+class _TrackedCoroutine(Coroutine[Any, Any, Any]):
+    """Wraps a task's coroutine, to show the call that created it as running during each step."""
+
+    def __init__(self, work: Coroutine[Any, Any, Any], running: RunningCall) -> None:
+        self._work, self._running, self._call = work, running, current_call.get()
+
+    def send(self, value: Any) -> Any:
+        with self._running.during(self._call):
+            return self._work.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        with self._running.during(self._call):
+            return self._work.throw(*error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._work.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)  # asyncio and anyio inspect a task's coroutine.
+
+
+def _load(config: RewardConfig) -> dict[str, RewardFunction]:
+    functions = {}
+    for name, part in config.all_parts().items():
+        if part.fn == "math":
+            math_score("1/1", "1")  # The first call is slow, and would count against a sample.
+        if part.fn:
+            key = config.key_of(name)
+            guard(part.args)
+            function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, BUILT_IN)
+            functions[name] = RewardFunction(key, function, part.args)
+    return functions
+
+
+def _run_filter(keep: Callable[..., Any], group: list[dict[str, Any]]) -> Score:
+    try:
+        result = keep(group)
+        if result is None or result not in (True, False):
+            return failed(f"it returned {shorten(repr(result), 80)}, not True or False")
+    except (Exception, SystemExit) as error:
+        return usercode.failure(error)
+    return Score(float(result))
+
+
+def _child_page_faults() -> int:
+    """A count that rises whenever a child process ends, and so shows that one was run."""
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
 if __name__ == "__main__":
-    outlast_stop_signals()  # Or a stop would fail the calls under way, and checkpoint that.
+    outlast_stop_signals()  # Otherwise a stop would fail calls, and checkpoint those failures.
     descriptor, shared, parent = map(int, sys.argv[1:])
     die_with_parent(parent)
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     os.set_inheritable(shared, False)
     try:
-        _Server(connection, Running(shared)).serve()
+        _Server(connection, RunningCall(shared)).serve()
     except (EOFError, BrokenPipeError):
         sys.exit(0)

@@ -1,4 +1,4 @@
-"""What a reward may return, and the sum of several."""
+"""Turning what a reward function returns into a `Score`, and summing the scores of parts."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,11 +15,12 @@ MAX_NAME_CHARACTERS, MAX_NOTE_CHARACTERS = 200, 1 << 18
 
 
 def score_of(
-    result: Any, may_abstain: bool = False, more: Mapping[str, Any] = {}, key: str = "reward"
+    result: Any, may_abstain: bool = False, logged: Mapping[str, Any] = {}, key: str = "reward"
 ) -> Score:
-    """With `may_abstain`, None gives a score that has neither a reward nor a failure.
+    """Makes a score of a number, or of a dict whose other fields become extras and notes.
 
-    Of a dict that has both "reward" and "score", `key` is the one that counts.
+    With `may_abstain`, None gives a score with neither a reward nor a failure. `logged` has further
+    fields. If a dict has both "reward" and "score", `key` is the one that counts.
     """
     if result is None and may_abstain:
         return Score(None)
@@ -31,7 +32,7 @@ def score_of(
             f"it returned {shorten(repr(result), 80)}; a reward is a finite number, "
             'or a dict with one under "reward" or "score"'
         )
-    if len(fields := {**more, **fields}) > MAX_FIELDS:
+    if len(fields := {**logged, **fields}) > MAX_FIELDS:
         return failed(f"it returned {len(fields)} fields; return at most {MAX_FIELDS}")
     extras, notes = {}, {}
     for name, value in fields.items():
@@ -43,7 +44,7 @@ def score_of(
 
 
 def _cut(value: Any, limit: int) -> str:
-    """Long texts that differ still do, since a filter may compare them."""
+    """Shortens a text and adds its hash, so that a filter can still tell long texts apart."""
     shown = shorten(text := str(value), limit)
     if len(text) <= limit:
         return shown
@@ -55,7 +56,7 @@ def failed(detail: str) -> Score:
 
 
 def combine(parts: Mapping[str, tuple[float, Score]]) -> Score:
-    """The weighted sum, which fails if any part did. A part's name leads those of its fields."""
+    """The weighted sum, which fails if any part did. Fields get their part's name as a prefix."""
     extras: dict[str, float] = {}
     notes: dict[str, str] = {}
     for name, (_, score) in parts.items():

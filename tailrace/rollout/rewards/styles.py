@@ -1,10 +1,11 @@
-"""Calling a reward function as the system that it was written for would. Its signature tells."""
+"""Calling a reward function in the style of Tailrace, verl, TRL or AReaL, told by its signature."""
 
 import asyncio
 import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from numbers import Real
 from typing import Any, Literal
 
@@ -18,18 +19,13 @@ BATCHED: tuple[Style, ...] = ("verl batch", "trl")
 
 _AREAL = ("prompt", "completions", "prompt_ids", "completion_ids")
 _TRL = {"completions", "prompts", "completion_ids", "trainer_state"}
-_VERL_BATCH = {
-    "data_sources": "data_source",
-    "solution_strs": "solution_str",
-    "ground_truths": "ground_truth",
-    "extra_infos": "extra_info",
-}
-_Parameter = inspect.Parameter
 _Logged = dict[str, list[Any]]
-"""What a function of TRL's has logged: for each name, a value a sample."""
+"""What a TRL-style function has logged: for each name, one value per sample."""
 
 
 class RewardFunction:
+    """A reward function, with the style in which to pass it samples and read its result."""
+
     def __init__(self, key: str, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         """Raises InputError for a signature of no known style. `key` is the recipe's section."""
         self._function, self._args = function, args
@@ -37,9 +33,9 @@ class RewardFunction:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
             parameters = []
-        starred = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+        starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
         self._named = {each.name: each for each in parameters if each.kind not in starred}
-        self._takes_all = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)
+        self._takes_all = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
         if unknown := [name for name in args if name not in self._named and not self._takes_all]:
             raise InputError(f"{key}.args.{unknown[0]}: the function has no such parameter")
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -47,7 +43,7 @@ class RewardFunction:
 
     def _recognise(self, key: str) -> Style:
         names = [name for name in self._named if name not in self._args]
-        required = [name for name in names if self._named[name].default is _Parameter.empty]
+        required = [name for name in names if self._named[name].default is Parameter.empty]
         if len(names) == 1 and not self._takes_all and names[0] not in _TRL:
             return "native"
         if "solution_strs" in names or "solution_str" in names:
@@ -65,7 +61,7 @@ class RewardFunction:
         )
 
     async def __call__(self, samples: list[Sample]) -> list[Score]:
-        """One call of an async function. What it raises becomes a failed score."""
+        """Calls an async function once. What it raises becomes a failed score."""
         try:
             logged: _Logged = {}
             return self._scores(await self._call(samples, logged), len(samples), logged)
@@ -73,7 +69,7 @@ class RewardFunction:
             return [usercode.failure(error)] * len(samples)
 
     def score(self, samples: list[Sample], runner: asyncio.Runner) -> list[Score]:
-        """One call of a plain function: outside the event loop, since it may start its own."""
+        """Calls a plain function once, outside the event loop, since it may start its own."""
         try:
             logged: _Logged = {}
             if inspect.isawaitable(result := self._call(samples, logged)):
@@ -88,28 +84,28 @@ class RewardFunction:
             case "native":
                 return self._function(first, **self._args)
             case "verl":
-                return self._with({}, _verl(first))
-            case "verl batch":
-                each = list(map(_verl, batch))
-                return self._with({}, {k: [e[v] for e in each] for k, v in _VERL_BATCH.items()})
+                return self._call_by_name({}, _verl_arguments(first))
+            case "verl batch":  # The same arguments as lists, with their names in the plural.
+                calls = list(map(_verl_arguments, batch))
+                return self._call_by_name({}, {f"{k}s": [c[k] for c in calls] for k in calls[0]})
             case "trl":
                 columns = {key: [each.row.get(key) for each in batch] for key in first.row}
                 columns.pop("prompt", None)
-                return self._with(columns, _trl(batch, logged))
+                return self._call_by_name(columns, _trl_arguments(batch, logged))
         # AReaL passes these by position, so they may have other names.
         values = first.prompt_text, first.text, first.prompt_ids, first.tokens
         names = [name for name in self._named if name not in self._args][:4]
         names = list(_AREAL) if "completions" in names else names
-        return self._with(first.row, dict(zip(names, values, strict=True)))
+        return self._call_by_name(first.row, dict(zip(names, values, strict=True)))
 
-    def _with(self, columns: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
-        """An argument wins over a column of its name."""
-        given = {**columns, **own, **self._args}
+    def _call_by_name(self, columns: Mapping[str, Any], fixed: Mapping[str, Any]) -> Any:
+        """Passes what the function takes. A `fixed` argument wins over a column of its name."""
+        given = {**columns, **fixed, **self._args}
         spellings = {key.strip().lower(): key for key in columns}
         for name, parameter in self._named.items():
             if name not in given and name.lower() in spellings:
                 given[name] = columns[spellings[name.lower()]]
-            elif name not in given and parameter.default is _Parameter.empty:
+            elif name not in given and parameter.default is Parameter.empty:
                 has = shorten(", ".join(given), 200)
                 raise TypeError(f"nothing to pass as {name!r}; there are {has}")
         return self._function(
@@ -124,28 +120,24 @@ class RewardFunction:
         if not isinstance(values, list | tuple) or len(values) != count:
             shown = shorten(repr(values), 80)
             return [failed(f"it returned {shown}, not a list of {count} rewards")] * count
-        if self.style == "trl":  # It takes NaN for None.
-            values = [None if _is_nan(each) else each for each in values]
+        if self.style == "trl":  # TRL treats NaN as None.
+            values = [None if isinstance(v, Real) and math.isnan(v) else v for v in values]
         return [
             score_of(each, True, {name: got[n] for name, got in logged.items()}, key)
             for n, each in enumerate(values)
         ]
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, Real) and math.isnan(value)
-
-
 def _are_ids(names: list[str]) -> bool:
     return len(names) == 2 and all(re.search(r"ids$|tokens$", each) for each in names)
 
 
-def _verl(sample: Sample) -> dict[str, Any]:
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
     info = sample.row.get("extra_info")
     if info is None or isinstance(info, Mapping):
-        # What verl's agent loop adds. Tailrace's tools and environments give no reward here.
+        # verl's agent loop adds these. Tailrace's tools and environments leave them empty.
         empty: dict[str, Any] = {"turn_scores": [], "tool_rewards": [], "rollout_reward_scores": {}}
-        # It counts the prompt, each answer, and each reply to an answer.
+        # verl counts as turns the prompt, each answer, and each reply to an answer.
         info = {**empty, **(info or {}), **sample.info, "num_turns": 2 * sample.turns}
     return {
         "data_source": sample.source,
@@ -173,10 +165,10 @@ class TrainerState:
         )
 
 
-def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
+def _trl_arguments(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
     return {
-        "prompts": list(map(_prompt, batch)),
-        "completions": list(map(_completion, batch)),
+        "prompts": list(map(_trl_prompt, batch)),
+        "completions": list(map(_trl_completion, batch)),
         "completion_ids": [each.tokens for each in batch],
         "trainer_state": TrainerState(batch),
         "log_extra": lambda column, values: logged.update({column: list(values)}),
@@ -184,8 +176,8 @@ def _trl(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
     }
 
 
-def _prompt(sample: Sample) -> Prompt:
-    """Text stays text, as in TRL, though a column of the row has put a system prompt before it."""
+def _trl_prompt(sample: Sample) -> Prompt:
+    """The prompt as TRL passes it: text stays text, even if a column added a system prompt."""
     prompt, row = sample.prompt, sample.row
     if isinstance(prompt, list) and prompt[0]["role"] == "system" and len(prompt) == 2:
         texts = [each for each in row.values() if isinstance(each, str)]
@@ -194,8 +186,8 @@ def _prompt(sample: Sample) -> Prompt:
     return prompt
 
 
-def _completion(sample: Sample) -> str | list[dict[str, Any]]:
-    if isinstance(_prompt(sample), str):
+def _trl_completion(sample: Sample) -> str | list[dict[str, Any]]:
+    if isinstance(_trl_prompt(sample), str):
         return sample.transcript or sample.text
     count = len(sample.prompt)
     rest = sample.messages[count:] if sample.messages[:count] == sample.prompt else []
