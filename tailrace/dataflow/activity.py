@@ -1,4 +1,8 @@
-"""Where each role's time goes, as the coordinator sees it."""
+"""What each role is doing, as the coordinator sees it: in words for a status, and as a timeline.
+
+In a status, a "stage" is any part of the pipeline, such as rollout, trainer or weights. The scoring
+stages of `dataflow.stages` are some of them.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -12,20 +16,13 @@ from tailrace.dataflow.stages import StageQueue
 from tailrace.staleness.ledger import Ledger, State
 from tailrace.staleness.versions import Versions
 
-# What each stage of a run is doing or waiting for, in words.
+MAX_UNREAD_SPANS = 20_000
+SHOWN_ENGINES = 8
+"""The trace has every engine; a status, which is sent ten times a second, has only this many."""
 
-
-TrainerState = Literal[
-    "loading",
-    "pulling",
-    "training",
-    "committed",
-    "publishing",
-    "saving",
-    "halting",
-    "exporting",
-    "exported",
-]
+_Track = tuple[str, int]
+_TrainerWork = Literal["loading", "training", "publishing", "saving", "halting", "exporting"]
+_TrainerWait = Literal["pulling", "committed", "exported"]
 
 
 @dataclass(slots=True)
@@ -34,12 +31,13 @@ class Activity:
 
     membership: Membership
     stages: dict[str, StageQueue]
-    """The queues of the stages that whole groups wait for."""
-    trainer: TrainerState = "loading"
+    """The queues of the scoring stages that whole groups wait for."""
+    trainer: _TrainerWork | _TrainerWait = "loading"
     saving: bool = False
 
 
 def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
+    """What each part of the pipeline is doing or waiting for, in words."""
     membership = activity.membership
     stages = {
         "rollout": _rollout(activity, ledger, versions),
@@ -55,67 +53,50 @@ def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> d
     if activity.saving:
         stages["checkpoint"] = "writing"
     if versions.evaluating:
-        version = versions.evaluated_version
         names = ", ".join(sorted(versions.evaluating))
-        stages["evaluation"] = f"running {names} on version {version}"
+        stages["evaluation"] = f"running {names} on version {versions.evaluated_version}"
     return stages
 
 
 def blocking_stage(activity: Activity, versions: Versions) -> str:
-    """The stage that the others wait for, when nothing moves."""
-    decoding = activity.membership.requests > 0
-    if activity.membership.absent and not decoding:
-        stage = "rollout"
-    elif activity.trainer not in ("pulling", "committed", "exported"):
-        stage = "trainer"
-    elif activity.membership.silent:
-        # What it last reported is out of date, and an update waits for it too.
-        stage = "rollout"
-    elif not decoding and (busy := _busy_stage(activity)):
-        stage = busy
-    elif versions.evaluating:
-        stage = "evaluation"
-    elif versions.moving is not None and not decoding:
-        stage = "weights"
-    else:
-        stage = "rollout"
-    return stage
+    """The part of the pipeline that the others wait for, when nothing moves."""
+    membership = activity.membership
+    decoding = membership.requests > 0
+    if membership.absent and not decoding:
+        return "rollout"
+    if activity.trainer not in ("pulling", "committed", "exported"):
+        return "trainer"
+    if membership.silent:
+        # A silent worker's last report is out of date, and a weight update waits for it too.
+        return "rollout"
+    work = {"checkpoint": activity.saving, "reward": membership.scoring, "agent": membership.acting}
+    if not decoding and (busy := [name for name, has in (work | activity.stages).items() if has]):
+        return busy[0]
+    if versions.evaluating:
+        return "evaluation"
+    return "weights" if versions.moving is not None and not decoding else "rollout"
 
 
-def _busy_stage(activity: Activity) -> str | None:
-    work = {
-        "checkpoint": activity.saving,
-        "reward": activity.membership.scoring,
-        "agent": activity.membership.acting,
-        **activity.stages,
-    }
-    return next((stage for stage, has_work in work.items() if has_work), None)
-
-
-def trainer_activity(activity: Activity, ledger: Ledger, versions: Versions) -> str:
-    """A word for the timeline, which for a wait names the cause."""
+def _trainer_activity(activity: Activity, ledger: Ledger, versions: Versions) -> str:
+    """The trainer's activity for the timeline. A wait names its cause."""
     if activity.trainer == "pulling":
         stage = blocking_stage(activity, versions)
         if stage == "rollout" and ledger.counts[State.READY]:
             stage = "straggler"
         return f"waiting for {stage}"
-    held_up_by = "evaluation" if _weights_await_evaluation(versions) else "weights"
+    # The staging buffer keeps a version until the evaluating engine has room for it.
+    held_up_by = "evaluation" if versions.evaluating and versions.moving is None else "weights"
     waits = {"committed": f"waiting for {held_up_by}", "exported": "idle"}
     return waits.get(activity.trainer, activity.trainer)
 
 
-def engine_activity(activity: Activity, versions: Versions, index: int) -> str:
+def _engine_activity(activity: Activity, versions: Versions, index: int) -> str:
     engine = versions.engines[index]
     if engine.busy == "switching" or (engine.busy == "fetching" and not engine.has_spare_buffer):
         return "updating"
     if not activity.membership.workers[index].has_requests:
         return "idle"
     return "evaluating" if index == versions.evaluator and versions.evaluating else "generating"
-
-
-def _weights_await_evaluation(versions: Versions) -> bool:
-    """The staging buffer keeps a version until the evaluator has room for it."""
-    return bool(versions.evaluating) and versions.moving is None
 
 
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
@@ -161,24 +142,16 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
 def _weights(versions: Versions) -> str:
     if versions.moving is not None:
         return f"sending version {versions.moving}"
-    held = sorted(
-        {engine.serving for engine in versions.engines.values() if engine.serving is not None}
-    )
+    held = sorted({each.serving for each in versions.engines.values() if each.serving is not None})
     return f"engines hold version {', '.join(map(str, held))}" if held else "none sent yet"
 
 
-MAX_UNREAD_SPANS = 20_000
-SHOWN_ENGINES = 8
-"""The trace has every engine; a status, which is sent ten times a second, only so many."""
-
-_Track = tuple[str, int]
-
-
 class Timeline:
+    """Records each role's activities as spans, and adds their lengths to `seconds`."""
+
     def __init__(
         self, activity: Activity, ledger: Ledger, versions: Versions, seconds: Seconds
     ) -> None:
-        """It adds to `seconds`."""
         self._activity, self._ledger, self._versions = activity, ledger, versions
         self._seconds = seconds
         self._open: dict[_Track, tuple[str, float]] = {}
@@ -186,9 +159,9 @@ class Timeline:
         self._closed: deque[Span] = deque(maxlen=MAX_UNREAD_SPANS)
 
     def note(self, now: float, workers: Iterable[int]) -> None:
-        """After messages, among whose senders were these `workers`."""
+        """Updates the tracks after a batch of messages; of the workers, only those given."""
         activity, versions = self._activity, self._versions
-        self._set(("trainer", 0), trainer_activity(activity, self._ledger, versions), now)
+        self._set(("trainer", 0), _trainer_activity(activity, self._ledger, versions), now)
         self._set(("sender", 0), "idle" if versions.moving is None else "sending", now)
         for name, queue in activity.stages.items():
             if queue or (name, 0) in self._open:
@@ -219,7 +192,7 @@ class Timeline:
 
     def _note_worker(self, index: int, now: float) -> None:
         scoring = self._activity.membership.workers[index].load.scoring
-        self._set(("engine", index), engine_activity(self._activity, self._versions, index), now)
+        self._set(("engine", index), _engine_activity(self._activity, self._versions, index), now)
         self._set(("reward", index), "scoring" if scoring else "idle", now)
 
     def _set(self, track: _Track, activity: str, now: float) -> None:

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from tailrace.core.metrics import EvalMetrics
 from tailrace.core.plan import PolicyPlan
-from tailrace.core.rundir import RunDir, unpublished, unused, write_json
+from tailrace.core.rundir import RunDir, read_json, unpublished, unused, write_json
 
 _RESULT, _METHOD = "evaluation.json", "method.json"
 
 
 class Best:
+    """Moves a candidate export to `best/` if its result beats the one there, else deletes it."""
+
     def __init__(self, run_dir: RunDir, plan: PolicyPlan) -> None:
         self._run_dir, self._name = run_dir, plan.recipe.run.keep_best
         self._results: dict[int, EvalMetrics] = {}
@@ -28,13 +30,14 @@ class Best:
             self.settle()
 
     def settle(self) -> None:
+        """Decides on each version that has both its result and its export by now."""
         best = self._run_dir.best
         for version, result in sorted(self._results.items()):
             candidate = self._run_dir.candidates / f"version-{version}"
             if not candidate.exists():
                 continue
             del self._results[version]
-            if (held := self._held()) and not self._is_comparable(held, result):
+            if (kept := self._best_result()) and not self._is_comparable(kept, result):
                 best.rename(unused(best.with_name("best-earlier")))
             if self._is_better(result):
                 write_json(candidate / _RESULT, result)
@@ -45,29 +48,27 @@ class Best:
                 candidate = unpublished(best)
             shutil.rmtree(candidate, ignore_errors=True)
 
-    def _held(self) -> EvalMetrics | None:
+    def _best_result(self) -> EvalMetrics | None:
         record = self._run_dir.best / _RESULT
-        return (
-            msgspec.json.decode(record.read_bytes(), type=EvalMetrics) if record.exists() else None
-        )
+        return read_json(record, EvalMetrics) if record.exists() else None
 
-    def _is_comparable(self, held: EvalMetrics, result: EvalMetrics) -> bool:
+    def _is_comparable(self, kept: EvalMetrics, result: EvalMetrics) -> bool:
         if (record := self._run_dir.best / _METHOD).exists():
-            return bool(msgspec.json.decode(record.read_bytes()) == self._method)
-        # Format 1 need not have that file. Its mean then leaves failed rewards out.
-        old, new = ((e.name, e.rows, e.k, e.sampling) for e in (held, result))
-        if is_alike := old == new and not held.reward_failures:
+            return read_json(record, object) == self._method
+        # An older run may lack that file, and its mean then leaves out failed rewards.
+        old, new = ((e.name, e.rows, e.k, e.sampling) for e in (kept, result))
+        if is_alike := old == new and not kept.reward_failures:
             write_json(record, self._method)
         return is_alike
 
     def _is_better(self, result: EvalMetrics) -> bool:
         if result.reward_mean is None:
             return False
-        return (held := self._held()) is None or result.reward_mean > (held.reward_mean or 0)
+        return (kept := self._best_result()) is None or result.reward_mean > (kept.reward_mean or 0)
 
 
 def _method(plan: PolicyPlan, name: str) -> object:
-    """All that decides on the set's mean reward, besides the weights."""
+    """Every setting that affects the set's mean reward, as JSON values."""
     recipe, settings = plan.recipe, next(each for each in plan.evals if each.name == name)
     method = {
         "settings": replace(settings, every=0, pass_reward=0),

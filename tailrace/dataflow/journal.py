@@ -1,4 +1,4 @@
-"""The coordinator's account of a run: totals, and the lines of its files."""
+"""The journal: a policy's totals, and the metrics, groups and samples in its run directory."""
 
 import math
 import os
@@ -10,67 +10,38 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tailrace.core.checkpoint import JournalState
-from tailrace.core.metrics import EvalMetrics, SampleLine, StepMetrics, UpdateMetrics, breakdown
+from tailrace.core.metrics import (
+    STEP_COUNTERS,
+    EvalMetrics,
+    SampleLine,
+    StepMetrics,
+    UpdateMetrics,
+    breakdown,
+)
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import EpisodeRecord, Example, Group, Payload, Score
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow.best import Best
 
-# Which readable samples are written out, and where.
-
-
+EXAMPLES = 3
 READABLE_GROUPS = 4
-"""Of a step: so many trained ones, as many more with a failure, and as many dropped ones."""
+"""How many of a step's trained, failed and dropped groups are each written out as text."""
 
 _decode = msgspec.json.Decoder(SampleLine).decode
 
 
-def chosen(groups: list[Group]) -> list[Group]:
-    failed = [g for g in groups[READABLE_GROUPS:] if any(map(_has_failed, g.episodes))]
-    return groups[:READABLE_GROUPS] + failed[:READABLE_GROUPS]
-
-
-def _has_failed(episode: EpisodeRecord) -> bool:
-    return bool(episode.outcome and episode.outcome.score.failure)
-
-
-def group_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[SampleLine]:
-    for group in groups:
-        for episode in group.episodes:
-            if (outcome := episode.outcome) and outcome.readable:
-                fate = state if episode.use == "train" else episode.use
-                reward = outcome.score.reward
-                if outcome.score.failure:
-                    fate, reward = "reward_failed", None
-                line = _decode(outcome.readable.data)
-                yield replace(line, step=step, group=group.id, state=fate, reward=reward)
-
-
-def write_evaluation(run_dir: RunDir, result: EvalMetrics, samples: list[Payload]) -> None:
-    """The samples of one row are a group."""
-    path = run_dir.evaluation(result.name, result.version)
-    fields = {"step": result.version, "set": result.name, "state": "evaluated"}
-    lines = (_decode(each.data) for each in samples)
-    path.parent.mkdir(exist_ok=True)
-    unpublished(path).unlink(missing_ok=True)
-    append_lines(unpublished(path), (replace(each, group=each.row, **fields) for each in lines))
-    unpublished(path).replace(path)
-    append_lines(run_dir.evals, [result])
-
-
-EXAMPLES = 3
-
-
 class Journal:
-    def __init__(self, run_dir: RunDir, plan: PolicyPlan, account: JournalState) -> None:
-        self.totals = account.totals
+    """Counts what happens to one policy, and writes a line for each step, group and evaluation."""
+
+    def __init__(self, run_dir: RunDir, plan: PolicyPlan, state: JournalState) -> None:
+        self.totals = state.totals
         self.first_examples: list[Example] = []
         self.examples: list[Example] = []
         self.first_reward_failure = ""
-        self._run_dir, self._transport, self._account = run_dir, plan.placement.transport, account
+        self._run_dir, self._transport, self._state = run_dir, plan.placement.transport, state
         self._bound, self._records_all = plan.recipe.fresh_bound, plan.recipe.run.record_samples
         self._best = Best(run_dir, plan)
         self._counter = run_dir.counter.open("r+b" if run_dir.counter.exists() else "wb", 0)
@@ -87,14 +58,15 @@ class Journal:
         self._counter.close()
 
     def account(self) -> JournalState:
+        """The state to keep in a checkpoint, with the lengths of the files as they are now."""
         files = filter(Path.exists, self._run_dir.histories)
-        self._account.lengths = {path.name: path.stat().st_size for path in files}
-        return self._account
+        self._state.lengths = {path.name: path.stat().st_size for path in files}
+        return self._state
 
     def flush(self) -> None:
         """Stores the count of generated tokens, before any message or line can depend on them.
 
-        So a rollback can count what it discards, whatever was killed.
+        A rollback can then count the tokens that it discards, whichever process was killed.
         """
         if self._flushed != self.totals.generated_tokens:
             self._flushed = self.totals.generated_tokens
@@ -109,13 +81,13 @@ class Journal:
         self.flush()
         line = _group_line(group, "dropped") | {"reason": reason, "detail": detail}
         _add(self.totals.drops, {reason: 1})
-        self._account.dropped_lengths.append(_length([line]) or 0)
+        self._state.dropped_lengths.append(_length([line]) or 0)
         if reason == "filtered":
             rewards = (each.reward for each in group.episodes if each.reward is not None)
-            self._account.filtered_rewards += rewards
+            self._state.filtered_rewards += rewards
         append_lines(self._run_dir.groups, [line])
-        if self._records_all or len(self._account.dropped_lengths) <= READABLE_GROUPS:
-            append_lines(self._run_dir.examples, group_lines(step, [group], reason))
+        if self._records_all or len(self._state.dropped_lengths) <= READABLE_GROUPS:
+            append_lines(self._run_dir.examples, _sample_lines(step, [group], reason))
 
     def committed(
         self,
@@ -126,9 +98,9 @@ class Journal:
         update: UpdateMetrics,
         elapsed_s: float,
     ) -> None:
-        """`trained_as` are the same groups as the trainer had them, with any masks."""
+        """Records a step. `trained_as` are its `groups` as the trainer got them, with any masks."""
         self.flush()
-        account, lines = self._account, []
+        state, lines = self._state, []
         for group, seen in zip(groups, trained_as, strict=True):
             oldest = 0 if seen is group else step - 1 - self._bound
             lines.append(_group_line(group, "committed", oldest) | {"step": step})
@@ -137,8 +109,10 @@ class Journal:
         outcomes = [episode.outcome for episode in trained if episode.outcome]
         rewards = [each.score.reward for each in outcomes if each.score.reward is not None]
         ages, continued = _token_ages(trained, step - 1)
+        replayed = [each for group in replays for each in group.episodes if each.reward is not None]
+        replay_ages, _ = _token_ages(replayed, step - 1)
         line = StepMetrics(
-            **msgspec.structs.asdict(update),
+            **asdict(update),
             **breakdown([episode.outcome for episode in episodes if episode.outcome]),
             step=step,
             elapsed_s=round(elapsed_s, 3),
@@ -146,45 +120,46 @@ class Journal:
             groups=len(groups),
             samples=len(trained),
             reward_mean=fmean(rewards),
-            reward_mean_unfiltered=fmean(rewards + account.filtered_rewards),
+            reward_mean_unfiltered=fmean(rewards + state.filtered_rewards),
             reward_failures=sum(bool(e.outcome and e.outcome.score.failure) for e in episodes),
             finished_fraction=fmean(outcome.finished for outcome in outcomes),
-            dropped_groups=len(account.dropped_lengths),
-            generated_tokens=self.totals.generated_tokens - account.generated_before,
+            dropped_groups=len(state.dropped_lengths),
+            generated_tokens=self.totals.generated_tokens - state.generated_before,
             trained_tokens=ages.total(),
             masked_tokens=sum(line["masked_tokens"] for line in lines),
             length_trained=_length([each for each in lines if not each["masked_tokens"]]),
             length_masked=_length([each for each in lines if each["masked_tokens"]]),
-            length_dropped=fmean(account.dropped_lengths) if account.dropped_lengths else None,
+            length_dropped=fmean(state.dropped_lengths) if state.dropped_lengths else None,
             staleness_max=max(ages),
             staleness_mean=sum(age * count for age, count in ages.items()) / ages.total(),
             continued_trajectories=continued,
             weights_transport=self._transport,
-            **_replayed(replays, step - 1),
+            replayed_groups=[each.id for each in replays],
+            replayed_tokens=replay_ages.total(),
+            replay_staleness_max=max(replay_ages, default=None),
         )
         append_lines(self._run_dir.groups, lines)
-        readable = groups if self._records_all else chosen(groups)
-        append_lines(self._run_dir.examples, group_lines(step, readable, "trained"))
+        readable = groups if self._records_all else _readable(groups)
+        append_lines(self._run_dir.examples, _sample_lines(step, readable, "trained"))
         append_lines(self._run_dir.metrics, [line])
         self._close_step(line, ages, [o.example for o in outcomes if o.example][:EXAMPLES])
 
     def _close_step(self, line: StepMetrics, ages: Counter[int], examples: list[Example]) -> None:
         self._new_steps.append(line)
-        self.totals.trained_tokens += line.trained_tokens
-        self.totals.replayed_tokens += line.replayed_tokens
-        self.totals.masked_tokens += line.masked_tokens
-        self.totals.continued_trajectories += line.continued_trajectories
-        self.totals.nonfinite_steps += line.nonfinite
+        for field, each in STEP_COUNTERS.items():
+            total, count = getattr(self.totals, each.total or field), getattr(line, field)
+            if each.by:
+                _add(total, count)
+            else:
+                setattr(self.totals, each.total or field, total + count)
         _add(self.totals.token_ages, ages)
-        _add(self.totals.stop_reasons, line.stop_reasons)
-        _add(self.totals.events, line.events)
         self.examples, self.first_examples = examples, self.first_examples or examples
         self._step_began = line.elapsed_s
-        self._account = JournalState(self.totals, generated_before=self.totals.generated_tokens)
+        self._state = JournalState(self.totals, generated_before=self.totals.generated_tokens)
         self._best.settle()
 
-    def evaluated(self, metrics: EvalMetrics, samples: list[Payload], elapsed_s: float) -> None:
-        line = msgspec.structs.replace(metrics, elapsed_s=round(elapsed_s, 3))
+    def evaluated(self, result: EvalMetrics, samples: list[Payload], elapsed_s: float) -> None:
+        line = replace(result, elapsed_s=round(elapsed_s, 3))
         write_evaluation(self._run_dir, line, samples)
         self._new_evals.append(line)
         self._best.evaluated(line)
@@ -202,13 +177,44 @@ class Journal:
         return news
 
 
+def write_evaluation(run_dir: RunDir, result: EvalMetrics, samples: list[Payload]) -> None:
+    """Writes an evaluation's samples, with those of one row as a group, and then its result."""
+    path = run_dir.evaluation(result.name, result.version)
+    fields = {"step": result.version, "set": result.name, "state": "evaluated"}
+    lines = (_decode(each.data) for each in samples)
+    path.parent.mkdir(exist_ok=True)
+    unpublished(path).unlink(missing_ok=True)
+    append_lines(unpublished(path), (replace(each, group=each.row, **fields) for each in lines))
+    unpublished(path).replace(path)
+    append_lines(run_dir.evals, [result])
+
+
 def _add(counts: dict[Any, int], more: dict[Any, int]) -> None:
     for key, count in more.items():
         counts[key] = counts.get(key, 0) + count
 
 
+def _readable(groups: list[Group]) -> list[Group]:
+    """The groups of a step to write out as text: the first few, and a few with a failed reward."""
+    first, rest = groups[:READABLE_GROUPS], groups[READABLE_GROUPS:]
+    failed = [g for g in rest if any(e.outcome and e.outcome.score.failure for e in g.episodes)]
+    return first + failed[:READABLE_GROUPS]
+
+
+def _sample_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[SampleLine]:
+    for group in groups:
+        for episode in group.episodes:
+            if (outcome := episode.outcome) and outcome.readable:
+                fate = state if episode.use == "train" else episode.use
+                reward = outcome.score.reward
+                if outcome.score.failure:
+                    fate, reward = "reward_failed", None
+                line = _decode(outcome.readable.data)
+                yield replace(line, step=step, group=group.id, state=fate, reward=reward)
+
+
 def _token_ages(episodes: list[EpisodeRecord], version: int) -> tuple[Counter[int], int]:
-    """Policy tokens by age when trained from `version`, and the trajectories that span versions."""
+    """Counts the tokens by their age at `version`, and the trajectories that span versions."""
     sizes: defaultdict[int, int] = defaultdict(int)
     continued = 0
     for episode in episodes:
@@ -222,15 +228,6 @@ def _token_ages(episodes: list[EpisodeRecord], version: int) -> tuple[Counter[in
     return Counter({version - made: size // 4 for made, size in sizes.items()}), continued
 
 
-def _replayed(groups: list[Group], version: int) -> dict[str, Any]:
-    ages, _ = _token_ages([e for g in groups for e in g.episodes if e.reward is not None], version)
-    return {
-        "replayed_groups": [each.id for each in groups],
-        "replayed_tokens": ages.total(),
-        "replay_staleness_max": max(ages, default=None),
-    }
-
-
 def _length(lines: list[dict[str, Any]]) -> float | None:
     """The mean number of tokens that the policy made in an episode of these groups."""
     tokens: int = sum(sum(line["tokens_by_version"].values()) for line in lines)
@@ -238,7 +235,7 @@ def _length(lines: list[dict[str, Any]]) -> float | None:
 
 
 def _group_line(group: Group, state: str, oldest: float = math.inf) -> dict[str, Any]:
-    """Each token is trained, masked for being from before `oldest`, or dropped."""
+    """A line of `groups.jsonl`. Each token is trained, masked (before `oldest`) or dropped."""
     by_version: dict[int, int] = {}
     fates = dict.fromkeys(("trained_tokens", "masked_tokens", "dropped_tokens"), 0)
     rewards = [episode.reward for episode in group.episodes]

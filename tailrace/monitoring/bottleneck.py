@@ -1,18 +1,52 @@
-"""What limits a run, and the remedy, in one sentence."""
+"""Finding what limits a run from where its roles' time goes, and naming the remedy.
+
+A "stage" here is any part of the pipeline, as in `PolicyStatus.stages`, not only a scoring stage.
+"""
 
 from typing import NamedTuple
 
 from tailrace.core.metrics import PolicyStatus, Seconds, is_waiting
 from tailrace.core.roles import stage_roles
 
-# Each role's time in an interval, as shares.
-
-
 BUSY = 0.7
 """A role that works more than this share of its time has little to spare."""
+STALL_S = 10.0
+"""A run has stalled after this long without progress, or after a step's time if that is longer."""
+
+# The verdict for each thing, other than plain rollouts, that the trainer may wait for.
+_VERDICTS = {
+    "straggler": "Long answers are the bottleneck: the trainer waits {share} of the time for a "
+    'straggler; raise staleness.bound, or set staleness.straggler="mask".',
+    "reward": "The reward is the bottleneck: the trainer waits {share} of the time for scores; "
+    "raise reward.workers, or make the function faster.",
+    "agent": "The agent's own code is the bottleneck: the trainer waits {share} of the time while "
+    "no engine has work; raise staleness.bound or agent.tool_concurrency, or speed up the tools.",
+    **{
+        name: f"The {stage.title} is the bottleneck: the trainer waits {{share}} of the time for "
+        f"it; {stage.if_slow}."
+        for name, stage in stage_roles().items()
+    },
+    "evaluation": "Evaluation is the bottleneck: the trainer waits {share} of the time for it; "
+    "lower eval.limit, add an engine, or raise eval.every if it is set.",
+    "weights": "Sending or exporting weights is the bottleneck: it takes {share} of the trainer's "
+    "time; raise train.groups_per_step, use lora.rank, or raise run.export_every if it is set.",
+    "checkpoint": "Checkpoints are the bottleneck: they take {share} of the trainer's time; "
+    "raise checkpoint.every, or put run.dir on a faster disk.",
+}
+_TRAINER_WORK = {"weights": "publishing", "checkpoint": "saving"}
+_STALL_REMEDIES = {
+    "reward": "see logs/rollout-*.log, and lower reward.timeout_s",
+    "agent": "see logs/rollout-*.log, and lower agent.tool_timeout_s or agent.timeout_s",
+    "checkpoint": "see whether the disk of run.dir answers",
+    "weights": "see logs/sender-0.log",
+    "trainer": "see logs/trainer-0.log",
+    **{name: f"see logs/{name}-0.log" for name in stage_roles()},
+}
 
 
 class Shares:
+    """The share of each role's time that each activity took between two readings of the totals."""
+
     def __init__(self, now: Seconds, before: Seconds) -> None:
         self.by_role: Seconds = {}
         for role, spent in now.items():
@@ -29,60 +63,6 @@ class Shares:
         return sum(share for activity, share in shares if not is_waiting(activity))
 
 
-STALL_S = 10.0
-"""Unless a step takes longer."""
-
-_CAUSES = {
-    "waiting for straggler": (
-        "rollout",
-        "Long answers are the bottleneck: the trainer waits {share} of the time for a straggler; "
-        'raise staleness.bound, or set staleness.straggler="mask".',
-    ),
-    "waiting for reward": (
-        "reward",
-        "The reward is the bottleneck: the trainer waits {share} of the time for scores; "
-        "raise reward.workers, or make the function faster.",
-    ),
-    "waiting for agent": (
-        "agent",
-        "The agent's own code is the bottleneck: the trainer waits {share} of the time while no "
-        "engine has work; raise staleness.bound or agent.tool_concurrency, or speed up the tools.",
-    ),
-    **{
-        f"waiting for {name}": (
-            name,
-            f"The {stage.title} is the bottleneck: the trainer waits {{share}} of the time for it; "
-            f"{stage.if_slow}.",
-        )
-        for name, stage in stage_roles().items()
-    },
-    "waiting for evaluation": (
-        "evaluation",
-        "Evaluation is the bottleneck: the trainer waits {share} of the time for it; "
-        "lower eval.limit, add an engine, or raise eval.every if it is set.",
-    ),
-    "waiting for weights": (
-        "weights",
-        "Sending or exporting weights is the bottleneck: it takes {share} of the trainer's time; "
-        "raise train.groups_per_step, use lora.rank, or raise run.export_every if it is set.",
-    ),
-    "waiting for checkpoint": (
-        "checkpoint",
-        "Checkpoints are the bottleneck: they take {share} of the trainer's time; "
-        "raise checkpoint.every, or put run.dir on a faster disk.",
-    ),
-}
-_OWN_PART = {"waiting for weights": "publishing", "waiting for checkpoint": "saving"}
-_STALL_REMEDIES = {
-    "reward": "see logs/rollout-*.log, and lower reward.timeout_s",
-    "agent": "see logs/rollout-*.log, and lower agent.tool_timeout_s or agent.timeout_s",
-    "checkpoint": "see whether the disk of run.dir answers",
-    "weights": "see logs/sender-0.log",
-    "trainer": "see logs/trainer-0.log",
-    **{name: f"see logs/{name}-0.log" for name in stage_roles()},
-}
-
-
 class Bottleneck(NamedTuple):
     stage: str
     """Empty if there is none to name."""
@@ -94,6 +74,7 @@ def is_loading(status: PolicyStatus) -> bool:
 
 
 def find_bottleneck(status: PolicyStatus, shares: Shares, step_s: float) -> Bottleneck:
+    """The verdict on a live run, which may also be starting, stalled or finishing."""
     stage = status.blocking_stage
     if status.phase == "starting":
         return Bottleneck("", f"Starting: {status.stages['rollout']}.")
@@ -113,22 +94,20 @@ def find_bottleneck(status: PolicyStatus, shares: Shares, step_s: float) -> Bott
 
 
 def _what_is_left(status: PolicyStatus) -> str:
-    if status.still_training:
-        return (
-            f"This policy has taken its steps; still training: {', '.join(status.still_training)}."
-        )
+    if others := ", ".join(status.still_training):
+        return f"This policy has taken its steps; still training: {others}."
     stages = (name for name in ("trainer", "checkpoint", "evaluation") if name in status.stages)
     return f"Finishing: {'; '.join(f'{name} {status.stages[name]}' for name in stages)}."
 
 
 def limit_of(shares: Shares) -> Bottleneck:
+    """The verdict on steady training: the trainer itself, or what it waits longest for."""
     training, busy = shares.of("trainer", "training"), shares.busy("engine")
-    waits = {
-        wait: shares.of("trainer", wait) + shares.of("trainer", _OWN_PART.get(wait, ""))
-        for wait in ("waiting for rollout", *_CAUSES)
-    }
-    wait = max(waits, key=waits.__getitem__)
-    share = f"{waits[wait]:.0%}"
+    waits = {name: shares.of("trainer", f"waiting for {name}") for name in ("rollout", *_VERDICTS)}
+    for name, activity in _TRAINER_WORK.items():
+        waits[name] += shares.of("trainer", activity)
+    cause = max(waits, key=waits.__getitem__)
+    share = f"{waits[cause]:.0%}"
     if training > BUSY:
         fewer = ", or run fewer engines" if busy < BUSY else ""
         return Bottleneck(
@@ -136,9 +115,9 @@ def limit_of(shares: Shares) -> Bottleneck:
             f"The trainer is the bottleneck: it computes {training:.0%} of the time, and the "
             f"engines {busy:.0%}; raise train.ranks{fewer}.",
         )
-    if wait in _CAUSES:
-        stage, sentence = _CAUSES[wait]
-        return Bottleneck(stage, sentence.format(share=share))
+    if cause in _VERDICTS:
+        stage = "rollout" if cause == "straggler" else cause
+        return Bottleneck(stage, _VERDICTS[cause].format(share=share))
     if busy > BUSY:
         return Bottleneck(
             "rollout",

@@ -1,4 +1,4 @@
-"""A plan, a step and a finished run as plain lines of text."""
+"""A run's plan, steps, evaluations, restarts and final summary as plain lines of text."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from tailrace.core.errors import counted, shorten
-from tailrace.core.metrics import EvalMetrics, Restart, StepMetrics, Totals
+from tailrace.core.metrics import EvalMetrics, PolicyStatus, Restart, StepMetrics, Totals
 from tailrace.core.plan import GPU_MARGIN, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Example
@@ -15,15 +15,14 @@ from tailrace.core.roles import stage_memory, stage_roles
 from tailrace.core.rundir import RunDir
 from tailrace.monitoring.progress import Overview, Progress
 
-_USUAL = ("stop", "stop_string", "length", "tool_call")
+_NORMAL = ("stop", "stop_string", "length", "tool_call")
 NO_SIGNAL = "all samples of each prompt have had the same reward, so nothing has been learned"
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-    )
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
 def plan_lines(run: RunPlan) -> list[str]:
@@ -69,12 +68,9 @@ def _policy_lines(plan: PolicyPlan) -> list[str]:
     if plan.frozen:
         places = _listed(e for each in plan.placement.engines for e in each) or "its servers"
         return [f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"]
-    own = (
-        each
-        for each in _settings_lines(plan)
-        if each.startswith(("model", "train", "method", "roles"))
-    )
-    return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *(f"  {e}" for e in own)]
+    shown = ("model", "train", "method", "roles")
+    lines = [f"  {line}" for line in _settings_lines(plan) if line.startswith(shown)]
+    return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *lines]
 
 
 def _methods(recipe: Recipe) -> str:
@@ -98,16 +94,14 @@ def _listed(places: Iterable[str]) -> str:
 
 
 def memory_lines(run: RunPlan) -> list[str]:
-    plan, memory, size = run.lead, run.lead.memory, _size
-    parts = [f"each trainer rank {size(memory.trainer)}"]
-    parts += [f"the {name} {size(each)}" for name, each in stage_memory(plan).items()]
+    plan, memory = run.lead, run.lead.memory
+    parts = [f"each trainer rank {_size(memory.trainer)}"]
+    parts += [f"the {name} {_size(each)}" for name, each in stage_memory(plan).items()]
     for engine in {(each.kind, each.tensor_parallel): each for each in plan.engines}.values():
         copies = 2 if engine.kind == "builtin" and not plan.sends_adapter else 1
-        weights, sequence = copies * memory.weights, memory.sequence
-        parts.append(
-            f"each {engine.kind} GPU {size(weights / engine.tensor_parallel)} of weights, "
-            f"and {size(sequence / engine.tensor_parallel)} a sequence"
-        )
+        weights = _size(copies * memory.weights / engine.tensor_parallel)
+        sequence = _size(memory.sequence / engine.tensor_parallel)
+        parts.append(f"each {engine.kind} GPU {weights} of weights, and {sequence} a sequence")
     unasked = ["The servers of engine.urls were not asked."] * any(e.url for e in plan.engines)
     return [f"memory   estimated for GPUs: {'; '.join(parts)}", *fit_lines(run), *unasked]
 
@@ -117,8 +111,8 @@ def fit_lines(run: RunPlan) -> list[str]:
     lead, *rest = run.policies.values()
     lines = _fit_lines(lead)
     for each in rest:
-        if own := _fit_lines(each):
-            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in own)]
+        if more := _fit_lines(each):
+            lines += [f"policy   {each.policy}:", *(f"  {line}" for line in more)]
     return lines
 
 
@@ -146,7 +140,7 @@ def load_text(load: Mapping[str, int]) -> str:
 
 
 def settings_text(settings: Mapping[str, object]) -> str:
-    """As overrides on the command line."""
+    """Recipe keys and their values, written as overrides on the command line."""
     values = (v if isinstance(v, str) else json.dumps(v) for v in settings.values())
     return shlex.join(f"{key}={value}" for key, value in zip(settings, values, strict=True))
 
@@ -203,8 +197,8 @@ def problem_counts(totals: Totals) -> list[str]:
     counts = {
         "groups dropped": totals.drops,
         "reward failures": totals.reward_failures,
-        "episodes ended by": {k: n for k, n in totals.stop_reasons.items() if k not in _USUAL},
-        "in episodes": {k: n for k, n in totals.events.items() if k not in _USUAL},
+        "episodes ended by": {k: n for k, n in totals.stop_reasons.items() if k not in _NORMAL},
+        "in episodes": {k: n for k, n in totals.events.items() if k not in _NORMAL},
     }
     return [
         f"{title}: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
@@ -239,27 +233,20 @@ def summary_lines(
         lines.append(f"  warning: {NO_SIGNAL}")
     if overview.bottleneck:
         lines.append(f"  {overview.summary}")
-    lines += _sample_lines(progress) if samples else []
+    lines += _sample_lines(progress, status) if samples else []
     return [*lines, "", f"Weights: {run_dir.weights_of(status.version)}"]
 
 
-def _sample_lines(progress: Progress) -> list[str]:
+def _sample_lines(progress: Progress, status: PolicyStatus) -> list[str]:
+    """Answers from before and after training: of an evaluation set, or else of the steps."""
     lines = []
     for name, before in progress.first_evals.items():
         if (after := progress.last_evals[name]) is not before:
             for old, new in zip(before.examples, after.examples, strict=False):
-                lines += [
-                    "",
-                    f"  {old.prompt}",
-                    answer_line("before", old),
-                    answer_line("after", new),
-                ]
+                answers = answer_line("before", old), answer_line("after", new)
+                lines += ["", f"  {old.prompt}", *answers]
             return lines
-    assert progress.status is not None
-    for when, examples in (
-        ("before", progress.status.first_examples),
-        ("after", progress.status.examples),
-    ):
+    for when, examples in (("before", status.first_examples), ("after", status.examples)):
         for example in examples[:2]:
             lines += ["", f"  {example.prompt}", answer_line(when, example)]
     return lines

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each has a thread, so none can stop a run or hold it up."""
+"""Sending the declared metrics of steps and evaluations to TensorBoard and Weights & Biases."""
 
 import importlib.util
 import os
@@ -6,13 +6,11 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
-
-import msgspec
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tailrace.core.errors import InputError, describe, shorten
-from tailrace.core.metrics import EvalMetrics, StepMetrics
+from tailrace.core.metrics import EvalMetrics, StepMetrics, declared
 from tailrace.core.recipe.config import MetricsConfig, Recipe
 from tailrace.core.rundir import RunDir
 from tailrace.core.secrets import without_secrets
@@ -24,42 +22,28 @@ MAX_QUEUED = 10_000
 class Point(NamedTuple):
     step: int
     values: dict[str, float] | None
-    """None says that all after `step` was rolled back."""
+    """None means that all after `step` was rolled back."""
 
 
-class Logger(Protocol):
-    def write(self, point: Point) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def step_point(step: StepMetrics) -> Point:
-    return Point(step.step, _numbers("train", step) | _breakdown("", step))
-
-
-def eval_point(result: EvalMetrics) -> Point:
-    """Filed under the version that was evaluated, however late that ended."""
-    prefix = f"eval/{result.name}"
-    return Point(result.version, _numbers(prefix, result) | _breakdown(f"{prefix}/", result))
-
-
-def _breakdown(prefix: str, line: StepMetrics | EvalMetrics) -> dict[str, float]:
-    kinds: dict[str, Mapping[str, float]] = {
-        "reward": line.reward_extras,
-        "source": line.reward_by_source,
-        "stop_reason": line.stop_reasons,
-        "event": line.events,
-    }
-    return {f"{prefix}{kind}/{n}": v for kind, each in kinds.items() for n, v in each.items()}
-
-
-def _numbers(prefix: str, line: msgspec.Struct) -> dict[str, float]:
-    fields = msgspec.structs.asdict(line).items()
-    numbers = ((name, value) for name, value in fields if isinstance(value, int | float))
-    return {f"{prefix}/{n}": float(v) for n, v in numbers if n not in ("step", "version")}
+def point_of(line: StepMetrics | EvalMetrics) -> Point:
+    """A line's numbers by tag. An evaluation goes under its version, however late it ended."""
+    if isinstance(line, StepMetrics):
+        step, numbers, tables = line.step, "train/", ""
+    else:
+        step, numbers, tables = line.version, f"eval/{line.name}/", f"eval/{line.name}/"
+    values: dict[str, float] = {}
+    for field, each in declared(type(line)).items():
+        value = getattr(line, field)
+        if each.by:
+            values |= {f"{tables}{each.logged_as or each.by}/{key}": n for key, n in value.items()}
+        elif isinstance(value, int | float) and field not in ("step", "version"):
+            values[numbers + field] = float(value)
+    return Point(step, values)
 
 
 class _TensorBoard:
+    """Writes points as TensorBoard events in the run directory."""
+
     def __init__(self, run_dir: RunDir, recipe: Recipe) -> None:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -81,6 +65,8 @@ class _TensorBoard:
 
 
 class _WandB:
+    """Logs points to one W&B run, which a resume continues."""
+
     def __init__(self, run_dir: RunDir, recipe: Recipe) -> None:
         import wandb
 
@@ -97,7 +83,7 @@ class _WandB:
             config=without_secrets(recipe),
             settings=wandb.Settings(console="off", silent=True, x_disable_stats=True),
         )
-        # Its own step may only rise, which a late evaluation and a rollback would break.
+        # W&B's step may only rise, which a late evaluation and a rollback would break.
         self._run.define_metric("*", step_metric="version")
 
     def write(self, point: Point) -> None:
@@ -108,10 +94,7 @@ class _WandB:
         self._run.finish()
 
 
-_KINDS: dict[str, Callable[[RunDir, Recipe], Logger]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WandB,
-}
+_KINDS: dict[str, type[_TensorBoard | _WandB]] = {"tensorboard": _TensorBoard, "wandb": _WandB}
 
 
 def check_loggers(config: MetricsConfig) -> None:
@@ -121,16 +104,16 @@ def check_loggers(config: MetricsConfig) -> None:
 
 
 class Loggers:
+    """The recipe's loggers. Each has a thread, so that none can stop a run or hold it up."""
+
     def __init__(self, run_dir: RunDir, recipe: Recipe, warn: Callable[[str], None]) -> None:
         self._run_dir, self._recipe, self._warn = run_dir, recipe, warn
-        self._queues: dict[str, queue.SimpleQueue[Point | None]] = {
-            name: queue.SimpleQueue() for name in _KINDS if getattr(recipe.metrics, name)
-        }
-        self._threads = {
-            name: threading.Thread(target=self._feed, args=(name, points), daemon=True)
-            for name, points in self._queues.items()
-        }
-        for thread in self._threads.values():
+        self._queues: dict[str, queue.SimpleQueue[Point | None]] = {}
+        self._threads: dict[str, threading.Thread] = {}
+        for name in (each for each in _KINDS if getattr(recipe.metrics, each)):
+            points = self._queues[name] = queue.SimpleQueue()
+            thread = threading.Thread(target=self._feed, args=(name, points), daemon=True)
+            self._threads[name] = thread
             thread.start()
 
     def write(self, point: Point) -> None:

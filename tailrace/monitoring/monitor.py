@@ -13,7 +13,7 @@ from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, write_json
 from tailrace.monitoring.bottleneck import limit_of
 from tailrace.monitoring.formatting import restart_line, summary_lines
-from tailrace.monitoring.loggers import Loggers, Point, eval_point, step_point
+from tailrace.monitoring.loggers import Loggers, Point, point_of
 from tailrace.monitoring.progress import Overview, Progress, read_overview, since_1970
 from tailrace.monitoring.terminal import View
 from tailrace.monitoring.trace import Trace
@@ -37,9 +37,8 @@ class Monitor:
     def __enter__(self) -> Self:
         for each in self._policies.values():
             self._open.enter_context(each)
-        if self._view:
-            self._view.open()
-            self._open.callback(self._view.close)
+        if self._view and self._view.live:
+            self._open.enter_context(self._view.live)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -49,8 +48,8 @@ class Monitor:
         (_, lead), *rest = self._policies.items()
         lines = summary_lines(lead.progress, lead.overview, lead.run_dir)
         for name, each in rest:
-            own = summary_lines(each.progress, each.overview, each.run_dir, samples=False)
-            lines += ["", f"The policy {name}:", *own[1:]]
+            more = summary_lines(each.progress, each.overview, each.run_dir, samples=False)
+            lines += ["", f"The policy {name}:", *more[1:]]
         return lines
 
     def placing(self, summary: str) -> None:
@@ -83,8 +82,7 @@ class PolicyMonitor:
 
     def __init__(self, launch: Launch, warn: Callable[[str], None]) -> None:
         self._launch, self.run_dir, self._warn = launch, RunDir(launch.run_dir), warn
-        earlier = read_overview(self.run_dir)
-        self.progress = Progress(earlier)
+        self.progress = Progress(read_overview(self.run_dir))
         self.progress.recall(self.run_dir)
         self.overview = Overview(
             phase="starting",
@@ -112,9 +110,8 @@ class PolicyMonitor:
         self._loggers.close()
 
     def placing(self, summary: str) -> None:
-        self.overview = replace(
-            self.overview, phase="placing", summary=summary, updated_at=time.time()
-        )
+        now = time.time()
+        self.overview = replace(self.overview, phase="placing", summary=summary, updated_at=now)
         self._write()
 
     def update(self, status: PolicyStatus, stopping: bool) -> None:
@@ -124,7 +121,7 @@ class PolicyMonitor:
             self._told_of_crowding = True
             self._warn(status.crowding)
         self._spans += [since_1970(each, self._launch) for each in status.new_spans]
-        for point in [*map(step_point, status.new_steps), *map(eval_point, status.new_evals)]:
+        for point in [*map(point_of, status.new_steps), *map(point_of, status.new_evals)]:
             self._loggers.write(point)
         if time.monotonic() - self._written_at > WRITE_EVERY_S:
             self._write()

@@ -1,13 +1,14 @@
-"""What the command remembers of a run's statuses."""
+"""A policy's progress as the supervisor follows it, and its overview in `status.json`."""
 
 import time
 from collections import Counter, deque
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tailrace.core.errors import InputError
 from tailrace.core.metrics import (
     EvalMetrics,
     Phase,
@@ -16,66 +17,85 @@ from tailrace.core.metrics import (
     Span,
     StepMetrics,
     Totals,
+    metric,
 )
 from tailrace.core.plan import Launch
-from tailrace.core.rundir import FORMAT, RunDir, read_lines
+from tailrace.core.rundir import FORMAT, RunDir, read_json, read_lines
 from tailrace.monitoring.bottleneck import Shares, find_bottleneck, is_loading
 
-# `status.json`: a run as its command last saw it. The dashboard and `/metrics` show this.
-
-
 STALE_S = 30.0
+WINDOW_S, WINDOW_STEPS = 30.0, 3
+"""Rates and shares cover this many seconds or this many steps, whichever is longer."""
 
 
 class Overview(Struct, frozen=True, kw_only=True):
+    """`status.json`: a run's latest state, for `tailrace status`, the dashboard and `/metrics`."""
+
     format: int = FORMAT
     phase: Phase | Literal["placing", "failed"]
     started_at: float
-    """Of the latest command. Times are seconds since 1970."""
-    updated_at: float
-    bottleneck: str = ""
-    """The stage that limits the run, if one can be named."""
+    """When the latest command started. Times are seconds since 1970."""
+    updated_at: Annotated[
+        float, metric("When the run last reported.", kind="gauge", name="updated_timestamp_seconds")
+    ]
+    bottleneck: Annotated[str, metric("1 for what limits the run.", kind="gauge", by="stage")] = ""
     summary: str = ""
-    version: int = 0
-    steps: int = 0
-    bound: int = 0
-    engines: int = 0
+    version: Annotated[int, metric("Steps committed.", kind="gauge")] = 0
+    steps: Annotated[
+        int, metric("Steps that the run is to have.", kind="gauge", name="steps_planned")
+    ] = 0
+    bound: Annotated[
+        int, metric("Highest token age allowed.", kind="gauge", name="staleness_bound")
+    ] = 0
+    engines: Annotated[int, metric("Engines that are serving.", kind="gauge")] = 0
     max_engines: int = 0
     generated_per_s: float = 0.0
     trained_per_s: float = 0.0
-    quiet_s: float = 0.0
-    """Since anything last moved."""
-    groups: dict[str, int] = {}
+    quiet_s: Annotated[
+        float, metric("Time since the run last made progress.", kind="gauge", name="quiet_seconds")
+    ] = 0.0
+    groups: Annotated[
+        dict[str, int], metric("Groups in each state.", kind="gauge", by="state")
+    ] = {}
     stages: dict[str, str] = {}
+    """As in `PolicyStatus`: every part of the pipeline, not only the scoring stages."""
     shares: Seconds = {}
-    """Of each role's recent time, by activity."""
+    """Each activity's share of each role's recent time."""
     doing: list[Span] = []
     counters: Totals = msgspec.field(default_factory=Totals)
-    """They include what was rolled back, and so never fall."""
-    restarts: dict[str, int] = {}
+    """Totals that include rolled-back work, and so never fall."""
+    restarts: Annotated[
+        dict[str, int],
+        metric('Roles that were replaced; "all" is a rollback.', kind="counter", by="role"),
+    ] = {}
     last_step: StepMetrics | None = None
-    evals: dict[str, float | None] = {}
+    evals: Annotated[
+        dict[str, float | None],
+        metric(
+            "Mean reward of the latest evaluation.", kind="gauge", name="eval_reward_mean", by="set"
+        ),
+    ] = {}
 
     @property
     def has_ended(self) -> bool:
         return self.phase in ("done", "stopped", "failed")
 
     def at_rest(self, phase: Literal["done", "stopped", "failed"], summary: str) -> "Overview":
+        """A copy for a run that has ended, with nothing under way."""
         idle = replace(self, doing=[], engines=0, generated_per_s=0.0, trained_per_s=0.0)
         return replace(idle, phase=phase, summary=summary, bottleneck="", quiet_s=0.0)
 
     def latest_word(self) -> str:
-        if not self.has_ended and (silence := time.time() - self.updated_at) > STALE_S:
-            return (
-                f"No word for {silence:.0f} s: its command or coordinator is stuck or was killed."
-            )
-        return self.summary
+        """The summary, or a warning if the run has stopped reporting."""
+        if self.has_ended or (silence := time.time() - self.updated_at) <= STALE_S:
+            return self.summary
+        return f"No word for {silence:.0f} s: its command or coordinator is stuck or was killed."
 
 
 def read_overview(run_dir: RunDir) -> Overview | None:
     try:
-        return msgspec.json.decode(run_dir.status.read_bytes(), type=Overview)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return read_json(run_dir.status, Overview)
+    except InputError:
         return None
 
 
@@ -90,13 +110,10 @@ def advanced(total: Any, now: Any, before: Any) -> Any:
     return (total or 0) + (now - (before or 0))
 
 
-WINDOW_S, WINDOW_STEPS = 30.0, 3
-"""Rates and shares are of the longer."""
-
-
 class Progress:
+    """Gathers one policy's statuses into counters, rates and its first and latest results."""
+
     def __init__(self, earlier: Overview | None = None) -> None:
-        """The counters go on from those of an `earlier` command."""
         self.status: PolicyStatus | None = None
         self.stopping = False
         self.first_step: StepMetrics | None = None
@@ -108,13 +125,13 @@ class Progress:
         self.restarts = Counter(earlier.restarts if earlier else {})
         self.counters = earlier.counters if earlier else Totals()
         self._training: Seconds = {}
-        """Between statuses in which the roles were all there, with a step to come."""
+        """The time spent in steady training; see `shares_of_training`."""
         self._training_steps = 0
         self._totals: Totals | None = None if earlier else Totals()
         self._window: deque[tuple[float, Totals]] = deque()
 
     def recall(self, run_dir: RunDir) -> None:
-        """Takes what the run's files hold, after a rollback or from an earlier command."""
+        """Reads the results so far from the run's files, on a resume or after a rollback."""
         self.first_evals, self.last_evals, self.first_step, self.last_step = {}, {}, None, None
         if self.status:
             self._totals = None
@@ -151,7 +168,7 @@ class Progress:
                 window.popleft()
 
     def shares_of_training(self) -> Shares:
-        """Without what happens once: loading, the first evaluation, the end. Empty if too short."""
+        """The shares without loading, the first evaluation and the end; empty after few steps."""
         return Shares(self._training if self._training_steps >= WINDOW_STEPS else {}, {})
 
     @property
@@ -165,8 +182,8 @@ class Progress:
         seconds = max(time.monotonic() - began, 1.0)
         shares = Shares(counters.seconds, before.seconds)
         # Until its first step a trainer waits for rollouts, whatever limits the run later.
-        telling = shares if self.rewards else Shares({}, {})
-        bottleneck = find_bottleneck(status, telling, self._step_s)
+        usable = shares if self.rewards else Shares({}, {})
+        bottleneck = find_bottleneck(status, usable, self._step_s)
         return Overview(
             phase=status.phase,
             started_at=launch.started_at,
@@ -197,5 +214,4 @@ def _is_training(status: PolicyStatus) -> bool:
 
 
 def since_1970(span: Span, launch: Launch) -> Span:
-    origin = launch.started_at
-    return Span(span.role, span.index, span.activity, origin + span.start, origin + span.end)
+    return replace(span, start=launch.started_at + span.start, end=launch.started_at + span.end)

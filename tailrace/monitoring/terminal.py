@@ -34,38 +34,32 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 class View:
+    """Prints each step, evaluation and warning, and on a terminal keeps a panel below them."""
+
     def __init__(self, launch: Launch, progress: Progress) -> None:
         self._launch, self._progress = launch, progress
         console = Console()
         is_live = sys.stdout.isatty() and not console.is_dumb_terminal
-        self._live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
-        self._drawn_at, self._said_at = 0.0, time.monotonic()
+        self.live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
+        self._drawn_at, self._printed_at = 0.0, time.monotonic()
         self._remarks: set[str] = set()
-
-    def open(self) -> None:
-        if self._live:
-            self._live.start()
-
-    def close(self) -> None:
-        if self._live:
-            self._live.stop()
 
     def show(self, run: RunStatus, overview: Overview) -> None:
         now, status, lines = time.monotonic(), run.lead, []
-        for name, own in run.policies.items():
-            steps, label = self._launch.run.policies[name].steps, f"{name}: " * (own is not status)
-            news = [*(step_line(e, steps) for e in own.new_steps), *map(eval_line, own.new_evals)]
-            lines += [each.replace("] ", f"] {label}", 1) for each in news]
+        for name, each in run.policies.items():
+            steps, label = self._launch.run.policies[name].steps, f"{name}: " * (each is not status)
+            news = [*(step_line(e, steps) for e in each.new_steps), *map(eval_line, each.new_evals)]
+            lines += [line.replace("] ", f"] {label}", 1) for line in news]
         lines += self._new_remarks(run)
-        if not lines and not self._live and now - self._said_at > QUIET_S:
+        if not lines and not self.live and now - self._printed_at > QUIET_S:
             stages = "; ".join(f"{name}: {text}" for name, text in status.stages.items())
             lines = [f"[{duration(self._elapsed())}] {stages}"]
         if lines:
             print_lines(lines)
-            self._said_at = now
-        if self._live and (lines or now - self._drawn_at > REDRAW_S):
+            self._printed_at = now
+        if self.live and (lines or now - self._drawn_at > REDRAW_S):
             with contextlib.suppress(OSError):
-                self._live.update(self._panel(status, overview), refresh=True)
+                self.live.update(self._panel(status, overview), refresh=True)
             self._drawn_at = now
 
     def _new_remarks(self, run: RunStatus) -> list[str]:

@@ -14,7 +14,7 @@ from tailrace.core.metrics import Span
 from tailrace.core.roles import stage_roles
 
 MAX_BYTES = 64 << 20
-"""Then the file becomes `trace.old.json`, in place of the one before."""
+"""Beyond this size the file becomes `trace.old.json`, in place of the one before."""
 ROLES = ("trainer", "engine", "reward", "sender", *stage_roles())
 _TRACKS_PER_ROLE = 100_000
 
@@ -30,6 +30,8 @@ class _Event(msgspec.Struct):
 
 
 class Trace:
+    """Appends spans to the trace file, naming each track when it first appears."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._named: set[tuple[str, int]] = set()
@@ -38,9 +40,7 @@ class Trace:
         if self._path.exists() and self._path.stat().st_size > MAX_BYTES:
             self._path.replace(self._path.with_suffix(".old.json"))
             self._named.clear()
-        lines = [
-            msgspec.json.encode(event) + b"\n" for span in spans for event in self._events(span)
-        ]
+        lines = [msgspec.json.encode(e) + b"\n" for span in spans for e in self._events(span)]
         if not lines:
             return
         with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
@@ -55,19 +55,14 @@ class Trace:
         if (span.role, span.index) not in self._named:
             self._named.add((span.role, span.index))
             for kind, name in (("process", span.role), ("thread", f"{span.role} {span.index}")):
-                yield {
-                    "name": f"{kind}_name",
-                    "ph": "M",
-                    "pid": pid,
-                    "tid": tid,
-                    "args": {"name": name},
-                }
+                args = {"name": name}
+                yield {"name": f"{kind}_name", "ph": "M", "pid": pid, "tid": tid, "args": args}
         start, end = round(span.start * 1e6), round(span.end * 1e6)
         yield _Event(span.activity, span.role, "X", start, end - start, pid, tid)
 
 
 def recent_spans(path: Path, size: int = 1 << 20) -> list[Span]:
-    """Those in the last `size` bytes."""
+    """The spans in the last `size` bytes of a trace."""
     spans = []
     for line in _tail(path, size)[1].splitlines():
         try:

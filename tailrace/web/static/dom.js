@@ -1,4 +1,4 @@
-// Making elements, and numbers as text. A string only ever becomes a text node, never markup.
+// Builds elements and formats numbers. A string only ever becomes a text node, never markup.
 "use strict";
 
 const $ = (id) => document.getElementById(id);
@@ -17,7 +17,7 @@ const html = (tag, attributes, ...children) =>
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// What has not changed is left alone, so that a selection or a tooltip outlasts a refresh.
+// What has not changed is left alone, so that a selection or a tooltip survives a refresh.
 function show(id, ...children) {
   const target = $(id);
   const fresh = [...filled(document.createElement("div"), {}, children).childNodes];

@@ -1,4 +1,4 @@
-// Asking the server, and what the reader has chosen.
+// Polls the server, and keeps track of the job and step that the user has chosen.
 
 const REFRESH_MS = 1000, TIMEOUT_MS = 20000, OUTPUT_CHARACTERS = 200000;
 const state = { info: null, job: null, offset: 0, round: 0, timer: null };

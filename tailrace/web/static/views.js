@@ -1,7 +1,7 @@
-// Each part of the page, from the API's records.
+// Draws each part of the page from the API's records.
 
 const TONES = ["blue", "green", "amber", "purple", "red"];
-const PLACES = { trainer: 0, engine: 1, reward: 2, sender: 4 }; // Stages come before the sender.
+const PLACES = { trainer: 0, engine: 1, reward: 2, sender: 4 }; // Scoring stages come before the sender.
 const ACTIVITIES = {
   blue: ["training", "computing"],
   green: ["generating", "evaluating"],
