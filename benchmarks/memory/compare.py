@@ -15,7 +15,7 @@ from benchmarks.memory.shapes import QWEN3, config_of
 from benchmarks.memory.trace import plan_of, trace_reference, trace_trainer
 from benchmarks.report import parser_of, report
 from tailrace.core.processes import available_cores
-from tailrace.models.description import skeleton
+from tailrace.models.adapter import adapter_for
 from tailrace.planning.memory import estimate_memory
 
 RANKS, TOKENS, LORA_RANKS = (1, 8, 64), (8192, 32768), (0, 16)
@@ -44,7 +44,7 @@ def compare(case, config=None, **overrides):
     plan = plan_of(config, case.tokens, {"train": train, "lora.rank": case.lora} | overrides)
     settings = plan.model, plan.lora, plan.recipe.train, case.tokens
     entropies = bool(plan.recipe.algorithm.entropy_coef)
-    estimated = getattr(estimate_memory(skeleton(config), *settings, entropies), case.role)
+    estimated = getattr(estimate_memory(adapter_for(config), *settings, entropies), case.role)
     trace = trace_trainer if case.role == "trainer" else trace_reference
     return trace(config, plan), estimated
 

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from tailrace.core.plan import ModelPlan
 from tailrace.core.recipe.loading import load_recipe
-from tailrace.models.description import skeleton
+from tailrace.models.adapter import adapter_for
 from tailrace.models.lora import plan_lora
 from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh
@@ -37,7 +37,7 @@ def plan_of(config, tokens, overrides):
     return SimpleNamespace(
         recipe=recipe,
         model=ModelPlan("", "", {}, recipe.model.dtype or "bfloat16", (), tokens, tokens, 0),
-        lora=plan_lora(recipe.lora, skeleton(config)) if recipe.lora.rank else None,
+        lora=plan_lora(recipe.lora, adapter_for(config)) if recipe.lora.rank else None,
         attention=recipe.train.attention or "flex",
         lr=1e-6,
         steps=1,
@@ -57,11 +57,11 @@ def full_pack(tokens):
 
 @contextlib.contextmanager
 def faking(config, ranks, shard_size=None):
-    """Gives rank 0's team. Models that are loaded inside have this config and fake weights."""
+    """Gives rank 0's mesh. Models that are loaded inside have this config and fake weights."""
 
-    def load(_, dtype):
+    def load(adapter, _, dtype):
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+            model = AutoModelForCausalLM.from_config(adapter.config, dtype=dtype)
         # Not `to_empty`, which would untie the embeddings.
         made = {}
         for module in model.modules():
@@ -93,6 +93,7 @@ def faking(config, ranks, shard_size=None):
             mesh.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
         for each in (
             warnings.catch_warnings(action="ignore"),
+            patch("tailrace.models.decoder.load_config", lambda *_: copy.deepcopy(config)),
             patch("tailrace.models.decoder._load", load),
             patch("tailrace.models.decoder.Decoder.verify"),
             patch("torch.nn.Module.to", _convert),

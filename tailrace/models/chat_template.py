@@ -1,7 +1,7 @@
-"""A model's chat template, and what it does with messages.
+"""Applying a model's chat template, checking what it leaves out, and recognising formatted text.
 
-A template is a program that may leave out what it does not know, without an error. So it is asked:
-it renders stand-ins for the messages, and the text tells which of them arrived.
+A template is a program that may silently leave out what it does not know. So it is probed: it
+renders stand-in words in place of the messages, and the result shows which of them arrived.
 """
 
 import json
@@ -17,8 +17,7 @@ import jinja2
 
 from tailrace.core.errors import describe, shorten
 
-# Telling text that has been through a chat template from text that a user would write.
-
+Message = dict[str, Any]
 
 _MARKUP = re.compile(r"<[^\s<>]+>|\[/?[A-Za-z_]*[A-Z]{3}\]|#{2,} \w+:")
 _ANSWER = (
@@ -34,71 +33,6 @@ _ANY_FORMAT = re.compile(
 _ZERO = re.compile(
     r"\s*A conversation between (?:a )?User and (?:an )?Assistant(?>.*?User:).*?Assistant:", re.S
 )
-
-
-class TurnMarks:
-    """How one template begins a conversation, and hands the turn from the user to the model."""
-
-    def __init__(
-        self, render: Callable[[Sequence[dict[str, Any]]], str], tokens: Collection[str]
-    ) -> None:
-        """`tokens` are those that were added to the vocabulary."""
-
-        def between(*roles: str) -> list[str]:
-            """What the template writes around the messages."""
-            with suppress(ValueError):
-                text = render([{"role": role, "content": "standinx"} for role in roles])
-                if len(pieces := text.split("standinx")) == len(roles) + 1:
-                    return pieces
-            return [""] * (len(roles) + 1)
-
-        head, tail = between("user")
-        shared = commonprefix([tail, between("user", "assistant", "user")[1]])  # noqa: RUF071
-        handover = re.sub(r"<[^<>]*\Z", "", shared).strip() or tail.strip()
-        self._handover = re.compile(_spaced(handover))
-        self._ending = re.compile(rf"(?:{_spaced(handover)}|{_spaced(tail)})\s*\Z")
-        self._tokens = tuple(each for each in tokens if each.strip() and each in head)
-        marks = _MARKUP.findall(head + "".join(between("system", "user")[:2]))
-        self._openers = (*dict.fromkeys(marks), *self._tokens)
-        self._is_marked = bool(_MARKUP.search(handover)) or any(
-            each.strip() and each in handover for each in tokens
-        )
-        self._start = (head if self._is_marked else _MARKUP.sub("", head)).strip()
-        """What comes before a first question: in a template of plain words, such as "User:"."""
-
-    def is_whole(self, text: str) -> bool:
-        """Whether it is a whole prompt, which the model should read as it is."""
-        if _ZERO.match(text):
-            return True
-        if not self._handover.search(text):
-            return False
-        text, ends = text.lstrip(), bool(self._ending.search(text))
-        if text.startswith(self._openers):
-            return True
-        starts = bool(self._start) and text.startswith(self._start)
-        if self._is_marked:
-            return starts or (ends and any(each in text for each in self._openers))
-        return starts and ends
-
-    def are_in(self, text: str) -> bool:
-        """Whether it is formatted at least in part, by this template or another."""
-        if self.is_whole(text) or text.lstrip().startswith(self._tokens):
-            return True
-        if self._handover.search(text):
-            if self._is_marked and any(each in text for each in self._openers):
-                return True
-            if self._start.endswith(":") and text.lstrip().startswith(self._start):
-                return True
-        return ("<" in text or "[" in text) and bool(_ANY_FORMAT.search(text))
-
-
-def _spaced(text: str) -> str:
-    """A pattern for the text with any white space between its words and marks."""
-    return r"\s*".join(map(re.escape, re.findall(r"<[^\s<>]+>|[^\s<]+|<", text))) or "(?!)"
-
-
-Message = dict[str, Any]
-
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _FALLBACK_ROLES = {"developer": "system", "ipython": "tool", "environment": "tool"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -107,6 +41,8 @@ _STAND_IN = re.compile(r"standin\d+x")
 
 
 class ChatTemplate:
+    """Renders messages with a model's template, and checks that nothing of them is lost."""
+
     def __init__(self, tokenizer: Any, args: Mapping[str, Any]) -> None:
         """`tokenizer` is one of `transformers`, and `args` are the recipe's keywords."""
         self._tokenizer, self._args = tokenizer, args
@@ -133,7 +69,7 @@ class ChatTemplate:
         tools: Sequence[Any] = (),
         args: Mapping[str, Any] | None = None,
     ) -> str:
-        """Raises ValueError if the template does. A last message of the assistant's stays open."""
+        """Renders messages, leaving a final assistant message open. May raise ValueError."""
         if not self.source:
             raise ValueError(
                 "the prompt is a list of messages, but the model has no chat template; give text, "
@@ -159,7 +95,7 @@ class ChatTemplate:
     ) -> None:
         """Raises ValueError if a message, a call, a tool or a keyword would have no effect.
 
-        The template is asked once for each shape of history, not at each turn.
+        The template is probed once for each shape of history, not at each turn.
         """
         for name in args.keys() - self.keywords:
             raise ValueError(
@@ -197,7 +133,7 @@ class ChatTemplate:
                     )
 
     def check_keys(self, messages: Sequence[Message]) -> None:
-        """Raises ValueError if a message has more to say than the template shows.
+        """Raises ValueError if a message has a key that the template does not show.
 
         Reasoning before the last message is exempt, since templates strip it on purpose.
         """
@@ -215,14 +151,10 @@ class ChatTemplate:
                     continue
                 if not self._has_effect(messages[: number + 2], number, key):
                     remedy = "put it into the content, or name it in data.ignore_columns"
-                    raise ValueError(
-                        f"the model's chat template leaves out the {key!r} of message {number}; "
-                        + (
-                            "it shows only its tool calls, so empty it"
-                            if key == "content"
-                            else remedy
-                        )
-                    )
+                    if key == "content":
+                        remedy = "it shows only its tool calls, so empty it"
+                    lost = f"the {key!r} of message {number}"
+                    raise ValueError(f"the model's chat template leaves out {lost}; {remedy}")
                 self._shown.add((role, key, is_last))
 
     def _has_effect(self, messages: Sequence[Message], number: int, key: str) -> bool:
@@ -241,7 +173,7 @@ class ChatTemplate:
     def _lost(
         self, messages: Sequence[Message], tools: Sequence[Any], args: Mapping[str, Any]
     ) -> str | None:
-        """The first thing that does not arrive, and the remedy."""
+        """Describes the first thing that the template leaves out, with a remedy."""
         meanings: dict[str, str] = {}
         numbers = count()
 
@@ -250,7 +182,7 @@ class ChatTemplate:
             return word
 
         def renamed(entry: Any, meaning: str) -> Any:
-            """Of a call or a tool."""
+            """Replaces the name of a call or a tool with a stand-in."""
             if isinstance(entry, dict) and isinstance(entry.get("function"), dict):
                 return entry | {"function": renamed(entry["function"], meaning)}
             return entry | {"name": stand_in(meaning)} if isinstance(entry, dict) else entry
@@ -269,7 +201,7 @@ class ChatTemplate:
         try:
             text = self.render(probe, [renamed(each, lost) for each in tools], args)
         except ValueError:
-            return None  # It depends on the words, and it took the real ones.
+            return None  # It refuses only the stand-ins, since it took the real messages.
         arrived = set(_STAND_IN.findall(text))
         for word in (each for each in meanings if each not in arrived):
             return meanings[word]
@@ -293,9 +225,66 @@ def _with_arguments_as_text(message: Message) -> Message:
         return message
     calls = []
     for call in message["tool_calls"]:
-        arguments = call["function"]["arguments"]
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+        given = call["function"]["arguments"]
+        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
         calls.append(call | {"function": call["function"] | {"arguments": text}})
     return message | {"tool_calls": calls}
+
+
+class TurnMarks:
+    """Recognises formatted text by the marks with which a template opens and ends turns."""
+
+    def __init__(self, render: Callable[[Sequence[Message]], str], tokens: Collection[str]) -> None:
+        """`tokens` are those that were added to the vocabulary."""
+
+        def between(*roles: str) -> list[str]:
+            """What the template writes around the messages."""
+            with suppress(ValueError):
+                text = render([{"role": role, "content": "standinx"} for role in roles])
+                if len(pieces := text.split("standinx")) == len(roles) + 1:
+                    return pieces
+            return [""] * (len(roles) + 1)
+
+        head, tail = between("user")
+        shared = commonprefix([tail, between("user", "assistant", "user")[1]])  # noqa: RUF071
+        handover = re.sub(r"<[^<>]*\Z", "", shared).strip() or tail.strip()
+        self._handover = re.compile(_spaced(handover))
+        self._ending = re.compile(rf"(?:{_spaced(handover)}|{_spaced(tail)})\s*\Z")
+        self._tokens = tuple(each for each in tokens if each.strip() and each in head)
+        marks = _MARKUP.findall(head + "".join(between("system", "user")[:2]))
+        self._openers = (*dict.fromkeys(marks), *self._tokens)
+        self._is_marked = bool(_MARKUP.search(handover)) or any(
+            each.strip() and each in handover for each in tokens
+        )
+        self._start = (head if self._is_marked else _MARKUP.sub("", head)).strip()
+        """What comes before a first question: in a template of plain words, such as "User:"."""
+
+    def is_whole(self, text: str) -> bool:
+        """Whether the text is a complete formatted prompt, which the model should read as it is."""
+        if _ZERO.match(text):
+            return True
+        if not self._handover.search(text):
+            return False
+        text, ends = text.lstrip(), bool(self._ending.search(text))
+        if text.startswith(self._openers):
+            return True
+        starts = bool(self._start) and text.startswith(self._start)
+        if self._is_marked:
+            return starts or (ends and any(each in text for each in self._openers))
+        return starts and ends
+
+    def are_in(self, text: str) -> bool:
+        """Whether the text is formatted at least in part, by this template or another."""
+        if self.is_whole(text) or text.lstrip().startswith(self._tokens):
+            return True
+        if self._handover.search(text):
+            if self._is_marked and any(each in text for each in self._openers):
+                return True
+            if self._start.endswith(":") and text.lstrip().startswith(self._start):
+                return True
+        return ("<" in text or "[" in text) and bool(_ANY_FORMAT.search(text))
+
+
+def _spaced(text: str) -> str:
+    """A pattern for the text with any white space between its words and marks."""
+    return r"\s*".join(map(re.escape, re.findall(r"<[^\s<>]+>|[^\s<]+|<", text))) or "(?!)"

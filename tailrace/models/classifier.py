@@ -1,4 +1,4 @@
-"""A reward model: any `transformers` sequence classifier."""
+"""Reward models: loading a `transformers` sequence classifier, and scoring answers with it."""
 
 import json
 import math
@@ -18,7 +18,7 @@ BATCH_TOKENS = 8192
 
 
 def read_config(key: str, part: RewardPart) -> tuple[Any, int | None]:
-    """With the index of `part.label`. Loads no weights."""
+    """Returns a reward model's config and the index of `part.label`. Loads no weights."""
     folder = find_model(str(part.model), f"{key}.model")
     config = load_config(str(folder), {}, f"{key}.model")
     kind = (config.architectures or ["no classifier"])[0]
@@ -44,13 +44,15 @@ def load_classifiers(config: RewardConfig, device: str) -> dict[str, "Classifier
 
 
 class Classifier:
+    """One loaded reward model, which scores exchanges in batches."""
+
     def __init__(self, key: str, part: RewardPart, device: str) -> None:
         config, self._label = read_config(key, part)
         folder = find_weights(str(part.model), f"{key}.model")
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self._answer_only, self._device = part.answer_only, device
         try:
-            # Of a text that is too long, the start of the prompt matters least.
+            # In a text that is too long, the start of the prompt matters least.
             self._tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
             self._model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype)
         except Exception as error:
@@ -69,9 +71,8 @@ class Classifier:
             except Exception as error:  # A template is a program, and may raise anything.
                 scores[number] = Score(None, failure="error", detail=describe(error))
         for batch in self._batches(encoded):
-            for number, logits in zip(
-                batch, self._logits([encoded[n] for n in batch]), strict=True
-            ):
+            rows = self._logits([encoded[number] for number in batch])
+            for number, logits in zip(batch, rows, strict=True):
                 scores[number] = self._score(logits, is_cut[number])
         return [scores[number] for number in range(len(exchanges))]
 
@@ -92,14 +93,12 @@ class Classifier:
                 f"the answer has {length} of the reward model's tokens, and it reads "
                 f"{self._limit}; lower rollout.max_new_tokens, or use a model with a longer context"
             )
-        return self._tokenizer.encode(
-            text, truncation=True, max_length=self._limit, **options
-        ), True
+        ids = self._tokenizer.encode(text, truncation=True, max_length=self._limit, **options)
+        return ids, True
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
-        """Raises ValueError if the chat template leaves out a message or a tool call."""
-        marked: list[dict[str, Any]]
-        marked = [each | {"content": f"marker{n}x"} for n, each in enumerate(messages)]
+        """Applies the chat template. Raises ValueError if it leaves out a message or a call."""
+        marked: list[Any] = [each | {"content": f"marker{n}x"} for n, each in enumerate(messages)]
         shown = self._tokenizer.apply_chat_template(marked, tokenize=False)
         for each in marked:
             # Some templates show either a message's calls or its text.
@@ -110,11 +109,10 @@ class Classifier:
                     f"the reward model's chat template leaves out {what}; "
                     "use another model, or set answer_only"
                 )
-        text: str = self._tokenizer.apply_chat_template(messages, tokenize=False)
-        return text
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
 
     def _batches(self, encoded: dict[int, list[int]]) -> Iterator[list[int]]:
-        """Of like lengths. A decoder finds a text's end by the padding, so it needs a pad token."""
+        """Batches texts of similar length. Without a pad token to mark ends, each goes alone."""
         order = sorted(encoded, key=lambda number: -len(encoded[number]))
         while order:
             size = 1 if self._pad is None else max(1, BATCH_TOKENS // len(encoded[order[0]]))

@@ -1,4 +1,4 @@
-"""Using a GPU well: copies that do not hold up the loop that feeds it, and a fair share of it."""
+"""Using a device well: copies that do not block, a limit on GPU memory, and CPU thread counts."""
 
 import math
 import os
@@ -9,13 +9,8 @@ import psutil
 import torch
 from torch import Tensor
 
-# torch's CPU threads, fitted to the cores that other processes leave.
-#
-# Threads that share a core wait for each other at the end of every operation.
-
-
 WINDOW_S = 0.5
-"""Long enough for the kernel's count of idle time, which goes in hundredths of a second."""
+"""The least time between two readings. The kernel counts idle time in hundredths of a second."""
 
 
 class Reading(NamedTuple):
@@ -25,20 +20,20 @@ class Reading(NamedTuple):
 
 
 def threads_for(before: Reading, after: Reading, most: int) -> int:
-    """At least half of `most`, which is a role's fair share."""
+    """One thread per available core, but at least half of `most`: a role's fair share."""
     cores = (after.available_s - before.available_s) / (after.clock_s - before.clock_s)
     return min(most, max(round(cores), math.ceil(most / 2)))
 
 
 class Threads:
-    """For the thread that computes."""
+    """Fits torch's CPU threads to the free cores, since threads that share one block each other."""
 
     def __init__(self, most: int) -> None:
         self._most, self._last = most, _read()
         torch.set_num_threads(most)
 
     def fit(self) -> None:
-        """To be called often, between two pieces of work."""
+        """Adjusts the count. The computing thread calls it often, between pieces of work."""
         if self._most > 1 and time.monotonic() - self._last.clock_s >= WINDOW_S:
             before, self._last = self._last, _read()
             if (count := threads_for(before, self._last, self._most)) != torch.get_num_threads():
@@ -52,7 +47,7 @@ def _read() -> Reading:
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A list or an array as a tensor on `device`.
+    """Makes a tensor on `device` from a list or an array, without waiting for the device.
 
     A plain copy to a GPU waits for all the work that is queued there. From pinned memory it is
     queued too, so Python can go on launching kernels.
@@ -68,15 +63,15 @@ def wait_for(device: torch.device) -> None:
 
 
 def limit_memory(device: torch.device, limit: int | None) -> None:
-    """For a process whose tensors differ in size from batch to batch, before it makes any.
+    """Caps this process's GPU memory at `limit` bytes. Call it before making any tensor.
 
     Torch keeps the memory that it has freed until it runs out itself, which would starve the other
-    processes on a GPU. This makes it run out, and so let go, at `limit` bytes.
+    processes on a GPU. With the cap it runs out, and so releases memory, sooner.
     """
     if device.type != "cuda" or limit is None:
         return
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        # Fixed segments would fragment.
+        # Tensor sizes vary from batch to batch, so fixed segments would fragment.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     total = torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)

@@ -7,7 +7,6 @@ holds for whatever a layer computes.
 import copy
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from tailrace.core.plan import LoraPlan
-from tailrace.models.decoder import ATTENTION_NAME
-from tailrace.models.description import head_size, key_heads, layers_of
-from tailrace.models.lora import add_adapter
+from tailrace.models.adapter import ATTENTION_NAME, ModelAdapter, PackedInputs
+from tailrace.models.lora import add_lora
 
 
 class Footprint(NamedTuple):
@@ -36,15 +34,15 @@ class Footprint(NamedTuple):
     """The keys and values that a KV cache would hold."""
 
 
-class Layer:
-    """One kind of layer of a model, of which it has `count`."""
+class LayerGroup:
+    """The `count` layers of a model that have equal shapes. One of them is measured for all."""
 
-    def __init__(self, model: Any, layer: nn.Module, count: int, lora: LoraPlan | None) -> None:
-        self.count, self._model, self._layer = count, model, copy.deepcopy(layer)
-        if lora and any(
-            name.rpartition(".")[2] in lora.targets for name, _ in layer.named_modules()
-        ):
-            add_adapter(self._layer, lora)
+    def __init__(
+        self, adapter: ModelAdapter, layer: nn.Module, count: int, lora: LoraPlan | None
+    ) -> None:
+        self.count, self._adapter, self._layer = count, adapter, copy.deepcopy(layer)
+        if lora and any(n.rpartition(".")[2] in lora.targets for n, _ in layer.named_modules()):
+            add_lora(self._layer, lora)
         elif lora:
             self._layer.requires_grad_(False)
         for module in self._layer.modules():
@@ -58,7 +56,7 @@ class Layer:
         self._measured: dict[tuple[int, torch.dtype, bool], Footprint] = {}
 
     def footprint(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
-        """With `masters`, what learns is in fp32 and has its gradient already, as on one rank."""
+        """Measures a layer. With `masters`, trainable weights are fp32 and have gradients."""
         if (key := (tokens, compute, masters)) not in self._measured:
             try:
                 self._measured[key] = self._measure(*key)
@@ -74,7 +72,7 @@ class Layer:
         whole = masters and self.learning == self.parameters
         stream = torch.float32 if whole else compute
         attention = _Attention()
-        hidden, rest, options = _inputs(self._model, tokens, stream, attention)
+        hidden, rest, options = _inputs(self._adapter, tokens, stream, attention)
 
         def forward() -> Tensor:
             with _Autocast(compute):
@@ -91,23 +89,17 @@ class Layer:
         return Footprint(kept, training.peak, inference.peak, attention.cached)
 
     def _guess(self, tokens: int, compute: torch.dtype) -> Footprint:
-        """For a layer whose work depends on values, as with some routers: generous, and in fp32."""
-        config = self._model.config.get_text_config()
-        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        experts = getattr(config, "num_experts_per_tok", None) or 1
-        kept = 4 * tokens * (8 * config.hidden_size + experts * 3 * (config.hidden_size + inner))
-        cached = 2 * tokens * key_heads(config) * head_size(config) * compute.itemsize
+        """A generous fp32 estimate for a layer that needs real values, as some routers do."""
+        kept = 4 * tokens * self._adapter.guess_activations()
+        cached = 2 * tokens * self._adapter.key_heads * self._adapter.head_size * compute.itemsize
         return Footprint(kept, 2 * kept, kept, cached)
 
 
-def kinds_of_layer(model: Any, lora: LoraPlan | None) -> list[Layer]:
-    """Of a model on the meta device. Layers are of a kind if their parameters' shapes are equal."""
-    layers = layers_of(model)
+def layer_groups(adapter: ModelAdapter, lora: LoraPlan | None) -> list[LayerGroup]:
+    layers = adapter.layers(adapter.skeleton)
     shapes = [tuple(each.shape for each in layer.parameters()) for layer in layers]
-    return [
-        Layer(model, layers[shapes.index(kind)], count, lora)
-        for kind, count in Counter(shapes).items()
-    ]
+    counts = Counter(shapes).items()
+    return [LayerGroup(adapter, layers[shapes.index(kind)], n, lora) for kind, n in counts]
 
 
 class _Reached(Exception):
@@ -115,24 +107,20 @@ class _Reached(Exception):
 
 
 def _inputs(
-    model: Any, tokens: int, dtype: torch.dtype, attention: "_Attention"
+    adapter: ModelAdapter, tokens: int, dtype: torch.dtype, attention: "_Attention"
 ) -> tuple[Tensor, Any, dict[str, Any]]:
     """What the model passes to a layer: the hidden states, further arguments, and keywords."""
 
     def stop(_: nn.Module, *arguments: Any) -> None:
         raise _Reached(*arguments)
 
-    ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")
-    embedded = model.get_input_embeddings()(ids).detach().to(dtype)
+    model, ids = adapter.skeleton, torch.zeros(tokens, dtype=torch.long, device="meta")
+    inputs = PackedInputs(ids, ids, model.get_input_embeddings()(ids).detach().to(dtype))
     model.set_attn_implementation(ATTENTION_NAME)
-    with layers_of(model)[0].register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad():
+    first = adapter.layers(model)[0]
+    with first.register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad():
         try:
-            model.base_model(
-                inputs_embeds=embedded,
-                position_ids=ids,
-                use_cache=False,
-                tailrace_attention=attention,
-            )
+            adapter.hidden(model, inputs, attention)  # type: ignore[arg-type]
         except _Reached as reached:
             (hidden, *rest), options = reached.args
             return hidden.to(dtype).requires_grad_(), rest, options
@@ -140,7 +128,7 @@ def _inputs(
 
 
 class _Attention:
-    """Stands for the trainer's attention, which pads its inputs and calls a fused kernel."""
+    """Stands in for the trainer's attention, which pads its inputs and calls a fused kernel."""
 
     cached = 0
 
@@ -156,7 +144,7 @@ class _Attention:
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Allocates what a fused kernel does: it keeps its inputs, its output and a number a row."""
+    """Allocates what a fused kernel does: it keeps its inputs, its output and a sum per row."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -175,11 +163,11 @@ class _Autocast(TorchFunctionMode):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self._cast: Callable[[Tensor], Tensor] = lambda each: each.to(dtype)
+        self._dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (nn.functional.linear, torch.addmm, torch.bmm, torch.matmul):
-            args = tree_map_only(Tensor, self._cast, args)
+            args = tree_map_only(Tensor, lambda each: each.to(self._dtype), args)
         return func(*args, **kwargs or {})
 
 

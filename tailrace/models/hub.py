@@ -1,7 +1,6 @@
 """Finding a model's folder: as given, in the hub's cache, or by download. Needs no torch."""
 
 import hashlib
-import json
 import os
 import shutil
 import time
@@ -9,14 +8,21 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec import Struct
+
 from tailrace.core.errors import InputError, describe
+from tailrace.core.rundir import read_json
 
 _METADATA = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.*"
 ADAPTER_ORIGIN = "merged-from"
-"""In the folder of a merged model: a file with the adapter's path."""
+"""The file, in the folder of a merged model, that holds the path of its LoRA adapter."""
 MERGED_KEPT_S = 30 * 86_400
+
+
+class _ShardIndex(Struct):
+    weight_map: dict[str, str]
 
 
 def find_model(name: str, key: str = "model.name", with_weights: bool = True) -> Path:
@@ -43,7 +49,7 @@ def find_model(name: str, key: str = "model.name", with_weights: bool = True) ->
 
 
 def find_weights(name: str, key: str = "model.name") -> Path:
-    """The same folder, with the weights in it unless it `is_unmerged`."""
+    """Like `find_model`, but downloads the weights too. An adapter's folder may be unmerged."""
     folder = find_model(name, key)
     if (folder / ADAPTER_ORIGIN).exists():
         find_weights(adapter_base(Path((folder / ADAPTER_ORIGIN).read_text())), key)
@@ -62,11 +68,10 @@ def is_unmerged(folder: Path) -> bool:
 
 def adapter_base(folder: Path) -> str:
     """The name of the model that an adapter was trained over."""
-    try:
-        name = json.loads((folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-        return str(Path(name).absolute()) if Path(name).is_dir() else str(name)
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / _ADAPTER_CONFIG} names no base_model_name_or_path") from None
+    name = read_json(folder / _ADAPTER_CONFIG, dict).get("base_model_name_or_path")
+    if not isinstance(name, str):
+        raise InputError(f"{folder / _ADAPTER_CONFIG} names no base_model_name_or_path")
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
 def fingerprint(folder: Path) -> int:
@@ -87,7 +92,7 @@ def _is_adapter(folder: Path) -> bool:
 
 
 def _merged_folder(adapter: Path, key: str, with_weights: bool) -> Path:
-    """It has the base's config and tokenizer, except what the adapter brings of its own."""
+    """Makes an adapter's cache folder, with the base's config and the tokenizer files of both."""
     from huggingface_hub.constants import HF_HOME
 
     if key != "model.name" or not (weights := sorted(adapter.glob(_ADAPTER_WEIGHTS))):
@@ -111,7 +116,7 @@ def _merged_folder(adapter: Path, key: str, with_weights: bool) -> Path:
         for old in folder.parent.iterdir():
             if time.time() - old.stat().st_mtime > MERGED_KEPT_S:
                 shutil.rmtree(old, ignore_errors=True)
-    # By rename, since another command may be reading it.
+    # Written by rename, since another command may be reading it.
     (partial := folder / f".{os.getpid()}").write_text(str(adapter))
     partial.replace(folder / ADAPTER_ORIGIN)
     return folder
@@ -127,11 +132,8 @@ def _has_weights(folder: Path) -> bool:
         if (folder / name).is_file():
             return True
         if index.is_file():
-            try:
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-            except (ValueError, KeyError) as error:
-                raise InputError(f"{index} is damaged: {describe(error)}") from None
-            return all((folder / shard).is_file() for shard in shards)
+            shards = read_json(index, _ShardIndex).weight_map.values()
+            return all((folder / shard).is_file() for shard in set(shards))
     return False
 
 

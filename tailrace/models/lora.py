@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft."""
+"""LoRA through peft: planning it, adding it to a model, and merging it into plain weights."""
 
 import tempfile
 from collections.abc import Mapping
@@ -13,47 +13,17 @@ from transformers.pytorch_utils import Conv1D
 from tailrace.core.errors import InputError, describe, suggestion
 from tailrace.core.plan import LoraPlan
 from tailrace.core.recipe.config import LoraConfig
-from tailrace.models.description import layers_of
+from tailrace.models.adapter import ModelAdapter
 from tailrace.models.hub import ADAPTER_ORIGIN, adapter_base, find_weights
-
-# Making a whole model of a LoRA adapter and its base, so that every engine can load it.
-
-
-def merge_adapter(folder: str, index: int = 0) -> bool:
-    """Adds the weights to a folder that `find_model` has made for an adapter.
-
-    They are in fp32, since in bf16 much of a small change would be rounded away.
-    """
-    import peft
-
-    adapter = Path(Path(folder, ADAPTER_ORIGIN).read_text())
-    base = find_weights(adapter_base(adapter))
-    try:
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-        config = peft.PeftConfig.from_pretrained(str(adapter))
-        adapted = peft.get_peft_model(model, config)
-        report = adapted.load_adapter(str(adapter), "default", torch_device="cpu")
-        merged = adapted.merge_and_unload()
-    except Exception as error:  # Each kind of adapter raises errors of its own.
-        raise InputError(f"model.name: cannot merge {adapter}: {describe(error)}") from error
-    if misfits := [*report.missing_keys, *report.unexpected_keys]:
-        raise InputError(f"model.name: the adapter {adapter} does not fit its base at {misfits[0]}")
-    merged.generation_config = type(merged.generation_config)()  # Some are refused when saved.
-    with tempfile.TemporaryDirectory(dir=folder) as partial:
-        merged.save_pretrained(partial)
-        # The index last, since it marks the weights as whole.
-        for path in sorted(Path(partial).glob("model*"), key=lambda each: each.suffix == ".json"):
-            path.replace(Path(folder, path.name))
-    return True
-
 
 _PREFIX = "base_model.model."
 
 
-def plan_lora(config: LoraConfig, model: Any) -> LoraPlan | None:
+def plan_lora(config: LoraConfig, adapter: ModelAdapter) -> LoraPlan | None:
     if not config.rank:
         return None
-    known = sorted({name for name, _ in linear_layers(model)})
+    modules = (each for layer in adapter.layers(adapter.skeleton) for each in layer.named_modules())
+    known = sorted({n.rpartition(".")[2] for n, m in modules if isinstance(m, nn.Linear | Conv1D)})
     for target in config.targets:
         if target not in known:
             hint = suggestion(target, known) or f"; it has {', '.join(known)}"
@@ -61,18 +31,8 @@ def plan_lora(config: LoraConfig, model: Any) -> LoraPlan | None:
     return LoraPlan(config.rank, config.alpha or 2 * config.rank, config.targets or tuple(known))
 
 
-def linear_layers(model: Any) -> list[tuple[str, Any]]:
-    """The layers that can take an adapter, each with the last part of its name."""
-    return [
-        (name.rpartition(".")[2], module)
-        for layer in layers_of(model)
-        for name, module in layer.named_modules()
-        if isinstance(module, nn.Linear | Conv1D)
-    ]
-
-
 def adapter_config(plan: LoraPlan, base: str | None = None, transposed: bool = False) -> Any:
-    import peft  # It takes a second, which runs without LoRA are spared.
+    import peft  # Imported here because it takes a second, which runs without LoRA need not pay.
 
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -85,12 +45,12 @@ def adapter_config(plan: LoraPlan, base: str | None = None, transposed: bool = F
 
 
 def is_transposed(model: Any) -> bool:
-    """GPT-2 keeps its matrices as `[in, out]`."""
+    """Whether the model stores its matrices as `[in, out]`, as GPT-2 does."""
     return any(isinstance(each, Conv1D) for each in model.modules())
 
 
-def add_adapter(model: Any, plan: LoraPlan) -> None:
-    """Freezes the model, and adds an adapter that changes nothing yet."""
+def add_lora(model: Any, plan: LoraPlan) -> None:
+    """Freezes the model, and adds a LoRA adapter that changes nothing yet."""
     import peft
 
     peft.inject_adapter_in_model(adapter_config(plan, transposed=is_transposed(model)), model)
@@ -114,3 +74,31 @@ def merge(
     down, up = (adapter[f"{stem}.lora_{part}.weight"].to(weight.device) for part in "AB")
     change = up.float() @ down.float() * (plan.alpha / plan.rank)
     return weight.float() + (change.T if transposed else change)
+
+
+def merge_adapter(folder: str, index: int = 0) -> bool:
+    """Merges a LoRA adapter with its base, into the folder that `find_model` made for it.
+
+    The weights are in fp32, since in bf16 much of a small change would be rounded away.
+    """
+    import peft
+
+    adapter = Path(Path(folder, ADAPTER_ORIGIN).read_text())
+    base = find_weights(adapter_base(adapter))
+    try:
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        config = peft.PeftConfig.from_pretrained(str(adapter))
+        adapted = peft.get_peft_model(model, config)
+        report = adapted.load_adapter(str(adapter), "default", torch_device="cpu")
+        merged = adapted.merge_and_unload()
+    except Exception as error:  # Each kind of adapter raises errors of its own.
+        raise InputError(f"model.name: cannot merge {adapter}: {describe(error)}") from error
+    if misfits := [*report.missing_keys, *report.unexpected_keys]:
+        raise InputError(f"model.name: the adapter {adapter} does not fit its base at {misfits[0]}")
+    merged.generation_config = type(merged.generation_config)()  # Some are refused when saved.
+    with tempfile.TemporaryDirectory(dir=folder) as partial:
+        merged.save_pretrained(partial)
+        # The index goes last, since it marks the weights as complete.
+        for path in sorted(Path(partial).glob("model*"), key=lambda each: each.suffix == ".json"):
+            path.replace(Path(folder, path.name))
+    return True

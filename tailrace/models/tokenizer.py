@@ -1,4 +1,4 @@
-"""Prompts to ids, once; and ids to text, for rewards and people."""
+"""Formatting and tokenizing prompts, and decoding ids to text for rewards and people."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,8 @@ class Formatted(NamedTuple):
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template, which refuses prompts that they would garble."""
+
     def __init__(
         self, folder: str, chat: bool | None = None, template_args: Mapping[str, Any] | None = None
     ) -> None:
@@ -27,15 +29,13 @@ class Tokenizer:
         try:
             self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Each tokenizer backend raises errors of its own.
-            cause = describe(error)[:300]
-            raise InputError(
-                f"model.name: cannot load the tokenizer of {folder}: {cause}"
-            ) from None
+            problem = f"cannot load the tokenizer of {folder}: {describe(error)[:300]}"
+            raise InputError(f"model.name: {problem}") from None
         self.end_id: int | None = self.inner.eos_token_id
         self.chat_template = ChatTemplate(self.inner, template_args or {})
         self.template, self._chat = self.chat_template.source, chat is not False
         self.render = self.chat_template.render
-        """What the template makes of messages, whatever it leaves out."""
+        """Applies the template, without checking whether it leaves anything out."""
         self.special_tokens = tuple(
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
@@ -53,7 +53,7 @@ class Tokenizer:
         return tuple(filter(None, [self.inner.bos_token, added]))
 
     def wraps(self, prompt: Prompt) -> bool:
-        """Whether it goes through the chat template. What is formatted already does not."""
+        """Whether a prompt goes through the chat template. One that is formatted does not."""
         if not isinstance(prompt, str):
             is_lone = len(prompt) == 1 and prompt[0]["role"] == "user"
             return not (is_lone and self._turn_marks.is_whole(prompt[0]["content"]))
@@ -64,10 +64,10 @@ class Tokenizer:
     def format(
         self, prompt: Prompt, tools: Sequence[Any] = (), args: Mapping[str, Any] | None = None
     ) -> Formatted:
-        """Raises ValueError for a prompt that this model cannot take, or not all of it.
+        """Formats a prompt. Raises ValueError if the model cannot take all of it.
 
-        A last message of the assistant's is left open, for the model to go on with. `args` are a
-        row's keywords for the template, which go before the recipe's.
+        A final assistant message is left open, for the model to continue. `args` are a row's
+        keywords for the template, which override the recipe's.
         """
         if not self.wraps(prompt):
             text = prompt if isinstance(prompt, str) else prompt[0]["content"]
@@ -87,7 +87,7 @@ class Tokenizer:
         return Formatted(text)
 
     def check_row(self, prompt: Prompt) -> None:
-        """Raises ValueError for faults of a row's messages that an agent's own may have."""
+        """Applies the stricter checks that hold for a row's messages but not for an agent's."""
         if not isinstance(prompt, str) and self.template and self.wraps(prompt):
             self._check_unformatted(prompt)
             self.chat_template.check_keys(prompt)
@@ -102,7 +102,7 @@ class Tokenizer:
                 )
 
     def raw(self, text: str) -> Formatted:
-        """Text as it is, with what the tokenizer adds to any text, but no second start token."""
+        """Takes text without the template. It gets a start token unless it has one."""
         return Formatted(text, add_start=not text.lstrip().startswith(self._starts))
 
     def encode(self, prompt: Prompt | Formatted) -> list[int]:
@@ -117,32 +117,32 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        """Leaves out ids that the model has but the tokenizer lacks."""
+        """Decodes ids, leaving out those that the model has but the tokenizer lacks."""
         known = [id for id in ids if self.inner.convert_ids_to_tokens(id) is not None]
         text: str = self.inner.decode(known, skip_special_tokens=not special)
         return text
 
     def defang(self, text: str) -> str:
-        """Text in which nothing is a special token, so that it cannot end or begin a turn."""
+        """Breaks up any special token in the text, so that it cannot end or begin a turn."""
         return self._marker.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
 
 
 class TextStream:
-    """The text of a growing list of ids, piece by piece, at a cost that does not grow with it."""
+    """Decodes a growing list of ids piece by piece, at a constant cost per piece."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._decode = tokenizer.decode
         self._seen = self._read = 0
         self._before: Sequence[int] = []
-        """The last piece's ids. They are decoded again, since they decide on the next's space."""
+        """The last piece's ids. They decide whether the next piece starts with a space."""
 
     def more(self, ids: Sequence[int]) -> str:
-        """What `ids` add to the text so far. While a letter lacks some of its bytes, nothing."""
+        """Returns the new text in `ids`, or nothing while a character lacks some bytes."""
         if len(ids) == self._seen:
             return ""
         self._seen, fresh = len(ids), ids[self._read :]
         text = self._decode([*self._before, *fresh])
-        # A letter has four bytes at most, so a long run of broken ones stays broken.
+        # A character has four bytes at most, so a long run of broken ones stays broken.
         if text.endswith("\ufffd") and not text.endswith("\ufffd" * 8):
             return ""
         self._read = len(ids)

@@ -6,7 +6,6 @@ Each GPU's load is the sum of the roles on it, and must leave `GPU_MARGIN` of th
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,6 +14,7 @@ from tailrace.core.plan import EnginePlan, GpuSize, PolicyPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.roles import stage_memory
 from tailrace.dataflow.weights.flat import BUCKET_BYTES
+from tailrace.models.adapter import ModelAdapter
 from tailrace.planning.memory import estimate_memory, sizes_of
 from tailrace.training.objective import Objective
 
@@ -29,7 +29,7 @@ _CHOICES = (
 """Micro-batches and checkpointing, fastest first. Checkpointing costs a third more computation,
 and below 4,096 tokens launching the kernels costs more than that."""
 _ENOUGH_TOKENS = 8192
-"""A larger micro-batch gains so little that it may cost the engine nothing."""
+"""A larger micro-batch gains little, so it is chosen only if it costs the engine no cache."""
 _SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
 
 Load = dict[str, int]
@@ -37,13 +37,13 @@ Load = dict[str, int]
 
 @dataclass(frozen=True)
 class Budget:
-    """What the memory of a job depends on, apart from its plan."""
+    """Fits one policy's plan into GPUs of a given size."""
 
     gpu: GpuSize
-    skeleton: Any
+    adapter: ModelAdapter
     longest_trained: int
     reward_models: int
-    """The bytes of those that run on the job's GPUs."""
+    """The bytes of the reward models that run on the job's GPUs."""
 
     def fit(self, plan: PolicyPlan) -> PolicyPlan:
         """The fastest plan that fits, or else the smallest. `overfull` tells which it is."""
@@ -56,7 +56,7 @@ class Budget:
 
     def _fastest(self, plan: PolicyPlan) -> PolicyPlan:
         choices = self._choices(plan.recipe)
-        leanest = self._with(plan, *choices[-1])
+        leanest = self._plan_with(plan, *choices[-1])
         if overfull(leanest):
             return leanest
         # On a shared GPU, the trainer's speed may cost the engine half of the room for its cache.
@@ -64,7 +64,7 @@ class Budget:
         cache = load.get("KV cache", 0)
         half = min(cache, (self.gpu.usable - sum(load.values()) + cache) // 2)
         for tokens, checkpointing in choices[:-1]:
-            faster = self._with(plan, tokens, checkpointing)
+            faster = self._plan_with(plan, tokens, checkpointing)
             left = faster.memory.loads.get(SHARED, {}).get("KV cache", 0)
             ample = tokens > max(_ENOUGH_TOKENS, leanest.micro_batch_tokens)
             if not overfull(faster) and left >= (cache if ample else half):
@@ -72,26 +72,20 @@ class Budget:
         return leanest
 
     def _choices(self, recipe: Recipe) -> list[tuple[int, bool]]:
-        tokens, checkpointing = (
-            recipe.train.micro_batch_tokens,
-            recipe.train.activation_checkpointing,
-        )
+        tokens, given = recipe.train.micro_batch_tokens, recipe.train.activation_checkpointing
         choices = (
-            (
-                tokens or max(usual, self.longest_trained),
-                on if checkpointing is None else checkpointing,
-            )
+            (tokens or max(usual, self.longest_trained), on if given is None else given)
             for usual, on in _CHOICES
         )
         return list(dict.fromkeys(choices))
 
-    def _with(self, plan: PolicyPlan, tokens: int, checkpointing: bool) -> PolicyPlan:
+    def _plan_with(self, plan: PolicyPlan, tokens: int, checkpointing: bool) -> PolicyPlan:
         """The plan with this choice for the trainer, and with what that leaves for the engines."""
         given, placement = plan.recipe, plan.placement
         recipe = replace(given, train=replace(given.train, activation_checkpointing=checkpointing))
         entropies = Objective(recipe.algorithm).needs_entropies
         memory = estimate_memory(
-            self.skeleton, plan.model, plan.lora, recipe.train, tokens, entropies
+            self.adapter, plan.model, plan.lora, recipe.train, tokens, entropies
         )
         plan = replace(plan, recipe=recipe, memory=memory, micro_batch_tokens=tokens)
         loads, chosen = dict[str, Load](), dict[str, int | bool]()
@@ -103,13 +97,13 @@ class Budget:
                 chosen["train.activation_checkpointing"] = checkpointing
 
         engines = list(plan.engines)
-        for number, key in enumerate(_set_of_each_engine(recipe)):
+        for number, key in enumerate(_engine_sections(recipe)):
             if devices := placement.engines[number]:
                 shares = devices[0] in placement.trainers
-                company = loads.pop(TRAINER) if shares else {}
+                others = loads.pop(TRAINER) if shares else {}
                 if not placement.trainers and number == 0 and self.reward_models:
-                    company = {"reward models": self.reward_models}
-                engines[number], load = self._fit_engine(plan, engines[number], company)
+                    others = {"reward models": self.reward_models}
+                engines[number], load = self._fit_engine(plan, engines[number], others)
                 loads[SHARED if shares else engines_gpu(key)] = load
                 if engines[number] != plan.engines[number]:
                     chosen[f"{key}.cache_tokens"] = engines[number].cache_tokens or 0
@@ -117,7 +111,7 @@ class Budget:
         return replace(plan, engines=tuple(engines), memory=memory)
 
     def _trainer_load(self, plan: PolicyPlan) -> Load:
-        """Of the fuller of two GPUs: the first rank's, with the sender, and the last rank's."""
+        """The load of the fuller of the first rank's GPU (with the sender) and the last rank's."""
         memory, train, transport = plan.memory, plan.recipe.train, plan.placement.transport
         own = {"trainer": memory.trainer, "CUDA": CONTEXT_BYTES * (1 + (train.ranks > 1))}
         first: Load = {}
@@ -133,18 +127,18 @@ class Budget:
         return max(_total(own, first), _total(own, last), key=lambda load: sum(load.values()))
 
     def _fit_engine(
-        self, plan: PolicyPlan, engine: EnginePlan, company: Load
+        self, plan: PolicyPlan, engine: EnginePlan, others: Load
     ) -> tuple[EnginePlan, Load]:
-        """Gives it the cache that it can use, or as much of that as fits beside its `company`."""
+        """Gives an engine as much useful cache as fits beside the `others` on its GPU."""
         name = f"{engine.kind} engine"
-        sizes = sizes_of(self.skeleton, plan.model)
+        sizes = sizes_of(self.adapter, plan.model)
         held = plan.memory.weights // engine.tensor_parallel
         if engine.kind == "builtin":
             held += self._update_bytes(plan)  # Its spare buffer.
         held += self._update_bytes(plan) * plan.sends_adapter
         nccl = plan.placement.transport == "collective" or engine.tensor_parallel > 1
         own = {name: held + sizes.engine_work(engine), "CUDA": CONTEXT_BYTES * (1 + nccl)}
-        load = _total(company, own)
+        load = _total(others, own)
 
         token = engine.cached_token_bytes
         if share := split_share(engine.args)[0]:
@@ -154,18 +148,18 @@ class Budget:
                     f"engine.args gives {engine.kind} {share:g} of a GPU, {given / 2**30:.1f} GiB, "
                     f"and its weights and one sequence need {least / 2**30:.1f}; raise or remove it"
                 )
-            if company:
-                return engine, _total(company, own | {name: given})
+            if others:
+                return engine, _total(others, own | {name: given})
         room = (self.gpu.usable - sum(load.values())) // token
         wanted = plan.model.cache_for(engine.max_sequences)
         tokens = engine.cache_tokens or max(least_cache(plan, engine), min(wanted, room))
         # A server that is alone on its GPUs knows better how much of them it can fill.
-        if "cache_tokens" in engine.abilities.settings and (company or engine.kind == "builtin"):
+        if "cache_tokens" in engine.abilities.settings and (others or engine.kind == "builtin"):
             engine = replace(engine, cache_tokens=tokens)
         return engine, _total(load, {"KV cache": tokens * token})
 
     def _update_bytes(self, plan: PolicyPlan) -> int:
-        sizes = sizes_of(self.skeleton, plan.model, plan.lora if plan.sends_adapter else None)
+        sizes = sizes_of(self.adapter, plan.model, plan.lora if plan.sends_adapter else None)
         return sizes.learning * sizes.size
 
 
@@ -176,13 +170,13 @@ def overfull(plan: PolicyPlan) -> str | None:
 
 
 def least_cache(plan: PolicyPlan, engine: EnginePlan) -> int:
-    """A server starts only if its whole context fits, and an agent may fill that."""
+    """The smallest usable cache. A server needs its whole context, and an agent may fill that."""
     plain = engine.kind == "builtin" and not plan.recipe.agent.is_set
     return plan.model.longest if plain else plan.model.reach
 
 
 def check_caches(plan: PolicyPlan) -> None:
-    for key, engine in zip(_set_of_each_engine(plan.recipe), plan.engines, strict=True):
+    for key, engine in zip(_engine_sections(plan.recipe), plan.engines, strict=True):
         if engine.cache_tokens and engine.cache_tokens < (least := least_cache(plan, engine)):
             raise InputError(
                 f"{key}.cache_tokens={engine.cache_tokens} is less than one sequence may need; "
@@ -190,13 +184,13 @@ def check_caches(plan: PolicyPlan) -> None:
             )
 
 
-def _set_of_each_engine(recipe: Recipe) -> list[str]:
+def _engine_sections(recipe: Recipe) -> list[str]:
     sets = recipe.engine_sets().items()
     return [key for key, each in sets for _ in range(len(each.urls) or each.count or 1)]
 
 
 def engines_gpu(key: str) -> str:
-    """The key in `Memory.loads` for the engines whose settings stand under this one."""
+    """The key in `Memory.loads` for the engines that this section of the recipe configures."""
     return "an engine's GPU" if key == "engine" else f"a GPU of {key}"
 
 
@@ -216,6 +210,6 @@ def split_share(args: Sequence[str]) -> tuple[float | None, list[str]]:
 
 
 def _total(*loads: Load) -> Load:
-    """With CUDA's part last."""
+    """Adds up loads part by part, with CUDA's part last."""
     parts = sorted(dict.fromkeys(n for each in loads for n in each), key=lambda n: n == "CUDA")
     return {name: sum(each.get(name, 0) for each in loads) for name in parts}

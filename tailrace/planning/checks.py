@@ -1,10 +1,9 @@
-"""Tokenizing a run's prompts, to find those that cannot be used and the longest sequence."""
+"""Checks made before any weights load: custom methods, template keywords and prompt lengths."""
 
 import random
 import time
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.method_conflicts import chosen
 from tailrace.core.recipe.methods import CHOICES
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Score
-from tailrace.models.description import context_length
+from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.program import load_program
@@ -26,14 +25,17 @@ from tailrace.training.advantages import Estimator
 from tailrace.training.losses import Tokens
 from tailrace.training.objective import Objective
 
-# Trying the user's own parts of an algorithm on made-up values, before any weights load.
+DEFAULT_NEW_TOKENS = 256
+USUAL_OBSERVATION_TOKENS = 256
+QUICK_SCAN_S = 2.0
 
 
 def check_methods(recipe: Recipe) -> None:
-    own = [(key, name) for key in CHOICES for name in chosen(recipe, key) if ":" in name]
-    for key, name in own:
+    """Tries the recipe's custom functions, such as a loss, on made-up values."""
+    custom = [(key, name) for key in CHOICES for name in chosen(recipe, key) if ":" in name]
+    for key, name in custom:
         usercode.load(key, name)
-    if not own:
+    if not custom:
         return
     values = torch.linspace(0.1, 0.9, 6)
     advantages, sequence = torch.tensor([1.0, -1]).repeat_interleave(3), torch.arange(6) // 3
@@ -48,17 +50,12 @@ def check_methods(recipe: Recipe) -> None:
     try:
         Objective(recipe.algorithm)(tokens)
         Estimator(recipe.algorithm, limit=1)(group)
-        _try_sampling(recipe, dict(own))
+        _try_sampling(recipe, dict(custom))
     except FatalError as error:
         raise InputError(f"{error}, given made-up values") from error
 
 
-def check_length_buffer(recipe: Recipe, limit: int) -> None:
-    if (recipe.algorithm.length_buffer or 0) > limit:
-        raise InputError(f"algorithm.length_buffer must be within an episode's {limit:,} tokens")
-
-
-def _try_sampling(recipe: Recipe, own: dict[str, str]) -> None:
+def _try_sampling(recipe: Recipe, custom: dict[str, str]) -> None:
     config, size = recipe.sampling, recipe.rollout.group_size
     Subset(config).choose(_group(size))
     rates = [0.3 if n % 2 else None for n in range(recipe.train.groups_per_step)]
@@ -67,21 +64,16 @@ def _try_sampling(recipe: Recipe, own: dict[str, str]) -> None:
         "sampling.sizes": (rates, size, *config.size_range(size)),
         "replay.choice": ([float(n % 2) for n in range(config.keep or size)], 1),
     }
-    for key in arguments.keys() & own:
-        usercode.part(key, own[key], {})(*arguments[key])
+    for key in arguments.keys() & custom:
+        usercode.part(key, custom[key], {})(*arguments[key])
 
 
 def _group(size: int) -> Group:
     return Group(0, 0, [EpisodeRecord([], Outcome(Score(n % 2), True)) for n in range(size)])
 
 
-DEFAULT_NEW_TOKENS = 256
-USUAL_OBSERVATION_TOKENS = 256
-QUICK_SCAN_S = 2.0
-
-
 def check_template_args(recipe: Recipe, folders: Sequence[str]) -> None:
-    """Each keyword must be read by the chat template of one of the policies' models."""
+    """Refuses a template keyword that the chat template of no policy's model reads."""
     if args := recipe.data.chat_template_args:
         templates = [Tokenizer(each, template_args=args).chat_template for each in folders]
         known = {name for each in templates for name in each.keywords}
@@ -93,9 +85,12 @@ def check_template_args(recipe: Recipe, folders: Sequence[str]) -> None:
 
 
 class Lengths:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, config: Any, every_row: bool) -> None:
-        self.context, self.overall = context_length(config), 0
-        self.vocabulary: int = config.get_text_config().vocab_size
+    """Tokenizes a run's prompts, to find the unusable ones and the longest sequence."""
+
+    def __init__(
+        self, recipe: Recipe, tokenizer: Tokenizer, adapter: ModelAdapter, every_row: bool
+    ) -> None:
+        self._context, self._vocabulary, self.overall = adapter.context, adapter.vocabulary, 0
         self.warnings: list[str] = []
         self._data, self._every_row, agent = recipe.data, every_row, recipe.agent
         program = load_program(agent)
@@ -103,14 +98,15 @@ class Lengths:
         turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
         self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0
         self.first_prompt = ""
-        """Of a check: row 0 as the model reads it, on one line."""
+        """Row 0 as the model reads it, on one line. Only `tailrace check` sets it."""
         self._tokenizer, self._may_wrap = tokenizer, agent.is_set or bool(recipe.data.mix)
         self._raw_row: str | None = None
 
     def longest(self, data: Dataset, rows: int, new_tokens: int | None) -> int:
+        """Checks the first `rows`, and returns the most tokens of a prompt with its answer."""
         limit = self._data.max_prompt_tokens
-        prompts = Prompts(data, self._chat.encode, self.context, new_tokens, limit)
-        room = min(limit or self.context, self.context - (new_tokens or 1))
+        prompts = Prompts(data, self._chat.encode, self._context, new_tokens, limit)
+        room = min(limit or self._context, self._context - (new_tokens or 1))
         # Longest first, so that a scan that is cut short has seen the likeliest to fail.
         first = dict.fromkeys(data.longest(rows))
         order = chain(first, (each for each in data.scan(limit=rows) if each not in first))
@@ -132,9 +128,8 @@ class Lengths:
             count = f"{len(skipped):,}" if self._every_row else f"at least {len(skipped):,}"
             self.warnings.append(f"rows to skip: {count}, such as {skipped[0].problem}")
         self._check_wrapping()
-        longest = min(
-            self.context, most + (self.episode_tokens or new_tokens or DEFAULT_NEW_TOKENS)
-        )
+        answer = self.episode_tokens or new_tokens or DEFAULT_NEW_TOKENS
+        longest = min(self._context, most + answer)
         self.overall = max(self.overall, longest)
         return longest
 
@@ -160,7 +155,7 @@ class Lengths:
                 f'{self._raw_row}: text in the column "prompt" goes to the model without its chat '
                 "template, as in TRL; set data.chat=true to send it as a user's message, or false"
             )
-        if max(ids) >= self.vocabulary:
+        if max(ids) >= self._vocabulary:
             raise InputError(
                 f"{prompts.dataset.place(index)}: the prompt has the id {max(ids)}, which the "
                 "model lacks; is this the model's own tokenizer?"

@@ -1,23 +1,27 @@
-"""Estimates of the bytes that each role's tensors take on a GPU. `docs/gpus.md` gives the method.
+"""The size of a run's GPUs, and estimates of the bytes that each role's tensors take on one.
 
-`make bench-memory` holds them against a trace of the real step.
+`docs/gpus.md` gives the method, and `make bench-memory` checks it against a trace of a real step.
 """
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 
 from tailrace.core.plan import EnginePlan, GpuSize, LoraPlan, Memory, ModelPlan, PlanRequest
 from tailrace.core.recipe.config import TrainConfig
 from tailrace.engines.builtin.paged_cache import GATHER_TOKENS, PAGE
-from tailrace.models.description import layers_of
-from tailrace.models.footprint import kinds_of_layer
-
-# How much memory the GPUs of a run have, whether or not this machine has them.
-
+from tailrace.models.adapter import ModelAdapter
+from tailrace.models.footprint import layer_groups
 
 ASSUMED_GB = 80
+_LEARNING_BYTES = 16
+"""Bytes per trained parameter: the weight, its gradient and Adam's two moments, all in fp32."""
+_ALLOWANCE = 1.02
+"""A factor for the small tensors that are not counted one by one."""
+_SAMPLING_BYTES = 40
+"""The bytes that each logit takes while it is sorted for top-p."""
+_SERVER_PREFILL_TOKENS, _SERVER_GRAPHS = 16_384, 2 << 30
+"""What SGLang and vLLM prefill at once, at most, and an allowance for their CUDA graphs."""
 
 
 def gpu_size(request: PlanRequest, gpus: int) -> tuple[GpuSize, list[str]]:
@@ -49,26 +53,16 @@ def gpu_size(request: PlanRequest, gpus: int) -> tuple[GpuSize, list[str]]:
     return seen, warnings
 
 
-_LEARNING_BYTES = 16
-"""The master weight, its gradient and Adam's two moments, all in fp32."""
-_ALLOWANCE = 1.02
-"""For the small tensors that are not counted one by one."""
-_SAMPLING_BYTES = 40
-"""For each logit, when it is sorted for top-p."""
-_SERVER_PREFILL_TOKENS, _SERVER_GRAPHS = 16_384, 2 << 30
-"""What SGLang and vLLM prefill at once, at most, and an allowance for their CUDA graphs."""
-
-
 def estimate_memory(
-    skeleton: Any,
+    adapter: ModelAdapter,
     model: ModelPlan,
     lora: LoraPlan | None,
     train: TrainConfig,
     tokens: int,
     entropies: bool = False,
 ) -> Memory:
-    """`tokens` are those of a micro-batch. `entropies` says that the loss needs them."""
-    frozen, learning = (sizes_of(skeleton, model, each) for each in (None, lora))
+    """Estimates each role's peak for a micro-batch of `tokens`, with or without `entropies`."""
+    frozen, learning = (sizes_of(adapter, model, each) for each in (None, lora))
     return Memory(
         trainer=int(_ALLOWANCE * learning.trainer(train, tokens, entropies)),
         reference=int(_ALLOWANCE * frozen.reference(train, tokens)),
@@ -77,28 +71,26 @@ def estimate_memory(
     )
 
 
-def sizes_of(skeleton: Any, model: ModelPlan, lora: LoraPlan | None = None) -> "Sizes":
-    """Remembered, since fitting a job asks for the same again and again."""
-    return _remembered(skeleton, lora, model.dtype, model.longest, model.reach)
+def sizes_of(adapter: ModelAdapter, model: ModelPlan, lora: LoraPlan | None = None) -> "Sizes":
+    """A model's `Sizes`, cached because fitting a job asks for them many times."""
+    return _cached_sizes(adapter, lora, model.dtype, model.longest, model.reach)
 
 
 class Sizes:
     """The sizes of a model on the meta device, and the peaks of memory that follow from them."""
 
     def __init__(
-        self, skeleton: Any, lora: LoraPlan | None, dtype: str, longest: int, reach: int
+        self, adapter: ModelAdapter, lora: LoraPlan | None, dtype: str, longest: int, reach: int
     ) -> None:
-        config, self._lora = skeleton.config.get_text_config(), bool(lora)
-        self._longest, self._reach = longest, reach
-        self._layers = kinds_of_layer(skeleton, lora)
+        self._lora, self._longest, self._reach = bool(lora), longest, reach
+        skeleton, self._layers = adapter.skeleton, layer_groups(adapter, lora)
         self._largest = max(self._layers, key=lambda each: each.parameters)
         self._depth = sum(each.count for each in self._layers)
         self._compute: torch.dtype = getattr(torch, dtype)
-        self._width: int = config.hidden_size
-        self._vocabulary: int = config.vocab_size
+        self._width, self._vocabulary = adapter.width, adapter.vocabulary
         ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
         self._tied = ends[0].weight is ends[1].weight
-        in_layers = sum(p.numel() for each in layers_of(skeleton) for p in each.parameters())
+        in_layers = sum(p.numel() for each in adapter.layers(skeleton) for p in each.parameters())
         self._root: int = sum(each.numel() for each in skeleton.parameters()) - in_layers
         """The parameters outside the layers: embeddings, the last norm and the head."""
         self.size: int = self._compute.itemsize
@@ -143,7 +135,7 @@ class Sizes:
         return stream + max(layer, stream + logits)
 
     def _throughout(self, train: TrainConfig, tokens: int) -> int:
-        """What describes a micro-batch's tokens: positions, rotary tables, and any masks."""
+        """The bytes held throughout a micro-batch: positions, rotary tables, and any masks."""
         masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
         return tokens * (1024 + masks)
 
@@ -174,9 +166,8 @@ class Sizes:
         uploaded = 4 * self._root * shard if train.offload_optimizer else 0
 
         head = 0 if self._lora else self._width * self._vocabulary
-        logits = (
-            min(tokens, train.logit_chunk_tokens) * self._vocabulary * (20 if entropies else 12)
-        )
+        per_logit = 20 if entropies else 12
+        logits = min(tokens, train.logit_chunk_tokens) * self._vocabulary * per_logit
         ending = root + layer + 4 * tokens * self._width + (2 if self._lora else 3) * stream
         backward = root + head * (size if sharded else 4 * self._tied) + kept - one
         in_layer = training + paths + 2 * layer
@@ -193,4 +184,4 @@ class Sizes:
         ]
 
 
-_remembered = lru_cache(maxsize=4)(Sizes)
+_cached_sizes = lru_cache(maxsize=4)(Sizes)

@@ -25,26 +25,14 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import DEFAULT_POLICY, Sampling
 from tailrace.core.roles import stage_memory
 from tailrace.engines.protocol import engine_class
+from tailrace.models.adapter import ModelAdapter, adapter_for
 from tailrace.models.classifier import parameter_count
-from tailrace.models.description import (
-    architecture,
-    head_size,
-    key_heads,
-    load_config,
-    skeleton,
-    stop_ids,
-)
+from tailrace.models.description import load_config, stop_ids
 from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.planning.budget import Budget, check_caches, overfull
-from tailrace.planning.checks import (
-    DEFAULT_NEW_TOKENS,
-    Lengths,
-    check_length_buffer,
-    check_methods,
-    check_template_args,
-)
+from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
 from tailrace.planning.engines import choose_transport, plan_engines
 from tailrace.planning.memory import estimate_memory, gpu_size
 from tailrace.planning.placement import (
@@ -66,26 +54,22 @@ _SCORING_BYTES = 2 << 30
 
 
 def make_plan(request: PlanRequest, index: int = 0) -> RunPlan:
+    """Checks the recipe against its models and data, and plans every policy."""
     recipe = request.recipe
-    # Here, below the launcher, so that whatever the user's code starts is ended with the rest.
+    # Checked in this child process, so that the launcher ends whatever the user's code starts.
     check_reward(recipe, call=request.thorough)
     whole = recipe
     if request.thorough and recipe.cluster.gpu_memory_gb and not torch.cuda.device_count():
-        # The GPUs are then counted from the recipe, of which a further policy sees only its part.
-        whole = replace(
-            recipe, cluster=replace(recipe.cluster, gpus=_gpus(request, recipe) or None)
-        )
+        # The GPUs are then counted from the recipe, of which each policy sees only its part.
+        cluster = replace(recipe.cluster, gpus=_gpus(request, recipe) or None)
+        whole = replace(recipe, cluster=cluster)
     plans = [_plan_one(request, whole, DEFAULT_POLICY)]
+    with_weights = needs_weights(recipe, request.thorough)
     for name, own in recipe.policies.items():
         try:
-            folder = str(
-                find_model(own.model.name, with_weights=needs_weights(recipe, request.thorough))
-            )
-            plan = _plan_one(
-                replace(request, recipe=whole.of(name), folder=folder, remote=own.frozen),
-                whole,
-                name,
-            )
+            folder = str(find_model(own.model.name, with_weights=with_weights))
+            part = replace(request, recipe=whole.of(name), folder=folder, remote=own.frozen)
+            plan = _plan_one(part, whole, name)
         except InputError as error:
             raise InputError(f"policies.{name}: {error}") from error
         plans.append(replace(plan, policy=name, reward_field=own.reward or name, frozen=own.frozen))
@@ -101,12 +85,12 @@ def _gpus(request: PlanRequest, recipe: Recipe) -> int:
 
 
 def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
-    """The request has the recipe as this policy sees it; `whole` is the run's."""
+    """Plans one policy. The request has that policy's recipe, and `whole` is the run's."""
     recipe = request.recipe
     check_methods(recipe)
     gpus = _gpus(request, recipe)
-    shape = skeleton(load_config(request.folder, recipe.model.overrides))
-    plan, longest_trained = _draft(request, shape, gpus)
+    adapter = adapter_for(load_config(request.folder, recipe.model.overrides))
+    plan, longest_trained = _draft(request, adapter, gpus)
     check_caches(plan)
     models = recipe.reward.models().items() if request.scores or not request.remote else ()
     parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
@@ -119,13 +103,13 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
         find_model(recipe.model.name)
     except InputError as error:
         warnings.append(f"{error}; a run will need the weights")
-    budget = Budget(gpu, shape, longest_trained, parameters and 2 * parameters + _SCORING_BYTES)
+    budget = Budget(gpu, adapter, longest_trained, parameters and 2 * parameters + _SCORING_BYTES)
 
     def replan(changes: dict[str, Any]) -> PolicyPlan:
         changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
         roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.remote)
-        lora = plan_lora(changed.lora, shape)
-        draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), shape)
+        lora = plan_lora(changed.lora, adapter)
+        draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), adapter)
         if size := changes.get("cluster.gpu_memory_gb"):
             return dataclasses.replace(budget, gpu=GpuSize(size << 30, "")).fit(draft)
         return budget.fit(draft)
@@ -135,66 +119,65 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     return replace(fitted, warnings=(*fitted.warnings, *warnings))
 
 
-def _draft(request: PlanRequest, shape: Any, gpus: int) -> tuple[PolicyPlan, int]:
+def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[PolicyPlan, int]:
     """The plan before it is fitted to any GPUs, and the length of its longest trained sample."""
-    recipe, config, on_cpu = request.recipe, shape.config, gpus == 0
+    recipe, on_cpu = request.recipe, gpus == 0
     roles = _roles(recipe, gpus, request.remote)
     if gpus <= torch.cuda.device_count():
         for engine in dict.fromkeys(roles["engines"]):
             engine_class(engine.kind).check_installed(engine)
-    lora = plan_lora(recipe.lora, shape)
+    lora = plan_lora(recipe.lora, adapter)
     tokenizer = Tokenizer(request.folder, recipe.data.chat, recipe.data.chat_template_args)
-    lengths, data = Lengths(recipe, tokenizer, config, request.thorough), Dataset.of(recipe)
+    lengths, data = Lengths(recipe, tokenizer, adapter, request.thorough), Dataset.of(recipe)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
-    stored = shape.state_dict().keys()
     model = ModelPlan(
         folder=request.folder,
-        architecture=architecture(config),
+        architecture=adapter.name,
         overrides=recipe.model.overrides,
         dtype=recipe.model.dtype or ("float32" if on_cpu else "bfloat16"),
-        stop_ids=stop_ids(request.folder, config, tokenizer.end_id),
-        context=lengths.context,
+        stop_ids=stop_ids(request.folder, adapter.config, tokenizer.end_id),
+        context=adapter.context,
         longest=lengths.overall,
-        vocabulary=lengths.vocabulary,
-        has_stored_buffers=any(name in stored for name, _ in shape.named_buffers()),
+        vocabulary=adapter.vocabulary,
+        has_stored_buffers=bool(adapter.stored_buffers(adapter.skeleton)),
     )
     epochs, steps = _duration(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
-    check_length_buffer(recipe, lengths.episode_tokens or new_tokens)
+    if (recipe.algorithm.length_buffer or 0) > (limit := lengths.episode_tokens or new_tokens):
+        raise InputError(f"algorithm.length_buffer must be within an episode's {limit:,} tokens")
     tokens = _micro_batch_tokens(recipe, longest_trained)
     plan = PolicyPlan(
         recipe=recipe,
         model=model,
         lora=lora,
-        memory=estimate_memory(shape, model, lora, recipe.train, tokens),
+        memory=estimate_memory(adapter, model, lora, recipe.train, tokens),
         warnings=tuple(lengths.warnings),
         evals=tuple(evals),
         fingerprints=data_fingerprints(recipe, data),
         rows=len(data),
         epochs=epochs,
         steps=steps,
-        lr=default_rate(config, lora is not None) if recipe.train.lr is None else recipe.train.lr,
+        lr=_default_lr(adapter, lora is not None) if recipe.train.lr is None else recipe.train.lr,
         max_new_tokens=new_tokens,
         micro_batch_tokens=tokens,
-        attention=_attention(recipe, config, on_cpu),
+        attention=_attention(recipe, adapter, on_cpu),
         max_episode_tokens=lengths.episode_tokens,
         first_prompt=lengths.first_prompt,
         **roles,
     )
-    return _with_cache_sizes(plan, shape), longest_trained
+    return _with_cache_sizes(plan, adapter), longest_trained
 
 
-def _with_cache_sizes(plan: PolicyPlan, shape: Any) -> PolicyPlan:
+def _with_cache_sizes(plan: PolicyPlan, adapter: ModelAdapter) -> PolicyPlan:
     """Divides the model's heads, and so each cached token, among each engine's GPUs."""
-    query_heads = shape.config.get_text_config().num_attention_heads
     for ways in {each.tensor_parallel for each in plan.engines}:
-        if query_heads % ways:
+        if (query_heads := adapter.query_heads) % ways:
             raise InputError(
                 f"engine.tensor_parallel={ways} must divide the model's {query_heads} query heads"
             )
     # A key head is never split between an engine's GPUs.
-    token, heads = plan.memory.sequence // plan.model.longest, key_heads(shape.config)
+    token, heads = plan.memory.sequence // plan.model.longest, adapter.key_heads
     sized = (
         replace(e, cached_token_bytes=token // min(e.tensor_parallel, heads)) for e in plan.engines
     )
@@ -215,16 +198,16 @@ def _roles(recipe: Recipe, gpus: int, remote: bool) -> dict[str, Any]:
     return {"engines": engines, "placement": placement, "sends_adapter": sends_adapter}
 
 
-def _attention(recipe: Recipe, config: Any, on_cpu: bool) -> Literal["blocks", "flex"]:
+def _attention(recipe: Recipe, adapter: ModelAdapter, on_cpu: bool) -> Literal["blocks", "flex"]:
     if recipe.train.attention == "flex" and on_cpu:
         raise InputError('train.attention="flex" needs a GPU; unset it')
-    # The smallest that the flex kernel takes.
-    return recipe.train.attention or ("blocks" if on_cpu or head_size(config) < 16 else "flex")
+    # The flex kernel needs a head size of at least 16.
+    return recipe.train.attention or ("blocks" if on_cpu or adapter.head_size < 16 else "flex")
 
 
-def default_rate(config: Any, lora: bool) -> float:
-    """A power of the width through two rates that work: 2e-5 at 576, and 1e-6 at 4,096."""
-    rate = 2e-5 * (576 / config.get_text_config().hidden_size) ** 1.5
+def _default_lr(adapter: ModelAdapter, lora: bool) -> float:
+    """The default learning rate: a power law in the width, 2e-5 at 576 and 1e-6 at 4,096."""
+    rate = 2e-5 * (576 / adapter.width) ** 1.5
     return float(f"{rate * (10 if lora else 1):.2g}")
 
 

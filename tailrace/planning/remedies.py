@@ -25,7 +25,7 @@ _GPUS = "cluster.gpus"
 
 
 def refusal(whole: Recipe, policy: str, gpus: int, plan: PolicyPlan, replan: Replan) -> InputError:
-    """`plan` is the smallest that the run's recipe allows for this policy, on `gpus` in all."""
+    """Builds the error for a policy whose smallest `plan` does not fit the run's `gpus`."""
     gpu, where = plan.memory.gpu, overfull(plan)
     assert gpu is not None and where is not None
     given = whole if policy == DEFAULT_POLICY else whole.of(policy)
@@ -55,16 +55,16 @@ def refusal(whole: Recipe, policy: str, gpus: int, plan: PolicyPlan, replan: Rep
 
 
 def _search(given: Recipe, method: Changes, replan: Replan) -> Changes | None:
-    """The method, with as few more GPUs as it needs, and with the user's own sizes lowered."""
-    opened, changes = _own_sizes_opened(given), dict(method)
+    """Finds changes that fit: `method`, the fewest extra GPUs, and the user's sizes lowered."""
+    unset, changes = _unset_sizes(given), dict(method)
     try:
-        while where := overfull(plan := replan(changes | opened)):
+        while where := overfull(plan := replan(changes | unset)):
             if not (more := _more_gpus(plan, where)):
                 return None
             changes |= more
-        changes |= {key: plan.memory.chosen.get(key, value) for key, value in opened.items()}
-        # What it fits without is no part of the remedy.
-        for key in [*opened, *method]:
+        changes |= {key: plan.memory.chosen.get(key, value) for key, value in unset.items()}
+        # Drop each change that the job fits without.
+        for key in [*unset, *method]:
             fewer = {name: value for name, value in changes.items() if name != key}
             changes = changes if overfull(replan(fewer)) else fewer
     except InputError:
@@ -72,8 +72,8 @@ def _search(given: Recipe, method: Changes, replan: Replan) -> Changes | None:
     return changes
 
 
-def _own_sizes_opened(recipe: Recipe) -> Changes:
-    """Leaves to Tailrace all sizes that the user has set."""
+def _unset_sizes(recipe: Recipe) -> Changes:
+    """The changes that unset every size that the user has set, so that Tailrace chooses it."""
     sizes: Changes = {
         "train.micro_batch_tokens": recipe.train.micro_batch_tokens,
         "train.activation_checkpointing": recipe.train.activation_checkpointing,
@@ -87,7 +87,7 @@ def _own_sizes_opened(recipe: Recipe) -> Changes:
 
 
 def _more_gpus(plan: PolicyPlan, where: str) -> Changes | None:
-    """The next step for the GPU that is too full."""
+    """The next change that spreads the load of the GPU that is too full."""
     recipe = plan.recipe
     needed, ranks = gpus_needed(recipe), recipe.train.ranks
     if where == SHARED:
@@ -107,7 +107,7 @@ def _more_gpus(plan: PolicyPlan, where: str) -> Changes | None:
 
 
 def _larger_gpu(plan: PolicyPlan, replan: Replan) -> int | None:
-    """In GiB. It takes several rounds if a server's share grows with the GPU."""
+    """The GPU size in GiB that fits. It takes rounds, since a server's share grows with it."""
     for _ in range(20):
         most = max(sum(each.values()) for each in plan.memory.loads.values())
         size = math.ceil(most / (1 - GPU_MARGIN) / 2**30)
@@ -128,7 +128,7 @@ def _in_whole(whole: Recipe, policy: str, gpus: int, changes: Changes) -> Change
     more = {_GPUS: needed} if _GPUS in changes and needed > gpus else {}
     if policy != DEFAULT_POLICY:
         return {f"policies.{policy}.{key}": value for key, value in own.items()} | more
-    # The others would inherit them.
+    # The other policies would inherit the changes, so their current values are pinned.
     kept = {
         f"policies.{name}.{key}": reduce(_child, key.split("."), other)
         for name, other in whole.policies.items()

@@ -12,7 +12,7 @@ from tailrace.core.records import EpisodeRecord, Group
 
 
 def grpo(rewards: Sequence[float], baseline: float | None = None) -> list[float]:
-    """Equal rewards, or a single one, give exactly 0."""
+    """Standardises the rewards. Equal rewards, or a single one, give exactly 0."""
     spread = stdev(rewards) if len(rewards) > 1 else 0.0
     return [each / (spread + 1e-6) for each in dr_grpo(rewards)]
 
@@ -37,11 +37,13 @@ ADVANTAGES = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo} | dict.fromkeys(
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
-    """From 0 where the buffer begins to 1 at the limit."""
+    """A penalty that rises from 0, `buffer` tokens before the length limit, to 1 at the limit."""
     return max(0.0, (length - (limit - buffer)) / buffer)
 
 
 class Estimator:
+    """Shapes a group's rewards, and turns them into advantages with the recipe's function."""
+
     def __init__(self, config: AlgorithmConfig, limit: int) -> None:
         """`limit` is the most tokens that a policy can make in an episode."""
         self._config, self._limit = config, limit

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, through `torch.distributed.checkpoint`."""
+"""Saving and loading a checkpoint's tensors, through `torch.distributed.checkpoint`."""
 
 import io
 import pickle
@@ -46,22 +46,18 @@ class Saver:
         self._run_dir, self._mesh, self._keep, self._link = run_dir, mesh, keep, link
 
     def save(self, tensors: Mapping[str, Tensor], folder: Path, healthy: bool) -> None:
-        """Returns once the tensors are copied to the host. Every rank must call it."""
-        group = self._mesh.background
+        """Starts a save, and returns once the tensors are on the host. Every rank must call it."""
+        group, partial = self._mesh.background, unpublished(folder)
         try:
             written = dcp.async_save(
-                dict(tensors),
-                checkpoint_id=unpublished(folder),
-                process_group=group,
-                no_dist=not group,
+                dict(tensors), checkpoint_id=partial, process_group=group, no_dist=not group
             )
         except OSError as error:
             self._fail(folder, error)
             return
         if self._mesh.rank == 0:
-            threading.Thread(
-                target=self._publish, args=(written, folder, healthy), daemon=True
-            ).start()
+            arguments = written, folder, healthy
+            threading.Thread(target=self._publish, args=arguments, daemon=True).start()
 
     def _publish(self, written: Any, folder: Path, healthy: bool) -> None:
         try:
@@ -113,7 +109,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):  # type: ignore[misc]
-    """torch pickles the index. It may be another run's, so only its plain records are let in."""
+    """Reads a checkpoint whose pickled index is untrusted: only plain records are loaded."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         return _MetadataUnpickler(io.BytesIO(Path(self.path, ".metadata").read_bytes())).load()

@@ -1,4 +1,4 @@
-"""What the trainer writes: models that `transformers` loads as they are, and samples."""
+"""The trainer's exports: models that `transformers` or peft loads, and the trained samples."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Group
+from tailrace.models.description import generation_settings
 from tailrace.models.hub import ADAPTER_ORIGIN
 from tailrace.models.lora import adapter_config, is_transposed
 from tailrace.models.tokenizer import Tokenizer
@@ -19,6 +20,8 @@ from tailrace.training.network import Network
 
 
 class Exporter:
+    """Writes the current weights as a model or a LoRA adapter, with the tokenizer."""
+
     def __init__(self, network: Network, plan: PolicyPlan) -> None:
         self._network, self._model, self._plan = network, network.decoder.model, plan.model
         self._dtype = plan.recipe.run.export_dtype
@@ -31,7 +34,7 @@ class Exporter:
         self._model.generation_config = GenerationConfig()
 
     def write(self, folder: Path | None) -> None:
-        """Every rank must call it; all but one without a folder."""
+        """Writes an export. Every rank must call it, and only one may give a folder."""
         whole = self._network.weights(self._merged, torch.float32)
         tensors = {
             name: each.to("cpu", getattr(torch, self._dtype)) for name, each in whole if folder
@@ -40,12 +43,10 @@ class Exporter:
             return
         shutil.rmtree(folder, ignore_errors=True)
         if self._merged:
-            buffers = dict(self._model.named_buffers())
-            saved = {
-                name: buffers[name].cpu() for name in self._model.state_dict() if name in buffers
-            }
+            buffers = self._network.decoder.adapter.stored_buffers(self._model)
+            saved = {name: each.cpu() for name, each in buffers.items()}
             self._model.save_pretrained(folder, state_dict=tensors | saved)
-            # It has written the precision of the live model.
+            # That wrote the precision of the live model, not of the export.
             config = json.loads((folder / "config.json").read_bytes()) | {"dtype": self._dtype}
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         else:
@@ -54,12 +55,11 @@ class Exporter:
             config.save_pretrained(str(folder))
             save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         self._tokenizer.inner.save_pretrained(folder)
-        original = Path(self._plan.folder, "generation_config.json")
-        settings = json.loads(original.read_bytes()) if original.is_file() else {}
+        settings = generation_settings(self._plan.folder)
         settings.pop("_from_model_config", None)
         if stops := list(self._plan.stop_ids):
             settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-        (folder / original.name).write_text(json.dumps(settings, indent=2) + "\n")
+        (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def sample_lines(step: int, groups: Iterable[Group]) -> Iterator[dict[str, Any]]:

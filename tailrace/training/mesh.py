@@ -1,4 +1,4 @@
-"""Spreading a model over ranks with FSDP2, and gathering its weights again."""
+"""A trainer's ranks: their named mesh and collectives, and the sharding of a model with FSDP2."""
 
 import contextlib
 import os
@@ -11,41 +11,40 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor, nn
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-)
+from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 from tailrace.core.errors import RunError, describe
 from tailrace.dataflow.messages import Message
 from tailrace.dataflow.weights.naming import in_buckets
 from tailrace.dataflow.wire import Codec
-from tailrace.models.description import layers_of
-
-# The ranks of a trainer: how they meet, share orders, and name one that is missing.
-
 
 dist: Any = torch.distributed
+_DIMENSIONS = ("replicate", "shard", "context")
+_CONTEXT_SIZE = 1
 _FOREVER = timedelta(days=3650)
 _ROLL_CALL_S = 2.0
 
 
 class Mesh:
-    """Ranks are split into replicas of `shard_size`, each of which holds the model once."""
+    """One rank's view of the trainer's ranks, which form a grid with three named dimensions.
+
+    The ranks along "shard" hold the model once between them, and "replicate" repeats that. Ranks
+    along "context" would split a micro-batch's tokens; that dimension has size 1.
+    """
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         self.device, self.rank, self.size = device, rank, size
+        self.data_index, self.data_size = rank // _CONTEXT_SIZE, size // _CONTEXT_SIZE
+        """Which share of the micro-batches this rank computes, and how many shares there are."""
         self.shards: Any = None
-        """The mesh of this rank's replica, once the team has met."""
+        """The "shard" dimension, or None before `init`."""
         self.background: Any = None
-        """A group for the thread that writes checkpoints."""
+        """A process group for the thread that writes checkpoints."""
         self._replicas: Any = None
 
     def init(self, path: str, shard_size: int, timeout_s: float) -> None:
-        """Forms the process groups through a file. A team of one needs them only to offload."""
+        """Forms the process groups through a file. A lone rank needs them only to offload."""
         self._limit, self._codec = timedelta(seconds=timeout_s), Codec()
         self._store = dist.FileStore(path, self.size)
         self._store.set(f"joined {self.rank}", "")
@@ -61,11 +60,11 @@ class Mesh:
         dist.init_process_group(
             backend, store=self._store, rank=self.rank, world_size=self.size, timeout=self._limit
         )
-        grid = torch.arange(self.size).view(-1, shard_size)
-        own, _ = dist.new_subgroups_by_enumeration(grid.tolist(), self._limit)
-        self.shards = dist.device_mesh.DeviceMesh.from_group(own, self.device.type)
-        if len(grid) > 1:
-            self._replicas, _ = dist.new_subgroups_by_enumeration(grid.T.tolist(), self._limit)
+        shape = self.data_size // shard_size, shard_size, _CONTEXT_SIZE
+        grid = dist.init_device_mesh(self.device.type, shape, mesh_dim_names=_DIMENSIONS)
+        for group in grid.get_all_groups():
+            group.set_timeout(self._limit)  # They do not inherit it.
+        self.shards, self._replicas = grid["shard"], grid.get_group("replicate")
         # The others wait as long as rank 0 waits for rollouts, which the coordinator times.
         self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
         self.background = dist.new_group(backend="gloo", timeout=_FOREVER)
@@ -73,7 +72,7 @@ class Mesh:
             threading.Thread(target=self._answer_roll_call, daemon=True).start()
 
     def broadcast(self, message: Message | None) -> Message | None:
-        """Rank 0's message, on every rank."""
+        """Returns rank 0's message on every rank."""
         if self.size == 1:
             return message
         frames = self._codec.encode(message) if message else []
@@ -86,7 +85,7 @@ class Mesh:
         return message or self._codec.decode([part.numpy().tobytes() for part in parts])
 
     def all_reduce(self, values: list[float]) -> list[float]:
-        """Sums over all ranks."""
+        """Sums each value over all ranks."""
         sums = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.all_reduce(sums)
@@ -94,12 +93,11 @@ class Mesh:
 
     def add_replicas(self, gradients: list[Tensor]) -> int:
         """Sums each shard over the replicas, once a step, and returns their number."""
-        if self._replicas is None:
+        if self._replicas is None or self._replicas.size() == 1:
             return 1
         for work in [dist.all_reduce(g, group=self._replicas, async_op=True) for g in gradients]:
             work.wait()
-        count: int = self._replicas.size()
-        return count
+        return int(self._replicas.size())
 
     @contextlib.contextmanager
     def naming_the_missing(self) -> Iterator[None]:
@@ -134,7 +132,7 @@ class Mesh:
 
 
 class Root(nn.Module):
-    """FSDP acts when its root is called, and the model is only ever used in parts."""
+    """Runs any work on a model as one forward pass, since FSDP acts only on calls of its root."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -144,36 +142,36 @@ class Root(nn.Module):
         return work()
 
 
-def shard(root: Root, mesh: Mesh, compute: torch.dtype, offload: bool) -> None:
-    """Moves the model to the device a layer at a time, so that it is never there whole.
+def shard(modules: list[nn.Module], mesh: Mesh, compute: torch.dtype, offload: bool) -> None:
+    """Shards a model's layers and then its root, so that it is never whole on the device.
 
     With `offload` the shards, their gradients and so the optimizer stay on the host.
     """
     pinned = mesh.device.type == "cuda"
     options = {
         "mesh": mesh.shards,
-        "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pinned) if offload else OffloadPolicy(),
+        "mp_policy": fsdp.MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
+        "offload_policy": fsdp.CPUOffloadPolicy(pinned) if offload else fsdp.OffloadPolicy(),
     }
-    for module in [*layers_of(root.model), root]:
+    for module in modules:
         for parameter in module.parameters():
             if parameter.requires_grad and not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.float()
-        unit = fully_shard(module, **options)
+        unit = fsdp.fully_shard(module, **options)
         # A sum, not a mean: the step divides once, by its tokens.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard."""
+    """This rank's shard of a tensor, or all of a plain one."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def gather(
     tensors: Mapping[str, Tensor], mesh: Mesh, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor whole, on every rank. One bucket is on the device at a time."""
+    """Yields each tensor whole, on every rank. One bucket is on the device at a time."""
     for bucket in in_buckets(tensors):
         if mesh.shards is None or mesh.shards.size() == 1:
             yield from ((name, local(each.detach())) for name, each in bucket.items())

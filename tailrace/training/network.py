@@ -11,89 +11,44 @@ from torch.utils.checkpoint import checkpoint
 
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Probe
+from tailrace.models.adapter import PackedInputs
 from tailrace.models.decoder import Decoder
-from tailrace.models.description import layers_of
 from tailrace.models.devices import to_device
+from tailrace.models.fast_layers import speed_up_linear_layers
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
-from tailrace.training.linear import speed_up_linear_layers
 from tailrace.training.mesh import Mesh, Root, gather, shard
 from tailrace.training.packing import Pack, Sequence, pack
-
-# The log-probabilities of a pack's trained tokens, with logits in chunks.
-
-
-def pack_logprobs(
-    decoder: Decoder,
-    hidden: Tensor,
-    pack: Pack,
-    temperature: float,
-    chunk_tokens: int,
-    with_entropy: bool,
-) -> tuple[Tensor, Tensor]:
-    """From `[packed tokens, width]` to log-probabilities and entropies, each `[trained tokens]`.
-
-    Logits are computed once for a packed token, however many sequences continue from it.
-    """
-
-    def score(chunk: Tensor, picks: Tensor) -> Tensor:
-        rows, targets = picks
-        logits = decoder.logits(chunk)
-        if temperature != 1:
-            logits = logits / temperature
-        everything = logits.log_softmax(-1)
-        logprobs = everything[rows, targets]
-        if not with_entropy:
-            return torch.stack([logprobs, torch.zeros_like(logprobs)])
-        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
-
-    device = decoder.device
-    order = np.argsort(pack.sources, kind="stable")
-    sources, rows = np.unique(pack.sources[order], return_inverse=True)
-    # The short chunk comes first, since all but the last are computed twice.
-    starts = [0, *range(len(sources) % chunk_tokens or chunk_tokens, len(sources), chunk_tokens)]
-    sizes = np.diff([*starts, len(sources)]).tolist()
-    chunks = hidden[to_device(sources, device)].split(sizes)
-    results = []
-    for start, chunk in zip(starts, chunks, strict=True):
-        inside = (start <= rows) & (rows < start + len(chunk))
-        picks = np.stack([rows[inside] - start, pack.targets[order][inside]])
-        arguments = chunk, to_device(picks, device)
-        if start == starts[-1]:
-            # The backward pass starts with the last chunk, so that one's logits can stay.
-            results.append(score(*arguments))
-        else:
-            results.append(checkpoint(score, *arguments, use_reentrant=False))
-    both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
-    return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.
-
 
 T = TypeVar("T")
 
 
 class Network:
+    """Computes the log-probabilities of packed tokens, and hands out the model's weights."""
+
     def __init__(self, plan: PolicyPlan, mesh: Mesh, *, frozen: bool = False) -> None:
-        """What learns is kept in fp32, and the rest in the precision of computation."""
+        """Trainable weights are kept in fp32, and the rest in the precision of computation."""
         train, self._plan, self._mesh = plan.recipe.train, plan, mesh
         self._compute = getattr(torch, plan.model.dtype)
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
         self.lora = None if frozen else plan.lora
         sharded = mesh.shards is not None
-        # Ranks share the files' memory, and make fp32 of one layer at a time.
+        # Ranks share the files' memory, and convert one layer at a time to fp32.
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
-        torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same adapter.
+        torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
         self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora)
         if mesh.device.type == "cpu" and self._compute == torch.float32:
-            speed_up_linear_layers(self.decoder.model)
+            speed_up_linear_layers(self.decoder.model, training=True)
         self._root = Root(self.decoder.model)
+        layers = self.decoder.adapter.layers(self.decoder.model)
         if frozen:
             self._root.requires_grad_(False)
         elif train.activation_checkpointing:
-            for layer in layers_of(self.decoder.model):
+            for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:
             offload = train.offload_reference if frozen else train.offload_optimizer
-            shard(self._root, mesh, self._compute, offload)
+            shard([*layers, self._root], mesh, self._compute, offload)
         else:
             for parameter in self.decoder.parameters().values():
                 parameter.data = parameter.data.float()
@@ -103,30 +58,15 @@ class Network:
 
     def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`."""
-        recipe = self._plan.recipe
-
-        def work() -> tuple[Tensor, Tensor]:
-            return pack_logprobs(
-                self.decoder,
-                self._hidden(packed),
-                packed,
-                recipe.rollout.temperature,
-                recipe.train.logit_chunk_tokens,
-                with_entropy,
-            )
-
-        return self._run(work)
+        return self._run(lambda: self._score(packed, with_entropy))
 
     def logprobs(self, packed: Pack) -> Tensor:
-        """Without a gradient."""
-        with torch.no_grad():
-            result = self.score(packed)[0]
-        self._reshard()
-        return result
+        """The log-probabilities of the trained tokens, without a gradient."""
+        return self._infer(lambda: self._score(packed, with_entropy=False))[0]
 
     def probe(self) -> Probe:
-        """What an engine that holds these weights must answer."""
-        size = self.decoder.model.config.get_text_config().vocab_size
+        """Test prompts and their likeliest tokens, to check that an engine has these weights."""
+        size = self.decoder.adapter.vocabulary
         ids = [(5 + 37 * index) % size for index in range(min(24, self._plan.model.context - 1))]
         prompts = [ids[:length] for length in range(len(ids), 0, -3)]
         top = self._infer(lambda: self._last_logits(prompts)).log_softmax(-1).topk(min(20, size))
@@ -134,14 +74,14 @@ class Network:
         return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows])
 
     def tensors(self, merged: bool) -> dict[str, Tensor]:
-        """The plain model's parameters if `merged`, else those that learn. They may be shards."""
+        """The plain model's parameters if `merged`, else the trainable ones. May be shards."""
         if not (merged and self.lora):
             return dict(self.parameters)
         named = self.decoder.model.named_parameters()
         return {published_name(name): each for name, each in named if not each.requires_grad}
 
     def weights(self, merged: bool, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Those tensors whole, in at least this precision. Every rank must read to the end."""
+        """Gathers `tensors`, in at least this precision. Every rank must read to the end."""
         whole = gather(self.tensors(merged), self._mesh, dtype)
         if not (merged and self.lora):
             return whole
@@ -158,19 +98,16 @@ class Network:
     @torch.no_grad()
     def _infer(self, work: Callable[[], T]) -> T:
         result = self._run(work)
-        self._reshard()
-        return result
-
-    def _reshard(self) -> None:
         if self._mesh.shards is not None:
             # Only a backward pass would free the gathered weights, and a step outdates them.
             root: Any = self._root
             root.reshard()
+        return result
 
     def _hidden(self, packed: Pack) -> Tensor:
         device = self._mesh.device
-        tokens, positions = to_device(np.stack([packed.tokens, packed.positions]), device)
-        return self.decoder.hidden(tokens, positions, self._attention(packed, device))
+        ids, positions = to_device(np.stack([packed.tokens, packed.positions]), device)
+        return self.decoder.hidden(PackedInputs(ids, positions), self._attention(packed, device))
 
     def _last_logits(self, prompts: list[list[int]]) -> Tensor:
         # Sequence `n` is given the target `n`, by which it is found again after sorting.
@@ -178,3 +115,39 @@ class Network:
         (packed,) = pack(sequences, max_tokens=1024)
         sources = packed.sources[np.argsort(packed.targets)].tolist()
         return self.decoder.logits(self._hidden(packed)[sources])
+
+    def _score(self, packed: Pack, with_entropy: bool) -> tuple[Tensor, Tensor]:
+        """Computes logits in chunks, once per packed token however many sequences share it."""
+        recipe, device = self._plan.recipe, self._mesh.device
+        temperature, most = recipe.rollout.temperature, recipe.train.logit_chunk_tokens
+
+        def chunk_scores(chunk: Tensor, picks: Tensor) -> Tensor:
+            rows, targets = picks
+            logits = self.decoder.logits(chunk)
+            if temperature != 1:
+                logits = logits / temperature
+            everything = logits.log_softmax(-1)
+            logprobs = everything[rows, targets]
+            if not with_entropy:
+                return torch.stack([logprobs, torch.zeros_like(logprobs)])
+            return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
+
+        hidden = self._hidden(packed)
+        order = np.argsort(packed.sources, kind="stable")
+        sources, rows = np.unique(packed.sources[order], return_inverse=True)
+        # The short chunk comes first, since all but the last are computed twice.
+        starts = [0, *range(len(sources) % most or most, len(sources), most)]
+        sizes = np.diff([*starts, len(sources)]).tolist()
+        chunks = hidden[to_device(sources, device)].split(sizes)
+        results = []
+        for start, chunk in zip(starts, chunks, strict=True):
+            inside = (start <= rows) & (rows < start + len(chunk))
+            picks = np.stack([rows[inside] - start, packed.targets[order][inside]])
+            arguments = chunk, to_device(picks, device)
+            if start == starts[-1]:
+                # The backward pass starts with the last chunk, so that one's logits can stay.
+                results.append(chunk_scores(*arguments))
+            else:
+                results.append(checkpoint(chunk_scores, *arguments, use_reentrant=False))
+        both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
+        return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.

@@ -23,26 +23,21 @@ def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
+    """Turns the gradients that all ranks have summed into one clipped AdamW step."""
+
     def __init__(self, parameters: Iterable[nn.Parameter], config: TrainConfig, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._parameters = list(parameters)
+        self._mesh, self._parameters = mesh, list(parameters)
         self._max_norm = config.max_grad_norm
         # Decay would pull the gains of norms towards zero, so only matrices have it.
         matrices = [each for each in self._parameters if each.ndim > 1]
         vectors = [each for each in self._parameters if each.ndim <= 1]
-        groups: list[dict[str, Any]] = [
-            {"params": matrices},
-            {"params": vectors, "weight_decay": 0},
-        ]
+        groups: list[Any] = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
         self._adam = torch.optim.AdamW(
-            groups,
-            betas=config.betas,
-            weight_decay=config.weight_decay,
-            fused=True,
+            groups, betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
 
     def state(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
-        """Adam's own tensors, made now if it has not stepped yet."""
+        """Adam's live state tensors by name, which are created now if it has not stepped yet."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
             if not (state := self._adam.state[parameter]):

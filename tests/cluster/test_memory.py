@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from benchmarks.memory.compare import Case, compare
 from benchmarks.memory.shapes import config_of
 from benchmarks.memory.trace import plan_of
-from tailrace.models.description import skeleton
+from tailrace.models.adapter import adapter_for
 from tailrace.planning.memory import estimate_memory
 
 LAYERS = 3
@@ -45,7 +45,7 @@ def test_it_holds_for_layers_that_compute_otherwise(architecture):
 def test_a_layer_that_needs_values_to_run_is_still_estimated(architecture):
     config = AutoConfig.for_model(architecture, num_hidden_layers=LAYERS)
     plan = plan_of(config, 8192, {})
-    memory = estimate_memory(skeleton(config), plan.model, None, plan.recipe.train, 8192)
+    memory = estimate_memory(adapter_for(config), plan.model, None, plan.recipe.train, 8192)
     assert memory.trainer > 8 * memory.weights + LAYERS * 8192 * config.hidden_size * 40
     assert memory.sequence > 0
 
@@ -54,7 +54,7 @@ def test_weights_and_cache_are_those_of_a_known_model():
     # Qwen2.5-7B has 7.616e9 parameters, and 56 KiB of keys and values a token.
     config = config_of("Qwen2.5-7B")
     plan = plan_of(config, 1000, {"train.offload_optimizer": True})
-    memory = estimate_memory(skeleton(config), plan.model, None, plan.recipe.train, 1000)
+    memory = estimate_memory(adapter_for(config), plan.model, None, plan.recipe.train, 1000)
     assert memory.weights == pytest.approx(2 * 7.616e9, rel=1e-3)
     assert memory.sequence == 1000 * 56 * 1024
     assert memory.trainer < memory.weights

@@ -55,7 +55,7 @@ import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 from tailrace.engines.builtin import kernels
-from tailrace.engines.builtin.paged import PagedCache
+from tailrace.engines.builtin.paged_cache import PagedCache
 
 class Compiling:
     "Compiles a kernel for the arguments of its launch, in place of running it."

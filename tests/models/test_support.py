@@ -7,7 +7,6 @@ from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.conformance.models import END
 from tailrace.models.description import load_config
 from tailrace.models.hub import find_model
-from tailrace.training.learner import Learner
 from tests.support.learning import lone_learner
 from tests.support.models import make_model
 from tests.support.plans import plan_for, spec_for
@@ -32,7 +31,7 @@ def test_position_scaling_that_depends_on_the_batch_is_refused(tiny):
         plan_for(tiny(), model__overrides=rope)
 
 
-@pytest.mark.parametrize("start", [Learner, lambda plan: Runner(spec_for(plan))])
+@pytest.mark.parametrize("start", [lone_learner, lambda plan: Runner(spec_for(plan))])
 @pytest.mark.parametrize(("name", "reason"), [("bert", "differ"), ("doge", "mask of its own")])
 def test_a_model_that_only_looks_servable_is_caught_by_the_probe(tiny, start, name, reason):
     with pytest.raises(InputError, match=rf"\({name}\) is not supported: .*{reason}"):

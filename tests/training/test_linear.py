@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tailrace.training.linear import linear
+from tailrace.models.fast_layers import training_linear
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")
@@ -14,7 +14,7 @@ def test_outputs_and_gradients_are_those_of_torch(tokens, bias, frozen):
     inputs, weights = torch.randn(1, 24, tokens, requires_grad=True), torch.randn(40, tokens)
     leaves = [each for each in (inputs, *layer.parameters()) if each.requires_grad]
     results = []
-    for function in (linear, nn.Linear.forward):
+    for function in (training_linear, nn.Linear.forward):
         # Neither the input nor the gradient is contiguous, and the output is changed in place.
         outputs = function(layer, inputs.mT).mul_(2)
         results.append([outputs, *torch.autograd.grad((outputs[0].T * weights).sum(), leaves)])

@@ -169,6 +169,14 @@ def test_a_rank_that_dies_or_freezes_is_named(tiny, tmp_path, number):
     assert error.startswith("trainer 1 did not take part in a collective")
 
 
+def test_a_rank_that_freezes_in_one_replica_is_named_within_the_timeout(tiny, tmp_path):
+    plan = plan_for(tiny(), train={"ranks": 4, "shard_size": 2, "timeout_s": 10})
+    groups = awkward_groups(load_plain(tiny()))
+    error = on_ranks(lose_rank_one, plan, tmp_path, groups, signal.SIGSTOP)
+    assert error.startswith("trainer 1")
+    assert "did not take part in a collective" in error
+
+
 def test_ranks_that_never_join_are_named(tiny, tmp_path):
     plan = plan_for(tiny(), train={"ranks": 3, "timeout_s": 0.2})
     error = on_ranks(learn, plan, tmp_path, ranks=1)

@@ -1,4 +1,4 @@
-"""A model's tensors as its checkpoint has them, which is how servers and files take them."""
+"""Weights as servers and files take them: under their checkpoint's names, and in buckets."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,25 +7,15 @@ from torch import Tensor
 
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow.weights import flat
+from tailrace.models.adapter import ModelAdapter
 
 
 def as_in_checkpoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views of the same memory. `transformers` fuses the experts that checkpoints keep apart."""
-    views = {}
-    for name, tensor in tensors.items():
-        stem, _, last = name.rpartition(".")
-        if stem.endswith(".experts") and last in ("gate_up_proj", "down_proj"):
-            parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
-            for number, expert in enumerate(tensor):
-                for part, view in zip(parts, expert.chunk(len(parts)), strict=True):
-                    views[f"{stem}.{number}.{part}.weight"] = view
-        else:
-            views[name] = tensor
-    return views
+    return ModelAdapter.checkpoint_tensors(tensors)
 
 
 def in_buckets(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Runs of whole tensors. A tensor that is larger than a bucket has one to itself."""
+    """Groups whole tensors into buckets. A tensor that is larger has a bucket to itself."""
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():

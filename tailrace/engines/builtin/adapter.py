@@ -1,4 +1,4 @@
-"""The built-in engine behind the engine protocol."""
+"""The built-in engine as a rollout worker sees it: the engine protocol, over a pipe."""
 
 import asyncio
 import itertools
@@ -18,7 +18,7 @@ from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request
 
 
 class _Stream:
-    """A request's chunks. Tokens join one that is still unread, so a slow reader catches up."""
+    """Queues a request's chunks. New tokens join an unread chunk, so a slow reader catches up."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[Chunk | TailraceError] = asyncio.Queue()
@@ -38,6 +38,8 @@ class _Stream:
 
 
 class BuiltinEngine(Engine):
+    """Starts the engine's process, sends it requests and weights, and streams back its tokens."""
+
     abilities = Abilities(
         on_update=("keep", "recompute"),
         broadcast="flat",
@@ -135,7 +137,7 @@ class BuiltinEngine(Engine):
             raise error
 
     async def _read(self) -> TailraceError:
-        """Hands out replies until the process ends, then its cause of death to all who wait."""
+        """Delivers replies until the process ends, then gives its failure to all who wait."""
         try:
             while not isinstance(reply := await self._pipe.receive(), m.Died):
                 self._deliver(reply)

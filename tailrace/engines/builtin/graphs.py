@@ -1,4 +1,4 @@
-"""Steps as CUDA graphs. Launched from Python, a step's thousand kernels leave the GPU mostly idle.
+"""Decode steps as CUDA graphs, since launching a thousand kernels from Python idles the GPU.
 
 A graph is recorded for each of a few numbers of tokens, and a step is padded to the next. It holds
 addresses, so each of the two weight buffers has graphs of its own, and a switch copies nothing.
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from tailrace.engines.builtin.paged_cache import PagedCache, TokenAttention
 from tailrace.engines.builtin.scheduler import Step
+from tailrace.models.adapter import PackedInputs
 from tailrace.models.decoder import Decoder
 from tailrace.models.devices import to_device
 
 PREFILL_TOKENS = 512
-"""The largest graph has room for so many beside a token of every slot."""
+"""The largest graph has room for this many prompt tokens, beside one token for every slot."""
 MAX_PREFILL_READS = 1 << 20
 """The kernel reads a history once for each token, so beyond this plain attention is faster."""
 
@@ -25,7 +26,7 @@ class Graphs:
     """Runs the steps that have few tokens, each by replaying a graph."""
 
     def __init__(self, decoder: Decoder, cache: PagedCache, attention: TokenAttention) -> None:
-        """Made before any fetch, which its trial of the model would disturb."""
+        """Must be made before any weights are fetched, since it runs the model as a test."""
         self._decoder, self._cache, self._attention = decoder, cache, attention
         self._sizes = [8, 32, 64, 128]
         while self._sizes[-1] < cache.slots + PREFILL_TOKENS:
@@ -39,7 +40,7 @@ class Graphs:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(self, buffer: int) -> None:
-        """Before any step, for the weights that the model points at, named `buffer`."""
+        """Records the graphs of the model's current weight buffer. Call it before any step."""
         for size in reversed(self._sizes) if self._recordable else ():
             graph = torch.cuda.CUDAGraph()
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -55,7 +56,7 @@ class Graphs:
         return len(step.tokens) <= self._sizes[-1] and short
 
     def hidden(self, step: Step, buffer: int) -> Tensor:
-        """`[at least the step's tokens, width]`, valid until the next call."""
+        """Runs a step. The result, `[padded tokens, width]`, is valid until the next call."""
         size = self._sizes[bisect.bisect_left(self._sizes, len(step.tokens))]
         zeros = [0] * (size - len(step.tokens))
         rows = [step.tokens + zeros, step.positions + zeros, step.slots + [-1] * len(zeros)]
@@ -69,10 +70,10 @@ class Graphs:
     def _hidden(self, size: int) -> Tensor:
         tokens, positions, slots = self._inputs[:, :size]
         attention = self._attention(self._cache, slots, positions, [self._cache.length] * size)
-        return self._decoder.hidden(tokens, positions, attention)
+        return self._decoder.hidden(PackedInputs(tokens, positions), attention)
 
     def _never_waits(self) -> bool:
-        """A model that reads a value back, as some routers and rotary embeddings do, has none."""
+        """Whether the model never reads a value back, as some routers and rotary embeddings do."""
         self._hidden(self._sizes[0])
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-not-found, import-untyped, untyped-decorator"
 """Attention over the paged KV cache, as Triton kernels that a CUDA graph can hold.
 
-Each token says where it stands: a slot and a position. Both are read on the device, as is the table
+Each token comes with a slot and a position. Both are read on the device, as is the table
 of pages, so one launch serves any mix of sequences and reads only what each has cached. Slot -1 is
 padding.
 """
@@ -19,7 +19,7 @@ MAX_SPLITS = 16
 
 
 class KernelAttention:
-    """Each token over its own slot's history. It needs no bound on the histories' lengths."""
+    """Attends each token over its slot's history, without needing a bound on its length."""
 
     def __init__(self, cache: PagedCache, slots: Tensor, positions: Tensor, *_: object) -> None:
         self._cache, self._places = cache, (slots, positions, cache.table, cache.table.shape[1])
@@ -47,7 +47,7 @@ class KernelAttention:
 
 
 def _width(size: int) -> int:
-    """A kernel's tiles are powers of two, and its matrix products take 16 at least."""
+    """Rounds a size up to a tile's: a power of two, and at least 16 for matrix products."""
     return max(16, 1 << (size - 1).bit_length())
 
 
@@ -100,9 +100,9 @@ def _attend(
     group_width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """The query heads of one key head, over one split of one token's history.
+    """Attends with the query heads of one key head, over one split of one token's history.
 
-    It leaves their outputs, and as a weight the logarithm of each softmax's denominator.
+    It writes their outputs to `parts`, and the log of each softmax's denominator to `weights`.
     """
     token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -134,7 +134,7 @@ def _attend(
         more = tl.dot(odds.to(value.dtype), value, input_precision="ieee")
         output = output * decay[:, None] + more
         top = new_top
-    total = tl.maximum(total, 1.0)  # Only that of an empty split is less.
+    total = tl.maximum(total, 1.0)  # Only an empty split has a total below 1.
     places = rows * splits + split
     tl.store(
         parts + places[:, None] * size + v, output / total[:, None], real[:, None] & (v < size)

@@ -1,4 +1,4 @@
-"""What the built-in engine's adapter and its process say to each other."""
+"""The messages between `BuiltinEngine`, in the rollout worker, and the engine's process."""
 
 from msgspec import Struct
 
@@ -45,14 +45,14 @@ class Event(Struct, frozen=True, array_like=True):
 
 
 class Progress(_Message, frozen=True):
-    """The events of one decode step, which `health.version` made."""
+    """The events of one decode step, sampled by the version in `health`."""
 
     events: list[Event]
     health: Health
 
 
 class Started(_Message, frozen=True):
-    """The size of the KV cache, which no request may exceed."""
+    """Reports the size of the KV cache, which no request may exceed."""
 
     cache_tokens: int
 

@@ -1,4 +1,8 @@
-"""Attention over the paged KV cache in plain torch."""
+"""The KV cache of a GPU, which is a pool of pages, and attention over it in plain torch.
+
+A table gives each slot's pages in order. A full page never changes, so slots with a common prefix
+share it, and moving a row to another slot moves only its line of the table.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,17 +13,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tailrace.engines.builtin.scheduler import Step
 from tailrace.engines.builtin.slot_cache import Shapes, alike, causal_mask
-from tailrace.models.decoder import Attention, masked_attention
+from tailrace.models.adapter import Attention
+from tailrace.models.decoder import masked_attention
 from tailrace.models.devices import to_device
-
-# The KV cache of a GPU: a pool of pages, of which a sequence holds only as many as it has filled.
-#
-# A table gives each slot's pages in order. A full page never changes, so slots with a common prefix
-# share it, and moving a row to another slot moves only its line of the table.
-
 
 PAGE = 16
 """Tokens in a page."""
+GATHER_TOKENS = 1 << 16
+"""`GatherAttention` copies histories out of their pages, about this many tokens at a time."""
+
+TokenAttention = Callable[["PagedCache", Tensor, Tensor, Sequence[int]], Attention]
+"""Makes the attention of single tokens: from the cache, their slots and positions on the device,
+and a bound on the length of each one's history."""
 
 
 def pages_for(tokens: int) -> int:
@@ -33,7 +38,7 @@ class PageTable:
         # One more line, which stays empty, for the slot -1 of padding.
         self.lines = np.zeros((slots + 1, pages_for(length)), np.int32)
         self.width = 0
-        """No line has a page beyond so many."""
+        """The number of pages in the longest line."""
         self._pages = pages
         self._free: list[int] = []
 
@@ -74,10 +79,10 @@ class PageTable:
 
 
 class PagedCache:
-    """`layers` has each layer's keys and values, as `[pages, PAGE, heads, size]`."""
+    """A paged KV cache. `layers` has each layer's keys and values, `[pages, PAGE, heads, size]`."""
 
     def __init__(self, shapes: Shapes, slots: int, length: int, tokens: int) -> None:
-        """It holds `tokens` in all, in sequences of up to `length`."""
+        """Makes room for `tokens` in all, in sequences of up to `length`."""
         # Each slot's last page may be nearly empty.
         self.slots, self.length, pages = slots, length, 1 + pages_for(tokens) + slots
         self._table = PageTable(slots, length, pages)
@@ -108,24 +113,16 @@ class PagedCache:
             stored[pages, at] = new[0].transpose(0, 1)
 
     def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The last two arguments of `store`."""
+        """Each token's page and its place in that page, as `store` takes them."""
         return self.table[slots, positions // PAGE].long(), positions % PAGE
 
     def gather(self, layer: int, pages: Tensor) -> list[Tensor]:
-        """From `[..., pages]` to copies of their keys and values, `[..., heads, tokens, size]`."""
+        """Copies out the keys and values of `[..., pages]`, as `[..., heads, tokens, size]`."""
         return [each[pages].flatten(-4, -3).transpose(-3, -2) for each in self.layers[layer]]
 
 
-GATHER_TOKENS = 1 << 16
-"""The histories are copied out of their pages, about this many tokens at a time."""
-
-TokenAttention = Callable[[PagedCache, Tensor, Tensor, Sequence[int]], Attention]
-"""Makes the attention of single tokens: from the cache, their slots and positions on the device,
-and a bound on the length of each one's history."""
-
-
 class GatherAttention:
-    """Each token over its own slot's history, in plain torch. Slot -1 is padding."""
+    """Attends each token over its slot's history, in plain torch. Slot -1 is padding."""
 
     def __init__(
         self, cache: PagedCache, slots: Tensor, positions: Tensor, lengths: Sequence[int]

@@ -25,13 +25,15 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
         _Loop(spec, pipe).run()
     except EOFError:
         return
-    except Exception as error:  # The adapter passes it on as the run's first cause.
+    except Exception as error:  # `BuiltinEngine` passes it on as the run's first cause.
         traceback.print_exc()
         pipe.send(m.Died(Failure.of(explained(error, "engine"))))
         sys.exit(1)
 
 
 class _Loop:
+    """The engine's main loop, which handles waiting commands between decode steps."""
+
     def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
         self._spec, self._pipe, self._threads = spec, pipe, Threads(spec.threads)
         self._runner = Runner(spec)
@@ -44,14 +46,14 @@ class _Loop:
         self._pipe.send(m.Done("start"))
         while True:
             while self._scheduler.idle or self._pipe.ready():
-                self._obey(self._pipe.receive())
+                self._handle(self._pipe.receive())
             step = self._scheduler.schedule()
             events = self._scheduler.advance(step, self._runner.run(step))
             self._steps += 1
             self._report(events)
             self._threads.fit()
 
-    def _obey(self, command: m.Command) -> None:
+    def _handle(self, command: m.Command) -> None:
         match command:
             case m.Submit(requests):
                 for number, request in requests.items():
@@ -76,7 +78,7 @@ class _Loop:
         self._report([])
 
     def _answer(self, action: str, work: Callable[[], None]) -> None:
-        """A fetch or switch that fails leaves the served version whole, so the engine lives."""
+        """Runs a fetch or a switch and reports it. After a failure the old version still serves."""
         try:
             work()
         except (RunError, RuntimeError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The engine's tensors: the model, its two weight buffers and its cache."""
+"""The model runner, which holds the engine's tensors: the model, its weights and its KV cache."""
 
 import os
 
@@ -11,7 +11,6 @@ from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.receiver import Receiver
 from tailrace.engines.builtin.graphs import Graphs
-from tailrace.engines.builtin.layers import fuse_norms, speed_up_linear_layers
 from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.paged_cache import (
     PAGE,
@@ -24,18 +23,20 @@ from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.builtin.slot_cache import Shapes, SlotAttention, SlotCache
 from tailrace.engines.protocol import EngineSpec, Request
-from tailrace.models.decoder import Attention, Decoder
+from tailrace.models.adapter import Attention, PackedInputs
+from tailrace.models.decoder import Decoder
 from tailrace.models.devices import to_device
+from tailrace.models.fast_layers import fuse_norms, speed_up_linear_layers
 
 CACHE_SHARE_OF_MEMORY = 0.4
-"""Unless the plan gives its size: of what the weights, and a trainer on the same device, leave."""
+"""The cache's default share of the memory that the weights and a colocated trainer leave."""
 REHEARSAL = "TAILRACE_REHEARSE_GPU"
 """With this variable set, an engine on a CPU takes the path of a GPU, for tests."""
 _PROBE_SEQUENCES = 2
 
 
 def token_attention(device: torch.device, graphs: bool) -> TokenAttention:
-    """How single tokens attend to a paged cache."""
+    """Chooses how decoding tokens attend to a paged cache: by a kernel, or in plain torch."""
     if graphs and device.type == "cuda":
         # Triton comes only with a torch that is built for GPUs.
         from tailrace.engines.builtin.kernels import KernelAttention
@@ -45,7 +46,7 @@ def token_attention(device: torch.device, graphs: bool) -> TokenAttention:
 
 
 class Runner:
-    """Computes the scheduler's steps, and takes new weights meanwhile."""
+    """Computes the scheduler's steps with one weight buffer while the other receives an update."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self.version, self._spec = 0, spec
@@ -61,7 +62,9 @@ class Runner:
         self._serving = FlatWeights.allocate(layout, self._device)
         self._serving.fill(self._parameters)
         self._point_model_at(self._serving)
-        speed_up_linear_layers(self._decoder.model.to(self._device))
+        self._decoder.model.to(self._device)
+        if self._device.type == "cpu" and spec.model.dtype == "float32":
+            speed_up_linear_layers(self._decoder.model, training=False)
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
@@ -69,7 +72,7 @@ class Runner:
         self._decoder.verify(self._probe)
 
     def scheduler(self) -> Scheduler:
-        """One whose steps fit this runner's cache."""
+        """Makes a scheduler whose steps fit this runner's cache."""
         engine, page = self._spec.engine, PAGE if self._paged else 1
         stop_ids = self._spec.model.stop_ids
         return Scheduler(
@@ -77,7 +80,7 @@ class Runner:
         )
 
     def run(self, step: Step) -> list[Draw]:
-        """A token for each member of each sampled row."""
+        """Runs the forward pass, and draws a token for each member of each sampled row."""
         logits = self._forward(step)
         uniforms = [[member.draws.random() for member in row.members] for row in step.sampled]
         return draw(logits, [row.sampling for row in step.sampled], uniforms, self._spec.columns)
@@ -112,8 +115,8 @@ class Runner:
         if self._graphs and self._graphs.serves(step):
             hidden = self._graphs.hidden(step, self._serving.data.data_ptr())
         else:
-            tokens, positions = to_device([step.tokens, step.positions], self._device)
-            hidden = self._decoder.hidden(tokens, positions, self._attention(step, positions))
+            inputs = PackedInputs(*to_device([step.tokens, step.positions], self._device))
+            hidden = self._decoder.hidden(inputs, self._attention(step, inputs.positions))
         return self._decoder.logits(hidden[to_device(step.sampled_at, self._device, torch.long)])
 
     def _attention(self, step: Step, positions: Tensor) -> Attention:
@@ -121,17 +124,6 @@ class Runner:
             return SlotAttention(self.cache, step, positions)
         decode = token_attention(self._device, self._wants_graphs)
         return PagedAttention(self.cache, step, positions, decode)
-
-    def _shapes(self) -> Shapes:
-        shapes = {}
-
-        def note(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-            shapes[layer] = key[0, :, 0], value[0, :, 0]
-            return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
-
-        zero = torch.zeros(1, dtype=torch.long, device=self._device)
-        self._decoder.hidden(zero, zero, note)  # type: ignore[arg-type]
-        return shapes
 
     @torch.inference_mode()
     def _probe(self, sequences: list[list[int]]) -> Tensor:
@@ -146,7 +138,9 @@ class Runner:
         return self._forward(scheduler.schedule())
 
     def _make_cache(self) -> None:
-        engine, model, shapes = self._spec.engine, self._spec.model, self._shapes()
+        engine, model, decoder = self._spec.engine, self._spec.model, self._decoder
+        kinds = decoder.adapter.layer_kinds(decoder.model, self._device)
+        shapes = {layer: (kind.key, kind.value) for layer, kind in kinds.items()}
         self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(shapes)
         slots = max(engine.max_sequences, _PROBE_SEQUENCES)
         self.cache: SlotCache | PagedCache
@@ -156,7 +150,7 @@ class Runner:
         length = min(model.context, self.cache_tokens)
         self.cache = PagedCache(shapes, slots, length, self.cache_tokens)
         if self._wants_graphs:
-            self._graphs = Graphs(self._decoder, self.cache, token_attention(self._device, True))
+            self._graphs = Graphs(decoder, self.cache, token_attention(self._device, True))
             for weights in (self._spare, self._serving):
                 self._point_model_at(weights)
                 self._graphs.record(weights.data.data_ptr())

@@ -25,7 +25,7 @@ def draw(
     uniforms: Sequence[list[float]],
     columns: Sequence[str] = (),
 ) -> list[Draw]:
-    """For each row of `[rows, vocabulary]`, one draw for each of its uniform numbers."""
+    """Samples from each row of `[rows, vocabulary]`, once for each of its uniform numbers."""
     drawn: dict[int, list[Draw]] = {}
     for sampling in set(settings):
         rows = [row for row, each in enumerate(settings) if each == sampling]
@@ -69,7 +69,7 @@ def _draw(
 
 
 def _read(tokens: Tensor, probabilities: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The tokens and their log-probabilities in one copy, the only wait of a step for the GPU."""
+    """Copies tokens and log-probabilities to the host at once: a step's only wait for the GPU."""
     both = torch.stack([tokens.double(), probabilities.gather(1, tokens).log().double()])
     ids, logprobs = both.cpu().numpy()
     return ids.astype(np.int64), logprobs

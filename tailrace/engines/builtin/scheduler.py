@@ -1,11 +1,12 @@
-"""Continuous batching, without tensors: what the next forward pass computes.
+"""Continuous batching, without tensors: what the built-in engine's next forward pass computes.
 
-A row is one token history in the KV cache. Requests share a row for as long as their histories
-are equal, so a group's prompt, and any start that its answers have in common, is computed once.
-A new row copies the longest prefix that another row holds under the current weights.
+The engine repeats three calls: `schedule` plans a `Step`, the runner computes it and draws tokens,
+and `advance` gives those tokens to the requests. A step decodes one token for each row that is
+already in the KV cache, and prefills the new rows: it computes their prompts into the cache.
 
-A request is charged for the tokens that it has, not for those that it may yet make. When the
-running ones outgrow the cache, the newest waits again, and its tokens are later prefilled anew.
+Requests share a `Row` for as long as their tokens are equal, so a group's prompt is computed once.
+A new row reuses the longest prefix that another row has cached under the current weights. When the
+running requests outgrow the cache, the newest is preempted: it waits, and is prefilled again later.
 """
 
 import bisect
@@ -22,12 +23,12 @@ from tailrace.engines.builtin.messages import Draw, Event
 from tailrace.engines.protocol import End, Request
 
 HEADROOM_TOKENS = 16
-"""A request is let in only if each running one could then still grow by so many."""
+"""A request is admitted only if every running one can then still grow by this many tokens."""
 
 
 @dataclass(slots=True)
 class Member:
-    """A running request. Its draws depend on its seed alone, not on the batch."""
+    """A running request, with its own random draws so that they do not depend on the batch."""
 
     request: int
     remaining: int
@@ -36,6 +37,8 @@ class Member:
 
 @dataclass(slots=True, eq=False)
 class Row:
+    """One token history in one slot of the KV cache, with the requests that share it."""
+
     tokens: list[int]
     sampling: Sampling
     members: list[Member]
@@ -43,14 +46,13 @@ class Row:
     """How many of the tokens have their keys and values in the cache."""
     slot: int = -1
     current: bool = True
-    """Whether all that is cached was computed by the weights being served."""
+    """Whether the weights being served computed all that is cached, so new rows may reuse it."""
     stem: tuple[int, int] = (0, 0)
-    """The first request of the row that it has branched from, and the tokens of the whole pages
-    with which that row began. All its branches share those pages."""
+    """Identifies the prompt pages that all branches of a row share: (first request, tokens)."""
 
 
 class Waiting(NamedTuple):
-    """A request that is not running: it is new, or has given way when the cache was full."""
+    """A queued request: a new one, or a preempted one with the tokens that it had made."""
 
     member: Member
     tokens: list[int]
@@ -59,6 +61,8 @@ class Waiting(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Copy:
+    """An order to copy the first `length` cached tokens from one slot to another."""
+
     source: int
     target: int
     length: int
@@ -66,7 +70,7 @@ class Copy:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Compute positions `start` to `stop` of a slot; those before come from `donor`, if any."""
+    """An order to compute a slot's positions `start` to `stop`. A `donor` slot has those before."""
 
     slot: int
     start: int
@@ -87,10 +91,11 @@ class Step:
     positions: list[int] = field(default_factory=list)
     sampled: list[Row] = field(default_factory=list)
     sampled_at: list[int] = field(default_factory=list)
+    """For each row that is `sampled`, the index in `tokens` whose logits give its next token."""
 
     @property
     def slots(self) -> list[int]:
-        """Of each token."""
+        """The cache slot of each token."""
         prefilled = ([each.slot] * (each.stop - each.start) for each in self.prefills)
         return [*range(self.decoding), *chain.from_iterable(prefilled)]
 
@@ -106,11 +111,9 @@ class Scheduler:
         cache_tokens: float = math.inf,
         page: int = 1,
     ) -> None:
-        """Each request must fit in `cache_tokens` alone. Rows share whole pages of a common
-        prefix, unless `page` is 1: then each has a copy."""
-        self._cache_tokens, self._page = cache_tokens, page
+        """Rows share a prefix in cache pages of `page` tokens. With 1, each row has a copy."""
+        self._cache_tokens, self._page, self._stop_ids = cache_tokens, page, frozenset(stop_ids)
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
-        self._stop_ids = frozenset(stop_ids)
         self._rows: list[Row] = []
         self._queue: deque[Waiting] = deque()
 
@@ -127,12 +130,13 @@ class Scheduler:
         return not self._rows and not self._queue
 
     def slots(self, usual_length: int) -> int:
-        """How many requests can run at once: of the running ones' mean length, or else of this."""
-        length = self._tokens / self.running if self._rows else usual_length
+        """How many requests of the running ones' mean length (or `usual_length`) fit at once."""
+        length = self._used_tokens / self.running if self._rows else usual_length
         fitting = min(self._max_sequences, self._cache_tokens / (length + HEADROOM_TOKENS))
         return max(1, self.running, int(fitting))
 
     def submit(self, number: int, request: Request) -> None:
+        """Queues a request, which must fit in the cache when it runs alone."""
         member = Member(number, request.max_new_tokens, random.Random(request.seed))
         self._queue.append(Waiting(member, request.ids, request.sampling))
 
@@ -143,37 +147,38 @@ class Scheduler:
         self._rows = [row for row in self._rows if row.members]
 
     def interrupt(self) -> list[Event]:
+        """Ends every running and queued request."""
         numbers = [member.request for row in self._rows for member in row.members]
         numbers += [each.member.request for each in self._queue]
         self._rows, self._queue = [], deque()
         return [Event(number, None, end="interrupted") for number in numbers]
 
     def weights_changed(self, recompute: bool) -> None:
+        """After a weight update, rows keep their old keys and values unless told to `recompute`."""
         for row in self._rows:
             if recompute:
                 row.cached = 0
             row.current = row.cached == 0
 
     def schedule(self) -> Step:
-        """The next pass. Its rows count as cached from now on."""
+        """Plans the next forward pass. Its tokens count as cached from now on."""
         self._preempt()
         if self._queue:
             self._admit()
         decoding = [row for row in self._rows if 0 < row.cached == len(row.tokens) - 1]
         prefilling = [row for row in self._rows if not 0 < row.cached == len(row.tokens) - 1]
         step = Step(decoding=len(decoding))
-        step.copies = _place(decoding, 0) + _place(prefilling, len(decoding))
+        step.copies = _assign_slots(decoding, 0) + _assign_slots(prefilling, len(decoding))
         step.held = [row.cached for row in sorted(self._rows, key=lambda row: row.slot)]
         for row in sorted(decoding, key=lambda row: row.slot):
-            _compute(step, row, row.cached, row.cached + 1)
+            _add_tokens(step, row, row.cached, row.cached + 1)
         if prefilling:
             self._prefill(step, prefilling)
         return step
 
     def advance(self, step: Step, draws: Sequence[Draw]) -> list[Event]:
-        """Takes the token that was drawn for each member of each sampled row, in order."""
-        events = []
-        drawn = iter(draws)
+        """Gives each member of each sampled row its drawn token, and returns events to report."""
+        events, drawn = [], iter(draws)
         for row in step.sampled:
             branches: dict[int, list[Member]] = {}
             for member in row.members:
@@ -189,6 +194,7 @@ class Scheduler:
         return events
 
     def _branch(self, row: Row, branches: dict[int, list[Member]]) -> None:
+        """Splits a row into one row for each different token that its members drew."""
         row.members = []
         while len(branches) > 1:
             token, members = branches.popitem()
@@ -198,14 +204,14 @@ class Scheduler:
             row.tokens.append(token)
 
     @property
-    def _tokens(self) -> int:
-        """The most that the rows can hold after the next pass, since any may branch."""
+    def _used_tokens(self) -> int:
+        """The most cache tokens in use after the next pass, when every row may have branched."""
         own = sum((len(row.tokens) - row.stem[1]) * len(row.members) for row in self._rows)
         return own + sum(length for _, length in {row.stem for row in self._rows})
 
     def _preempt(self) -> None:
-        """The newest requests give way, so the oldest always goes on."""
-        while self._tokens > self._cache_tokens and self.running > 1:
+        """Queues the newest requests again until the rest fit. The oldest always keeps running."""
+        while self._used_tokens > self._cache_tokens and self.running > 1:
             running = ((row, member) for row in self._rows for member in row.members)
             row, member = max(running, key=lambda each: each[1].request)
             row.members.remove(member)
@@ -214,8 +220,9 @@ class Scheduler:
                 self._rows.remove(row)
 
     def _admit(self) -> None:
+        """Starts queued requests while they fit. Those with equal prompts share one new row."""
         new: dict[tuple[Sampling, tuple[int, ...]], Row] = {}
-        running, tokens = self.running, self._tokens
+        running, tokens = self.running, self._used_tokens
         while self._queue and running < self._max_sequences:
             member, ids, sampling = self._queue[0]
             row = new.get(key := (sampling, tuple(ids)))
@@ -230,6 +237,7 @@ class Scheduler:
         self._rows += new.values()
 
     def _prefill(self, step: Step, rows: list[Row]) -> None:
+        """Adds the rows' uncached tokens to the step, up to its budget of prefill tokens."""
         budget = self._prefill_tokens
         donors = [row for row in self._rows if row.current and row.cached]
         donors.sort(key=lambda row: row.tokens)
@@ -244,7 +252,7 @@ class Scheduler:
                 donors.insert(at, row)
             stop = min(len(row.tokens), start + budget)
             step.prefills.append(Prefill(row.slot, start, stop, donor))
-            _compute(step, row, start, stop)
+            _add_tokens(step, row, start, stop)
             budget -= stop - start
             if budget == 0:
                 return
@@ -256,7 +264,7 @@ def _shared_prefix(row: Row, donor: Row) -> int:
     return next((i for i in range(limit) if row.tokens[i] != donor.tokens[i]), limit)
 
 
-def _compute(step: Step, row: Row, start: int, stop: int) -> None:
+def _add_tokens(step: Step, row: Row, start: int, stop: int) -> None:
     step.tokens += row.tokens[start:stop]
     step.positions += range(start, stop)
     row.cached = stop
@@ -265,17 +273,16 @@ def _compute(step: Step, row: Row, start: int, stop: int) -> None:
         step.sampled_at.append(len(step.tokens) - 1)
 
 
-def _place(rows: list[Row], first: int) -> list[Copy]:
+def _assign_slots(rows: list[Row], first: int) -> list[Copy]:
     """Gives the rows the slots from `first` on without gaps, moving as few as it can."""
-    free = set(range(first, first + len(rows)))
-    homeless = []
+    free, to_move = set(range(first, first + len(rows))), []
     for row in rows:
         if row.cached and row.slot in free:
             free.remove(row.slot)
         else:
-            homeless.append(row)
+            to_move.append(row)
     copies = []
-    for row, slot in zip(homeless, sorted(free), strict=True):
+    for row, slot in zip(to_move, sorted(free), strict=True):
         if row.cached:
             copies.append(Copy(row.slot, slot, row.cached))
         row.slot = slot

@@ -1,4 +1,8 @@
-"""Attention over the KV cache of a CPU, which it reads where it lies."""
+"""The KV cache of a CPU, and attention over it.
+
+Each slot has a contiguous row of full length, so attention copies nothing. The rows are mapped
+memory, which is taken only as it is written.
+"""
 
 import math
 import mmap
@@ -12,15 +16,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from tailrace.engines.builtin.scheduler import Copy, Prefill, Step
 from tailrace.models.decoder import masked_attention
 
-# The KV cache of a CPU: a row of full length for each slot, so attention copies nothing.
-#
-# Its memory is mapped, and so is taken only as it is written. `paged.py` has the cache of a GPU.
-
-
 BLOCK_TENSORS = 16
-"""So many lie in one block: a row moves in few copies, and rebuilding needs little spare memory."""
+"""Tensors in one allocation: a row moves in few copies, and a rebuild needs little spare memory."""
 SLACK = 1.25
-"""What ended sequences have written is given back when it makes the cache this much too large."""
+"""The memory of ended sequences is given back when the cache exceeds its size by this factor."""
 _MAP_NORESERVE = 0x4000
 
 Shapes = Mapping[int, tuple[Tensor, Tensor]]
@@ -28,7 +27,7 @@ Shapes = Mapping[int, tuple[Tensor, Tensor]]
 
 
 def alike(shapes: Shapes) -> dict[tuple[torch.Size, torch.dtype], list[tuple[int, int]]]:
-    """The keys and values that can lie in one tensor, each as its layer and 0 or 1."""
+    """Groups keys and values by shape and dtype, each as (layer, 0 for key or 1 for value)."""
     groups = defaultdict(list)
     for layer, pair in shapes.items():
         for side, like in enumerate(pair):
@@ -37,10 +36,10 @@ def alike(shapes: Shapes) -> dict[tuple[torch.Size, torch.dtype], list[tuple[int
 
 
 class SlotCache:
-    """`layers` has each layer's keys and values, as `[slots, heads, length, size]`."""
+    """A KV cache. `layers` has each layer's keys and values, `[slots, heads, length, size]`."""
 
     def __init__(self, shapes: Shapes, slots: int, length: int, tokens: int) -> None:
-        """It holds `tokens` in all, and grows for a sequence that is longer than `length`."""
+        """Makes room for `tokens` in all. Rows grow if a sequence is longer than `length`."""
         self._shapes, self._length, self._tokens = shapes, length, tokens
         self.written = [0] * slots
         """For each slot, how many of its tokens have taken memory."""
@@ -72,7 +71,7 @@ class SlotCache:
         self.written = [0] * len(self.written)
 
     def _copy(self, copies: Sequence[Copy]) -> None:
-        """As if all sources were read before a target is written: rows may swap places."""
+        """Copies rows as if all sources were read first, since rows may swap places."""
         targets = {each.target for each in copies}
         for block in self._blocks if copies else ():
             rows = [block[:, each.source, :, : each.length] for each in copies]
@@ -153,7 +152,7 @@ class SlotAttention:
         return masked_attention(query, keys[slot, :, :stop], values[slot, :, :stop], mask, scale)
 
     def _mask(self, at: int, count: int, length: int, window: int, dtype: torch.dtype) -> Tensor:
-        """`[count, length]`, to be added to the scores of the step's tokens from `at` on."""
+        """The additive mask, `[count, length]`, of the step's tokens from `at` on."""
         if (at, window) not in self._masks:
             positions = self._positions[at : at + count]
             self._masks[at, window] = causal_mask(positions, length, window, dtype)
@@ -161,7 +160,7 @@ class SlotAttention:
 
 
 def causal_mask(positions: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
-    """`[tokens, length]`, to be added to the scores of tokens that stand at these positions."""
+    """The additive attention mask, `[tokens, length]`, of tokens at these positions."""
     keys = torch.arange(length, device=positions.device)
     hidden = keys > positions[:, None]
     if window:
