@@ -1,11 +1,11 @@
 import pytest
-from tailrace.rollout.rewards.relay import exchange_of
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from tailrace.core.recipe.config import RewardPart
 from tailrace.core.records import Sample
 from tailrace.engines.conformance.models import make_tokenizer
 from tailrace.models.classifier import Classifier
+from tailrace.rollout.rewards.stage import exchange_of
 
 SHAPE = {"dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 8, "initializer_range": 0.5}
 
