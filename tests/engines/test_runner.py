@@ -211,7 +211,7 @@ def test_a_token_without_probability_is_not_drawn_when_the_sums_are_rounded(monk
     rounded = torch.tensor([[0.25, 0.2500001, 1.0]])
     monkeypatch.setattr(torch.Tensor, "cumsum", lambda *_: rounded)
     draws = draw(torch.tensor([[0.25, 0, 0.75]]).log(), [Sampling()], [[0.7499999, 0.9]])
-    assert [token for token, _ in draws] == [2, 0]
+    assert [token for token, _, _ in draws] == [2, 0]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_a_token_without_probability_is_not_drawn_when_the_sums_are_rounded(monk
 def test_tokens_are_drawn_as_often_as_their_reported_probability(sampling, expected):
     logits = torch.tensor([[0, 0.1, 0.2, 0.3, 0.4]]).log()
     draws = draw(logits, [sampling], [[n / 1000 for n in range(1000)]])
-    counts = Counter(token for token, _ in draws)
+    counts = Counter(token for token, _, _ in draws)
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=2e-3)
-    for token, logprob in set(draws):
+    for token, logprob in {each[:2] for each in draws}:
         assert torch.tensor(logprob).exp() == pytest.approx(expected[token], abs=1e-5)
