@@ -1,4 +1,7 @@
-"""Verifying a run's promises from its files: the bound, exactly once, and every token's fate."""
+"""`tailrace audit`: verifying from a run's files that it kept its promises.
+
+Each prompt ended exactly once, no trained token broke the bound, and every token is accounted for.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -21,6 +24,8 @@ T = TypeVar("T")
 
 
 class _GroupLine(Struct):
+    """The audited fields of a line of `groups.jsonl`."""
+
     group: int
     row: int
     state: Literal["committed", "dropped"]
@@ -48,7 +53,7 @@ class _SampleLine(Struct):
 
 @dataclass
 class Audit:
-    """`tokens` has all that were ever stored, by their fate."""
+    """The audit of one policy. `groups` and `tokens` count all that were stored, by their fate."""
 
     finished: bool
     steps: int = 0
@@ -78,7 +83,7 @@ class RunAudit:
 
 
 def audit(path: str | Path) -> RunAudit:
-    """Raises InputError if `path` is no run directory. The run may be under way."""
+    """Audits a run, which may be under way. Raises InputError if `path` is not a run's folder."""
     folders = RunDir(Path(path).expanduser()).policies()
     return RunAudit({name: _Auditor(e, read_description(e)).run() for name, e in folders.items()})
 
@@ -111,19 +116,21 @@ def report(path: str) -> None:
 
 
 class _Auditor:
+    """Checks one policy's files against each other and the recipe, and collects the problems."""
+
     def __init__(self, run_dir: RunDir, plan: StoredRun) -> None:
         self._run_dir, self._plan, self._bound = run_dir, plan, plan.recipe.staleness.bound
         self._result = Audit(finished=run_dir.is_finished)
         self._problem = self._result.problems.append
 
     def run(self) -> Audit:
-        # In the reverse of the order in which they are written, in case the run goes on.
+        # Read in the reverse of the order of writing, so that a live run looks consistent.
         steps = list(self._read(self._run_dir.metrics, _StepLine))
         groups = list(self._read(self._run_dir.groups, _GroupLine))
         for folder in joint_checkpoints(self._run_dir)[:1]:
             if (why := why_unusable(self._run_dir, folder)) and folder.exists():
                 self._problem(f"the run cannot resume from {folder.name}: {why}")
-        self._check_once(groups, len(steps))
+        self._check_exactly_once(groups, len(steps))
         self._check_bound(groups)
         self._check_steps(steps, groups)
         self._check_replays(steps, groups)
@@ -139,34 +146,34 @@ class _Auditor:
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 self._problem(f"{path.name} line {number} cannot be read: {error}")
 
-    def _check_once(self, groups: list[_GroupLine], steps: int) -> None:
-        plan, recipe = self._plan, self._plan.recipe
+    def _check_exactly_once(self, groups: list[_GroupLine], steps: int) -> None:
+        plan, recipe, train = self._plan, self._plan.recipe, self._plan.recipe.train
         ends = Counter(each.group for each in groups)
         for group in (group for group, count in ends.items() if count > 1):
             self._problem(f"group {group} has ended {ends[group]} times")
-        room = (self._bound + 1) * recipe.train.groups_per_step + recipe.train.step_tokens
-        issued = min(max(ends, default=-1) + 1, len(ends) + room + 1)
+        max_in_flight = (self._bound + 1) * train.groups_per_step + train.step_tokens
+        issued = min(max(ends, default=-1) + 1, len(ends) + max_in_flight + 1)
         sampler = Sampler(plan.rows, epochs=None, shuffle=recipe.data.shuffle, seed=recipe.run.seed)
         width = recipe.sampling.width
         for each in sorted(groups, key=lambda each: each.group):
             self._result.groups[each.state] += 1
-            if not 0 <= each.group < issued or each.row not in sampler.candidates(
-                each.group, width
-            ):
+            was_issued = 0 <= each.group < issued
+            if not was_issued or each.row not in sampler.candidates(each.group, width):
                 self._problem(f"group {each.group} was not issued for row {each.row}")
             if each.state == "dropped" and not each.reason:
                 self._problem(f"group {each.group} was dropped without a reason")
         missing = set(range(issued)) - ends.keys()
         self._result.groups["in flight"] = len(missing)
-        lost = missing if self._result.finished or len(missing) > room else self._not_kept(missing)
-        for group in sorted(lost):
+        if not self._result.finished and len(missing) <= max_in_flight:
+            missing = self._missing_from_checkpoint(missing)
+        for group in sorted(missing):
             self._problem(f"group {group} was neither trained nor dropped")
         exhausted = plan.epochs is not None and issued == plan.rows * plan.epochs
         if self._result.finished and steps < plan.steps and not exhausted:
             self._problem(f"the run ended after {steps} of {plan.steps} steps, with rows left")
 
-    def _not_kept(self, missing: set[int]) -> set[int]:
-        """Those that the last checkpoint should hold, and does not."""
+    def _missing_from_checkpoint(self, missing: set[int]) -> set[int]:
+        """The unfinished groups that the last checkpoint had admitted, but does not hold."""
         for folder in checkpoints(self._run_dir):
             if not find_damage(folder):
                 snapshot = read_outline(folder)
@@ -177,9 +184,8 @@ class _Auditor:
     def _check_bound(self, groups: list[_GroupLine]) -> None:
         masks = self._plan.recipe.staleness.straggler == "mask"
         for each in groups:
-            if each.trained_tokens + each.masked_tokens + each.dropped_tokens != sum(
-                each.tokens_by_version.values()
-            ):
+            accounted = each.trained_tokens + each.masked_tokens + each.dropped_tokens
+            if accounted != sum(each.tokens_by_version.values()):
                 self._problem(f"the tokens of group {each.group} do not add up")
             if each.state == "dropped":
                 continue
@@ -213,17 +219,15 @@ class _Auditor:
             self._problem(f"step {step} trained groups, but is not in metrics.jsonl")
 
     def _check_replays(self, steps: list[_StepLine], groups: list[_GroupLine]) -> None:
-        trained = {each.group: each for each in groups if each.state == "committed"}
+        bound, trained = self._bound, {e.group: e for e in groups if e.state == "committed"}
         for step, group in ((e.step, group) for e in steps for group in e.replayed_groups):
             if group not in trained or trained[group].step >= step:
                 self._problem(f"step {step} replayed group {group}, which was not trained before")
                 continue
             age = step - 1 - min(trained[group].tokens_by_version, default=step)
             self._result.oldest_age = max(self._result.oldest_age, age)
-            if age > self._bound:
-                self._problem(
-                    f"step {step} replayed tokens of age {age}; the bound is {self._bound}"
-                )
+            if age > bound:
+                self._problem(f"step {step} replayed tokens of age {age}; the bound is {bound}")
 
     def _check_samples(self, groups: list[_GroupLine], steps: int) -> None:
         tokens: Counter[tuple[int, int]] = Counter()
@@ -242,12 +246,10 @@ class _Auditor:
         tokens = self._result.tokens
         for fate in ("trained", "masked", "dropped"):
             tokens[fate] = sum(getattr(each, f"{fate}_tokens") for each in groups)
-        waiting = self._run_dir.generated() - tokens.total()
-        if self._result.finished and waiting:
-            self._problem(
-                f"{self._run_dir.generated()} tokens were generated, "
-                f"but {tokens.total()} are trained, masked or dropped"
-            )
+        generated, ended = self._run_dir.generated(), tokens.total()
+        if self._result.finished and generated != ended:
+            fates = "trained, masked or dropped"
+            self._problem(f"{generated} tokens were generated, but {ended} are {fates}")
         restarts = self._read(self._run_dir.restarts, Restart)
         tokens["rolled back"] = sum(each.rolled_back_tokens for each in restarts)
-        tokens["waiting"] = max(0, waiting)
+        tokens["waiting"] = max(0, generated - ended)

@@ -1,30 +1,31 @@
-"""How many engines a run should have, judged from where its time went."""
+"""The autoscaler: how many engines a run should have, judged from where its time went."""
 
 from tailrace.core.metrics import PolicyStatus
 from tailrace.core.recipe.config import AutoscaleConfig
 from tailrace.monitoring.bottleneck import BUSY, Shares
 
 STARVING = 0.2
-"""The share of its time that the trainer waits for rollouts, above which an engine is added."""
-FED = 0.05
-ROOM = 0.9
-"""An engine is drained only if the rest would be less busy than this."""
+"""Engines are added if the trainer waits for rollouts for more than this share of its time."""
+FED, ROOM = 0.05, 0.9
+"""One is drained if it waits for less than `FED`, and the rest would be less busy than `ROOM`."""
 
 
 class Autoscaler:
+    """Compares the trainer's waiting with the engines' load, over a window of time."""
+
     def __init__(self, config: AutoscaleConfig) -> None:
         self._config = config
         self._since: tuple[float, PolicyStatus] | None = None
 
     def decide(self, now: float, status: PolicyStatus, engines: int) -> tuple[int, str]:
-        """The number to have instead of `engines`, and why."""
+        """The number of engines to have instead of `engines`, and the reason for a change."""
         config = self._config
         if not config.max_engines:
             return engines, ""
         if self._since is None or self._since[1].serving != status.serving:
             self._since = now, status
         began, first = self._since
-        # Whole steps, since within one the trainer first starves and the engines then idle.
+        # Judge only whole steps: within one, first the trainer waits and then the engines do.
         if (
             now - began < config.window_s
             or status.version < first.version + 2

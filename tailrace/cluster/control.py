@@ -1,4 +1,4 @@
-"""A run's door for other commands, on this host or another, and the key that opens it."""
+"""The control endpoint, through which `scale`, `join` and `drain` reach a run from any host."""
 
 import socket
 from collections.abc import Iterator
@@ -18,14 +18,16 @@ from tailrace.dataflow.bus import Link, Peer
 from tailrace.dataflow.wire import WireError
 
 
-class Key(msgspec.Struct, frozen=True):
+class JoinKey(msgspec.Struct, frozen=True):
+    """`join.key`: the endpoint's address, and the public key that a client must know."""
+
     address: str
     key: str
 
 
 @contextmanager
 def open_control_endpoint(run_dir: RunDir, listen: str) -> Iterator[ControlEndpoint]:
-    """Keeps the port for the whole command. The key lasts as long as the run directory."""
+    """Reserves the endpoint's port and writes `join.key`. A resumed run keeps its key pair."""
     host, _, port = listen.rpartition(":")
     try:
         reservation = reserve_port(host, int(port))
@@ -38,7 +40,7 @@ def open_control_endpoint(run_dir: RunDir, listen: str) -> Iterator[ControlEndpo
             write_private(stored, zmq.curve_keypair()[1])
         secret = stored.read_bytes()
         name = socket.gethostname() if bound == "0.0.0.0" else bound
-        key = Key(f"tcp://{name}:{number}", zmq.curve_public(secret).decode())
+        key = JoinKey(f"tcp://{name}:{number}", zmq.curve_public(secret).decode())
         write_private(run_dir.key, msgspec.json.encode(key))
         try:
             yield ControlEndpoint(f"tcp://{bound}:{number}", secret.decode())
@@ -47,7 +49,7 @@ def open_control_endpoint(run_dir: RunDir, listen: str) -> Iterator[ControlEndpo
 
 
 class ControlClient:
-    """Asks a run's coordinator, across the restarts of that."""
+    """Sends requests to a run's coordinator, and reconnects when that is restarted."""
 
     def __init__(self, path: str | Path) -> None:
         """`path` is a run directory, or a copy of its key file."""
@@ -58,16 +60,16 @@ class ControlClient:
 
     @property
     def run_has_ended(self) -> bool:
-        """Known only where the run's own key file is in sight."""
+        """Whether the key file is gone. A copy of the file cannot tell."""
         return not self._path.exists()
 
     def ask(self, message: m.Message, timeout_s: float = 2.0) -> m.Message | None:
+        """The coordinator's answer, or None if there is none in time."""
         if self._link is None:
             if not self.run_has_ended:
                 self.key = self._read_key()
-            self._link = Link(
-                self.key.address, Peer("command", 0, new_incarnation()), key=self.key.key
-            )
+            peer = Peer("command", 0, new_incarnation())
+            self._link = Link(self.key.address, peer, key=self.key.key)
         try:
             self._link.send(message)
             if self._link.ready(timeout_s):
@@ -84,14 +86,14 @@ class ControlClient:
             self._link.close()
         self._link = None
 
-    def _read_key(self) -> Key:
+    def _read_key(self) -> JoinKey:
         try:
             with self._path.open("rb") as file:
-                key = msgspec.json.decode(file.read(4096), type=Key)
+                key = msgspec.json.decode(file.read(4096), type=JoinKey)
         except FileNotFoundError:
             raise InputError(f"{self._path}: no such file; is the run under way?") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
-            key = Key("", "")
+            key = JoinKey("", "")
         if len(key.key) != 40 or not key.address.startswith("tcp://"):
-            raise InputError(f"{self._path} is no key file; give a run directory or its join.key")
+            raise InputError(f"{self._path} is not a key file; give a run directory or join.key")
         return key

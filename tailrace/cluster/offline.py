@@ -3,12 +3,13 @@
 import time
 from pathlib import Path
 from statistics import fmean
+from types import NoneType
 
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.api import plan_as_remote
 from tailrace.cluster.launch.local import ForkServer
+from tailrace.cluster.plans import engine_plan
 from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.metrics import EvalMetrics, SampleLine
 from tailrace.core.plan import Launch, Rescoring
@@ -28,6 +29,7 @@ from tailrace.core.records import Example
 from tailrace.core.rundir import (
     RunDir,
     read_description,
+    read_json,
     read_lines,
     unpublished,
     unused,
@@ -37,37 +39,35 @@ from tailrace.core.secrets import restore_secrets, without_secrets
 from tailrace.models.hub import find_model
 from tailrace.monitoring.formatting import answer_line, eval_line, set_lines
 from tailrace.monitoring.terminal import print_lines
-from tailrace.planning.fingerprints import sources_of
 
 TIMEOUT_S = 14 * 86_400.0
 TRAINING_ROWS = 64
-"""Evaluated if the recipe has no evaluation set."""
+"""How many training rows are evaluated if the recipe has no evaluation set."""
 _RECIPE = "recipe.json"
 
 
 def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
-    started_at, recipe = time.time(), _without_training(_with_sets(source, overrides))
+    """Evaluates the recipe's model, prints the results, and writes the samples to `out`."""
+    started_at, recipe = time.time(), _without_training(_load_with_eval_sets(source, overrides))
     folder = RunDir((out or unused(Path("runs", f"{recipe_name(source)}-eval"))).absolute())
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
-    with ForkServer() as forks:
-        run = plan_as_remote(forks, recipe, scores=True).map(lambda e: replace(e, frozen=True))
-        plan = run.lead
+    with ForkServer() as fork_server:
+        run, sources = engine_plan(fork_server, recipe, scores=True)
+        run = run.map(lambda each: replace(each, frozen=True))
         for policy in run.policies:
             folder.of(policy).logs.mkdir(parents=True)
         write_json(folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)})
-        warnings = (f"warning: {each}" for each in plan.warnings)
-        print_lines([f"model    {recipe.model.name}", *set_lines(plan), *warnings, ""])
-        launch = Launch(
-            run, "", str(forks.scratch), str(folder.path), started_at, sources=sources_of(recipe)
-        )
+        warnings = (f"warning: {each}" for each in run.lead.warnings)
+        print_lines([f"model    {recipe.model.name}", *set_lines(run.lead), *warnings, ""])
+        folders = str(fork_server.scratch), str(folder.path)
+        launch = Launch(run, "", *folders, started_at, sources=sources)
         log = folder.log("rollout", 0)
-        results = forks.run("evaluator", launch, list[EvalMetrics], TIMEOUT_S, log)
-    if results is None:
-        raise RunError(f"the evaluation took over {TIMEOUT_S:g} s")
+        results = fork_server.run("evaluator", launch, list[EvalMetrics], TIMEOUT_S, log)
     for result in results:
         path = folder.evaluation(result.name, 0)
-        print_lines([eval_line(result), *_extras(result.reward_extras), *_failures(_read(path))])
+        extras = (f"  {name} {value:.3f}" for name, value in result.reward_extras.items())
+        print_lines([eval_line(result), *extras, *_failure_lines(_read_samples(path))])
         for example in result.examples:
             print_lines(["", f"  {example.prompt}", answer_line("answer", example)])
         print_lines(["", f"Samples: {path}"])
@@ -75,11 +75,11 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
         raise RunError("no sample of an evaluation set could be scored")
 
 
-def _with_sets(source: str, overrides: list[str]) -> Recipe:
-    """If the recipe has no evaluation set, each part of its training data is one."""
-    own = [each for each in overrides if each.startswith(("eval.", "eval="))]
-    recipe = load_recipe(source, [each for each in overrides if each not in own])
-    if recipe.eval_sets() or any("sets" in each.partition("=")[0] for each in own):
+def _load_with_eval_sets(source: str, overrides: list[str]) -> Recipe:
+    """Loads a recipe. If it has no evaluation set, each source of training data becomes one."""
+    eval_keys = [each for each in overrides if each.startswith(("eval.", "eval="))]
+    recipe = load_recipe(source, [each for each in overrides if each not in eval_keys])
+    if recipe.eval_sets() or any("sets" in each.partition("=")[0] for each in eval_keys):
         return load_recipe(source, overrides)
     sets = {
         each.name or "eval": {key: getattr(each, key) for key in RowSettings.__struct_fields__}
@@ -87,7 +87,7 @@ def _with_sets(source: str, overrides: list[str]) -> Recipe:
         for each in recipe.train_sources()
     }
     tree = msgspec.to_builtins(recipe) | {"eval": {"limit": TRAINING_ROWS, "sets": sets}}
-    return load_recipe(tree, own)
+    return load_recipe(tree, eval_keys)
 
 
 def _training_split(source: Source) -> str | None:
@@ -96,17 +96,17 @@ def _training_split(source: Source) -> str | None:
 
 
 def _without_training(recipe: Recipe) -> Recipe:
-    """One engine on this machine, which serves the model as it is."""
+    """The recipe reduced to one engine on this machine, which serves the model as it is."""
     if recipe.checkpoint.start_from:
         raise InputError("eval takes no checkpoint.start_from; set model.name to an export")
+    policies = recipe.policies.items()
+    frozen = {n: replace(e, frozen=True, engine=_one_engine(e.engine)) for n, e in policies}
     return replace(
         recipe,
         lora=LoraConfig(),
         train=replace(recipe.train, ranks=1, shard_size=None),
-        engine=_one(recipe.engine),
-        policies={
-            n: replace(e, frozen=True, engine=_one(e.engine)) for n, e in recipe.policies.items()
-        },
+        engine=_one_engine(recipe.engine),
+        policies=frozen,
         weights=WeightsConfig("file"),
         cluster=ClusterConfig(threads=recipe.cluster.threads),
         autoscale=AutoscaleConfig(),
@@ -114,11 +114,12 @@ def _without_training(recipe: Recipe) -> Recipe:
     )
 
 
-def _one(engines: EngineConfig) -> EngineConfig:
+def _one_engine(engines: EngineConfig) -> EngineConfig:
     return replace(engines, count=None, urls=engines.urls[:1], sets={})
 
 
 def rescore(saved: Path, overrides: list[str]) -> None:
+    """Scores the samples in a folder or file again, and prints how their rewards changed."""
     saved = saved.absolute()
     if not saved.exists():
         raise InputError(f"{saved}: no such run directory or file")
@@ -130,22 +131,21 @@ def rescore(saved: Path, overrides: list[str]) -> None:
     partial, model = unpublished(output), str(find_model(recipe.model.name))
     try:
         partial.write_bytes(b"")
-        with ForkServer() as forks:
+        with ForkServer() as fork_server:
             request = Rescoring(recipe, model, tuple(names), str(partial))
-            if not forks.run("rescorer", request, bool, TIMEOUT_S, folder.log("rescore", 0)):
-                raise RunError(f"scoring took over {TIMEOUT_S:g} s")
-        if not (lines := _read(partial)):
+            fork_server.run("rescorer", request, NoneType, TIMEOUT_S, folder.log("rescore", 0))
+        if not (lines := _read_samples(partial)):
             raise InputError(f"{saved} has no samples to score")
         partial.rename(output)
     finally:
         partial.unlink(missing_ok=True)
-    print_lines([*_changes(lines), *_failures(lines), "", f"Samples: {output}"])
+    print_lines([*_change_lines(lines), *_failure_lines(lines), "", f"Samples: {output}"])
     if all(each.reward is None for each in lines):
         raise RunError("no sample could be scored")
 
 
 def _with_secrets(recipe: Recipe, file: str | None) -> Recipe:
-    """The reward's hidden arguments are read from the recipe's file again, if it still has them."""
+    """Restores the reward's hidden arguments from the recipe's file, if it still has them."""
     try:
         given = load_recipe(file).reward if file else None
     except InputError:
@@ -159,25 +159,24 @@ def _origin(saved: Path) -> tuple[RunDir, Recipe, str | None]:
     """The folder that has these samples, the recipe that made them, and that recipe's file."""
     for folder in map(RunDir, [saved] if saved.is_dir() else saved.parents[:2]):
         if folder.description.exists():
-            earlier = read_description(folder)
-            return folder, earlier.recipe, earlier.recipe_file
+            stored = read_description(folder)
+            return folder, stored.recipe, stored.recipe_file
         if (path := folder.path / _RECIPE).exists():
+            file = (tree := read_json(path, dict)).pop("file", None)
             try:
-                tree = msgspec.json.decode(path.read_bytes(), type=dict)
-                file = tree.pop("file", None)
                 return folder, msgspec.convert(tree, Recipe), file
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            except msgspec.ValidationError as error:
                 raise InputError(f"cannot read {path}: {error}") from None
     raise InputError(f"{saved} is not the folder of a run or of `tailrace eval`, nor a file in one")
 
 
-def _read(path: Path) -> list[SampleLine]:
-    """Without what takes the most memory."""
+def _read_samples(path: Path) -> list[SampleLine]:
+    """Reads a file of samples, leaving out the large fields."""
     lines = (msgspec.json.decode(each, type=SampleLine) for each in read_lines(path))
     return [replace(e, text=e.text[:400], tokens=[], messages=[], passages=[]) for e in lines]
 
 
-def _changes(lines: list[SampleLine]) -> list[str]:
+def _change_lines(lines: list[SampleLine]) -> list[str]:
     def mean(values: list[float | None]) -> str:
         known = [each for each in values if each is not None]
         return f"{fmean(known):.3f}" if known else "none"
@@ -194,11 +193,7 @@ def _changes(lines: list[SampleLine]) -> list[str]:
     return shown
 
 
-def _extras(extras: dict[str, float]) -> list[str]:
-    return [f"  {name} {value:.3f}" for name, value in extras.items()]
-
-
-def _failures(lines: list[SampleLine]) -> list[str]:
+def _failure_lines(lines: list[SampleLine]) -> list[str]:
     if not (failed := [each for each in lines if each.failure]):
         return []
     first = failed[0]

@@ -1,4 +1,4 @@
-"""Whether a run can go on under the recipe that it is now given."""
+"""Resuming: whether a run can continue under the recipe given now, and from which checkpoint."""
 
 import math
 import shutil
@@ -23,80 +23,58 @@ from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.locations import kind_of, leaves, plain_key
+from tailrace.core.recipe.schema import on_resume
 from tailrace.core.rundir import RunDir, StoredRun, read_description
 from tailrace.core.secrets import is_credential, without_secrets
 from tailrace.monitoring.formatting import restart_line
 from tailrace.planning.fingerprints import is_fixed
 
-# Stored tokens, deadlines, scores and the order of rows hold whatever these are.
-_SAFE = (
-    *("engine.*", "weights.*", "cluster.*", "metrics.*", "eval.*", "data.eval", "model.device"),
-    *("checkpoint.every", "checkpoint.keep", "lora.merge_exports", "train.*", "run.*"),
-    *("reward.timeout_s", "reward.workers", "reward.on_failure", "algorithm.*", "replay.choice"),
-    *("rollout.segment_tokens", "rollout.retries", "rollout.timeout_s"),
-    *("rollout.max_drops_in_a_row", "autoscale.*", "data.overlong", "data.max_prompt_tokens"),
-    *("data.ignore_columns", "data.mix.*.ignore_columns"),
-    *("agent.*timeout_s", "agent.tool_concurrency", "agent.python_*"),
-)
-_FINGERPRINTED = ("model.name", "data.train", "data.mix.*.data")
-_UNREMARKED = ("run.dir", "train.activation_checkpointing", *_FINGERPRINTED)
-"""Checkpointing is chosen anew for the GPUs at hand, and changes no result."""
-_WRITTEN_OUT = {"rollout.max_drops_in_a_row": 64, "run.stall_timeout_s": 900.0}
-"""A `run.json` of format 1 may have these values where its recipe left the key open."""
-_ONCE_UNREAD = (
+_OLD_DEFAULTS = {"rollout.max_drops_in_a_row": 64, "run.stall_timeout_s": 900.0}
+"""Values that earlier releases wrote into `run.json` where the recipe left the key unset."""
+_ONCE_IGNORED = (
     "data.*_column",
     "data.*system_prompt",
     "data.chat_template_args.*",
     "agent.tool_format",
 )
-"""A run without a `scoring` fingerprint may have these with no effect, which is now refused. They
-may be unset."""
-_FIXED = (
-    "train.groups_per_step",
-    "run.seed",
-    "algorithm.advantage",
-    "algorithm.filter",
-    "algorithm.filter_on",
-)
+"""Keys that earlier releases, whose runs have no `scoring` fingerprint, accepted even where they
+had no effect. That is refused now, so a resume of such a run may unset them."""
 
 
 class Start(NamedTuple):
+    """Where a run starts: at a checkpoint, at the beginning, or nowhere if it is finished."""
+
     checkpoint: str | None = None
     finished: bool = False
 
 
 def with_stored_choices(recipe: Recipe, run_dir: RunDir) -> Recipe:
-    """A run goes on formatting its prompts as it began to, unless the recipe says otherwise."""
+    """Keeps the chat formatting that the run began with, unless the recipe sets `data.chat`."""
     if recipe.data.chat is None and read_description(run_dir).recipe.data.chat:
         return replace(recipe, data=replace(recipe.data, chat=True))
     return recipe
 
 
-def prepare(run_dir: RunDir, run: RunPlan, tell: Callable[[list[str]], None]) -> Start:
-    """Brings a claimed folder to where the run goes on from. A refusal loses nothing."""
+def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) -> Start:
+    """Cuts a locked folder back to where the run resumes. A refusal deletes nothing."""
     plan = run.lead
     if not run_dir.description.exists():
-        return _begin(plan)
-    earlier = read_description(run_dir)
+        return _fresh_start(plan)
+    stored = read_description(run_dir)
     steps = run_dir.steps()
     trained = any(each.steps() for each in run_dir.policies().values())
     trained = trained or run_dir.is_finished or bool(run_dir.trained_exports())
     if not trained and not any(map(version_of, checkpoints(run_dir))):
         try:
-            check_recipe(run_dir, earlier, plan)
+            _recipe_changes(run_dir, stored, plan)
         except InputError:
-            # A start that never finished a step is replaced.
-            for path in (
-                run_dir.checkpoints,
-                run_dir.exports,
-                run_dir.best,
-                run_dir.candidates,
-                run_dir.policy_dirs,
-            ):
+            # A run that never finished a step is replaced by one with the new recipe.
+            models = run_dir.checkpoints, run_dir.exports, run_dir.best, run_dir.candidates
+            for path in (*models, run_dir.policy_dirs):
                 shutil.rmtree(path, ignore_errors=True)
             cut_back(run_dir, None, "the recipe has changed")
-            return _begin(plan)
-    changes, edits = check_recipe(run_dir, earlier, plan), _edits(earlier, plan)
+            return _fresh_start(plan)
+    changes, edits = _recipe_changes(run_dir, stored, plan), _edited_files(stored, plan)
     if changes and trained and not plan.recipe.run.dir:
         raise InputError(
             f"the unfinished run in {run_dir.path} would change {changes[0]}; set run.dir to that "
@@ -104,42 +82,43 @@ def prepare(run_dir: RunDir, run: RunPlan, tell: Callable[[list[str]], None]) ->
         )
     folders = [(each, run_dir.of(each.policy)) for each in run.trained]
     longer = any(
-        each.steps > max(own.steps(), read_description(own).steps)
-        for each, own in folders
-        if own.description.exists()
+        each.steps > max(its_dir.steps(), read_description(its_dir).steps)
+        for each, its_dir in folders
+        if its_dir.description.exists()
     )
     if run_dir.is_finished and not longer:
-        tell([f"warning: too late to change {each}" for each in changes + edits])
+        show([f"warning: too late to change {each}" for each in changes + edits])
         return Start(finished=True)
-    folder = last_checkpoint(run_dir, lambda text: tell([f"warning: {text}"]))
+    folder = last_checkpoint(run_dir, lambda text: show([f"warning: {text}"]))
     if run_dir.is_finished and (folder is None or version_of(folder) < steps):
         raise InputError(
             f"the run in {run_dir.path} has no checkpoint of its end, so train.steps cannot grow; "
             f"start another with model.name={run_dir.final}"
         )
-    snapshots = [(each, read_outline(counterpart(own, folder))) for each, own in folders]
+    snapshots = [(each, read_outline(counterpart(its_dir, folder))) for each, its_dir in folders]
     for each, snapshot in snapshots:
         _check_length(each, snapshot, max(other.admitted for _, other in snapshots))
     restart = cut_back(run_dir, folder, "the command was run again")
-    tell([restart_line(restart), *(f"  changed: {each}" for each in changes + edits)])
-    if folder and earlier.scoring is None:
-        tell(["  An earlier release began this run; see CHANGELOG.md on how rows are read now."])
-    elif folder and earlier.scoring != plan.scoring:
-        tell(["  The answers that are stored will be scored anew."])
-    return Start(str(folder)) if folder else _begin(plan)
+    show([restart_line(restart), *(f"  changed: {each}" for each in changes + edits)])
+    if folder and stored.scoring is None:
+        show(["  An earlier release began this run; see CHANGELOG.md on how rows are read now."])
+    elif folder and stored.scoring != plan.scoring:
+        show(["  The answers that are stored will be scored anew."])
+    return Start(str(folder)) if folder else _fresh_start(plan)
 
 
-def _begin(plan: PolicyPlan) -> Start:
+def _fresh_start(plan: PolicyPlan) -> Start:
+    """Starts at version 0, after checking `checkpoint.start_from` if that is set."""
     source = plan.recipe.checkpoint.start_from
     if source and (damage := find_damage(Path(source))):
         raise InputError(
-            f"checkpoint.start_from: {source} is no whole checkpoint ({damage}); "
+            f"checkpoint.start_from: {source} is not a whole checkpoint ({damage}); "
             "name a folder in a run's checkpoints/"
         )
     if source and (origin := RunDir(Path(source).parent.parent)).description.exists():
-        earlier = read_description(origin)
-        ours, theirs = (replace(r.lora, merge_exports=False) for r in (plan.recipe, earlier.recipe))
-        same_base = earlier.fingerprints["model.name"] == plan.fingerprints["model.name"]
+        stored = read_description(origin)
+        ours, theirs = (replace(r.lora, merge_exports=False) for r in (plan.recipe, stored.recipe))
+        same_base = stored.fingerprints["model.name"] == plan.fingerprints["model.name"]
         if ours != theirs or (ours.rank and not same_base):
             raise InputError(
                 f"checkpoint.start_from: {source} needs the [lora] settings and, with an adapter, "
@@ -148,48 +127,51 @@ def _begin(plan: PolicyPlan) -> Start:
     return Start()
 
 
-def check_recipe(run_dir: RunDir, earlier: StoredRun, plan: PolicyPlan) -> list[str]:
-    """Raises InputError for a change that is not safe, and returns the others in words."""
+def _recipe_changes(run_dir: RunDir, stored: StoredRun, plan: PolicyPlan) -> list[str]:
+    """Describes the keys that have changed. Raises InputError for one that must not change."""
     remedy = "undo it, or set another run.dir (checkpoint.start_from keeps the weights)"
-    for key, fingerprint in earlier.fingerprints.items():
+    for key, fingerprint in stored.fingerprints.items():
         if is_fixed(key) and plan.fingerprints.get(key, fingerprint) != fingerprint:
             raise InputError(
                 f"{key} has other contents than in the run in {run_dir.path}; {remedy}"
             )
-    before, after = (dict(leaves(without_secrets(r))) for r in (earlier.recipe, plan.recipe))
+    before, after = (dict(leaves(without_secrets(r))) for r in (stored.recipe, plan.recipe))
     changes, given = [], dict(leaves(msgspec.to_builtins(plan.recipe)))
     for key in sorted(before.keys() | after.keys()):
         old, new = (_without_folders(key, each.get(key)) for each in (before, after))
         plain = plain_key(key)
-        if old == new or any(fnmatchcase(plain, each) for each in _UNREMARKED):
+        if old == new or on_resume(key) == "ignored":
             continue
-        if is_credential(key, given.get(key)) or (new is None and old == _WRITTEN_OUT.get(plain)):
+        if is_credential(key, given.get(key)) or (new is None and old == _OLD_DEFAULTS.get(plain)):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
-        safe = (*_SAFE, *(_ONCE_UNREAD if new is None and earlier.scoring is None else ()))
-        if plain in _FIXED or not any(fnmatchcase(plain, pattern) for pattern in safe):
+        may_unset = _ONCE_IGNORED if new is None and stored.scoring is None else ()
+        if on_resume(key) == "fixed" and not any(fnmatchcase(plain, each) for each in may_unset):
             raise InputError(f"the run in {run_dir.path} cannot change {change}; {remedy}")
         changes.append(change)
     return changes
 
 
-def _edits(earlier: StoredRun, plan: PolicyPlan) -> list[str]:
-    """The files that have other contents now, and that the run can go on with, in words."""
+def _edited_files(stored: StoredRun, plan: PolicyPlan) -> list[str]:
+    """Describes the files whose contents have changed since the run was last started."""
     return [
         f"the contents of {key}"
-        for key, fingerprint in earlier.fingerprints.items()
+        for key, fingerprint in stored.fingerprints.items()
         if plan.fingerprints.get(key, fingerprint) != fingerprint
     ]
 
 
 def _check_length(plan: PolicyPlan, snapshot: Outline, issued: int) -> None:
-    """A policy must have room for its groups, and no more if others have gone on to `issued`."""
+    """Refuses a length that leaves no room for the groups that were already admitted.
+
+    `issued` is the most that any policy has admitted; one that stopped before that cannot go on.
+    """
     has_rows = plan.epochs is None or snapshot.admitted < plan.rows * plan.epochs
     if snapshot.admitted < issued and snapshot.version < plan.steps and has_rows:
         raise InputError(f"{plan.policy} had finished before the others, so it cannot train longer")
     if plan.epochs is not None and snapshot.admitted > plan.rows * plan.epochs:
         needed = math.ceil(snapshot.admitted / plan.rows)
-        raise InputError(f"train.epochs must be at least {needed}: the run has begun so many")
+        raise InputError(f"train.epochs must be at least {needed}: the run is in that epoch")
     train, flights = plan.recipe.train, len(snapshot.flights)
     # With a budget of tokens, a step takes as many groups as it must.
     steps = min(1, flights) if train.step_tokens else math.ceil(flights / train.groups_per_step)
@@ -199,7 +181,7 @@ def _check_length(plan: PolicyPlan, snapshot: Outline, issued: int) -> None:
 
 
 def _without_folders(key: str, value: Any) -> Any:
-    """Files may have moved."""
+    """Reduces paths to their file names, since files may move between two commands."""
     if isinstance(value, list | tuple):
         return [_without_folders(key, each) for each in value]
     return Path(value).name if value and kind_of(key) not in (None, "program") else value

@@ -19,8 +19,16 @@ from tailrace.core.metrics import Restart
 from tailrace.core.rundir import RunDir, append_lines, read_lines, unpublished, unused
 
 
+def roll_back(
+    run_dir: RunDir, cause: str, warn: Callable[[str], None]
+) -> tuple[Path | None, Restart]:
+    """Cuts the run back to its last usable checkpoint. Returns that, and what was lost."""
+    folder = last_checkpoint(run_dir, warn)
+    return folder, cut_back(run_dir, folder, cause)
+
+
 def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None:
-    """The newest that is whole. Damaged ones are set aside, unless there is no other."""
+    """The newest usable checkpoint. Damaged later ones are set aside, unless all are damaged."""
     damaged: dict[Path, str] = {}
     for folder in joint_checkpoints(run_dir):
         if damage := why_unusable(run_dir, folder):
@@ -41,37 +49,30 @@ def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None
 
 
 def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
-    """What keeps the run from resuming from this checkpoint, in the part of any policy."""
-    for name, own in run_dir.policies().items():
-        part = folder if own is run_dir else counterpart(own, folder)
-        if why := _why_unusable(own, part) if part else "its part is missing":
-            return why if own is run_dir else f"for the policy {name}, {why}"
+    """Why the run cannot resume from this checkpoint, if so. It checks every policy's part."""
+    for name, policy_dir in run_dir.policies().items():
+        part = folder if policy_dir is run_dir else counterpart(policy_dir, folder)
+        if not part:
+            return f"for the policy {name}, its part is missing"
+        if why := find_damage(part) or _truncated_history(policy_dir, part):
+            return why if policy_dir is run_dir else f"for the policy {name}, {why}"
     return None
 
 
-def _why_unusable(run_dir: RunDir, folder: Path) -> str | None:
-    if damage := find_damage(folder):
-        return damage
+def _truncated_history(run_dir: RunDir, folder: Path) -> str | None:
     for name, length in read_outline(folder).account.lengths.items():
         path = run_dir.path / name
-        # Samples are for the user alone, who may have needed their room.
+        # A resume does not read the samples, so the user may delete them to free space.
         needed = path not in (run_dir.samples, run_dir.examples)
         if needed and length > (path.stat().st_size if path.exists() else 0):
-            return f"{name} has less than it had then"
+            return f"{name} is shorter than when the checkpoint was written"
     return None
-
-
-def roll_back(
-    run_dir: RunDir, cause: str, warn: Callable[[str], None]
-) -> tuple[Path | None, Restart]:
-    folder = last_checkpoint(run_dir, warn)
-    return folder, cut_back(run_dir, folder, cause)
 
 
 def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
-    """Removes all that came after the checkpoint, or all if there is none. It can be repeated.
+    """Removes all that was written after the checkpoint, or everything if `folder` is None.
 
-    The result counts what all policies have lost.
+    It is safe to repeat. The result counts the steps and tokens that all policies have lost.
     """
     folders = reversed(run_dir.policies().values())
     restarts = [_cut_back(each, counterpart(each, folder), cause) for each in folders]
@@ -81,7 +82,7 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
 
 
 def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
-    # A later one was never joined by the parts of all the other policies.
+    # A later checkpoint is incomplete: another policy never published its part of it.
     for later in takewhile(lambda each: each != folder, checkpoints(run_dir)):
         remove(later)
     snapshot = read_outline(folder)
@@ -96,7 +97,7 @@ def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     if unpublished(run_dir.best).exists() and not run_dir.best.exists():
         unpublished(run_dir.best).rename(run_dir.best)  # A kill came between two renames.
     if folder is None and run_dir.trained_exports():
-        # Without a checkpoint, they are all that there is of the earlier training.
+        # Without a checkpoint, the exports are all that remains of the training so far.
         run_dir.exports.rename(aside := unused(run_dir.path / "set-aside"))
         for path in filter(Path.exists, run_dir.histories):
             shutil.copy(path, aside)
@@ -109,11 +110,8 @@ def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
         number = path.stem.rpartition("-")[2]
         if number.isdigit() and int(number) > snapshot.version:
             path.unlink()
-    for path in [
-        run_dir.weights,
-        *run_dir.path.glob(".*.partial"),
-        *run_dir.path.glob("*/.*.partial"),
-    ]:
+    partial = [*run_dir.path.glob(".*.partial"), *run_dir.path.glob("*/.*.partial")]
+    for path in [run_dir.weights, *partial]:
         shutil.rmtree(path, ignore_errors=True)
     for path in filter(Path.exists, run_dir.histories):
         os.truncate(path, min(path.stat().st_size, snapshot.account.lengths.get(path.name, 0)))

@@ -1,4 +1,4 @@
-"""Requests to stop a command."""
+"""Catching the signals that ask a command to stop, so that it can write a checkpoint first."""
 
 import signal
 import threading
@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def catching_signals() -> Iterator[list[int]]:
-    """Gives a list to which the first signal is added, and each further Ctrl-C."""
+    """Yields a list that collects the first stop signal, and each further Ctrl-C."""
     received: list[int] = []
     received_at = 0.0
 

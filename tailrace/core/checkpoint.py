@@ -1,4 +1,8 @@
-"""Checkpoints on disk: a folder that appears by rename, with a manifest of its files."""
+"""Checkpoints on disk: listing, writing, verifying and reading them.
+
+A checkpoint is a folder with the trainer's tensors, the coordinator's `Snapshot`, and a manifest
+of checksums. It is written under a hidden name, and published by a rename.
+"""
 
 import mmap
 import operator
@@ -37,7 +41,7 @@ class InFlightGroup(Struct, frozen=True):
 
 
 class JournalState(Struct):
-    """The journal's counts, and how long each of the run's files was."""
+    """The journal's counters, and the length of each history file when they were saved."""
 
     totals: Totals = msgspec.field(default_factory=Totals)
     lengths: dict[str, int] = {}
@@ -48,22 +52,22 @@ class JournalState(Struct):
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
-    """All that the coordinator knows, at a moment when the trainer holds `version`.
+    """The coordinator's state for one policy, at a moment when the trainer holds `version`.
 
     Every random stream derives from the seed and a group's id, so none has a state to keep.
     """
 
     version: int = 0
     admitted: int = 0
-    """Also the sampler's position."""
+    """The number of groups admitted so far, which is also the sampler's position."""
     flights: list[InFlightGroup] = []
     account: JournalState = msgspec.field(default_factory=JournalState)
     evaluations_due: dict[int, set[str]] = {}
     evaluations_done: dict[str, int] = {}
     planned: list[tuple[int, int]] = []
-    """The row and size of the next groups."""
+    """The row and size of each group that the curriculum has chosen, but not yet issued."""
     estimates: dict[str, Payload] = {}
-    """Arrays with a number for each row."""
+    """The curriculum's statistics: arrays with a number for each row."""
     replayable: list[Group] = []
     scoring: int | None = None
     """The fingerprint of the reward that gave the stored scores, if it is known."""
@@ -87,36 +91,37 @@ class Outline(Struct, frozen=True):
 
 
 class _Manifest(Struct, frozen=True):
+    """`manifest.json`: what the checkpoint's files must be, and whether the run was healthy."""
+
     format: int
     version: int
     files: dict[str, tuple[int, int]]
-    """The size and CRC-32 of each."""
+    """The size and CRC-32 of each file, by name."""
     healthy: bool = True
 
 
 def checkpoints(run_dir: RunDir) -> list[Path]:
-    """The published ones, newest first."""
+    """The published checkpoints, newest first."""
     found = [p for p in run_dir.checkpoints.glob("*") if re.fullmatch(r"\d+-version-\d+", p.name)]
     return sorted(found, key=_number, reverse=True)
 
 
 def joint_checkpoints(run_dir: RunDir) -> list[Path]:
-    """Without a newest one that another policy had yet to publish its part of."""
+    """Like `checkpoints`, but without the newest if a policy has not published its part of it."""
     found = checkpoints(run_dir)
-    latest = (
-        max(map(_number, checkpoints(each)), default=0) for each in run_dir.policies().values()
-    )
+    policies = run_dir.policies().values()
+    latest = (max(map(_number, checkpoints(each)), default=0) for each in policies)
     return found[1:] if found and _number(found[0]) - 1 in latest else found
 
 
 def counterpart(run_dir: RunDir, folder: str | Path | None) -> Path | None:
-    """This policy's checkpoint from the same moment as another's."""
+    """The checkpoint in `run_dir` that was taken together with another policy's `folder`."""
     wanted = _number(Path(folder)) if folder else None
     return next((each for each in checkpoints(run_dir) if _number(each) == wanted), None)
 
 
 def next_checkpoint(run_dir: RunDir, version: int) -> Path:
-    """They are numbered, since a run can be stopped twice at one version."""
+    """The next checkpoint's path. It is numbered, since a run can stop twice at one version."""
     number = max(map(_number, checkpoints(run_dir)), default=0) + 1
     return run_dir.checkpoints / f"{number:04}-version-{version}"
 
@@ -130,7 +135,7 @@ def _number(folder: Path) -> int:
 
 
 def encode_snapshot(snapshot: Snapshot) -> Iterator[bytes]:
-    """Its msgpack form in parts, each made when it is asked for, so none takes long."""
+    """Encodes a snapshot as msgpack, lazily and in parts, so that no call blocks for long."""
     encoder = msgspec.msgpack.Encoder(enc_hook=operator.attrgetter("data"))
     fields = msgspec.structs.asdict(snapshot)
     part = bytearray(struct.pack(">BI", _MSGPACK_MAP, len(fields)))
@@ -150,17 +155,17 @@ def encode_snapshot(snapshot: Snapshot) -> Iterator[bytes]:
 def publish(
     run_dir: RunDir, folder: Path, state: Iterable[bytes], keep: int, healthy: bool
 ) -> None:
-    """Completes `unpublished(folder)`, which has the tensors, with an encoded snapshot.
+    """Adds the encoded snapshot to the tensors in `unpublished(folder)`, and publishes the folder.
 
-    Only then do old ones go. The newest that is `healthy` always stays, so a run that fails again
-    and again cannot push out its last good state.
+    Only then are checkpoints beyond `keep` removed. The newest healthy one always stays, so a run
+    that keeps failing cannot push out its last good state.
     """
     partial = unpublished(folder)
     with (partial / _STATE).open("wb") as file:
         file.writelines(state)
-    files = {path.name: _fingerprint(path) for path in sorted(partial.iterdir())}
+    files = {path.name: _size_and_crc(path) for path in sorted(partial.iterdir())}
     write_json(partial / _MANIFEST, _Manifest(FORMAT, version_of(folder), files, healthy))
-    # The run's files too, which a resume cuts back to the lengths that they have now.
+    # The history files are synced too, since a resume needs them at their present lengths.
     for path in [*partial.iterdir(), partial, *filter(Path.exists, run_dir.histories)]:
         _sync(path)
     partial.rename(folder)
@@ -180,13 +185,13 @@ def _is_healthy(folder: Path) -> bool:
 
 
 def remove(folder: Path) -> None:
-    """It is never seen half gone."""
+    """Deletes a checkpoint. It is renamed first, so that it is never seen half deleted."""
     shutil.rmtree(unpublished(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(unpublished(folder)))
 
 
 def find_damage(folder: Path) -> str | None:
-    """Reads every byte. Raises InputError for a checkpoint of a later format."""
+    """Verifies every byte and describes the first fault. Raises InputError for a later format."""
     try:
         data = (folder / _MANIFEST).read_bytes()
         if (number := msgspec.json.decode(data, type=dict).get("format")) not in (1, FORMAT):
@@ -195,7 +200,7 @@ def find_damage(folder: Path) -> str | None:
             return f"{_MANIFEST} has no format"
         files = msgspec.json.decode(data, type=_Manifest).files
         for name in [_STATE, *files]:
-            if _fingerprint(folder / Path(name).name) != files.get(name):
+            if _size_and_crc(folder / Path(name).name) != files.get(name):
                 return f"{name} is not as it was written"
     except OSError as error:
         return f"{Path(error.filename or _MANIFEST).name}: {error.strerror}"
@@ -205,7 +210,7 @@ def find_damage(folder: Path) -> str | None:
 
 
 def read_snapshot(folder: str | Path | None) -> Snapshot:
-    """Without a folder, that of a run that has not begun."""
+    """Reads a checkpoint's snapshot. For None, it is that of a run that has not begun."""
     snapshot = _read_state(folder, Snapshot)
     if folder and read_json(Path(folder, _MANIFEST), _Manifest).format == 1:
         _migrate_from_format_1(snapshot, _read_state(folder, dict[str, Any]))
@@ -236,7 +241,7 @@ def _read_state(folder: str | Path | None, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, raw: Payload(raw))
 
 
-def _fingerprint(path: Path) -> tuple[int, int]:
+def _size_and_crc(path: Path) -> tuple[int, int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

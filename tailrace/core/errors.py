@@ -28,7 +28,7 @@ class FatalError(RunError):
 
 
 class KilledError(RunError):
-    """A process was ended from outside, so even a start that it cut short is worth a restart."""
+    """A process was killed from outside. It is restarted even if the run had not yet begun."""
 
 
 class StopError(RunError):
@@ -36,7 +36,7 @@ class StopError(RunError):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """An error on its way from one process to another."""
+    """An error in a form that can be sent to another process."""
 
     message: str
     bad_input: bool = False
@@ -79,11 +79,11 @@ def counted(number: float, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file on one line, with nothing in it that a terminal would obey."""
+    """Escapes newlines and control characters, so that untrusted text is safe in a terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A clause to append to an error that offers the known word nearest to `word`, if any."""
+    """A "did you mean" clause with the known word nearest to `word`; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""

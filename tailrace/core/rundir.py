@@ -1,8 +1,6 @@
 """The run directory: the names of its files, and how they are written."""
 
-import fcntl
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from boltons.fileutils import atomic_save
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, describe
@@ -17,11 +16,13 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import DEFAULT_POLICY
 
 FORMAT = 1
-
+"""The format of `run.json`. Checkpoints have a separate number."""
 T = TypeVar("T")
 
 
 class RunDir:
+    """The paths in the folder of a run, or of one of its policies."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.description = self.path / "run.json"
@@ -35,7 +36,7 @@ class RunDir:
         self.exports = self.path / "exports"
         self.final = self.path / "final"
         self.finished = self.path / ".finished"
-        """It stays if `final` is taken away."""
+        """Marks the run as finished, even if the user moves `final` away."""
         self.best = self.path / "best"
         self.candidates = self.path / ".candidates"
         self.checkpoints = self.path / "checkpoints"
@@ -72,7 +73,7 @@ class RunDir:
         return self.logs / f"{role}-{index}.log"
 
     def weights_of(self, version: int) -> Path:
-        """Where a run that ended at `version` has its weights."""
+        """The folder with the weights of a run that ended at `version`."""
         return self.final if self.final.exists() else self.export(version)
 
     @property
@@ -86,45 +87,39 @@ class RunDir:
         return sum(1 for _ in read_lines(self.metrics))
 
     def generated(self) -> int:
-        """The tokens stored in the surviving history."""
+        """The number of generated tokens that were stored and not rolled back."""
         try:
             return int(self.counter.read_text())
         except (OSError, ValueError):
             return 0
 
     def check_usable(self) -> None:
-        """Refuses a folder that is no run, but has files of a name that a run would replace."""
+        """Refuses a folder that is not a run's, but has files that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run.dir {self.path} is a file; name a folder")
-        ours = [
-            *self.histories,
-            self.weights,
-            self.exports,
-            self.final,
-            self.best,
-            self.checkpoints,
-            self.policy_dirs,
-        ]
-        for path in [] if self.description.exists() else ours:
+        models = self.weights, self.exports, self.final, self.best, self.checkpoints
+        reserved = [*self.histories, *models, self.policy_dirs]
+        for path in [] if self.description.exists() else reserved:
             if path.exists():
                 raise InputError(f"run.dir {self.path} holds {path.name}; choose another folder")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Holds the folder for one command."""
+        """Locks the folder, so that only one command at a time can use it."""
+        import filelock  # Too slow to import for `tailrace --help`.
+
         self.check_usable()
+        lock = filelock.FileLock(self.path / ".lock", blocking=False, fallback_to_soft=False)
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
+            held = lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"run.dir {self.path} is in use by another command; choose another folder"
+            ) from None
         except OSError as error:
             raise InputError(f"run.dir {self.path} cannot be written: {error.strerror}") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"run.dir {self.path} is in use by another command; choose another folder"
-                ) from None
+        with held:
             yield
 
 
@@ -140,22 +135,22 @@ class StoredRun(msgspec.Struct, frozen=True):
     recipe_file: str | None = None
 
 
+class _Description(msgspec.Struct):
+    format: int
+    plan: StoredRun
+    recipe_file: str | None = None
+
+
 def read_description(run_dir: RunDir) -> StoredRun:
     """Reads `run.json`, or raises InputError."""
     path = run_dir.description
     if not path.exists():
-        raise InputError(f"{run_dir.path} is no run directory: it has no run.json")
+        raise InputError(f"{run_dir.path} is not a run directory: it has no run.json")
     description = read_json(path, dict[str, Any])
     if description.get("format", FORMAT) != FORMAT:
         raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
     stored = read_json(path, _Description)
     return replace(stored.plan, recipe_file=stored.recipe_file)
-
-
-class _Description(msgspec.Struct):
-    format: int
-    plan: StoredRun
-    recipe_file: str | None = None
 
 
 def default_run_dir(name: str) -> RunDir:
@@ -164,18 +159,17 @@ def default_run_dir(name: str) -> RunDir:
     last = None
     while (candidate := RunDir(next(paths))).path.exists():
         last = candidate
-    unfinished = last and last.description.exists() and not last.is_finished
-    return last if last and unfinished else candidate
+    return last if last and last.description.exists() and not last.is_finished else candidate
 
 
 def unused(path: Path, suffix: str = "") -> Path:
-    """`path` with the first number that is not taken."""
+    """`path` with the first suffix of -1, -2 and so on that is not taken."""
     paths = (path.with_name(f"{path.name}-{number}{suffix}") for number in itertools.count(1))
     return next(each for each in paths if not each.exists())
 
 
 def unpublished(path: Path) -> Path:
-    """Where `path` is written, before a rename makes it appear whole."""
+    """The hidden name under which `path` is written, until a rename makes it appear whole."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -188,17 +182,18 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
-    unpublished(path).write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-    unpublished(path).replace(path)
+    _write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n", mode=None)
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Only the owner can ever read it."""
-    unpublished(path).unlink(missing_ok=True)
-    descriptor = os.open(unpublished(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    with os.fdopen(descriptor, "wb") as file:
+    """Writes a file that only its owner can read, even while it is being written."""
+    _write_atomically(path, data, mode=0o600)
+
+
+def _write_atomically(path: Path, data: bytes, mode: int | None) -> None:
+    partial = unpublished(path).name
+    with atomic_save(path, file_perms=mode, part_file=partial, overwrite_part=True) as file:
         file.write(data)
-    unpublished(path).replace(path)
 
 
 def append_lines(path: Path, values: Iterable[Any]) -> None:
@@ -207,7 +202,7 @@ def append_lines(path: Path, values: Iterable[Any]) -> None:
 
 
 def read_lines(path: Path) -> Iterator[bytes]:
-    """Without a last one that a kill has cut short."""
+    """Yields a file's lines, except a last one that a killed writer left incomplete."""
     if path.exists():
         with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))

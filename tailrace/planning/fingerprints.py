@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.core.plan import RunPlan
-from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.locations import locations, plain_key
 from tailrace.core.sources import Sources, find_sources
 from tailrace.models.hub import find_weights, fingerprint
@@ -20,38 +19,36 @@ MODEL_FILES = (
 )
 
 
-def sources_of(recipe: Recipe) -> Sources:
-    """All of the user's code that the recipe names."""
-    found = (find_sources(each.value) for each in locations(recipe, "code"))
-    return {path: text for each in found for path, text in each.items()}
+def with_fingerprints(run: RunPlan, reward_models: bool) -> tuple[RunPlan, Sources]:
+    """Adds checksums of the models' files, the user's code and, if asked, the reward models.
 
-
-def with_fingerprints(run: RunPlan, reward_models: bool) -> RunPlan:
-    """Adds those of each model's files, of the code and, if they run here, of the reward models.
-
-    A resume compares the lead's `run.json`, so the lead gets all of them.
+    Also returns the code that was read, so that the run can be pinned to exactly that text. The
+    first policy's plan gets all checksums, since a resume compares only its `run.json`.
     """
-    recipe, shared = run.recipe, dict[str, int]()
+    recipe, shared, code = run.recipe, dict[str, int](), Sources()
     for each in locations(recipe, "code"):
         if sources := find_sources(each.value):
             shared[each.key] = _checksum(sorted(sources.values()), shared.get(each.key, 0))
+            code |= sources
     for name, part in recipe.reward.models().items() if reward_models else ():
         key = f"{recipe.reward.key_of(name)}.model"
-        shared[key] = _checksum(_of_model(find_weights(str(part.model), key)).values())
+        shared[key] = _checksum(_model_checksums(find_weights(str(part.model), key)).values())
     scoring = _checksum(sorted(each for each in shared.items() if _decides_scores(each[0])))
-    models = {name: _of_model(Path(each.model.folder)) for name, each in run.policies.items()}
+    models = {
+        name: _model_checksums(Path(each.model.folder)) for name, each in run.policies.items()
+    }
     for name in recipe.policies:
         shared |= {f"policies.{name}.{key}": value for key, value in models[name].items()}
     models[run.lead.policy] |= shared
-    return run.map(
-        lambda plan: replace(
-            plan, scoring=scoring, fingerprints=plan.fingerprints | models[plan.policy]
-        )
+    plans = (
+        replace(plan, scoring=scoring, fingerprints=plan.fingerprints | models[name])
+        for name, plan in run.policies.items()
     )
+    return RunPlan.of(*plans), code
 
 
 def is_fixed(key: str) -> bool:
-    """Whether stored tokens and weights mean nothing once this fingerprint has changed."""
+    """Whether a change of this fingerprint invalidates the stored tokens and weights."""
     return plain_key(key).startswith(("model.name", "data.train"))
 
 
@@ -59,7 +56,7 @@ def _decides_scores(key: str) -> bool:
     return key.startswith(("reward.", "agent.", "algorithm.filter"))
 
 
-def _of_model(folder: Path) -> dict[str, int]:
+def _model_checksums(folder: Path) -> dict[str, int]:
     files = {name: folder / name for name in MODEL_FILES}
     return {"model.name": fingerprint(folder)} | {
         f"model.name's {name}": zlib.crc32(path.read_bytes()) if path.is_file() else 0

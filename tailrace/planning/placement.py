@@ -1,7 +1,6 @@
-"""Which devices each role gets."""
+"""Placement: which GPUs and how many threads each role gets, and how far a run can scale."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ MAX_ENGINES = 1024
 
 
 def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
-    """How many to plan for. A check may be made on a smaller machine than the run."""
+    """The number of GPUs to plan for. `check` may plan for more than this machine has."""
     wanted, device = recipe.cluster.gpus, recipe.model.device
     if device == "cpu":
         return 0
@@ -38,7 +37,7 @@ def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
 def assign_devices(
     ranks: int, engines: Sequence[EnginePlan], gpus: int
 ) -> tuple[Devices, tuple[Devices, ...]]:
-    """The trainer takes the first GPUs and the engines the next; a single GPU is shared."""
+    """Gives the trainer the first GPUs and the engines the next. A single GPU is shared."""
     needs = [0 if each.url else each.tensor_parallel for each in engines]
     if gpus == 0:
         if max(needs) > 1:
@@ -56,12 +55,12 @@ def assign_devices(
 
 
 def on_gpus(plan: PolicyPlan) -> int:
-    """How many one policy takes."""
+    """The number of GPUs that a policy uses."""
     return len(set(plan.placement.trainers).union(*plan.placement.engines) - {"cpu"})
 
 
 def side_by_side(plans: list[PolicyPlan], gpus: int) -> list[PolicyPlan]:
-    """Each policy was placed from the first GPU on; now each follows the one before."""
+    """Renumbers the policies' GPUs, each placed from GPU 0, so that they do not overlap."""
     if len(plans) == 1 or not (needed := sum(map(on_gpus, plans))):
         return plans
     if needed > gpus:
@@ -69,8 +68,9 @@ def side_by_side(plans: list[PolicyPlan], gpus: int) -> list[PolicyPlan]:
         raise InputError(f"the policies need {needed} GPUs ({shares}), and the run has {gpus}")
     placed: list[PolicyPlan] = []
     for plan in plans:
-        placement, shift = plan.placement, partial(_shifted, sum(map(on_gpus, placed)))
-        trainers, engines = shift(placement.trainers), tuple(map(shift, placement.engines))
+        placement, offset = plan.placement, sum(map(on_gpus, placed))
+        trainers = _shifted(offset, placement.trainers)
+        engines = tuple(_shifted(offset, each) for each in placement.engines)
         placement = replace(
             placement, trainers=trainers, engines=engines, spare=(), max_engines=len(engines)
         )
@@ -79,20 +79,18 @@ def side_by_side(plans: list[PolicyPlan], gpus: int) -> list[PolicyPlan]:
 
 
 def _shifted(offset: int, devices: Devices) -> Devices:
-    return tuple(
-        e if e == "cpu" else f"cuda:{int(e.removeprefix('cuda:')) + offset}" for e in devices
-    )
+    return tuple(e if e == "cpu" else f"cuda:{int(e.split(':')[1]) + offset}" for e in devices)
 
 
 def gpus_needed(recipe: Recipe) -> int:
-    """For the trainer, the engines, and those that the autoscaler may add."""
+    """The GPUs for all trainers and engines, including those that the autoscaler may add."""
     sets, planned = recipe.engine_sets().values(), recipe.engine_count()
     engines = sum((each.count or 1) * each.tensor_parallel for each in sets if not each.urls)
     added = (recipe.autoscale.max_engines or planned) - planned
     others = sum(
-        gpus_needed(recipe.of(name)) - own.train.ranks * own.frozen
-        for name, own in recipe.policies.items()
-        if own.model.device != "cpu"
+        gpus_needed(recipe.of(name)) - policy.train.ranks * policy.frozen
+        for name, policy in recipe.policies.items()
+        if policy.model.device != "cpu"
     )
     return recipe.train.ranks + engines + added * recipe.engine.tensor_parallel + others
 
@@ -114,7 +112,7 @@ def engine_limit(recipe: Recipe, gpus: int, spare: int, cores: int) -> int:
 
 
 def added_devices(plan: PolicyPlan, number: int) -> Devices:
-    """For the run's engine after `number` others. Under Ray, only their count matters."""
+    """The devices of an engine added after `number` others. Under Ray only their count matters."""
     first, placement = plan.placement.engines[0], plan.placement
     start = (number - len(placement.engines)) * len(first)
     spare = placement.spare[start : start + len(first)]
@@ -122,5 +120,5 @@ def added_devices(plan: PolicyPlan, number: int) -> Devices:
 
 
 def threads_each(cores: int, roles: int) -> int:
-    """Twice a fair share: roles often wait for each other, and their threads sleep."""
+    """The threads for each role: twice a fair share, since roles often wait for each other."""
     return min(cores, max(1, 2 * cores // roles))

@@ -1,4 +1,4 @@
-"""The checks that need no torch."""
+"""Checks of the environment, the data and the reward that need no torch, and so fail fast."""
 
 import asyncio
 import importlib.util
@@ -28,7 +28,7 @@ MAX_TRIED_SOURCES = 32
 
 
 def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
-    """Returns the folder with the model's config and tokenizer."""
+    """Checks environment and data. Returns the folder with the model's config and tokenizer."""
     for name in recipe.run.env:
         if name not in os.environ:
             raise InputError(f"run.env names {name}, which is not set; export it")
@@ -40,13 +40,13 @@ def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
 
 
 def needs_weights(recipe: Recipe, checking: bool) -> bool:
-    """A check for GPUs that the recipe describes may be for another machine, which has them."""
+    """Whether the weights must be on this machine. Not for a `check` of another machine's GPUs."""
     described = recipe.cluster.gpus or recipe.cluster.gpu_memory_gb
     return not (checking and described and recipe.model.device != "cpu")
 
 
 def check_before_queueing(recipe: Recipe) -> Path:
-    """All that can be known of a job in about a second. Returns the model's folder."""
+    """The daemon's checks of a submitted job, in about a second. Returns the model's folder."""
     for key, engines in recipe.engine_sets().items():
         engine_point(engines.kind, f"{key}.kind")
     if recipe.run.dir:
@@ -58,8 +58,8 @@ def check_before_queueing(recipe: Recipe) -> Path:
 
 
 def check_data(recipe: Recipe, thorough: bool) -> None:
-    """Reads every row of every dataset if `thorough`, and else a sample of a large one."""
-    has_own_reward = recipe.agent.fn or recipe.agent.environment
+    """Checks that rows have a reward. Unless `thorough`, only a sample of a large set is read."""
+    agent_scores = recipe.agent.fn or recipe.agent.environment
     sources: set[str | None] = set()
     saw_all, datasets, settings = True, _datasets(recipe), Settings(recipe)
     for dataset in datasets:
@@ -70,7 +70,7 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
             sources.add(item.source)
             parts = parts_for(recipe, item.source).values()
             problems = [answer_problem(part.fn, item.answer) for part in parts if part.fn]
-            if not parts and not has_own_reward:
+            if not parts and not agent_scores:
                 problems = [unrouted(item.source)]
             for problem in filter(None, problems):
                 raise InputError(f"{dataset.place(index)}: {problem}")
@@ -81,7 +81,7 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
 
 
 def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
-    """A name that no row has, beside rows that no part names, is a slip."""
+    """Catches a misspelt source: a reward part names one that no row has, and misses another."""
     named = {source: name for name, part in recipe.reward.parts.items() for source in part.sources}
     if (absent := sorted(named.keys() - found)) and (unnamed := found - named.keys()):
         raise InputError(
@@ -91,7 +91,7 @@ def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
 
 
 def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
-    """What was made of it, for the user to see. `formatted` is its prompt as the model reads it."""
+    """Shows how row 0 was understood. `formatted` is its prompt as the model reads it."""
     item = Dataset.of(recipe)[0]
     rewards = ", ".join(str(p.fn or p.model) for p in parts_for(recipe, item.source).values())
     return [
@@ -102,13 +102,12 @@ def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
 
 
 def check_reward(recipe: Recipe, call: bool) -> None:
-    """Imports the user's functions in a process of their own. With `call`, tries them."""
-    own = (part.fn and part.fn not in BUILT_IN for part in recipe.reward.all_parts().values())
-    if any(own) or ":" in recipe.algorithm.filter:
-        # A made-up sample has nothing of what an agent would put into it.
-        asyncio.run(
-            _try_reward(recipe, _datasets(recipe) if call and not recipe.agent.is_set else [])
-        )
+    """Imports custom rewards and filters in a child process. With `call`, also tries them."""
+    custom = (part.fn and part.fn not in BUILT_IN for part in recipe.reward.all_parts().values())
+    if any(custom) or ":" in recipe.algorithm.filter:
+        # A made-up sample lacks what an agent would put into it.
+        datasets = _datasets(recipe) if call and not recipe.agent.is_set else []
+        asyncio.run(_try_reward(recipe, datasets))
 
 
 async def _try_reward(recipe: Recipe, datasets: list[Dataset]) -> None:
@@ -122,7 +121,7 @@ async def _try_reward(recipe: Recipe, datasets: list[Dataset]) -> None:
             # The first row of each source.
             indices = reversed(list(dataset.scan(QUICK_SCAN_S)))
             for index in [*{dataset[n].source: n for n in indices}.values()][:MAX_TRIED_SOURCES]:
-                sample = _made_up(dataset[index])
+                sample = _made_up_sample(dataset[index])
                 score, _ = await rewards.score([sample] * 2, [None] * 2, index)
                 if score.failure:
                     given = f"given the made-up answer {sample.text[:40]!r}"
@@ -131,7 +130,7 @@ async def _try_reward(recipe: Recipe, datasets: list[Dataset]) -> None:
         rewards.close()
 
 
-def _made_up(item: Item) -> Sample:
+def _made_up_sample(item: Item) -> Sample:
     text = "42" if item.answer is None else str(item.answer)
     return Sample(
         text=text,

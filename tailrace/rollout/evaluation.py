@@ -1,4 +1,4 @@
-"""Evaluating one set on the version that the engine is pinned to."""
+"""Evaluation: running and scoring every row of a set at one version, and summing up the scores."""
 
 from statistics import fmean
 
@@ -21,22 +21,23 @@ from tailrace.staleness.store import outcome_for_policy
 
 EXAMPLES = 3
 READABLE_SAMPLES = 200
-"""Of one evaluation, unless all samples are recorded."""
+"""How many samples of one evaluation are written out, unless `run.record_samples` is set."""
 
 
 class Evaluation:
-    """It reports on one policy. The others play with the versions that their engines hold."""
+    """Evaluates one policy on one set. Other policies answer at the version they happen to hold."""
 
     def __init__(
-        self, own: PolicyPlan, plan: EvalPlan, runner: EpisodeRunner, engines: dict[str, Engine]
+        self, policy: PolicyPlan, plan: EvalPlan, runner: EpisodeRunner, engines: dict[str, Engine]
     ) -> None:
-        self.generated_tokens, self._own, recipe = 0, own, own.recipe
+        self.generated_tokens, self._policy, recipe = 0, policy, policy.recipe
         self._recipe, self._plan, self._runner = recipe, plan, runner
         self._generators = runner.generators(engines, plan.name)
         given = recipe.eval_setting(plan.name, "max_new_tokens", recipe.rollout.max_new_tokens)
         self._prompts = runner.prompts(plan.name, given)
 
     async def run(self, version: int, max_sequences: int) -> Evaluated:
+        """Evaluates `version`, which the engine must keep serving until this returns."""
         plan, tokens_before = self._plan, self.generated_tokens
         indices = iter(range(plan.rows))
         outcomes: dict[int, list[Outcome]] = {}
@@ -44,7 +45,7 @@ class Evaluation:
         async def take_rows() -> None:
             for index in indices:
                 try:
-                    outcomes[index] = await self._play(version, index)
+                    outcomes[index] = await self._run_row(version, index)
                 except TooLongError:
                     if self._recipe.data.overlong != "skip":
                         raise
@@ -64,7 +65,7 @@ class Evaluation:
         ]
         return Evaluated(metrics, failed, self._readable(samples))
 
-    async def _play(self, version: int, index: int) -> list[Outcome]:
+    async def _run_row(self, version: int, index: int) -> list[Outcome]:
         # The same draws for every version, so that two results differ by less noise.
         seed = self._recipe.run.seed, "eval", self._plan.name, index
         numbers = range(self._plan.samples)
@@ -76,20 +77,20 @@ class Evaluation:
 
         async def scored(number: int, outcome: Outcome) -> None:
             outcomes[number] = outcome_for_policy(
-                outcome, self._own.reward_field, self._recipe.agent.limit_reward
+                outcome, self._policy.reward_field, self._recipe.agent.limit_reward
             )
-            for made_by, count in recorders[number].record.sampled(self._own.policy):
+            for made_by, count in recorders[number].record.sampled(self._policy.policy):
                 if made_by != version:
                     raise RunError(f"the engine left version {version} during its evaluation")
                 self.generated_tokens += count
 
-        problem = Task(index, *self._prompts[index], derive_seed(*seed))
-        await self._runner.play(problem, recorders, scored)
+        task = Task(index, *self._prompts[index], derive_seed(*seed))
+        await self._runner.play(task, recorders, scored)
         return [outcomes[number] for number in numbers]
 
     def _readable(self, samples: list[Outcome]) -> list[Payload]:
         if not self._recipe.run.record_samples:
-            # Some room is kept for those that failed, wherever they are.
+            # Up to half of the room goes to failed samples, wherever in the set they are.
             failed = [each for each in samples if each.score.failure][: READABLE_SAMPLES // 2]
             sound = [each for each in samples if each.readable and not each.score.failure]
             samples = (failed + sound)[:READABLE_SAMPLES]
@@ -97,7 +98,7 @@ class Evaluation:
 
 
 def data_fingerprints(recipe: Recipe, train: Dataset) -> dict[str, int]:
-    """Of the training data and of each evaluation set, by the key that names it."""
+    """Checksums of the training data and of each evaluation set, by recipe key."""
     sets = {recipe.eval_source(name).key: Dataset.of(recipe, name) for name in recipe.eval_sets()}
     return {key: each.fingerprint() for key, each in ({"data.train": train} | sets).items()}
 
@@ -105,9 +106,10 @@ def data_fingerprints(recipe: Recipe, train: Dataset) -> dict[str, int]:
 def summarize(
     plan: EvalPlan, version: int, rows: list[list[Outcome]], tokens: int, skip_failures: bool
 ) -> EvalMetrics:
-    """A sample whose reward failed has not passed, and scores the set's lowest reward, or 0.
+    """The metrics of an evaluation, from the outcomes of each row.
 
-    If all have failed, there is no mean.
+    A sample whose reward failed has not passed. Unless `skip_failures`, it scores the set's lowest
+    reward, or 0 if that is lower. If all have failed, there is no mean.
     """
     samples = [outcome for row in rows for outcome in row]
     failures = sum(each.score.reward is None for each in samples)

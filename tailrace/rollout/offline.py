@@ -1,4 +1,4 @@
-"""Generating and scoring without a trainer, and scoring saved samples again."""
+"""The child processes behind `tailrace eval` and `tailrace rescore`, which need no trainer."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ from tailrace.rollout.controller import make_engines, start_engines
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.episodes import EpisodeRunner, chat_of
 from tailrace.rollout.evaluation import Evaluation
-from tailrace.rollout.readable import PROMPT_CHARACTERS, with_score
+from tailrace.rollout.readable import PROMPT_CHARACTERS, shared_fields, with_score
 from tailrace.rollout.rewards.results import score_of
 from tailrace.rollout.rewards.scoring import Classify, Rewards
 from tailrace.rollout.rewards.stage import exchange_of
@@ -33,21 +33,11 @@ from tailrace.rollout.tasks import run_together, task_group
 GROUPS_AT_ONCE = 64
 
 
-def _classify_here(config: RewardConfig, device: str) -> Classify:
-    classifiers, thread = load_classifiers(config, device), ThreadPoolExecutor(1)
-
-    async def classify(part: str, samples: list[Sample]) -> list[Score]:
-        exchanges = list(map(exchange_of, samples))
-        return await asyncio.wrap_future(thread.submit(classifiers[part].score, exchanges))
-
-    return classify
-
-
-def evaluate_alone(launch: Launch, index: int) -> list[EvalMetrics]:
+def evaluate(launch: Launch, index: int) -> list[EvalMetrics]:
     plan = launch.plan
     engines = make_engines(launch, 0)
     device = (plan.placement.engines[0] or ("cpu",))[0]
-    runner = EpisodeRunner(launch.run, _classify_here(plan.recipe.reward, device))
+    runner = EpisodeRunner(launch.run, _local_classifier(plan.recipe.reward, device))
     return asyncio.run(_evaluate(launch, engines, runner))
 
 
@@ -71,17 +61,18 @@ async def _evaluate(
     return results
 
 
-def rescore(request: Rescoring, index: int) -> bool:
+def rescore(request: Rescoring, index: int) -> None:
     asyncio.run(_Rescorer(request).run())
-    return True
 
 
 class _Rescorer:
+    """Scores saved samples again, group by group, and appends them to the output file."""
+
     def __init__(self, request: Rescoring) -> None:
         self._request, recipe = request, request.recipe
         self._chat = chat_of(recipe, request.model_folder, load_program(recipe.agent))
-        on_gpu = recipe.model.device != "cpu" and torch.cuda.is_available()
-        self._rewards = Rewards(recipe, _classify_here(recipe.reward, "cuda" if on_gpu else "cpu"))
+        device = "cuda" if recipe.model.device != "cpu" and torch.cuda.is_available() else "cpu"
+        self._rewards = Rewards(recipe, _local_classifier(recipe.reward, device))
         self._datasets = {name: Dataset.of(recipe, name) for name in (None, *recipe.eval_sets())}
 
     async def run(self) -> None:
@@ -104,13 +95,13 @@ class _Rescorer:
                     except (msgspec.DecodeError, UnicodeDecodeError) as error:
                         cause = f"no readable sample ({describe(error)})"
                         raise InputError(f"{name} line {number}: {cause}") from None
-                    # Not one whose agent failed, which no reward has seen.
+                    # Skip episodes whose agent failed: they never reached a reward.
                     if line and line.tokens and line.stop_reason != "error":
                         yield line
 
     async def _score(self, lines: list[SampleLine]) -> list[SampleLine]:
-        own = [score_of(each.episode_score) if each.episode_score else None for each in lines]
-        scores = await self._rewards.score(list(map(self._sample, lines)), own, lines[0].row)
+        returned = [score_of(each.episode_score) if each.episode_score else None for each in lines]
+        scores = await self._rewards.score(list(map(self._sample, lines)), returned, lines[0].row)
         return [
             with_score(msgspec.structs.replace(line, reward_before=line.reward), score)
             for line, score in zip(lines, scores, strict=True)
@@ -124,13 +115,23 @@ class _Rescorer:
             raise InputError(f"row {line.row} of {where} is not the one that was sampled")
         ids = self._chat.encode(item)
         return Sample(
-            *(line.text, line.tokens, line.finished, item.row, line.messages, line.stop_reason),
-            *(line.info, item.answer, item.source, item.prompt, ids),
+            row=item.row,
+            messages=line.messages,
+            answer=item.answer,
+            source=item.source,
+            prompt=item.prompt,
+            prompt_ids=ids,
             prompt_text=self._chat.tokenizer.decode(ids, special=True),
-            turns=line.turns,
-            transcript=line.transcript,
-            raw_text=line.raw_text,
-            version=line.version,
-            steps=line.steps,
-            steps_per_epoch=line.steps_per_epoch,
+            **shared_fields(line),
         )
+
+
+def _local_classifier(config: RewardConfig, device: str) -> Classify:
+    """Runs the reward models in this process, in place of a run's reward model stage."""
+    classifiers, thread = load_classifiers(config, device), ThreadPoolExecutor(1)
+
+    async def classify(part: str, samples: list[Sample]) -> list[Score]:
+        exchanges = list(map(exchange_of, samples))
+        return await asyncio.wrap_future(thread.submit(classifiers[part].score, exchanges))
+
+    return classify

@@ -1,4 +1,4 @@
-"""A scored episode as a line that people can read, and that can be scored again."""
+"""Turning a scored episode into a `SampleLine`, which people can read and `rescore` can score."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -12,13 +12,17 @@ from tailrace.core.records import EpisodeRecord, Passage, Sample, Score, Traject
 from tailrace.models.tokenizer import Tokenizer
 
 PROMPT_CHARACTERS = 2000
-"""Of a line's `prompt`, which is for a glance. Its `messages` have all of it."""
+"""The length at which a line's `prompt` is cut. Its `messages` have the whole prompt."""
 MAX_INFO_BYTES = 16 << 20
 _LATER_PROMPT_TOKENS = 64
+_SHARED_FIELDS = (
+    *("text", "tokens", "finished", "stop_reason", "info", "turns", "transcript", "raw_text"),
+    *("version", "steps", "steps_per_epoch"),
+)
 
 
 def plain(info: Any) -> dict[str, Any]:
-    """An episode's `info` as JSON has it, with other objects as their `repr`."""
+    """Converts an episode's `info` to JSON values; other objects become their `repr`."""
     try:
         data = msgspec.json.encode(info, enc_hook=_plain_value)
         if len(data) > MAX_INFO_BYTES:
@@ -30,6 +34,11 @@ def plain(info: Any) -> dict[str, Any]:
 
 def _plain_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def shared_fields(source: Sample | SampleLine) -> dict[str, Any]:
+    """The fields that are copied unchanged between a sample and its line, in either direction."""
+    return {name: getattr(source, name) for name in _SHARED_FIELDS}
 
 
 def with_score(line: SampleLine, score: Score) -> SampleLine:
@@ -50,7 +59,7 @@ def sample_line(
     sample: Sample,
     record: EpisodeRecord,
 ) -> SampleLine:
-    """Without its score, and without what only the coordinator knows."""
+    """An episode's line, without its score and without the coordinator's step, group and state."""
     passages: list[Passage] = []
     for number, trajectory in enumerate(record.trajectories):
         tokenizer = tokenizers[trajectory.policy]
@@ -68,25 +77,15 @@ def sample_line(
         passages=passages,
         reward=None,
         extras={},
-        finished=sample.finished,
         failure="",
         source=sample.source,
-        stop_reason=sample.stop_reason,
-        text=sample.text,
-        tokens=sample.tokens,
         messages=msgspec.json.decode(msgspec.json.encode(sample.messages, enc_hook=_plain_value)),
-        info=sample.info,
-        turns=sample.turns,
-        transcript=sample.transcript,
-        raw_text=sample.raw_text,
-        version=sample.version,
-        steps=sample.steps,
-        steps_per_epoch=sample.steps_per_epoch,
+        **shared_fields(sample),
     )
 
 
 def _passages(tokenizer: Tokenizer, trajectory: Trajectory) -> Iterator[Passage]:
-    """Cuts each turn's whole text, since a character may span two tokens."""
+    """Splits the text by version. Each turn is decoded whole, as a character may span tokens."""
     for observed, turn in groupby(trajectory.segments, lambda each: each.version is None):
         ids: list[int] = []
         start = 0

@@ -1,4 +1,4 @@
-"""Concurrent tasks whose failure is the first error itself, not a group of errors."""
+"""asyncio task groups that raise their first error itself, not an `ExceptionGroup`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
@@ -18,7 +18,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def run_together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Their results. The first to fail cancels the rest."""
+    """Runs coroutines concurrently and returns their results. A failure cancels the rest."""
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]

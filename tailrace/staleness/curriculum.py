@@ -1,11 +1,14 @@
-"""Choosing the next prompts, and how many samples each gets, from how earlier groups went."""
+"""Choosing the next prompts, and how many samples each gets, from how earlier groups went.
+
+`Curriculum` decides, by the statistics that `Estimates` keeps for each row. Its built-in rules are
+`thompson` for prompts, and `knapsack` and `dars` for sizes; docs/sampling.md has the formulas.
+"""
 
 import heapq
 import random
 from array import array
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from tailrace.core import usercode
 from tailrace.core.checkpoint import Snapshot
@@ -15,126 +18,12 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Group, Payload
 from tailrace.staleness.sampler import Sampler
 
-# What past groups say of each prompt: its success rate, and its running mean reward.
-
-
-def _arrays(recipe: Recipe) -> dict[str, float]:
-    """Those that the recipe needs, each with a row's value before its first group."""
-    counts = dict.fromkeys(("successes", "failures", "seen_at"), 0.0)
-    values = {"reward_sum": 0.5, "reward_count": 1.0}
-    return (counts if recipe.sampling.is_adaptive else {}) | (
-        values if recipe.algorithm.advantage == "spo" else {}
-    )
-
-
-class Estimates:
-    def __init__(self, recipe: Recipe, rows: int, saved: dict[str, Payload]) -> None:
-        self._config, self._value_decay = recipe.sampling, recipe.algorithm.value_decay
-        self._arrays = {
-            name: array("f", saved[name].data) if name in saved else array("f", [start]) * rows
-            for name, start in _arrays(recipe).items()
-        }
-        self.are_kept = bool(self._arrays)
-
-    def saved(self) -> dict[str, Payload]:
-        return {name: Payload(each.tobytes()) for name, each in self._arrays.items()}
-
-    def counts(self, row: int, version: int) -> tuple[float, float]:
-        """Successes and failures, which fade with each step."""
-        arrays = self._arrays
-        left = self._config.step_decay ** (version - arrays["seen_at"][row])
-        return arrays["successes"][row] * left, arrays["failures"][row] * left
-
-    def rate(self, row: int, version: int) -> float | None:
-        """Strictly between 0 and 1; None before the row's first group."""
-        successes, failures = self.counts(row, version)
-        return (successes + 0.5) / (successes + failures + 1) if successes + failures else None
-
-    def value(self, row: int) -> float | None:
-        arrays = self._arrays
-        return (
-            arrays["reward_sum"][row] / arrays["reward_count"][row]
-            if "reward_sum" in arrays
-            else None
-        )
-
-    def count(self, row: int, passed: int, failed: int, version: int) -> None:
-        arrays, decay = self._arrays, self._config.visit_decay
-        successes, failures = self.counts(row, version)
-        arrays["successes"][row] = decay * successes + passed
-        arrays["failures"][row] = decay * failures + failed
-        arrays["seen_at"][row] = version
-
-    def observe(self, row: int, rewards: list[float], version: int) -> None:
-        arrays, config = self._arrays, self._config
-        if "successes" in arrays:
-            passed = sum(each >= config.pass_reward for each in rewards)
-            self.count(row, passed, len(rewards) - passed, version)
-        if "reward_sum" in arrays:
-            for name, new in (("reward_sum", sum(rewards)), ("reward_count", len(rewards))):
-                arrays[name][row] = self._value_decay * arrays[name][row] + new
-
-
-# Group sizes that follow difficulty, with a fixed mean.
-#
-# Each function takes the success rates of a step's prompts, the mean size, and the least and most.
-
-
 Rates = list[float | None]
-
-
-def knapsack(rates: Rates, mean: int, low: int, high: int) -> list[int]:
-    """The sizes `n` with the highest sum of `(1 - p^n - (1 - p)^n) * p * (1 - p)^2`."""
-
-    def gain(p: float, n: int) -> float:
-        return (p**n * (1 - p) + (1 - p) ** n * p) * p * (1 - p) ** 2
-
-    return _greedily(rates, mean, low, high, gain)
-
-
-def dars(rates: Rates, mean: int, low: int, high: int) -> list[int]:
-    """In proportion to `1 / (p * (1 - p))` below a rate of a half, and alike above it."""
-
-    def gain(p: float, n: int) -> float:
-        hard = min(p, 0.5)
-        return 1 / (hard * (1 - hard)) / (n + 0.5)
-
-    return _greedily(rates, mean, low, high, gain)
-
-
-def _greedily(
-    rates: Rates, mean: int, low: int, high: int, gain: Callable[[float, int], float]
-) -> list[int]:
-    """Exact, since a sample's `gain` falls with the size. A prompt without a rate has the mean."""
-    sizes = [mean if rate is None else low for rate in rates]
-    offers = [(-gain(rate, low), n, rate) for n, rate in enumerate(rates) if rate is not None]
-    heapq.heapify(offers)
-    for _ in range(mean * len(rates) - sum(sizes)):
-        _, n, rate = heapq.heappop(offers)
-        sizes[n] += 1
-        if sizes[n] < high:
-            heapq.heappush(offers, (-gain(rate, sizes[n]), n, rate))
-    return sizes
-
-
-SIZES: dict[str, Callable[..., Any]] = {
-    "fixed": lambda rates, mean, *_: [mean] * len(rates),
-    "knapsack": knapsack,
-    "dars": dars,
-}
-
-
-def thompson(successes: float, failures: float, rng: random.Random) -> float:
-    """What a group would teach at a success rate that is drawn from the posterior."""
-    rate = rng.betavariate(successes, failures)
-    return rate * (1 - rate) ** 2
-
-
-PROMPTS = {"uniform": lambda *_: 0.0, "thompson": thompson}
+"""The success rates of a step's prompts; None for one that has had no group yet."""
 
 
 class Curriculum(Sampler):
-    """It plans a step's worth of groups at a time, among which the samples are shared out."""
+    """A sampler that chooses each group's row and size, a step's worth of groups at a time."""
 
     def __init__(self, plan: PolicyPlan, start: Snapshot) -> None:
         recipe = self._recipe = plan.recipe
@@ -142,16 +31,18 @@ class Curriculum(Sampler):
         super().__init__(
             plan.rows, epochs=plan.epochs, shuffle=shuffle, seed=seed, issued=start.admitted
         )
-        self.candidates(self.issued, recipe.sampling.width)  # It shuffles now, before the run.
+        self.candidates(self.issued, recipe.sampling.width)  # Shuffles now, not during the run.
         self.estimates = Estimates(recipe, plan.rows, start.estimates)
         self.planned = deque(start.planned)
         self.sizes: dict[int, int] = {}
-        """Of the groups that were issued, until they are taken."""
+        """The size of each issued group, until the coordinator pops it."""
         self.failure = ""
-        """Of a user's function. The run must then end."""
+        """The error of a custom function, if one has failed. The run must then end."""
         self._version = start.version
-        self._priority = usercode.part("sampling.prompts", recipe.sampling.prompts, PROMPTS)
-        self._share_out = usercode.part("sampling.sizes", recipe.sampling.sizes, SIZES)
+        priorities = {"uniform": lambda *_: 0.0, "thompson": thompson}
+        self._priority = usercode.part("sampling.prompts", recipe.sampling.prompts, priorities)
+        rules = {"fixed": lambda rates, n, *_: [n] * len(rates), "knapsack": knapsack, "dars": dars}
+        self._share_out = usercode.part("sampling.sizes", recipe.sampling.sizes, rules)
 
     def next_row(self) -> int:
         if not self.planned:
@@ -159,7 +50,7 @@ class Curriculum(Sampler):
                 rows = self._next_rows()
                 self.planned += zip(rows, self._sizes(rows), strict=True)
             except FatalError as error:
-                # The ledger is in the middle of an admission, and must be whole for a checkpoint.
+                # Issue a row anyway: the ledger must finish this admission before a checkpoint.
                 self.failure = str(error)
                 row = self.candidates(self.issued, self._recipe.sampling.width)[0]
                 self.planned.append((row, self._recipe.rollout.group_size))
@@ -173,7 +64,7 @@ class Curriculum(Sampler):
             self.estimates.observe(group.row, group.sampled_rewards(), version)
 
     def observe_waste(self, group: Group, version: int) -> None:
-        """A row that cannot be trained must not stay as tempting as an unknown one."""
+        """Counts a dropped group as failures, so that its row stops looking unexplored."""
         if self._recipe.sampling.width > 1:
             self.estimates.count(group.row, 0, len(group.episodes), version)
 
@@ -205,7 +96,103 @@ class Curriculum(Sampler):
         result = self._share_out(rates, size, low, high)
         sizes = usercode.numbers("sampling.sizes", result, len(rows))
         if not all(each.is_integer() and low <= each <= high for each in sizes):
-            raise usercode.misshapen(
-                "sampling.sizes", result, f"whole numbers from {low} to {high}"
-            )
+            wanted = f"whole numbers from {low} to {high}"
+            raise usercode.misshapen("sampling.sizes", result, wanted)
         return list(map(int, sizes))
+
+
+class Estimates:
+    """Statistics of each row: its successes and failures, and its running mean reward."""
+
+    def __init__(self, recipe: Recipe, rows: int, saved: dict[str, Payload]) -> None:
+        self._config, self._value_decay = recipe.sampling, recipe.algorithm.value_decay
+        # Only the arrays that the recipe needs, each with a row's value before its first group.
+        initial: dict[str, float] = {}
+        if recipe.sampling.is_adaptive:
+            initial |= {"successes": 0.0, "failures": 0.0, "seen_at": 0.0}
+        if recipe.algorithm.advantage == "spo":
+            initial |= {"reward_sum": 0.5, "reward_count": 1.0}
+        self._arrays = {
+            name: array("f", saved[name].data) if name in saved else array("f", [start]) * rows
+            for name, start in initial.items()
+        }
+        self.are_kept = bool(self._arrays)
+
+    def saved(self) -> dict[str, Payload]:
+        return {name: Payload(each.tobytes()) for name, each in self._arrays.items()}
+
+    def counts(self, row: int, version: int) -> tuple[float, float]:
+        """The row's successes and failures, decayed by the steps since its last group."""
+        arrays = self._arrays
+        left = self._config.step_decay ** (version - arrays["seen_at"][row])
+        return arrays["successes"][row] * left, arrays["failures"][row] * left
+
+    def rate(self, row: int, version: int) -> float | None:
+        """The smoothed success rate, strictly between 0 and 1; None before the first group."""
+        successes, failures = self.counts(row, version)
+        return (successes + 0.5) / (successes + failures + 1) if successes + failures else None
+
+    def value(self, row: int) -> float | None:
+        """The running mean reward, which is the baseline of `spo`; None if it is not kept."""
+        if "reward_sum" not in self._arrays:
+            return None
+        return self._arrays["reward_sum"][row] / self._arrays["reward_count"][row]
+
+    def count(self, row: int, passed: int, failed: int, version: int) -> None:
+        arrays, decay = self._arrays, self._config.visit_decay
+        successes, failures = self.counts(row, version)
+        arrays["successes"][row] = decay * successes + passed
+        arrays["failures"][row] = decay * failures + failed
+        arrays["seen_at"][row] = version
+
+    def observe(self, row: int, rewards: list[float], version: int) -> None:
+        arrays, config = self._arrays, self._config
+        if "successes" in arrays:
+            passed = sum(each >= config.pass_reward for each in rewards)
+            self.count(row, passed, len(rewards) - passed, version)
+        if "reward_sum" in arrays:
+            for name, new in (("reward_sum", sum(rewards)), ("reward_count", len(rewards))):
+                arrays[name][row] = self._value_decay * arrays[name][row] + new
+
+
+def knapsack(rates: Rates, mean: int, low: int, high: int) -> list[int]:
+    """The sizes `n` with the highest sum of `(1 - p^n - (1 - p)^n) * p * (1 - p)^2`."""
+
+    def gain(p: float, n: int) -> float:
+        return (p**n * (1 - p) + (1 - p) ** n * p) * p * (1 - p) ** 2
+
+    return _greedily(rates, mean, low, high, gain)
+
+
+def dars(rates: Rates, mean: int, low: int, high: int) -> list[int]:
+    """Sizes in proportion to `1 / (p * (1 - p))` below a rate of a half, and equal above it."""
+
+    def gain(p: float, n: int) -> float:
+        hard = min(p, 0.5)
+        return 1 / (hard * (1 - hard)) / (n + 0.5)
+
+    return _greedily(rates, mean, low, high, gain)
+
+
+def _greedily(
+    rates: Rates, mean: int, low: int, high: int, gain: Callable[[float, int], float]
+) -> list[int]:
+    """Shares out `mean` samples a prompt, giving each sample to the prompt that gains most.
+
+    This is optimal, since `gain` falls with the size. A prompt without a rate gets `mean`.
+    """
+    sizes = [mean if rate is None else low for rate in rates]
+    offers = [(-gain(rate, low), n, rate) for n, rate in enumerate(rates) if rate is not None]
+    heapq.heapify(offers)
+    for _ in range(mean * len(rates) - sum(sizes)):
+        _, n, rate = heapq.heappop(offers)
+        sizes[n] += 1
+        if sizes[n] < high:
+            heapq.heappush(offers, (-gain(rate, sizes[n]), n, rate))
+    return sizes
+
+
+def thompson(successes: float, failures: float, rng: random.Random) -> float:
+    """A row's priority: the learning signal at a success rate drawn from its posterior."""
+    rate = rng.betavariate(successes, failures)
+    return rate * (1 - rate) ** 2

@@ -1,4 +1,4 @@
-"""Which groups each engine runs, ranked so that no choice of an engine looks at them all."""
+"""Which groups each engine runs, indexed by heaps so that choosing an engine needs no scan."""
 
 import heapq
 import itertools
@@ -8,31 +8,33 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _Rank = tuple[float, int, int]
-"""The lowest comes first. It ends with the engine's index."""
+"""A sort key, lowest first, whose last item is the engine's index."""
 
 
 @dataclass(slots=True)
 class EngineSlots:
+    """One engine as the ledger sees it: its version, its capacity and its groups."""
+
     version: int
     slots: int
-    """Half of them are decoded at once. None are left to one that is drained."""
+    """How many groups it may hold, half of which it decodes at once; 0 once it is drained."""
     seniority: int
     groups: set[int] = field(default_factory=set)
 
     @property
     def excess(self) -> int:
-        """Its groups beyond those that it can decode at once."""
+        """How many of its groups are queued; negative if it could decode more."""
         return len(self.groups) - math.ceil(self.slots / 2)
 
 
 class _Ranking:
-    """A heap, in which a rank that has changed stays until it comes to the top."""
+    """A min-heap of engines with lazy deletion: an outdated rank is dropped at the top."""
 
     def __init__(self) -> None:
         self.ranks: dict[int, _Rank] = {}
         self._heap: list[_Rank] = []
 
-    def place(self, index: int, rank: _Rank | None) -> None:
+    def update(self, index: int, rank: _Rank | None) -> None:
         if rank is None:
             self.ranks.pop(index, None)
         else:
@@ -49,11 +51,13 @@ class _Ranking:
 
 
 class Occupancy:
+    """All engines' slots. Finds the engine for a new group, and the pair to rebalance."""
+
     def __init__(self) -> None:
         self.engines: dict[int, EngineSlots] = {}
         self._joins = itertools.count()
         self._open: defaultdict[int, _Ranking] = defaultdict(_Ranking)
-        """Those with a free slot, by version."""
+        """The engines with a free slot, by version."""
         self._idle, self._crowded = _Ranking(), _Ranking()
 
     def join(self, index: int, version: int, slots: int) -> None:
@@ -63,7 +67,7 @@ class Occupancy:
         self._rank(index)
 
     def leave(self, index: int) -> None:
-        """It runs nothing by now."""
+        """Removes an engine, which must hold no groups by now."""
         self.drain(index)
         del self.engines[index]
 
@@ -73,7 +77,7 @@ class Occupancy:
         self._rank(index)
 
     def resize(self, index: int, slots: int) -> None:
-        """One that is drained stays so."""
+        """Changes an engine's capacity, unless it is drained."""
         if self.engines[index].slots not in (0, slots):
             self.engines[index].slots = slots
             self._rank(index)
@@ -95,9 +99,9 @@ class Occupancy:
         return engine is not None and len(engine.groups) < engine.slots and engine.version >= oldest
 
     def emptiest(self, oldest: int, among: Callable[[int], bool] | None = None) -> int | None:
-        """Of those with a free slot and this version or a later one; of equals, the newest.
+        """The least loaded engine with a free slot and version `oldest` or later.
 
-        Only `among` makes it look at each.
+        Ties go to the newest version. With the filter `among`, it scans all such engines.
         """
         rankings = (each for version, each in self._open.items() if version >= oldest)
         if among is None:
@@ -107,7 +111,7 @@ class Occupancy:
         return min(ranks)[-1] if ranks else None
 
     def imbalance(self) -> tuple[EngineSlots, EngineSlots] | None:
-        """The most crowded engine and the newest idle one, if there are both."""
+        """The most crowded engine and the idle one with the newest version, if both exist."""
         if not (self._crowded.ranks and self._idle.ranks):
             return None
         return self.engines[self._crowded.first()[-1]], self.engines[self._idle.first()[-1]]
@@ -116,16 +120,16 @@ class Occupancy:
         engine = self.engines[index]
         load, excess, newness = len(engine.groups), engine.excess, -engine.version
         if load < engine.slots:
-            self._open[engine.version].place(index, (load / engine.slots, newness, index))
+            self._open[engine.version].update(index, (load / engine.slots, newness, index))
         else:
             self._close(index)
         idle = engine.slots and not load
-        self._idle.place(index, (newness, engine.seniority, index) if idle else None)
-        self._crowded.place(index, (-excess, engine.seniority, index) if excess > 0 else None)
+        self._idle.update(index, (newness, engine.seniority, index) if idle else None)
+        self._crowded.update(index, (-excess, engine.seniority, index) if excess > 0 else None)
 
     def _close(self, index: int) -> None:
         version = self.engines[index].version
         if ranking := self._open.get(version):
-            ranking.place(index, None)
+            ranking.update(index, None)
             if not ranking.ranks:
                 del self._open[version]

@@ -1,13 +1,15 @@
-"""Groups in a queue for each deadline, which any of them can leave in constant time."""
+"""The ledger's queues of groups, one for each deadline."""
 
 import itertools
 from collections import OrderedDict
 
 
 class Queues:
+    """A FIFO queue of group ids for each deadline. Any group can be removed in constant time."""
+
     def __init__(self) -> None:
         self._queues: dict[int, OrderedDict[int, int]] = {}
-        """Each group with the number of its arrival."""
+        """By deadline, a map from each group to its arrival number."""
         self._arrivals = itertools.count()
 
     def __bool__(self) -> bool:
@@ -19,7 +21,7 @@ class Queues:
         self._queues[deadline][group] = next(self._arrivals)
 
     def discard(self, deadline: int, group: int) -> bool:
-        """Returns whether it was there."""
+        """Removes a group, and returns whether it was there."""
         queue = self._queues.get(deadline)
         if queue is None or queue.pop(group, None) is None:
             return False
@@ -41,6 +43,6 @@ class Queues:
         return min((arrival, group) for group, arrival in heads)[1]
 
     def overdue(self, version: int) -> list[int]:
-        """Those whose deadline is before this version, in the order of their arrival."""
+        """The groups whose deadline is before `version`, in the order of arrival."""
         queues = (queue for deadline, queue in self._queues.items() if deadline < version)
         return [group for _, group in sorted((n, g) for each in queues for g, n in each.items())]

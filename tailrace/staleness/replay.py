@@ -11,35 +11,34 @@ from tailrace.core.records import Group
 
 
 def priority(rewards: list[float], age: int) -> float:
-    """The mean distance of a reward from the group's."""
+    """A group's replay weight: the mean distance of its rewards from their mean."""
     centre = fmean(rewards)
     return fmean(abs(each - centre) for each in rewards) if len(set(rewards)) > 1 else 0.0
 
 
-REPLAY_CHOICES = {"uniform": lambda *_: 1.0, "priority": priority}
-
-
 class Replay:
+    """The replay buffer: trained groups that are still within the staleness bound."""
+
     def __init__(self, recipe: Recipe, groups: list[Group]) -> None:
         self.groups = groups
         self._bound, self._seed = recipe.staleness.bound, recipe.run.seed
         self._per_step = recipe.replay.ratio * recipe.train.groups_per_step
-        self._weight = usercode.part("replay.choice", recipe.replay.choice, REPLAY_CHOICES)
+        choices = {"uniform": lambda *_: 1.0, "priority": priority}
+        self._weight = usercode.part("replay.choice", recipe.replay.choice, choices)
 
     def add(self, groups: list[Group], version: int) -> None:
-        """These have just made `version`."""
+        """Adds the groups of the step that made `version`, and evicts those now too old."""
         if self._per_step:
             self.groups = [g for g in self.groups + groups if version - _oldest(g) <= self._bound]
 
     def draw(self, version: int) -> list[Group]:
-        """For the step from `version`: by weight, and each once at most. It changes nothing."""
+        """The replays for the step from `version`, drawn by weight. The buffer is unchanged."""
         count = math.floor(self._per_step * (version + 1)) - math.floor(self._per_step * version)
         rng, keyed = random.Random(derive_seed(self._seed, "replay", version)), []
         for group in self.groups:
             rewards = [each.reward for each in group.episodes if each.reward is not None]
-            weight = usercode.number(
-                "replay.choice", self._weight(rewards, version - _oldest(group))
-            )
+            age = version - _oldest(group)
+            weight = usercode.number("replay.choice", self._weight(rewards, age))
             if weight > 0:
                 keyed.append((rng.expovariate(weight), group.id, group))
         return [group for *_, group in sorted(keyed)[:count]]

@@ -13,19 +13,19 @@ class _Shuffle:
         self.order, self._rng, self._unsettled = rows[:], random.Random(seed), len(rows)
 
     def settle(self, count: int) -> None:
-        """Goes on until so many places have their row."""
+        """Continues the shuffle until the last `count` positions have their final row."""
         order, pick, unsettled = self.order, self._rng.randrange, len(self.order) - count
-        for place in range(self._unsettled - 1, max(0, unsettled - 1), -1):
-            other = pick(place + 1)
-            order[place], order[other] = order[other], order[place]
+        for index in range(self._unsettled - 1, max(0, unsettled - 1), -1):
+            other = pick(index + 1)
+            order[index], order[other] = order[other], order[index]
         self._unsettled = min(self._unsettled, unsettled)
 
 
 class Sampler:
-    """Each row once an epoch. Its whole state is `issued`; `epochs` None has no end.
+    """Issues each row once an epoch, without end if `epochs` is None. Its state is `issued`.
 
-    With each row that it gives, it prepares one place of the next epoch's order. So only the first
-    call takes time in proportion to the rows.
+    Each row issued also does one swap of the next epoch's shuffle, so only the first call takes
+    time in proportion to the number of rows.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Sampler:
         self._rows, self._epochs, self._shuffle, self._seed = rows, epochs, shuffle, seed
         self._in_order = array("I", range(rows if shuffle else 0))
         self._shuffles: dict[int, _Shuffle] = {}
-        """Of the present epoch and the next."""
+        """The orders of the present epoch and the next, by epoch."""
 
     @property
     def exhausted(self) -> bool:
@@ -46,12 +46,12 @@ class Sampler:
         return self._row_at(self.issued - 1)
 
     def candidates(self, group: int, count: int) -> list[int]:
-        """The rows among which this group's is chosen, if each group has `count` of them."""
+        """The rows that this group's row is chosen from, given `count` candidates a group."""
         count = min(count, self._rows)
         return [self._row_at(group * count + offset) for offset in range(count)]
 
-    def _row_at(self, place: int) -> int:
-        epoch, position = divmod(place, self._rows)
+    def _row_at(self, number: int) -> int:
+        epoch, position = divmod(number, self._rows)
         if not self._shuffle:
             return position
         if self._shuffles.keys() != {epoch, epoch + 1}:

@@ -39,7 +39,7 @@ def project(tiny, tmp_path, monkeypatch):
     def plan(**changes):
         keys = {"reward__fn": "grader.py:score", "data__eval": "test.jsonl", "run__dir": "run"}
         planned = run_plan_for(tmp_path / "model", run__keep_best="eval", **keys | changes)
-        return with_fingerprints(planned, reward_models=True)
+        return with_fingerprints(planned, reward_models=True)[0]
 
     return plan
 

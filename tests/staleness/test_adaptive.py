@@ -99,13 +99,13 @@ def test_the_cleanest_successes_are_kept_and_both_kinds_survive():
     assert group.sampled_rewards() == [0, 0, 1, 0]
 
 
-def test_own_functions_choose_and_a_wrong_result_names_its_key(tiny, tmp_path):
-    (own := tmp_path / "own.py").write_text("def same(*given):\n    return [3] * 4")
-    plan = plan_for(tiny(), sampling__sizes=f"{own}:same")
+def test_custom_functions_choose_and_a_wrong_result_names_its_key(tiny, tmp_path):
+    (custom := tmp_path / "custom.py").write_text("def same(*given):\n    return [3] * 4")
+    plan = plan_for(tiny(), sampling__sizes=f"{custom}:same")
     assert [size for _, size in issue(Curriculum(plan, Snapshot()), 4)] == [3] * 4
     with pytest.raises(FatalError, match=r"sampling\.subset returned .* 4 different indices"):
-        Subset(SamplingConfig(keep=4, subset=f"{own}:same")).choose(group_of([0] * 5))
-    curriculum = Curriculum(plan_for(tiny(), sampling__prompts=f"{own}:same"), Snapshot())
+        Subset(SamplingConfig(keep=4, subset=f"{custom}:same")).choose(group_of([0] * 5))
+    curriculum = Curriculum(plan_for(tiny(), sampling__prompts=f"{custom}:same"), Snapshot())
     assert len(issue(curriculum, 1)) == 1
     assert "sampling.prompts returned [3, 3, 3, 3], not a finite" in curriculum.failure
 
@@ -119,10 +119,10 @@ def test_own_functions_choose_and_a_wrong_result_names_its_key(tiny, tmp_path):
         {"replay__choice": "", "replay__ratio": 1},
     ],
 )
-def test_an_own_function_with_the_wrong_parameters_is_refused_at_the_start(tiny, tmp_path, keys):
-    (own := tmp_path / "own.py").write_text("def none(): pass")
+def test_a_custom_function_with_the_wrong_parameters_is_refused_at_the_start(tiny, tmp_path, keys):
+    (custom := tmp_path / "custom.py").write_text("def none(): pass")
     with pytest.raises(InputError, match="takes 0 positional arguments"):
-        plan_for(tiny(), **{key: value or f"{own}:none" for key, value in keys.items()})
+        plan_for(tiny(), **{key: value or f"{custom}:none" for key, value in keys.items()})
 
 
 def test_a_length_buffer_is_held_to_the_limit_that_is_worked_out(tiny):

@@ -1,7 +1,7 @@
-"""The parent of a local run's roles.
+"""The fork server: the parent process of all roles on one machine.
 
 It imports torch and transformers once and forks each role, so the roles start together and share
-that memory. When the command ends, in whatever way, it kills all that is below it.
+that memory. When the command ends, in whatever way, it kills all its descendants.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
+from tailrace.cluster.launch.launcher import RoleId
 from tailrace.core.errors import Failure
 from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
@@ -33,16 +34,15 @@ from tailrace.core.processes import (
     outlast_stop_signals,
     processes_with,
 )
-from tailrace.core.roles import explained, split_role
+from tailrace.core.roles import explained
 from tailrace.core.sources import pin
 
 END = signal.SIGRTMIN
-"""Tells the server that the command is over. It is none that a scheduler would send."""
+"""The signal that tells the server that the command is over. No scheduler sends this one."""
 
 
 class Start(Struct, frozen=True):
-    role: str
-    index: int
+    role_id: RoleId
     argument: bytes
     log: str
 
@@ -52,8 +52,7 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class Exited(Struct, frozen=True, tag=True):
-    role: str
-    index: int
+    role_id: RoleId
     pid: int
     status: int
     output: bytes
@@ -61,6 +60,8 @@ class Exited(Struct, frozen=True, tag=True):
 
 
 class _Server:
+    """Forks a child for each `Start` from the command, and reports when it has exited."""
+
     def __init__(self, pipe: Pipe[Start], scratch: Path) -> None:
         self._pipe, self._scratch = pipe, scratch
         self._children: dict[int, Start] = {}
@@ -94,19 +95,19 @@ class _Server:
             os._exit(status)
 
     def _run(self, start: Start) -> int:
-        role, output, status = split_role(start.role)[0], None, 0
+        role, output, status = start.role_id.role, None, 0
         try:
             log = os.open(start.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             os.dup2(log, 1)
             os.dup2(log, 2)
             os.close(log)
-            name_process(start.role)
+            name_process(start.role_id.name)
             allow_fork()
             kind, function = self._roles[role]
             argument = msgspec.json.decode(start.argument, type=kind)
             if isinstance(argument, Launch) and argument.sources:
                 pin(argument.sources, self._scratch)
-            output = function(argument, start.index)
+            output = function(argument, start.role_id.index)
         except Exception as error:  # The command reports it in one line; the log has the rest.
             with contextlib.suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
@@ -123,17 +124,17 @@ class _Server:
             if pid == 0:
                 return
             if start := self._children.pop(pid, None):
-                # What it started must free its device before a replacement needs it.
+                # Its children must free their devices before a replacement needs them.
                 kill_all(processes_with(os.getpgid, pid))
                 output = self._output(pid).read_bytes() if self._output(pid).exists() else b""
                 self._output(pid).unlink(missing_ok=True)
                 code = os.waitstatus_to_exitcode(status)
-                self._pipe.send(Exited(start.role, start.index, pid, code, output))
+                self._pipe.send(Exited(start.role_id, pid, code, output))
 
 
 def _end_everything(scratch: Path, status: int) -> NoReturn:
     signal.signal(END, signal.SIG_IGN)
-    # Again and again, since a process may start another just before it is killed.
+    # Repeated, since a process may start another just before it is killed.
     while kill_descendants(os.getpid()):
         with contextlib.suppress(ChildProcessError):
             os.wait()

@@ -1,4 +1,4 @@
-"""The local launcher: every role is a process on this machine."""
+"""The local launcher, which runs every role on this machine, and its handle on the fork server."""
 
 import contextlib
 import os
@@ -17,23 +17,21 @@ import psutil
 from msgspec.structs import replace
 
 from tailrace.cluster.launch.forkserver import END, Exited, Start, Started
-from tailrace.cluster.launch.launcher import Fault, Launcher, RoleId, role_id_of
+from tailrace.cluster.launch.launcher import Fault, Launcher, RoleId
 from tailrace.core.errors import Failure, KilledError, RunError, TailraceError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.pipes import Pipe
 from tailrace.core.plan import Launch
 from tailrace.core.processes import describe_exit, ended, kill_all, processes_with
-from tailrace.core.roles import split_role
 from tailrace.core.rundir import RunDir
-
-# Starting roles on this machine, through a fork server.
-
 
 T = TypeVar("T")
 START_TIMEOUT_S = 600.0
+KILL_S = 60.0
 _MAX_SOCKET_FOLDER = 30
+_RELATED_EXITS_S, _CAUSE_S = 0.2, 2.0
 
-# The user's own settings win.
+# Defaults for the roles' environment; the user's settings win.
 ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -58,7 +56,7 @@ ENVIRONMENT = {
 
 
 class ForkServer:
-    """A context manager: no process that it started, or that those did, is left at its end."""
+    """Starts the fork server and has it run roles. On exit, none of its descendants is left."""
 
     def __init__(self) -> None:
         # A socket's path has about 100 bytes at most. Only the user can enter the folder.
@@ -87,14 +85,12 @@ class ForkServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def start(self, role: str, index: int, argument: object, log: Path | None) -> RoleProcess:
+    def start(self, role_id: RoleId, argument: object, log: Path | None) -> RoleProcess:
         with contextlib.suppress(ConnectionError):
-            self._pipe.send(
-                Start(role, index, msgspec.json.encode(argument), str(log or self._log))
-            )
+            self._pipe.send(Start(role_id, msgspec.json.encode(argument), str(log or self._log)))
         while self._pipe.ready(START_TIMEOUT_S):
             if started := self._receive():
-                return RoleProcess(role, index, started.pid, socket.gethostname())
+                return RoleProcess(role_id.name, role_id.index, started.pid, socket.gethostname())
         raise RunError(f"importing torch and transformers took over {START_TIMEOUT_S:g} s")
 
     def exits(self, timeout_s: float = 0) -> list[Exited]:
@@ -105,15 +101,15 @@ class ForkServer:
         return exits
 
     def run(
-        self, role: str, argument: object, kind: type[T], timeout_s: float, log: Path | None = None
-    ) -> T | None:
-        """The result of a role that runs alone; None if it takes too long."""
-        self.start(role, 0, argument, log)
+        self, job: str, argument: object, kind: type[T], timeout_s: float, log: Path | None = None
+    ) -> T:
+        """Runs a one-off job, such as the planner, and returns its result."""
+        self.start(RoleId(job, 0), argument, log)
         for exited in self.exits(timeout_s):
             if exited.status != 0:
-                raise exit_error(exited, log)
+                raise _exit_error(exited, log)
             return msgspec.json.decode(exited.output, type=kind)
-        return None
+        raise RunError(f"the {job} took over {timeout_s:g} s")
 
     def close(self) -> None:
         if self._server.returncode is None:
@@ -134,8 +130,8 @@ class ForkServer:
             message = self._pipe.receive()
         except EOFError:
             status = self._kill_session()
-            said = self._log.read_text(errors="replace").strip() if self._log.exists() else ""
-            cause = f": {said.splitlines()[-1]}" if said and status > 0 else ""
+            output = self._log.read_text(errors="replace").strip() if self._log.exists() else ""
+            cause = f": {output.splitlines()[-1]}" if output and status > 0 else ""
             raise RunError(f"the launcher {describe_exit(status)}{cause}") from None
         if isinstance(message, Started):
             return message
@@ -143,10 +139,76 @@ class ForkServer:
         return None
 
 
-def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
-    """What to tell the user of a role that has ended before its time."""
-    who = f"{exited.role} {exited.index}"
-    where = f" (see {log})" if log else ""
+class LocalLauncher(Launcher):
+    """Runs roles as children of the fork server, and detects those that die or are frozen."""
+
+    def __init__(self, fork_server: ForkServer) -> None:
+        self.incarnations = {}
+        self._fork_server = fork_server
+        self._processes: dict[RoleId, RoleProcess] = {}
+        self._logs: dict[RoleId, Path] = {}
+        self._exits: list[Exited] = []
+        self._stopped_s: dict[int, float] = {}
+        self._looked_at = time.monotonic()
+
+    def start(self, role_id: RoleId, launch: Launch) -> None:
+        self._logs[role_id] = RunDir(launch.run_dir).log(role_id.role, role_id.index)
+        self._frozen_s = launch.plan.recipe.cluster.heartbeat_timeout_s
+        self._processes[role_id] = self._fork_server.start(role_id, launch, self._logs[role_id])
+        self.incarnations[role_id] = launch.incarnation
+
+    def kill(self, *role_ids: RoleId) -> None:
+        pids = {self._forget(role_id).pid for role_id in role_ids if role_id in self.incarnations}
+        for pid in pids - {each.pid for each in self._exits}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).kill()
+        deadline = time.monotonic() + KILL_S
+        while left := pids - {each.pid for each in self._exits}:
+            if time.monotonic() > deadline:
+                raise RunError(f"process {min(left)} has outlived SIGKILL by {KILL_S:g} s")
+            self._exits += self._fork_server.exits(0.1)
+        self._exits = [each for each in self._exits if each.pid not in pids]
+
+    def faults(self, wait_s: float, engines: list[RoleProcess]) -> list[Fault]:
+        self._exits += self._fork_server.exits(0 if self._exits else wait_s)
+        if self._exits:
+            time.sleep(_RELATED_EXITS_S)
+            # A worker whose engine has died first sends its last tokens, so it may end after the
+            # sender that its loss has broken.
+            lacks_cause = all(_blame_order(each) == 2 for each in self._exits)
+            self._exits += self._fork_server.exits(_CAUSE_S * lacks_cause)
+        exits, self._exits = sorted(self._exits, key=_blame_order), []
+        for each in exits:
+            self._forget(each.role_id)
+        faults = [(e.role_id, _exit_error(e, self._logs[e.role_id])) for e in exits]
+        return faults + list(self._frozen(engines))
+
+    def processes(self, engines: list[RoleProcess]) -> list[RoleProcess]:
+        local = (each for each in engines if RoleId("rollout", each.index) in self.incarnations)
+        return [*self._processes.values(), *local]
+
+    def close(self) -> None:
+        self._fork_server.close()
+
+    def _forget(self, role_id: RoleId) -> RoleProcess:
+        del self.incarnations[role_id]
+        return self._processes.pop(role_id)
+
+    def _frozen(self, engines: list[RoleProcess]) -> Iterator[Fault]:
+        """Roles stopped too long by a signal or debugger. The coordinator notices other hangs."""
+        # A long gap between two calls means that the whole job was suspended; it does not count.
+        passed_s, self._looked_at = min(time.monotonic() - self._looked_at, 1.0), time.monotonic()
+        stopped = [each for each in self.processes(engines) if _is_stopped(each.pid)]
+        self._stopped_s = {e.pid: self._stopped_s.get(e.pid, -passed_s) + passed_s for e in stopped}
+        for each in stopped:
+            if self._stopped_s[each.pid] > self._frozen_s:
+                cause = f"was frozen for {self._frozen_s:g} s (cluster.heartbeat_timeout_s)"
+                yield RoleId.of(each), KilledError(f"{each.role} {each.index} {cause}")
+
+
+def _exit_error(exited: Exited, log: Path | None) -> TailraceError:
+    """The error to report for a role that has ended too early."""
+    who, where = exited.role_id, f" (see {log})" if log else ""
     if not exited.output or exited.status != 1:
         return ended(exited.status, f"{who} {describe_exit(exited.status)}{where}")
     failure = msgspec.json.decode(exited.output, type=Failure)
@@ -156,79 +218,6 @@ def exit_error(exited: Exited, log: Path | None = None) -> TailraceError:
     return replace(failure, message=message).error()
 
 
-KILL_S = 60.0
-_CONSEQUENCES_S, _CAUSE_S = 0.2, 2.0
-
-
-class LocalLauncher(Launcher):
-    def __init__(self, forks: ForkServer) -> None:
-        self.incarnations = {}
-        self._forks = forks
-        self._processes: dict[RoleId, RoleProcess] = {}
-        self._logs: dict[RoleId, Path] = {}
-        self._exits: list[Exited] = []
-        self._stopped_s: dict[int, float] = {}
-        self._looked_at = time.monotonic()
-
-    def start(self, place: RoleId, launch: Launch) -> None:
-        self._logs[place] = RunDir(launch.run_dir).log(split_role(place[0])[0], place[1])
-        self._frozen_s = launch.plan.recipe.cluster.heartbeat_timeout_s
-        self._processes[place] = self._forks.start(*place, launch, self._logs[place])
-        self.incarnations[place] = launch.incarnation
-
-    def kill(self, *places: RoleId) -> None:
-        pids = {self._forget(place).pid for place in places if place in self.incarnations}
-        for pid in pids - {each.pid for each in self._exits}:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                psutil.Process(pid).kill()
-        deadline = time.monotonic() + KILL_S
-        while left := pids - {each.pid for each in self._exits}:
-            if time.monotonic() > deadline:
-                raise RunError(f"process {min(left)} has outlived SIGKILL by {KILL_S:g} s")
-            self._exits += self._forks.exits(0.1)
-        self._exits = [each for each in self._exits if each.pid not in pids]
-
-    def faults(self, wait_s: float, engines: list[RoleProcess]) -> list[Fault]:
-        self._exits += self._forks.exits(0 if self._exits else wait_s)
-        if self._exits:
-            time.sleep(_CONSEQUENCES_S)
-            # A worker whose engine has died first sends its last tokens, so it may end after the
-            # sender that its loss has broken.
-            lacks_cause = all(_consequence(each) == 2 for each in self._exits)
-            self._exits += self._forks.exits(_CAUSE_S * lacks_cause)
-        exits, self._exits = sorted(self._exits, key=_consequence), []
-        faults = []
-        for each in exits:
-            self._forget(place := (each.role, each.index))
-            faults.append((place, exit_error(each, self._logs[place])))
-        return faults + list(self._frozen(engines))
-
-    def processes(self, engines: list[RoleProcess]) -> list[RoleProcess]:
-        own = (each for each in engines if ("rollout", each.index) in self.incarnations)
-        return [*self._processes.values(), *own]
-
-    def release(self, place: RoleId) -> None:
-        pass  # The run keeps its GPUs, for the next engine that it adds.
-
-    def close(self) -> None:
-        self._forks.close()
-
-    def _forget(self, place: RoleId) -> RoleProcess:
-        del self.incarnations[place]
-        return self._processes.pop(place)
-
-    def _frozen(self, engines: list[RoleProcess]) -> Iterator[Fault]:
-        """Those that a signal or a debugger holds. The coordinator notices other hangs."""
-        # A long gap between two looks is a suspension of the whole job, for which none is to blame.
-        passed_s, self._looked_at = min(time.monotonic() - self._looked_at, 1.0), time.monotonic()
-        stopped = [each for each in self.processes(engines) if _is_stopped(each.pid)]
-        self._stopped_s = {e.pid: self._stopped_s.get(e.pid, -passed_s) + passed_s for e in stopped}
-        for each in stopped:
-            if self._stopped_s[each.pid] > self._frozen_s:
-                cause = f"was frozen for {self._frozen_s:g} s (cluster.heartbeat_timeout_s)"
-                yield role_id_of(each), KilledError(f"{each.role} {each.index} {cause}")
-
-
 def _is_stopped(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
@@ -236,8 +225,8 @@ def _is_stopped(pid: int) -> bool:
         return False
 
 
-def _consequence(exited: Exited) -> int:
-    """Low for a likely cause, high for what follows from another role's end."""
+def _blame_order(exited: Exited) -> int:
+    """A sort key: low for a likely cause, high for a likely result of another role's exit."""
     if not exited.output:
         return 0
-    return 2 if split_role(exited.role)[0] == "sender" else 1
+    return 2 if exited.role_id.role == "sender" else 1

@@ -46,30 +46,29 @@ from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.core.rundir import RunDir
 from tailrace.planning.placement import on_gpus
 
-PATIENCE_S = 10.0
-"""A role that has not started after so long is warned of."""
+SLOW_START_S = 10.0
+"""The user is warned of a role that has not started after this long."""
 _ASK_EVERY_S = 0.25
 _CALLS_A_SECOND = 500
-_COORDINATOR = "coordinator", 0
-
+_COORDINATOR = RoleId("coordinator", 0)
 _Devices = dict[RoleId, tuple[str, ...]]
 
 
 @contextlib.contextmanager
 def attached(address: str | None) -> Iterator[int]:
-    """Gives the cluster's number of GPUs. A caller's own connection is used, and left open."""
-    own = not ray.is_initialized()
-    if own:
+    """Connects to Ray and yields its number of GPUs. An existing connection is used, and kept."""
+    ours = not ray.is_initialized()
+    if ours:
         _attach(address or os.environ.get("RAY_ADDRESS") or "auto")
     try:
         yield int(ray.cluster_resources().get("GPU", 0))
     finally:
-        if own:
+        if ours:
             ray.shutdown()
 
 
 def smallest_gpu() -> int | None:
-    """The bytes of the attached cluster's smallest GPU; None if no node tells in time."""
+    """The bytes of the attached cluster's smallest GPU; None if no node answers in time."""
 
     def ask() -> list[int]:
         # Ray knows only a GPU's model, some of which come in two sizes.
@@ -81,8 +80,8 @@ def smallest_gpu() -> int | None:
 
     task: Any = ray.remote(num_cpus=0, max_retries=0)(ask)
     nodes = (e["NodeID"] for e in ray.nodes() if e["Alive"] and e["Resources"].get("GPU"))
-    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
-    calls = [task.options(scheduling_strategy=each).remote() for each in places]
+    pins = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+    calls = [task.options(scheduling_strategy=each).remote() for each in pins]
     sizes: list[int] = []
     for call in ray.wait(calls, num_returns=len(calls), timeout=30)[0] if calls else ():
         with contextlib.suppress(RayError):
@@ -107,29 +106,31 @@ def _attach(address: str) -> None:
 
 
 class RayLauncher(Launcher):
+    """Runs each role in a bundle of a Ray placement group, and the coordinator locally."""
+
     def __init__(self, local: Launcher, run: RunPlan, warn: Callable[[str], None]) -> None:
         self.incarnations = {}
         self._local, self._run, self._warn = local, run, warn
         variables = {name: os.environ[name] for name in run.recipe.run.env}
-        self._command = RuntimeEnv(variables, str(Path.cwd()), version("tailrace"))
+        self._env = RuntimeEnv(variables, str(Path.cwd()), version("tailrace"))
         self._bundles: dict[RoleId, Bundle] = {}
-        self._this_start = contextlib.ExitStack()
+        self._attempt = contextlib.ExitStack()
         self._faults: list[Fault] = []
         self._unplaced: list[RoleId] = []
         self._asked_at = 0.0
 
     def reserve(self, on_wait: Callable[[str], None], queued: bool) -> None:
-        """Returns when the planned roles have room. A `queued` job outwaits other jobs."""
+        """Waits until the planned roles have room; if `queued`, for as long as others use it."""
         run, limit = self._run, self._run.recipe.cluster.placement_timeout_s
         trainers: _Devices = {
-            (role_of("trainer", each.policy), n): (device,)
+            RoleId(role_of("trainer", each.policy), n): (device,)
             for each in run.trained
             for n, device in enumerate(each.placement.trainers)
         }
         engines: _Devices = {
-            ("rollout", n): _of_worker(run, n) for n in range(len(run.lead.engines))
+            RoleId("rollout", n): _worker_devices(run, n) for n in range(len(run.lead.engines))
         }
-        groups = [trainers, *({p: each} for p, each in engines.items() if self._home(p) == p)]
+        groups = [trainers, *({e: engines[e]} for e in engines if self._bundle_owner(e) == e)]
         needs = [self._needs(devices) for group in groups for devices in group.values()]
         deadline = time.monotonic() + limit
         # The trainer first, since it is the hardest to fit.
@@ -137,41 +138,38 @@ class RayLauncher(Launcher):
             waiting = [self._add_group(group).ready() for group in stage]
             while waiting := _unanswered(waiting, 1):
                 fits = _could_fit(needs)
-                state = f"the Ray cluster is too {'busy' if fits else 'small'} for {_words(needs)}"
+                state = f"the Ray cluster is too {'busy' if fits else 'small'} for {_total(needs)}"
                 if fits and queued:
                     deadline = time.monotonic() + limit
                 if time.monotonic() > deadline:
                     raise RunError(f"after {limit:g} s (cluster.placement_timeout_s), {state}")
                 on_wait(f"Waiting: {state}.")
 
-    def start(self, place: RoleId, launch: Launch) -> None:
-        self.incarnations[place] = launch.incarnation
-        if place == _COORDINATOR:
-            self._local.start(
-                place, replace(launch, endpoints=(*launch.endpoints, self._open(launch)))
-            )
+    def start(self, role_id: RoleId, launch: Launch) -> None:
+        self.incarnations[role_id] = launch.incarnation
+        if role_id == _COORDINATOR:
+            endpoints = *launch.endpoints, self._open_endpoint(launch)
+            self._local.start(role_id, replace(launch, endpoints=endpoints))
             return
-        home = self._home(place)
-        if home not in self._bundles:
-            self._add_group({home: _of_worker(launch.run, place[1])})
-        run = _as_seen_from(home, launch.run)
-        self._bundles[home].start(place, replace(launch, run=run, endpoints=(), **self._meeting))
+        owner = self._bundle_owner(role_id)
+        if owner not in self._bundles:
+            self._add_group({owner: _worker_devices(launch.run, role_id.index)})
+        launch = replace(launch, run=_with_local_devices(owner, launch.run), endpoints=())
+        self._bundles[owner].start(role_id, replace(launch, **self._connection))
 
-    def kill(self, *places: RoleId) -> None:
-        self._local.kill(*places)
-        self._faults = [each for each in self._faults if each[0] not in places]
-        for place in places:
-            if self.incarnations.pop(place, None) is not None and place != _COORDINATOR:
-                self._bundles[self._home(place)].kill(place)
+    def kill(self, *role_ids: RoleId) -> None:
+        self._local.kill(*role_ids)
+        self._faults = [each for each in self._faults if each[0] not in role_ids]
+        for role_id in role_ids:
+            if self.incarnations.pop(role_id, None) is not None and role_id != _COORDINATOR:
+                self._bundles[self._bundle_owner(role_id)].kill(role_id)
         deadline = time.monotonic() + KILL_S
         while killing := [each for each in self._bundles.values() if each.is_killing]:
             self._exchange([], 0.05)
             if time.monotonic() > deadline:
                 for bundle in killing:
                     cause = "its node does not answer"
-                    self._faults += [
-                        (p, KilledError(f"{p[0]} {p[1]}: {cause}")) for p in bundle.places
-                    ]
+                    self._faults += [(e, KilledError(f"{e}: {cause}")) for e in bundle.role_ids]
                     bundle.abandon()
 
     def faults(self, wait_s: float, engines: list[RoleProcess]) -> list[Fault]:
@@ -185,9 +183,9 @@ class RayLauncher(Launcher):
         remote = (each for bundle in self._bundles.values() for each in bundle.processes)
         return [*self._local.processes([]), *remote]
 
-    def release(self, place: RoleId) -> None:
-        if bundle := self._bundles.pop(place, None):
-            _give_back([bundle])
+    def release(self, role_id: RoleId) -> None:
+        if bundle := self._bundles.pop(role_id, None):
+            _release([bundle])
 
     def unplaced(self) -> list[RoleId]:
         return self._unplaced
@@ -195,31 +193,31 @@ class RayLauncher(Launcher):
     def close(self) -> None:
         bundles, self._bundles = list(self._bundles.values()), {}
         try:
-            _give_back(bundles)
+            _release(bundles)
         finally:
-            self._this_start.close()
+            self._attempt.close()
 
-    def _open(self, launch: Launch) -> ControlEndpoint:
-        """A port and a key for this start alone, so that no role of an earlier one is heard."""
-        self._this_start.close()
+    def _open_endpoint(self, launch: Launch) -> ControlEndpoint:
+        """Makes a new port and key for each attempt, so that no earlier role can connect."""
+        self._attempt.close()
         host = ray.util.get_node_ip_address()
-        port = self._this_start.enter_context(reserve_port(host)).getsockname()[1]
+        port = self._attempt.enter_context(reserve_port(host)).getsockname()[1]
         key, secret = (each.decode() for each in zmq.curve_keypair())
         rendezvous = RunDir(launch.run_dir).rendezvous
         (shared := rendezvous / launch.incarnation).mkdir(parents=True)
-        self._this_start.callback(shutil.rmtree, rendezvous, ignore_errors=True)
-        self._meeting = {"address": f"tcp://{host}:{port}", "key": key, "shared": str(shared)}
-        return ControlEndpoint(self._meeting["address"], secret)
+        self._attempt.callback(shutil.rmtree, rendezvous, ignore_errors=True)
+        self._connection = {"address": f"tcp://{host}:{port}", "key": key, "shared": str(shared)}
+        return ControlEndpoint(self._connection["address"], secret)
 
-    def _home(self, place: RoleId) -> RoleId:
+    def _bundle_owner(self, role_id: RoleId) -> RoleId:
         """The role whose bundle this one runs in."""
-        role, policy = split_role(place[0])
+        role, policy = split_role(role_id.name)
         placement = self._run.policies[policy].placement
         shares_the_gpu = placement.engines == (placement.trainers,) == (("cuda:0",),)
         rank = 0 if role == "rollout" and shares_the_gpu else ROLES[role].beside_rank
         if rank is None:
-            return place
-        return role_of("trainer", policy), rank % len(placement.trainers)
+            return role_id
+        return RoleId(role_of("trainer", policy), rank % len(placement.trainers))
 
     def _needs(self, devices: tuple[str, ...]) -> dict[str, float]:
         gpus = sum(each != "cpu" for each in devices)
@@ -227,62 +225,58 @@ class RayLauncher(Launcher):
 
     def _add_group(self, devices: _Devices) -> Any:
         group = placement_group(list(map(self._needs, devices.values())), strategy="PACK")
-        for index, place in enumerate(devices):
-            self._bundles[place] = Bundle(group, index, self._command)
+        for index, role_id in enumerate(devices):
+            self._bundles[role_id] = Bundle(group, index, self._env)
         return group
 
     def _exchange(self, engines: list[RoleProcess], wait_s: float) -> None:
-        """Takes the answers that have come, and asks again where that is due."""
+        """Collects the actors' reports, and sends the next requests that are due."""
         calls = {each.call: each for each in self._bundles.values() if each.call is not None}
         for call in calls.keys() - _unanswered(list(calls), wait_s):
-            self._faults += calls[call].take_answer()
+            self._faults += calls[call].take_report()
         now = time.monotonic()
         due = now - self._asked_at > max(_ASK_EVERY_S, len(self._bundles) / _CALLS_A_SECOND)
         self._asked_at = now if due else self._asked_at
         for bundle in self._bundles.values():
-            if bundle.call is None and (bundle.has_orders or (due and bundle.places)):
-                bundle.ask([e for e in engines if ("rollout", e.index) in bundle.places])
+            if bundle.call is None and (bundle.has_request or (due and bundle.role_ids)):
+                bundle.send_request([e for e in engines if RoleId.of(e) in bundle.role_ids])
 
     def _note_unplaced(self) -> None:
         now, limit = time.monotonic(), self._run.recipe.cluster.placement_timeout_s
         known, self._unplaced = self._unplaced, []
-        for place, bundle in self._bundles.items():
+        for role_id, bundle in self._bundles.items():
             waited = now - (bundle.unplaced_since or now)
-            if place in self.incarnations and waited > min(PATIENCE_S, limit):
-                self._unplaced.append(place)
-                wants = (
-                    f"{place[0]} {place[1]} has not started: its node is slow, "
-                    f"or none has {_words([bundle.needs])} free"
-                )
-                if place not in known:
+            if role_id in self.incarnations and waited > min(SLOW_START_S, limit):
+                self._unplaced.append(role_id)
+                needs = _total([bundle.needs])
+                wants = f"{role_id} has not started: its node is slow, or none has {needs} free"
+                if role_id not in known:
                     self._warn(wants)
                 # A run goes on without an engine, and stalls without any.
-                if split_role(place[0])[0] == "trainer" and waited > limit:
+                if role_id.role == "trainer" and waited > limit:
                     cause = f"after {limit:g} s (cluster.placement_timeout_s), {wants}"
-                    self._faults.append((place, FatalError(cause)))
+                    self._faults.append((role_id, FatalError(cause)))
 
 
-def _of_worker(run: RunPlan, index: int) -> tuple[str, ...]:
+def _worker_devices(run: RunPlan, index: int) -> tuple[str, ...]:
     return tuple(
         device for each in run.policies.values() for device in each.placement.engines[index]
     )
 
 
-def _as_seen_from(home: RoleId, run: RunPlan) -> RunPlan:
-    """A bundle sees only its own GPUs, and numbers them from 0."""
+def _with_local_devices(owner: RoleId, run: RunPlan) -> RunPlan:
+    """Renumbers the plan's GPUs from 0, since a bundle sees only the GPUs that it holds."""
     seen, taken = [], 0
     for each in run.policies.values():
         placement = each.placement
         if on_gpus(each):
-            is_trainer = split_role(home[0])[0] == "trainer"
+            is_trainer = owner.role == "trainer"
             trainers = ("cuda:0",) * len(placement.trainers) * is_trainer
             engines = tuple(
                 tuple(f"cuda:{taken + n}" for n in range(len(e))) for e in placement.engines
             )
-            placement, taken = (
-                replace(placement, trainers=trainers, engines=engines),
-                taken + len(engines[-1]),
-            )
+            placement = replace(placement, trainers=trainers, engines=engines)
+            taken += len(engines[-1])
         seen.append(replace(each, placement=placement))
     return RunPlan.of(*seen)
 
@@ -291,14 +285,14 @@ def _unanswered(calls: list[Any], wait_s: float) -> list[Any]:
     return ray.wait(calls, num_returns=len(calls), timeout=wait_s)[1] if calls else []
 
 
-def _give_back(bundles: list[Bundle]) -> None:
+def _release(bundles: list[Bundle]) -> None:
     _unanswered([call for each in bundles if (call := each.close()) is not None], KILL_S)
     for group in {each.group.id: each.group for each in bundles}.values():
         remove_placement_group(group)
 
 
 def _could_fit(needs: list[dict[str, float]]) -> bool:
-    """On the cluster as it is, if nothing else ran there."""
+    """Whether these bundles would fit on the cluster's nodes if nothing else ran there."""
     nodes = [Counter(each["Resources"]) for each in ray.nodes() if each["Alive"]]
     for need in sorted(map(Counter, needs), key=lambda n: (n["GPU"], n["CPU"]), reverse=True):
         if (node := next((each for each in nodes if each >= need), None)) is None:
@@ -307,6 +301,6 @@ def _could_fit(needs: list[dict[str, float]]) -> bool:
     return True
 
 
-def _words(needs: list[dict[str, float]]) -> str:
+def _total(needs: list[dict[str, float]]) -> str:
     total: Counter[str] = sum(map(Counter, needs), Counter())
     return " and ".join(counted(count, name) for name, count in total.items())

@@ -10,7 +10,7 @@ from tailrace.core.roles import ROLES, stage_roles
 from tailrace.dataflow.stages import run_stage
 from tailrace.models.lora import merge_adapter
 from tailrace.planning.planner import make_plan
-from tailrace.rollout.offline import evaluate_alone, rescore
+from tailrace.rollout.offline import evaluate, rescore
 
 
 def _main_of(role: str) -> Callable[[Launch, int], Any]:
@@ -22,8 +22,7 @@ ENTRIES: dict[str, tuple[type, Callable[[Any, int], Any]]] = {
     **{role: (Launch, _main_of(role)) for role in ROLES},
     "planner": (PlanRequest, make_plan),
     "merger": (str, merge_adapter),
-    "evaluator": (Launch, evaluate_alone),
+    "evaluator": (Launch, evaluate),
     "rescorer": (Rescoring, rescore),
 }
-"""Each role of a run, and each one-off job: its argument's type, and its function of that argument
-and an index."""
+"""For each role and one-off job, the type of its argument and `function(argument, index)`."""
