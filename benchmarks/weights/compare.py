@@ -21,9 +21,9 @@ from benchmarks.commands import apart, train, update_seconds
 from benchmarks.report import parser_of, report
 from benchmarks.rewards import lottery
 from tailrace.core.records import FileSource, Sampling, WeightUpdate
-from tailrace.dataflow.weights.delta import apply_delta, make_delta
+from tailrace.dataflow.weights.download import apply_delta, make_delta
 from tailrace.dataflow.weights.files import write_weights
-from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.engines.protocol import Request
 from tailrace.models.hub import find_weights
 
@@ -58,7 +58,7 @@ def broadcast_as(rank, store, size):
 
 
 def bare_broadcast(folder, size):
-    """Seconds until the receiver has it all."""
+    """Times bare broadcasts: the seconds until the receiver has all the bytes."""
     store = tempfile.mkdtemp(dir=folder) + "/store"
     sender = multiprocessing.get_context("spawn").Process(
         target=broadcast_as, args=(0, store, size), daemon=True
@@ -76,14 +76,13 @@ def whole_update(recipe, folder, transport):
 
 
 def written(tensors, dtype, folder):
-    weights = FlatWeights.allocate(layout_of(tensors, dtype), torch.device("cpu"))
-    weights.fill(tensors)
+    weights = FlatWeights.copy_of(tensors, dtype)
     write_weights(weights, folder)
     return weights
 
 
 def pause(recipe, folder):
-    """With one sequence under way, so that a decode step is as short as it can be.
+    """Times updates while one sequence decodes, so that a decode step is as short as it can be.
 
     The pause is the engine's own count. The gaps between tokens also show what fetching costs.
     """
@@ -137,8 +136,11 @@ def delta_between(old, new, folder):
 
 
 def deltas(recipe, folder):
-    """The published weights are bf16 values, and leave them only slowly. Late in a run they lie
-    anywhere between two, so the last step is also taken from such a start."""
+    """Measures the delta of each step of a run.
+
+    The published weights are exact bf16 values, so early steps rarely change their rounding. Late
+    in a run they lie anywhere between two such values, so the last step is also shifted there.
+    """
     train(recipe, folder / "delta", "run.export_every=1", "run.export_dtype=float32")
     exports = folder / "delta/run/exports"
     versions = (load_file(exports / f"version-{n}/model.safetensors") for n in range(STEPS + 1))

@@ -1,4 +1,4 @@
-"""The coordinator's engines: their coming and going, and the versions that they hold."""
+"""The coordinator's view of one policy's engines: which are there, and their weight updates."""
 
 from collections.abc import Callable
 
@@ -16,6 +16,8 @@ MAX_FAILED_FETCHES = 3
 
 
 class EnginePool:
+    """Passes workers' and the sender's messages to `Membership`, `Versions` and the ledger."""
+
     def __init__(
         self,
         plan: PolicyPlan,
@@ -31,19 +33,20 @@ class EnginePool:
         self._groups, self._ledger, self._journal, self._post = groups, groups.ledger, journal, post
         self._send_began = 0.0
         self.crowding = ""
-        """The first sign that an engine's KV cache keeps it from running all that it may."""
+        """A warning about the first engine whose full KV cache has limited its batch, if any."""
 
     def tell(self, role: str, number: int, message: m.Message) -> None:
         self._post(self.membership.address(role, number), message)
 
-    # Messages. A handler that returns False says that the message shows no progress.
+    # Messages. Each counts as progress of the run, unless its handler returns False.
 
     @m.handles(m.WorkerReady)
     def _worker_ready(self, peer: Peer, message: m.WorkerReady, now: float) -> None:
         self.membership.arrived(peer, message, now)
-        self.versions.joined(peer.number, message.wire, message.version)
-        if message.version is not None:
-            self._ledger.engine_joined(peer.number, message.version, message.slots)
+        engine, version = peer.number, message.version
+        self.versions.joined(engine, message.audience, message.has_spare_buffer, version)
+        if version is not None:
+            self._ledger.engine_joined(engine, version, message.slots)
 
     @m.handles(m.SenderReady)
     def _sender_ready(self, peer: Peer, message: m.SenderReady, now: float) -> None:
@@ -112,7 +115,7 @@ class EnginePool:
     # Decisions
 
     def lose(self, role: str, number: int, cause: str) -> None:
-        """Takes back all that the role held. Without a cause, it is not to be replaced."""
+        """Gives up a role, and takes back its work. It is replaced unless `cause` is empty."""
         if not self.membership.has(role, number):
             return
         self.membership.lose(role, number, cause)
@@ -123,7 +126,7 @@ class EnginePool:
         elif role == "rollout":
             self._ledger.engine_left(number)
             if self.versions.left(number):
-                # Its end closes the group, so that nobody waits in it for the timeout.
+                # Ending the sender closes the broadcast, so that nobody waits for the timeout.
                 self.lose("sender", 0, f"was broadcasting to rollout {number}")
 
     def check_heartbeats(self, now: float) -> None:
@@ -132,6 +135,7 @@ class EnginePool:
             self.lose("rollout", number, cause)
 
     def worker_state(self, asked: m.GetWorkerState) -> m.WorkerState:
+        """Says how a worker stands, and begins to drain it if that is asked for and allowed."""
         membership, index = self.membership, asked.index
         if not membership.has("rollout", index):
             loss = membership.losses.get(Peer("rollout", index))
@@ -141,13 +145,12 @@ class EnginePool:
             return m.WorkerState("unknown")
         if asked.drain:
             staying = membership.workers.keys() - membership.draining - {index}
-            if index < membership.own_engines and not any(
-                n < membership.own_engines for n in staying
-            ):
+            original = range(membership.own_engines)
+            if index in original and staying.isdisjoint(original):
                 return m.WorkerState("needed")
             if index in membership.workers:
                 membership.draining.add(index)
-            elif index >= membership.own_engines:
+            elif index not in original:
                 self.lose("rollout", index, "")
         return m.WorkerState("working")
 
@@ -155,24 +158,21 @@ class EnginePool:
         return not self._ledger.running_on(index) and self.versions.is_idle(index)
 
     def move_weights(self, now: float, can_stage: bool) -> bool:
-        """Returns whether the trainer is to stage its weights."""
+        """Gives the sender and the engines their next orders. Returns whether to stage now."""
         can_send = Peer("sender") not in self.membership.absent
         commands = self.versions.advance(can_stage=can_stage, can_send=can_send)
         for command in commands:
+            engines = command.engines
             match command.kind:
                 case "send":
                     assert self.staged is not None
                     self._send_began = now
-                    ranks = {n: self.membership.workers[n].greeting.ranks for n in command.engines}
-                    incarnations = [
-                        self.membership.address("rollout", n).incarnation for n in command.engines
-                    ]
-                    wire = self.versions.engines[command.engines[0]].wire
-                    self.tell("sender", 0, m.Send(self.staged, wire, ranks, incarnations))
+                    audience = self.versions.engines[engines[0]].audience
+                    ranks = {n: self.membership.workers[n].greeting.ranks for n in engines}
+                    which = {n: self.membership.address("rollout", n).incarnation for n in engines}
+                    self.tell("sender", 0, m.Send(self.staged, audience, ranks, which))
                 case "switch":
-                    self.tell("rollout", command.engines[0], m.Switch(command.version))
+                    self.tell("rollout", engines[0], m.Switch(command.version))
                 case "evaluate":
-                    self.tell(
-                        "rollout", command.engines[0], m.Evaluate(command.version, command.sets)
-                    )
+                    self.tell("rollout", engines[0], m.Evaluate(command.version, command.sets))
         return any(command.kind == "stage" for command in commands)

@@ -1,25 +1,13 @@
-"""Everything that is said on the bus. Each message goes to or comes from the coordinator."""
+"""Every message on the bus. "From X" is sent by X to the coordinator, and "To X" the other way."""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from tailrace.core import records
 from tailrace.core.metrics import EvalMetrics, RoleProcess, RunStatus, UpdateMetrics
 from tailrace.core.plan import RunPlan
-from tailrace.core.records import (
-    Exchange,
-    Group,
-    Outcome,
-    Payload,
-    Probe,
-    Rejection,
-    Score,
-    Segment,
-    WeightLayout,
-    WeightUpdate,
-    Wire,
-)
 
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
@@ -49,53 +37,80 @@ def handlers_of(*receivers: object) -> dict[type[Message], Handler]:
     }
 
 
+class Gap(Message, frozen=True):
+    """From the bus itself, on behalf of a peer: a message of that peer was lost."""
+
+
+class Ack(Message, frozen=True):
+    """To whoever sent a `Heartbeat` or `Scale`. Its packet's number reveals a lost order."""
+
+
+class Working(Message, frozen=True):
+    """From the trainer or a keepalive thread: the role is busy, so neither stalled nor lost."""
+
+
 # Rollout workers
 
 
 class WorkerReady(Message, frozen=True):
-    """The worker's engine can run `slots` groups at once, and takes `ranks` of a broadcast."""
+    """From a worker: its engine has started. `weights/transport.py` explains how it is updated."""
 
-    slots: int
+    slots: int  # How many groups it can run at once.
     processes: list[RoleProcess]
-    version: int | None
-    wire: Wire | None
-    """None takes files."""
-    ranks: int
+    version: int | None  # The one that it serves; None if it must be sent one first.
+    audience: str | None  # Engines with the same one receive together. None reads files.
+    ranks: int  # How many of its processes join a broadcast.
+    has_spare_buffer: bool = True  # False if receiving a version already serves it.
 
 
-class Gap(Message, frozen=True):
-    """From the bus itself: a message of this peer was lost."""
+class Heartbeat(Message, frozen=True):
+    """From a worker, several times a second: its load, which also shows that it makes progress."""
+
+    running: int  # Requests that the engine is decoding.
+    queued: int  # Requests that wait in the engine.
+    scoring: int  # Episodes that wait for a reward.
+    work_done: int  # Rises whenever the engine makes tokens.
+    scored: int  # Episodes scored so far.
+    eval_tokens: int  # Tokens made for evaluations since the last heartbeat.
+    paused_s: float  # How long, in all, updates have paused the engine.
+    acting: int  # Agents' episodes that are under way.
+    slots: int  # The current value of `WorkerReady.slots`; 0 changes nothing.
+    crowded: int  # How many sequences run, if more wait only because the KV cache is full.
 
 
 class Assign(Message, frozen=True):
-    """Generate what is missing of this group."""
+    """To a worker: generate and score what this group still lacks."""
 
-    group: Group
+    group: records.Group
     attempt: int
 
 
 class Write(Message, frozen=True):
-    """A worker's word on a group. It counts only while `attempt` is the current one."""
+    """The base of a worker's changes to a stored group. Only the current `attempt` may write."""
 
     group: int
     attempt: int
 
 
 class Begin(Write, frozen=True):
+    """From a worker: a trajectory of an episode starts, with this prompt."""
+
     episode: int
     trajectory: int
     policy: str
-    prompt: Payload
+    prompt: records.Payload
 
 
 class Append(Write, frozen=True):
+    """From a worker: the next tokens of a trajectory, to be stored so that none is lost with it."""
+
     episode: int
     trajectory: int
-    segment: Segment
+    segment: records.Segment
 
 
 class Retract(Write, frozen=True):
-    """Only the first `kept` segments of a trajectory have led to the episode's reward."""
+    """From a worker: drop all but the first `kept` segments, since a rerun did not use the rest."""
 
     episode: int
     trajectory: int
@@ -103,7 +118,7 @@ class Retract(Write, frozen=True):
 
 
 class Called(Write, frozen=True):
-    """A tool has answered."""
+    """From a worker: a tool's result, to be stored so that a rerun need not call the tool again."""
 
     episode: int
     key: str
@@ -111,14 +126,15 @@ class Called(Write, frozen=True):
 
 
 class Scored(Write, frozen=True):
+    """From a worker: an episode has ended, with this reward."""
+
     episode: int
-    outcome: Outcome
-    veto: Rejection | None = None
-    """With a group's last episode, from the user's own filter."""
+    outcome: records.Outcome
+    veto: records.Rejection | None = None  # From a custom filter, with the group's last episode.
 
 
 class Abandon(Write, frozen=True):
-    """The worker has stopped work on a group; with `retry`, another attempt may succeed."""
+    """From a worker: it has given up a group. With `retry`, another attempt may succeed."""
 
     reason: str
     detail: str
@@ -126,204 +142,158 @@ class Abandon(Write, frozen=True):
 
 
 class Recall(Message, frozen=True):
-    """Store what there is of this group, and hand it back."""
+    """To a worker: stop this group and send the tokens that it has, so that it can be moved."""
 
     group: int
     attempt: int
 
 
 class Returned(Write, frozen=True):
-    """The answer to `Recall`."""
+    """From a worker, in answer to `Recall`: all of the group's tokens have been sent."""
 
 
 class Leave(Message, frozen=True):
-    """A signal has asked the worker to end, and it has sent all that it had."""
+    """From a worker: a signal has asked it to end, and it has sent all that it had."""
 
 
 class Evaluate(Message, frozen=True):
+    """To a worker: evaluate the version that its engine serves on these evaluation sets."""
+
     version: int
     sets: tuple[str, ...]
 
 
 class Evaluated(Message, frozen=True):
+    """From a worker: the result on one evaluation set, with the scores whose reward failed."""
+
     metrics: EvalMetrics
-    failed: list[Score]
-    samples: list[Payload]
+    failed: list[records.Score]
+    samples: list[records.Payload]
 
 
-class Heartbeat(Message, frozen=True):
-    """A worker's heartbeat. It is answered by `Ack`, which shows if an order was lost."""
-
-    running: int
-    queued: int
-    scoring: int
-    work_done: int
-    """Rises whenever the engine makes tokens."""
-    scored: int
-    eval_tokens: int
-    """Since the previous report."""
-    paused_s: float
-    acting: int
-    """Agents' episodes that are under way."""
-    slots: int
-    """As in `WorkerReady`, for now; 0 changes nothing."""
-    crowded: int
-    """How many sequences run, if more wait only because the KV cache is full."""
+# The trainer, and stages such as the reference policy and the reward models
 
 
-class Ack(Message, frozen=True):
-    pass
-
-
-# Stages
+class Pull(Message, frozen=True):
+    """From the trainer or a stage: it is free, and waits for work or another order."""
 
 
 class StageTask(Message, frozen=True):
-    """Work for a stage: a whole group, or the exchanges that one part of the reward is to score."""
+    """Work for a stage: a whole group or, from a worker, exchanges for a part of the reward."""
 
     stage: str
     ticket: int
-    group: Group | None = None
+    group: records.Group | None = None
     part: str = ""
-    exchanges: list[Exchange] = []
+    exchanges: list[records.Exchange] = []
 
 
 class StageBatch(Message, frozen=True):
-    """The answer to a stage's `Pull`."""
+    """To a stage, in answer to its `Pull`: the tasks to do next."""
 
     tasks: list[StageTask]
 
 
 class StageResult(Message, frozen=True):
-    """What a stage made of the task with this ticket."""
+    """From a stage: the result of one task. It is passed on if a worker sent the task."""
 
     ticket: int
-    columns: dict[str, list[Payload]] = {}
-    """For each column, an array for each trajectory of the group."""
-    scores: list[Score] = []
-    """One for each exchange."""
-
-
-# The trainer
-
-
-class Pull(Message, frozen=True):
-    """A stage is free. The trainer is answered by a `Lease` or another order."""
+    columns: dict[str, list[records.Payload]] = {}  # By column, an array for each trajectory.
+    scores: list[records.Score] = []  # One for each exchange.
 
 
 class Lease(Message, frozen=True):
-    """Groups for the step that starts from `version`; `last` closes the step."""
+    """To the trainer: groups for the step that starts from `version`. `last` completes the step."""
 
     version: int
-    groups: list[Group]
+    groups: list[records.Group]
     last: bool
-    replays: list[Group]
-
-
-class Working(Message, frozen=True):
-    """The role is busy, and so neither stalled nor lost."""
+    replays: list[records.Group]
 
 
 class Commit(Message, frozen=True):
-    """The step is done. It is answered by `StageWeights`, and a `Pull` follows."""
+    """From the trainer: the optimizer has stepped. It is answered by `StageWeights`."""
 
     metrics: UpdateMetrics
 
 
 class StageWeights(Message, frozen=True):
-    """Copy the weights to the staging buffer, which is free, if they are `wanted`."""
+    """To the trainer: if the weights are `wanted`, the staging buffer is free; copy them there."""
 
     wanted: bool
-    probe: bool = False
-    """An engine that has joined needs a probe, though the plan has none that does."""
+    probe: bool = False  # A server has joined, so make a probe even if the plan has no server.
 
 
 class Staged(Message, frozen=True):
-    """The staging buffer, which can be mapped at `path`, holds this version."""
+    """From the trainer: the staging buffer, which can be mapped at `path`, holds this version."""
 
     version: int
     path: str
-    layout: WeightLayout
-    probe: Probe | None
-
-
-class Export(Message, frozen=True):
-    """Write the weights, as the `final` ones or as an export. Nothing is trained after it."""
-
-    final: bool
-
-
-class Halt(Message, frozen=True):
-    """Abandon the step, if there is one, and answer `Halted`. It may come at any time."""
-
-
-class Halted(Message, frozen=True):
-    pass
+    layout: records.WeightLayout
+    probe: records.Probe | None
 
 
 class Save(Message, frozen=True):
-    """Write a checkpoint of `version` in the background. Rank 0 chooses the `folder`."""
+    """To the trainer: write a checkpoint of `version` in the background."""
 
     version: int
-    healthy: bool
-    """Training has got further since the last checkpoint, and shows no trouble."""
-    folder: str = ""
+    healthy: bool  # Training has got further since the last checkpoint, and shows no trouble.
+    folder: str = ""  # Rank 0 fills it in for the other ranks.
 
 
 class ReadState(Message, frozen=True):
-    """From the thread that writes a checkpoint, for the next `Part` of the encoded snapshot."""
+    """From the trainer's checkpoint thread: asks for the next `Part` of the coordinator's state."""
 
 
 class Saved(Message, frozen=True):
-    """From the thread that wrote it."""
+    """From the trainer's checkpoint thread: the checkpoint is written, or else why it is not."""
 
     failure: str = ""
 
 
+class Export(Message, frozen=True):
+    """To the trainer, when training is over: write the weights, as `final` or as an export."""
+
+    final: bool
+
+
 class Exported(Message, frozen=True):
-    pass
+    """From the trainer, in answer to `Export`: the weights are written."""
 
 
-# Weights
+class Halt(Message, frozen=True):
+    """To the trainer, at any time: the run is stopping, so abandon the step if there is one."""
+
+
+class Halted(Message, frozen=True):
+    """From the trainer, in answer to `Halt`: it can now save and export."""
+
+
+# Weight updates, in the order in which they happen
 
 
 class SenderReady(Message, frozen=True):
-    pass
+    """From the sender: it has started, and can be given a `Send`."""
 
 
 class Send(Message, frozen=True):
-    """Deliver the staged version to these engines, each with its number of ranks."""
+    """To the sender: deliver the staged version to these engines, which are of one audience."""
 
     staged: Staged
-    wire: Wire | None
-    engines: dict[int, int]
-    incarnations: list[str]
-    """A group can be used again only if they are the same."""
+    audience: str | None
+    engines: dict[int, int]  # Each engine's number of ranks.
+    incarnations: dict[int, str]  # An engine that was replaced needs a new broadcast group.
 
 
 class Fetch(Message, frozen=True):
-    """From the sender, passed on to the engine's worker: the version can be received now."""
+    """From the sender, and passed on to the engine's worker: receive this version now."""
 
     engine: int
-    update: WeightUpdate
-
-
-class Sent(Message, frozen=True):
-    """One `Send` no longer needs the staging buffer."""
-
-
-class Fetched(Message, frozen=True):
-    version: int
-
-
-class FetchFailed(Message, frozen=True):
-    """The engine still serves what it did."""
-
-    cause: str
+    update: records.WeightUpdate
 
 
 class Read(Message, frozen=True):
-    """From a worker on another host, which is answered by `Part`. No name asks for the names."""
+    """From a remote worker: asks for a `Part` of a version's file; without a name, the names."""
 
     version: int
     name: str = ""
@@ -331,38 +301,60 @@ class Read(Message, frozen=True):
 
 
 class Part(Message, frozen=True):
-    """It is empty at the end of a file."""
+    """To whoever sent a `Read` or a `ReadState`: the next bytes, or none at the end."""
 
     data: bytes
 
 
+class Sent(Message, frozen=True):
+    """From the sender: the oldest `Send` no longer needs the staging buffer."""
+
+
+class Fetched(Message, frozen=True):
+    """From a worker: its engine has received and verified this version, and can switch to it."""
+
+    version: int
+
+
+class FetchFailed(Message, frozen=True):
+    """From a worker: the version did not arrive whole. The engine still serves the one before."""
+
+    cause: str
+
+
 class Switch(Message, frozen=True):
+    """To a worker: serve the fetched version from now on."""
+
     version: int
 
 
 class Switched(Message, frozen=True):
+    """From a worker: its engine serves this version, so new groups get a later deadline."""
+
     version: int
 
 
-# The command
+# The supervisor, and commands such as `tailrace join`
 
 
 class Watch(Message, frozen=True):
-    """Asks for one `Report`."""
+    """From the supervisor: asks for one `Report`."""
 
 
 class Report(Message, frozen=True):
+    """To the supervisor: the run's status, which it displays, and by which it replaces roles."""
+
     status: RunStatus
 
 
 class Stop(Message, frozen=True):
-    """End the run early with a checkpoint, and with `export` the weights too."""
+    """From the supervisor: end the run early with a checkpoint; with `export`, the weights too."""
 
     export: bool = True
 
 
 class Replace(Message, frozen=True):
-    """Forget this role, and listen for the one of this life."""
+    """From the supervisor: forget this role's process, and expect the one of this incarnation."""
 
     role: str
     index: int
@@ -370,35 +362,38 @@ class Replace(Message, frozen=True):
 
 
 class StartWithout(Message, frozen=True):
-    """Begin without this engine, which may come later."""
+    """From the supervisor: begin the run without this engine, which may come later."""
 
     engine: int
 
 
 class Join(Message, frozen=True):
-    """Asks for a place for one more worker. It is answered by `Welcome`."""
+    """From the supervisor or `tailrace join`: asks for an index for one more worker."""
 
 
 class Welcome(Message, frozen=True):
+    """To whoever sent a `Join`: what it needs to start the new worker."""
+
     run: RunPlan
     index: int
     incarnation: str
 
 
 class Scale(Message, frozen=True):
-    """Asks the run's command for so many engines. It is answered by `Ack`."""
+    """From `tailrace scale`, and passed to the supervisor in a `Report`: run this many engines."""
 
     engines: int
 
 
 class GetWorkerState(Message, frozen=True):
-    """Asks how a worker stands, of that life if one is given; with `drain`, that it be drained."""
+    """From the supervisor or a command: asks for a `WorkerState`, and may ask for a drain."""
 
     index: int
-    incarnation: str | None = None
+    incarnation: str | None = None  # None means whichever is the current one.
     drain: bool = False
 
 
 class WorkerState(Message, frozen=True):
+    """To whoever asked. The last engine that the run started with is "needed", and not drained."""
+
     state: Literal["working", "needed", "drained", "unknown", "over"]
-    """The run's last own engine is "needed", and is not drained."""

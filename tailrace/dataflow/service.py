@@ -1,8 +1,7 @@
-"""The coordinator's process."""
+"""The coordinator's process: the loop that gives a `Coordinator` its socket and its clock."""
 
 import gc
 import time
-from pathlib import Path
 
 from tailrace.core.checkpoint import read_snapshot
 from tailrace.core.plan import Launch
@@ -12,15 +11,15 @@ from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.policy import PolicyStart
+from tailrace.dataflow.weights.download import answer_read
 
 TICK_S = 0.2
-PART_BYTES = 8 << 20
 COLLECT_AFTER_OBJECTS = 100_000
-"""Records form no cycles, and at Python's default a fifth of the time goes to looking for them."""
+"""Records form no cycles, yet at Python's default a fifth of the time goes to the collector."""
 
 
 def run_coordinator(launch: Launch, index: int) -> None:
-    # Monotonic from here on, so that a change of the wall clock is no stall.
+    # Monotonic from here on, so that a change of the wall clock does not look like a stall.
     origin = time.monotonic() - (time.time() - launch.started_at)
     run_dir, ticked_at = RunDir(launch.run_dir), time.monotonic() - origin
     starts = [_start_of(launch.of(each.policy)) for each in launch.run.trained]
@@ -36,7 +35,7 @@ def run_coordinator(launch: Launch, index: int) -> None:
         for peer, messages in packets:
             if m.Read in map(type, messages):
                 reads = (each for each in messages if isinstance(each, m.Read))
-                hub.send((peer, m.Part(_read(run_dir, each))) for each in reads)
+                hub.send((peer, answer_read(run_dir.weights, each)) for each in reads)
                 messages = [each for each in messages if not isinstance(each, m.Read)]
             coordinator.hear(peer, messages, now)
         hub.send(coordinator.answer())
@@ -50,16 +49,3 @@ def _start_of(launch: Launch) -> PolicyStart:
     return PolicyStart(
         launch.plan, Journal(RunDir(launch.run_dir), launch.plan, start.account), start
     )
-
-
-def _read(run_dir: RunDir, request: m.Read) -> bytes:
-    """What is missing reads as empty, and fails the worker's own check."""
-    folder = run_dir.weights / f"version-{request.version}"
-    try:
-        if not request.name:
-            return " ".join(path.name for path in folder.iterdir()).encode()
-        with (folder / Path(request.name).name).open("rb") as file:
-            file.seek(request.offset)
-            return file.read(PART_BYTES)
-    except OSError:
-        return b""

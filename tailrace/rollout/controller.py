@@ -1,4 +1,4 @@
-"""A worker's engines, one for each policy: starting them, and obeying the orders about them."""
+"""Starting a worker's engines, one for each policy, and updating, evaluating and reporting them."""
 
 import asyncio
 import tempfile
@@ -11,23 +11,22 @@ from tailrace.core.columns import columns_of
 from tailrace.core.errors import RunError, describe
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import Launch, ModelPlan, derive_seed
-from tailrace.core.records import FileSource, WeightUpdate
+from tailrace.core.records import WeightUpdate
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import AsyncLink, peer_of
-from tailrace.dataflow.weights.download import Download
-from tailrace.dataflow.weights.files import write_weights
-from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.dataflow.weights.files import config_of, write_update
+from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.transport import transport_of
 from tailrace.engines.protocol import Engine, EngineSpec, Health, engine_class
 from tailrace.models.decoder import Decoder
-from tailrace.models.description import load_config
 from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.tasks import run_together
 
 REPORT_EVERY_S = 0.25
-LOOKS_PER_REPORT = 10
-"""A change between busy and idle is reported at the next look, for the timeline."""
+POLLS_PER_REPORT = 10
+"""A change between busy and idle is reported at the next poll, to keep the timeline exact."""
 
 
 def link_of(launch: Launch, index: int) -> AsyncLink:
@@ -35,6 +34,8 @@ def link_of(launch: Launch, index: int) -> AsyncLink:
 
 
 class EngineController:
+    """Obeys the coordinator's orders about one policy's engine, and reports the engine's load."""
+
     def __init__(
         self,
         launch: Launch,
@@ -46,24 +47,27 @@ class EngineController:
         plan = self._plan = launch.plan
         self.link, self._runner, self._engine = link, runner, engines[plan.policy]
         self._settings = plan.engines[index]
-        folder = Path(launch.scratch, "weights")
-        self._download = Download(link.send, folder) if launch.remote else None
-        broadcast = plan.placement.transport != "file"
-        self._wire = self._settings.abilities.broadcast if broadcast else None
+        transport, abilities = transport_of(launch), self._settings.abilities
+        self._audience = transport.audience(abilities)
+        self._has_spare_buffer = transport.has_spare_buffer(abilities)
+        downloader, folder = transport.downloader, Path(launch.scratch, "weights")
+        self._download = downloader(link.send, folder) if downloader else None
         self._evaluations = {e.name: Evaluation(plan, e, runner, engines) for e in plan.evals}
         self._reported_eval_tokens = 0
 
     async def greet(self, processes: list[RoleProcess]) -> None:
         recipe = self._plan.recipe
-        # A run that starts from a checkpoint has another version 0 than the model's folder.
+        # With `start_from`, version 0 is not what the engine has loaded from the model's folder.
         loaded = self._settings.abilities.starts_loaded and not recipe.checkpoint.start_from
         version, ranks = 0 if loaded else None, self._engine.ranks()
         slots = self._slots(self._engine.health())
-        await self.link.send(m.WorkerReady(slots, processes, version, self._wire, ranks))
+        await self.link.send(
+            m.WorkerReady(slots, processes, version, self._audience, ranks, self._has_spare_buffer)
+        )
 
     @m.handles(m.Ack)
     async def _acknowledged(self, order: m.Ack) -> None:
-        """Receiving it was the point: the link has checked that no order before it was lost."""
+        """Does nothing. On receiving it, the link has checked that no earlier order was lost."""
 
     @m.handles(m.Part)
     async def _part(self, order: m.Part) -> None:
@@ -78,7 +82,7 @@ class EngineController:
                 update = replace(update, source=await self._download.fetch(update.version))
             await self._engine.fetch(update)
         except RunError as error:
-            if self._wire not in (None, "flat"):
+            if not self._has_spare_buffer:
                 raise  # A server's weights may be half overwritten.
             await self.link.send(m.FetchFailed(describe(error)))
         else:
@@ -100,13 +104,13 @@ class EngineController:
         while True:
             busy = self._busy()
             await self.link.send(self._load())
-            for _ in range(LOOKS_PER_REPORT):
-                await asyncio.sleep(REPORT_EVERY_S / LOOKS_PER_REPORT)
+            for _ in range(POLLS_PER_REPORT):
+                await asyncio.sleep(REPORT_EVERY_S / POLLS_PER_REPORT)
                 if self._busy() != busy:
                     break
 
     def _slots(self, health: Health) -> int:
-        """Groups for twice what the engine runs at once, so it stays full while some are scored."""
+        """How many groups to take: twice the engine's batch, so it stays full during scoring."""
         sequences = health.slots or self._settings.max_sequences
         return -(-2 * sequences // self._plan.recipe.rollout.group_size)
 
@@ -115,29 +119,34 @@ class EngineController:
         return health.running + health.queued > 0, self._runner.rewards.pending > 0
 
     def _load(self) -> m.Heartbeat:
-        health, scoring = self._engine.health(), self._runner.rewards.pending
+        health, rewards, agent = self._engine.health(), self._runner.rewards, self._runner.agent
         tokens = sum(each.generated_tokens for each in self._evaluations.values())
         new, self._reported_eval_tokens = tokens - self._reported_eval_tokens, tokens
-        engine, agent = (health.running, health.queued), self._runner.agent
-        done = health.work_done, self._runner.rewards.scored
-        acting, most = agent.playing if agent else 0, self._settings.max_sequences
-        crowded = health.slots if health.slots and health.slots < min(most, sum(engine)) else 0
-        slots = self._slots(health)
-        return m.Heartbeat(*engine, scoring, *done, new, health.paused_s, acting, slots, crowded)
+        wanted = min(self._settings.max_sequences, health.running + health.queued)
+        return m.Heartbeat(
+            health.running,
+            health.queued,
+            scoring=rewards.pending,
+            work_done=health.work_done,
+            scored=rewards.scored,
+            eval_tokens=new,
+            paused_s=health.paused_s,
+            acting=agent.playing if agent else 0,
+            slots=self._slots(health),
+            crowded=health.slots if health.slots and health.slots < wanted else 0,
+        )
 
 
 def make_engines(launch: Launch, index: int) -> dict[str, Engine]:
-    """By policy. It must be called before the event loop starts."""
+    """Makes the worker's engine of each policy. Call it before the event loop starts."""
     return {
-        plan.policy: engine_class(plan.engines[index].kind)(
-            engine_spec(launch.of(plan.policy), index)
-        )
-        for plan in launch.run.policies.values()
+        name: engine_class(plan.engines[index].kind)(engine_spec(launch.of(name), index))
+        for name, plan in launch.run.policies.items()
     }
 
 
 async def start_engines(launch: Launch, index: int, engines: dict[str, Engine]) -> None:
-    """A frozen policy's engine then serves its model, since nobody will send it weights."""
+    """Starts them, and gives a frozen policy's server its weights, since no sender will."""
     await run_together(each.start() for each in engines.values())
     for plan in launch.run.policies.values():
         if plan.frozen and not plan.engines[index].abilities.starts_loaded:
@@ -149,8 +158,9 @@ async def start_engines(launch: Launch, index: int, engines: dict[str, Engine]) 
 def engine_spec(launch: Launch, index: int) -> EngineSpec:
     plan, placement = launch.plan, launch.plan.placement
     shared = any(each in placement.engines[index] for each in placement.trainers)
-    staging = plan.memory.weights * (placement.transport == "shared" and not plan.sends_adapter)
-    others = plan.memory.trainer + plan.memory.beside_trainer + staging
+    others = plan.memory.trainer + plan.memory.beside_trainer
+    if transport_of(launch).stages_on_device and not plan.sends_adapter:
+        others += plan.memory.weights
     if plan.memory.gpu:
         others = plan.memory.others_beside(f"{plan.engines[index].kind} engine", "KV cache")
     return EngineSpec(
@@ -170,12 +180,6 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
 
 
 def _first_version(model: ModelPlan, folder: Path) -> WeightUpdate:
-    """A running server may hold other weights, so it is sent these as in a run."""
-    cpu = torch.device("cpu")
-    tensors = Decoder(model, cpu, None).parameters()
-    weights = FlatWeights.allocate(layout_of(tensors, model.dtype), cpu)
-    weights.fill(tensors)
-    config = load_config(model.folder, model.overrides)
-    config.dtype = model.dtype
-    write_weights(weights, folder, config)
-    return WeightUpdate(0, weights.layout, weights.checksum(), FileSource(str(folder)))
+    """Writes the model's weights as version 0, since a running server may hold other weights."""
+    tensors = Decoder(model, torch.device("cpu"), None).parameters()
+    return write_update(0, FlatWeights.copy_of(tensors, model.dtype), folder, config_of(model))

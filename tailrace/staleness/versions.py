@@ -1,13 +1,14 @@
-"""When a version moves from the trainer to the engines, and when it is evaluated.
+"""Decides when a version moves from the trainer to the engines, and when it is evaluated.
 
-A version passes through the one staging buffer, is sent to each audience (the engines that share
-a broadcast, or the files) and is served after a switch. Until then an engine holds it as its spare.
-An engine that comes late, or whose fetch failed, is sent what the buffer holds.
+A version passes through the one staging buffer, and is sent to each audience: the engines that
+receive together. An engine holds it as its spare until it is told to switch. An engine that comes
+late, or whose fetch failed, is sent whatever the buffer holds.
 
-One engine evaluates, and is pinned meanwhile. It goes on fetching, so that the others are not held
-up, but does not switch. A server that receives a broadcast has no spare, so there the evaluator is
-an audience of its own, and skips versions. A version that is yet to be evaluated is never
-overwritten; only then does the trainer wait. If it is lost all the same, the next takes its turn.
+One engine evaluates, and is pinned to its version meanwhile. It goes on fetching, so that the
+others are not held up, but does not switch. An engine without a spare buffer serves whatever it
+fetches, so as the evaluator it is an audience of its own, and skips versions. The trainer waits
+rather than overwrite a version that is yet to be evaluated. If such a version is lost all the same,
+the next one is evaluated in its place.
 """
 
 from collections import Counter, defaultdict, deque
@@ -16,13 +17,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tailrace.core.checkpoint import Snapshot
-from tailrace.core.records import Wire
 
 Busy = Literal["awaiting", "fetching", "switching"]
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """Something that the trainer, the sender or an engine is to do now."""
+
     kind: Literal["stage", "send", "switch", "evaluate"]
     version: int
     engines: tuple[int, ...] = ()
@@ -31,26 +33,27 @@ class Command:
 
 @dataclass(slots=True)
 class EngineVersions:
-    wire: Wire | None
-    """None takes files."""
+    """The versions that one engine holds, and its part in the current update."""
+
+    audience: str | None
+    """None for an engine that reads files, and for which the sender so never waits."""
+    has_spare_buffer: bool
     serving: int | None
     offered: int
     spare: int | None = None
     busy: Busy | None = None
     failures: int = 0
 
-    @property
-    def has_spare_buffer(self) -> bool:
-        return self.wire in (None, "flat")
-
 
 class Versions:
+    """Tracks the staging buffer, the engines and the evaluations. Report events, then `advance`."""
+
     def __init__(self, intervals: Mapping[str, int], start: Snapshot) -> None:
-        """`intervals` has each evaluation set's steps between evaluations; 0 is first and last."""
+        """`intervals` has the steps between each set's evaluations; 0 means only first and last."""
         self.engines: dict[int, EngineVersions] = {}
         self.busy: Counter[Busy | None] = Counter()
         """How many engines are in each state."""
-        # With that, these spare a decision from looking at every engine.
+        # Kept up to date, like `busy`, so that a decision need not look at every engine.
         self._behind: set[int] = set()
         self._switchable: set[int] = set()
         self.evaluator: int | None = None
@@ -59,7 +62,7 @@ class Versions:
         self.unfit: set[int] = set()
         """The engines that must not begin an evaluation just now."""
         self.done = dict(start.evaluations_done)
-        """The last version that each set has seen."""
+        """The last version that was evaluated on each set."""
         self._intervals, self._latest = intervals, start.version
         self._staged, self._filling = -1, False
         self._sends: deque[Command] = deque()
@@ -71,13 +74,15 @@ class Versions:
 
     # Events
 
-    def joined(self, engine: int, wire: Wire | None, serving: int | None) -> None:
-        self.engines[engine] = EngineVersions(wire, serving, -1 if serving is None else serving)
+    def joined(self, engine: int, audience: str | None, spare: bool, serving: int | None) -> None:
+        """`spare` says whether it has a spare buffer."""
+        offered = -1 if serving is None else serving
+        self.engines[engine] = EngineVersions(audience, spare, serving, offered)
         self.busy[None] += 1
         self._set(engine, None)
 
     def left(self, engine: int) -> bool:
-        """Returns whether a broadcast is waiting for it."""
+        """Forgets an engine, and returns whether the sender is waiting for it."""
         if state := self.engines.pop(engine, None):
             self.busy[state.busy] -= 1
         self._behind.discard(engine)
@@ -85,7 +90,7 @@ class Versions:
         if engine == self.evaluator:
             unfinished, self.evaluator, self.evaluating = self.evaluating, None, set()
             self._schedule(self.evaluated_version, unfinished)
-        return bool(state and state.wire) and self._is_sending_to(engine)
+        return bool(state and state.audience) and self._is_sending_to(engine)
 
     def sender_left(self) -> None:
         self._sends.clear()
@@ -95,7 +100,7 @@ class Versions:
                 self._set(index, None)
 
     def published(self, version: int, *, last: bool) -> None:
-        """The trainer holds `version`. Saying so twice does no harm."""
+        """Notes that the trainer holds `version`, and schedules its evaluations. Idempotent."""
         self._latest = version
         due = {
             n for n, every in self._intervals.items() if last or (every and version % every == 0)
@@ -106,7 +111,7 @@ class Versions:
         self._filling = False
 
     def offered(self, engine: int) -> bool:
-        """The sender is ready for this engine. Returns whether the engine is waiting for that."""
+        """Notes the sender's offer of a version. Returns whether the engine is to fetch it."""
         waiting = engine in self.engines and self.engines[engine].busy == "awaiting"
         if waiting:
             self._set(engine, "fetching")
@@ -121,7 +126,7 @@ class Versions:
         self._set(engine, None)
 
     def fetch_failed(self, engine: int) -> int:
-        """Returns how many have failed in a row."""
+        """Returns how many of the engine's fetches have failed in a row."""
         state = self.engines[engine]
         state.offered, state.failures = -1, state.failures + 1
         self._set(engine, None)
@@ -156,7 +161,7 @@ class Versions:
         return useful and any(each.offered < self._latest for each in self.engines.values())
 
     def is_idle(self, engine: int) -> bool:
-        """Whether it can leave and disturb nothing. Its fetch may end before the send does."""
+        """Whether the engine can leave without disturbing an update or an evaluation."""
         busy = engine in self.engines and self.engines[engine].busy
         evaluates = engine == self.evaluator and self.evaluating
         return not (busy or evaluates or self._is_sending_to(engine))
@@ -167,7 +172,7 @@ class Versions:
     # Decisions
 
     def advance(self, *, can_stage: bool, can_send: bool = True) -> list[Command]:
-        """The commands that have become possible."""
+        """Returns the commands that have become possible, and notes them as given."""
         if self.evaluator is None:
             self.evaluator = max(self.engines, default=None)
         commands = [*self._evaluate(), *self._switch(), *(self._send() if can_send else [])]
@@ -178,13 +183,14 @@ class Versions:
         return commands
 
     def _set(self, index: int, busy: Busy | None) -> None:
-        """Every change to an engine ends here."""
+        """Sets an engine's state. Call it after any change to an engine, to update the indexes."""
         engine = self.engines[index]
         self.busy[engine.busy] -= 1
         self.busy[busy] += 1
         engine.busy = busy
-        _include(self._behind, index, engine.offered < self._staged)
-        _include(self._switchable, index, engine.spare is not None and busy is None)
+        (self._behind.add if engine.offered < self._staged else self._behind.discard)(index)
+        can_switch = engine.spare is not None and busy is None
+        (self._switchable.add if can_switch else self._switchable.discard)(index)
 
     def _schedule(self, version: int, names: set[str]) -> None:
         if names := {name for name in names if self.done.get(name, -1) < version}:
@@ -207,27 +213,25 @@ class Versions:
 
     def _switch(self) -> list[Command]:
         commands, ready = [], {index: self.engines[index] for index in sorted(self._switchable)}
-        # Loading a file stops a server for a while, and the others generate meanwhile.
-        loading = any(not each.wire for each in ready.values()) and any(
-            each.busy == "switching" and not each.wire for each in self.engines.values()
+        # Loading a file pauses a server, so engines that read files switch one at a time.
+        loading = any(not each.audience for each in ready.values()) and any(
+            each.busy == "switching" and not each.audience for each in self.engines.values()
         )
         for index, engine in ready.items():
-            held = (index == self.evaluator and self.evaluating) or (loading and not engine.wire)
-            if engine.spare is not None and not held:
-                loading = loading or not engine.wire
+            evaluates = index == self.evaluator and self.evaluating
+            if engine.spare is not None and not evaluates and (engine.audience or not loading):
+                loading = loading or not engine.audience
                 self._set(index, "switching")
                 commands.append(Command("switch", engine.spare, (index,)))
         return commands
 
     def _send(self) -> list[Command]:
-        audiences: dict[tuple[Wire | None, bool], list[int]] = defaultdict(list)
+        audiences: dict[tuple[str | None, bool], list[int]] = defaultdict(list)
         for index in [] if self._filling else sorted(self._behind):
             engine = self.engines[index]
-            alone = (
-                bool(self._intervals) and index == self.evaluator and not engine.has_spare_buffer
-            )
+            alone = index == self.evaluator and not engine.has_spare_buffer
             if not self._is_pinned(index):
-                audiences[engine.wire, alone].append(index)
+                audiences[engine.audience, alone and bool(self._intervals)].append(index)
         commands = []
         for members in audiences.values():
             engines = [self.engines[index] for index in members]
@@ -240,15 +244,10 @@ class Versions:
         return commands
 
     def _is_pinned(self, index: int) -> bool:
-        """It evaluates, and could not fetch without serving."""
+        """Whether the engine must not fetch, since it evaluates and has no spare buffer."""
         evaluates = index == self.evaluator and bool(self.evaluating)
         return evaluates and not self.engines[index].has_spare_buffer
 
     def _buffer_is_free(self) -> bool:
-        behind = self._behind
-        skippable = self._staged not in self._due and all(map(self._is_pinned, behind))
-        return not self._filling and not self._sends and (not behind or skippable)
-
-
-def _include(members: set[int], index: int, belongs: bool) -> None:
-    (members.add if belongs else members.discard)(index)
+        skippable = self._staged not in self._due and all(map(self._is_pinned, self._behind))
+        return not self._filling and not self._sends and (not self._behind or skippable)

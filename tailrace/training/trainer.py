@@ -1,10 +1,11 @@
-"""A trainer rank's process: pull groups, step, stage the new weights, and go on.
+"""A trainer rank's process: pull groups, train on them, step, stage the new weights, and repeat.
 
-Only rank 0 is on the bus and writes files. It shares each order with the others.
+Only rank 0 hears the coordinator and writes exports. It broadcasts each order to the other ranks.
 """
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,9 +18,9 @@ from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer, start_keepalive
-from tailrace.dataflow.weights.flat import layout_of
-from tailrace.dataflow.weights.staging import create_staging
-from tailrace.models.devices import Threads, limit_memory
+from tailrace.dataflow.weights.flat import create_staging, layout_of
+from tailrace.dataflow.weights.transport import transport_of
+from tailrace.models.devices import Threads, limit_memory, wait_for
 from tailrace.training.checkpoints import Saver, load
 from tailrace.training.export import Exporter, sample_lines
 from tailrace.training.learner import Learner
@@ -34,7 +35,7 @@ def run_trainer(launch: Launch, index: int) -> None:
     limit_memory(mesh.device, launch.plan.memory.limit_of("trainer"))
     if index == 0:
         peer = Peer("trainer", 0, "pulse", launch.plan.policy)
-        start_keepalive(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _watch_bytes())
+        start_keepalive(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _activity_check())
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
         mesh.init(store, train.shard_size or train.ranks, train.timeout_s)
@@ -42,10 +43,10 @@ def run_trainer(launch: Launch, index: int) -> None:
         _Trainer(launch, mesh).run()
 
 
-def _watch_bytes() -> Callable[[], bool]:
-    """A test of whether this process has moved data since it was last asked.
+def _activity_check() -> Callable[[], bool]:
+    """Returns a check of whether this process has moved data since the check was last made.
 
-    Loading, saving or exporting a large model may take longer than any stall.
+    That counts as progress, since loading or saving a large model may outlast the stall timeout.
     """
     process, before = psutil.Process(), 0
 
@@ -60,6 +61,8 @@ def _watch_bytes() -> Callable[[], bool]:
 
 
 class _Trainer:
+    """Obeys the coordinator's orders. The `Learner` does the training itself."""
+
     def __init__(self, launch: Launch, mesh: Mesh) -> None:
         plan = self._plan = launch.plan
         self._mesh, self._config, self._run_dir = mesh, plan.recipe.run, RunDir(launch.run_dir)
@@ -70,20 +73,13 @@ class _Trainer:
         self._exported: dict[Path, int] = {}
         self._groups: list[Group] = []
         self._restore(launch)
-        # A socket of its own, since another thread uses it.
-        saves = Link(
-            launch.address, Peer("trainer", mesh.rank, "saver", plan.policy), key=launch.key
-        )
-        keep = plan.recipe.checkpoint.keep
-        self._saver = Saver(self._run_dir, mesh, keep, saves)
-        self._link = (
-            Link(launch.address, Peer("trainer", policy=plan.policy), key=launch.key)
-            if mesh.rank == 0
-            else None
-        )
+        connect = partial(Link, launch.address, key=launch.key)
+        saves = connect(Peer("trainer", mesh.rank, "saver", plan.policy))  # For the saver's thread.
+        self._saver = Saver(self._run_dir, mesh, plan.recipe.checkpoint.keep, saves)
+        self._link = connect(Peer("trainer", policy=plan.policy)) if mesh.rank == 0 else None
         if self._link:
             layout = layout_of(self._network.tensors(not plan.sends_adapter), plan.model.dtype)
-            device = mesh.device if plan.placement.transport == "shared" else torch.device("cpu")
+            device = mesh.device if transport_of(launch).stages_on_device else torch.device("cpu")
             self._staging_path, self._staging = create_staging(layout, device)
 
     def run(self) -> None:
@@ -108,7 +104,7 @@ class _Trainer:
             order = self._ask(m.Pull())
 
     def _train(self, lease: m.Lease) -> m.Message | None:
-        """Returns the next order."""
+        """Trains on a lease, steps if it is the step's last, and returns the next order."""
         self._threads.fit()
         for _ in self._learner.learn(lease.groups, lease.last, lease.replays):
             self._threads.fit()
@@ -119,10 +115,13 @@ class _Trainer:
             self._groups += lease.groups
         if not lease.last:
             return self._ask(m.Pull())
-        groups, self._groups = self._groups, []
-        return self._commit(groups)
+        metrics, groups, self._groups = self._learner.step(), self._groups, []
+        if self._config.record_samples and self._link:
+            append_lines(self._run_dir.samples, sample_lines(self._learner.version, groups))
+        return self._ask(m.Commit(metrics))
 
     def _restore(self, launch: Launch) -> None:
+        """Loads the checkpoint to resume from, or only the weights of `checkpoint.start_from`."""
         start_from = launch.plan.recipe.checkpoint.start_from
         if launch.checkpoint:
             load(self._learner.state(), launch.checkpoint, self._mesh)
@@ -131,23 +130,18 @@ class _Trainer:
             weights = {n: t for n, t in self._learner.state().items() if n.startswith("weights/")}
             load(weights, start_from, self._mesh)
 
-    def _commit(self, groups: list[Group]) -> m.Message | None:
-        metrics = self._learner.step()
-        if self._config.record_samples and self._link:
-            append_lines(self._run_dir.samples, sample_lines(self._learner.version, groups))
-        return self._ask(m.Commit(metrics))
-
     def _stage(self, with_probe: bool) -> None:
+        """Copies the weights to the staging buffer. All ranks take part in gathering them."""
         plan, version = self._plan, self._learner.version
         dtype = getattr(torch, plan.model.dtype)
         for name, tensor in self._network.weights(not plan.sends_adapter, dtype):
             if self._link:
                 self._staging.tensors[name].copy_(tensor)
         needed = with_probe or not all(each.abilities.starts_loaded for each in plan.engines)
-        # Always, since a server may join at any version.
+        # Servers are verified by a probe. Each version gets one, since a server may join at any.
         probe = self._network.probe() if plan.recipe.weights.verify and needed else None
         if self._link:
-            self._staging.wait()
+            wait_for(self._staging.data.device)  # The sender cannot tell when a GPU has copied.
             self._link.send(m.Staged(version, self._staging_path, self._staging.layout, probe))
 
     def _send(self, message: m.Message) -> None:
@@ -155,6 +149,7 @@ class _Trainer:
             self._link.send(message)
 
     def _receive(self, wait: bool = True) -> m.Message | None:
+        """The coordinator's next order, on every rank; without `wait`, None if there is none."""
         link = self._link
         order = link.receive() if link and (wait or link.ready(0)) else None
         if isinstance(order, m.Save):
@@ -166,6 +161,7 @@ class _Trainer:
         return self._receive()
 
     def _export_if_due(self) -> None:
+        """Exports at `run.export_every`, and each version that `run.keep_best` may choose."""
         version, every = self._learner.version, self._config.export_every
         if every and version % every == 0:
             self._export(self._run_dir.exports)

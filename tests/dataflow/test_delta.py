@@ -5,16 +5,14 @@ import numpy as np
 import pytest
 
 from tailrace.core.errors import RunError
-from tailrace.dataflow.weights import delta
-from tailrace.dataflow.weights.delta import apply_delta, delta_name, make_delta
-from tailrace.dataflow.weights.download import Download
+from tailrace.dataflow.weights.download import Download, apply_delta, delta_name, make_delta
 
 FILE = "model.safetensors"
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(delta, "BLOCK_WORDS", 4096)
+    monkeypatch.setattr("tailrace.dataflow.weights.download.BLOCK_WORDS", 4096)
 
 
 def versions(folder, words, share, seed=0):
@@ -66,7 +64,9 @@ def test_a_damaged_delta_or_a_wrong_base_never_gives_a_wrong_file(tmp_path):
 def test_a_download_reads_only_the_delta_and_falls_back_to_the_whole(tmp_path, harm, whole):
     old, new = versions(tmp_path, 10_000, 0.01)
     sparse = make_delta(old, new)
-    new.with_name(delta_name(FILE, 1)).write_bytes(sparse[:-9] if harm == "delta" else sparse)
+    new.with_name(delta_name(FILE, old.parent)).write_bytes(
+        sparse[:-9] if harm == "delta" else sparse
+    )
     asked = set()
 
     async def send(read):

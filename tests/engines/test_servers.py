@@ -1,4 +1,4 @@
-"""The traps of the real servers, met by adapters that attach to them. The model has experts."""
+"""Failures and quirks of the real servers, tested by attaching to them with a MoE model."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ import socket
 import aiohttp
 import psutil
 import pytest
-import torch
 from aiohttp import web
 
 from tailrace.core.errors import RunError
@@ -63,8 +62,7 @@ class Traps:
         bench.run(bench.engine.start())
         tensors = dict(bench.model(0).named_parameters())
         del tensors["model.layers.1.self_attn.o_proj.weight"]
-        weights = flat.FlatWeights.allocate(flat.layout_of(tensors, "float32"), torch.device("cpu"))
-        weights.fill(tensors)
+        weights = flat.FlatWeights.copy_of(tensors, "float32")
         source, probe = bench.broadcaster.sources[0], probe_of(bench.model(0))
 
         async def sync():

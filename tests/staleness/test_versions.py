@@ -5,10 +5,10 @@ from tailrace.staleness.versions import Versions
 
 
 def make_versions(engines, intervals):
-    """`engines` are (wire, the version it starts with)."""
+    """`engines` are (audience, the version it starts with)."""
     versions = Versions(intervals, Snapshot())
-    for index, engine in enumerate(engines):
-        versions.joined(index, *engine)
+    for index, (audience, serving) in enumerate(engines):
+        versions.joined(index, audience, audience not in ("sglang", "vllm"), serving)
     return versions
 
 

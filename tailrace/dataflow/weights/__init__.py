@@ -1,1 +1,1 @@
-"""Moving weights: stage, send, verify, switch, acknowledge."""
+"""Moving weights from the trainer to the engines. Start with `transport`."""

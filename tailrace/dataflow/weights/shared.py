@@ -1,26 +1,33 @@
-"""Weights through shared memory: engines on the trainer's device copy its staging buffer."""
+"""The shared-memory transport: engines on the trainer's device copy its staging buffer."""
 
 import socket
 import tempfile
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
 
 from tailrace.core.errors import RunError
+from tailrace.core.plan import EnginePlan, Launch
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import SharedSource
-from tailrace.dataflow.weights.flat import FlatWeights
-from tailrace.dataflow.weights.staging import map_staging
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.weights.flat import FlatWeights, map_staging
+from tailrace.models.devices import wait_for
 
 
-class Lender:
-    """The sender's end. It only keeps the trainer from staging again while an engine copies."""
+class SharedSender:
+    """Sends nothing. It only keeps the trainer from staging again while an engine copies."""
 
-    def __init__(self, engines: Collection[int], path: str, scratch: str, timeout_s: float) -> None:
-        folder, self._timeout_s = tempfile.mkdtemp(prefix="", dir=scratch), timeout_s
-        self.sources = {engine: SharedSource(path, f"{folder}/{engine}") for engine in engines}
+    def __init__(self, launch: Launch, order: m.Send) -> None:
+        self._timeout_s = launch.plan.recipe.weights.timeout_s
+        folder = tempfile.mkdtemp(prefix="", dir=launch.scratch)
+        self._sources = {n: SharedSource(order.staged.path, f"{folder}/{n}") for n in order.engines}
         self._listeners = {
             engine: socket.create_server(source.done, family=socket.AF_UNIX)
-            for engine, source in self.sources.items()
+            for engine, source in self._sources.items()
         }
+
+    def offer(self, version: int, weights: FlatWeights) -> dict[int, SharedSource]:
+        return self._sources
 
     def send(self, weights: FlatWeights) -> None:
         for engine, listener in self._listeners.items():
@@ -34,19 +41,26 @@ class Lender:
                 ) from None
 
 
-class Borrower:
-    """An engine's end."""
+class SharedReceiver:
+    """Copies the staging buffer, and then tells the sender so by connecting to its socket."""
 
     def __init__(self) -> None:
         self._mapped: dict[str, FlatWeights] = {}
 
-    def receive(self, source: SharedSource, into: FlatWeights) -> None:
+    def receive(self, source: SharedSource, into: FlatWeights, timeout_s: float) -> None:
         try:
             if (path := source.path) not in self._mapped:
                 self._mapped = {path: map_staging(into.layout, path, into.data.device)}
             into.data.copy_(self._mapped[path].data)
-            into.wait()
+            wait_for(into.data.device)  # Other processes cannot tell when a GPU has copied.
         finally:
             # If the sender has gone, the checksum tells whether the copy is whole.
             with suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
                 caller.connect(source.done)
+
+
+def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+    if gpus > 1 or recipe.cluster.launcher != "local":
+        return "needs the trainer and the engines on one device, under the local launcher"
+    unable = (each.kind for each in engines if each.abilities.broadcast != "flat")
+    return next((f"is not offered by engine.kind={kind}" for kind in unable), None)

@@ -1,4 +1,4 @@
-"""An engine under test, with the trainer's and the sender's parts played around it."""
+"""The conformance suite's harness, which plays the trainer and the sender for one engine."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,18 @@ import shutil
 import tempfile
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from tailrace.core.plan import EnginePlan, ModelPlan
+from tailrace.core.plan import LOOPBACK, EnginePlan, ModelPlan
 from tailrace.core.recipe.config import Transport, WeightsConfig
-from tailrace.core.records import FileSource, Probe, Sampling, WeightUpdate
-from tailrace.dataflow.weights.collective import Broadcaster
-from tailrace.dataflow.weights.files import write_weights
-from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.core.records import Probe, Sampling, WeightUpdate
+from tailrace.dataflow.weights.broadcast import Broadcaster
+from tailrace.dataflow.weights.files import write_update
+from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.engines.conformance import models
 from tailrace.engines.protocol import End, EngineSpec, Request, engine_class
 
@@ -25,7 +26,6 @@ T = TypeVar("T")
 CONTEXT, SLOTS, STOP_IDS = 128, 8, (models.END, 9)
 TIMEOUT_S = 60.0
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -38,16 +38,11 @@ class Answer:
 
 
 def flat_weights(model: Any) -> FlatWeights:
-    tensors = dict(model.named_parameters())
-    weights = FlatWeights.allocate(layout_of(tensors, "float32"), _CPU)
-    weights.fill(tensors)
-    return weights
+    return FlatWeights.copy_of(dict(model.named_parameters()), "float32")
 
 
 def file_update(model: Any, version: int, folder: Path) -> WeightUpdate:
-    weights = flat_weights(model)
-    write_weights(weights, folder, model.config)
-    return WeightUpdate(version, weights.layout, weights.checksum(), FileSource(str(folder)))
+    return write_update(version, flat_weights(model), folder, model.config)
 
 
 @torch.no_grad()
@@ -58,7 +53,7 @@ def probe_of(model: Any) -> Probe:
 
 
 class Bench:
-    """Serves a tiny Qwen3 in fp32. Each version is a large step away from the one before."""
+    """Runs one engine on a tiny Qwen3 in fp32, whose versions differ widely from each other."""
 
     def __init__(
         self, kind: str, device: str = "cpu", experts: bool = False, **settings: Any
@@ -67,7 +62,7 @@ class Bench:
         self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
         shape = models.SERVED_SHAPE | (_EXPERTS if experts else {})
         model = models.write_model(self.folder / "model", "qwen3" + "_moe" * experts, shape)
-        # None of these may reach the sampler.
+        # The model's sampling defaults, which the engine must ignore.
         defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 2.0}
         (model / "generation_config.json").write_text(json.dumps(defaults))
         start = models.load_plain(model)
@@ -77,13 +72,9 @@ class Bench:
         self.transports: list[Transport] = ["file"]
         if self.abilities.broadcast and device == "cpu":
             self.transports.append("collective")
-        on_update = min(self.abilities.on_update, key=lambda mode: mode != "recompute")
+        mode = min(self.abilities.on_update, key=lambda each: each != "recompute")
         plan = EnginePlan(
-            kind=kind,
-            abilities=self.abilities,
-            on_update=on_update,
-            max_sequences=SLOTS,
-            **settings,
+            kind=kind, abilities=self.abilities, on_update=mode, max_sequences=SLOTS, **settings
         )
         self.spec = EngineSpec(
             index=0,
@@ -104,7 +95,6 @@ class Bench:
             log=str(self.folder / "log"),
         )
         self.engine = engine_class(kind)(self.spec)
-        self._broadcaster: Broadcaster | None = None
         self._runner = asyncio.Runner()
 
     def run(self, work: Coroutine[Any, Any, T], deadline_s: float = 600) -> T:
@@ -125,14 +115,10 @@ class Bench:
     def model(self, version: int) -> Any:
         return self._models[version % len(self._models)]
 
-    @property
+    @cached_property
     def broadcaster(self) -> Broadcaster:
-        assert self.abilities.broadcast
-        ranks = {0: self.engine.ranks()}
-        self._broadcaster = self._broadcaster or Broadcaster(
-            self.abilities.broadcast, ranks, _CPU, TIMEOUT_S
-        )
-        return self._broadcaster
+        wire, ranks = str(self.abilities.broadcast), {0: self.engine.ranks()}
+        return Broadcaster(wire, ranks, torch.device("cpu"), TIMEOUT_S, LOOPBACK)
 
     async def update(self, transport: Transport) -> None:
         await self.load(self.version + 1, transport)
@@ -154,7 +140,7 @@ class Bench:
     async def ask(
         self, ids: list[int], limit: int, sampling: Sampling | None = None, seed: int = 0
     ) -> Answer:
-        """One request to its end, which must be the one that its tokens call for."""
+        """Runs one request, and checks that the reason for its end agrees with its tokens."""
         answer = Answer(Request(ids, limit, sampling or Sampling(), seed))
         async with contextlib.aclosing(self.engine.generate(answer.request)) as chunks:
             async for chunk in chunks:
@@ -173,10 +159,10 @@ class Bench:
         return answer
 
     def assert_true(self, answer: Answer) -> None:
-        """Each log-probability is that of plain `transformers` under the token's version."""
+        """Checks each log-probability against plain `transformers` under the token's version."""
         assert answer.versions == sorted(answer.versions)
         request, versions = answer.request, sorted(set(answer.versions))
-        # With old keys and values, only the first version's tokens have a plain equivalent.
+        # Under "keep", later tokens attend to old keys and values, so they cannot be compared.
         for version in versions[:1] if self.spec.engine.on_update == "keep" else versions:
             expected = models.plain_logprobs(
                 self.model(version), request.ids, answer.tokens, request.sampling.temperature or 1

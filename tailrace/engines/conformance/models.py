@@ -71,7 +71,7 @@ def load_plain(folder: Path) -> Any:
 
 @torch.no_grad()
 def perturbed(model: Any, seed: int) -> Any:
-    """A copy after a large step."""
+    """A copy of the model with noise on every weight, as if after a large training step."""
     changed, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in changed.parameters():
         parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
@@ -83,7 +83,5 @@ def plain_logprobs(
     model: Any, prompt: list[int], tokens: list[int], temperature: float = 1.0
 ) -> list[float]:
     logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    values: list[float] = (
-        (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens].tolist()
-    )
-    return values
+    logprobs = (logits / temperature).log_softmax(-1)
+    return list(logprobs[range(len(tokens)), tokens].tolist())

@@ -19,19 +19,18 @@ from tailrace.engines.conformance.bench import CONTEXT, SLOTS, STOP_IDS, Answer,
 from tailrace.engines.protocol import Request, RequestError
 
 PROMPT = [1, 4, 11, 12, 5]
-TRANSPORTS = pytest.mark.parametrize("transport", ["file", "collective"])
 
 
 @pytest.mark.timeout(900)
 class Conformance:
-    """Subclass it as `TestSomething`, and set `kind`. One engine serves all tests, in order."""
+    """The tests of an engine: subclass it as `TestSomething`, and set `kind`. They run in order."""
 
     kind: ClassVar[str]
     device: ClassVar[str] = "cpu"
     settings: ClassVar[dict[str, Any]] = {}
-    """Such as `python`, `url` or `args`."""
+    """Fields of `EnginePlan`, such as `python`, `url` or `args`."""
     updates: ClassVar[int] = 200
-    """How many meet the requests in the race."""
+    """How many weight updates the race test makes while requests run."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -73,11 +72,12 @@ class Conformance:
         with pytest.raises(RequestError):
             bench.run(bench.ask(prompt, 2))
 
-    @TRANSPORTS
+    @pytest.mark.parametrize("transport", ["file", "collective"])
     def test_no_cached_prefix_outlives_its_weights(
         self, bench: Bench, transport: Transport
     ) -> None:
-        _require(bench, transport)
+        if transport not in bench.transports:
+            pytest.skip(f"the engine does not take weights by {transport} here")
         prompt = [10 + index % 17 for index in range(100)]
         for _ in range(2):
             bench.run(bench.ask(prompt, 4))
@@ -169,11 +169,6 @@ class Conformance:
             with pytest.raises(RunError, match="SIGKILL") as raised:
                 bench.run(work, deadline_s=60)
             assert not isinstance(raised.value, RequestError), "a retry could not help"
-
-
-def _require(bench: Bench, transport: Transport) -> None:
-    if transport not in bench.transports:
-        pytest.skip(f"the engine does not take weights by {transport} here")
 
 
 def _ask_many(bench: Bench, count: int, limit: int, sampling: Sampling) -> list[Answer]:

@@ -1,4 +1,4 @@
-"""Talking to a server: JSON calls with deadlines, and streams of events."""
+"""HTTP calls to an inference server, and their errors."""
 
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -17,14 +17,16 @@ _HINTS = {
 
 
 class Unreachable(RunError):
-    """The server did not answer, or not to the end."""
+    """The server did not answer, or broke off its answer."""
 
 
 class Refused(RunError):
-    """The server answered that it could not do it."""
+    """The server answered with an error."""
 
 
 class ServerClient:
+    """Makes JSON calls with a deadline, and reads streams of events, from one server."""
+
     def __init__(self, name: str, url: str, key: str | None, timeout_s: float) -> None:
         self._name, self._url, self._timeout_s = name, url.rstrip("/"), timeout_s
         # It ignores proxy variables. No connection is reused: servers close them unannounced.
@@ -38,17 +40,17 @@ class ServerClient:
         return await self._call("GET", path, None)
 
     async def post(self, path: str, **body: Any) -> Any:
-        """Raises Refused for a failure in the body too, which may come with status 200."""
+        """Also raises Refused if the status is 200 but the answer's body reports a failure."""
         return await self._call("POST", path, body)
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        """Server-sent events. There is no deadline: the coordinator times generation."""
+        """Yields server-sent events. It has no deadline, since the coordinator detects stalls."""
         try:
             async with self._session.post(self._url + path, json=body) as response:
                 if not response.ok:
                     raise self._refusal(path, response.status, _parse(await response.read()))
                 rest = b""
-                # Not by `readline`, which has a limit that a cumulative event can pass.
+                # Not by `readline`, whose limit on a line is too low for a cumulative event.
                 async for data in response.content.iter_any():
                     *lines, rest = (rest + data).split(b"\n")
                     for line in lines:

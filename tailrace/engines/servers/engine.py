@@ -14,24 +14,24 @@ from pathlib import Path
 from typing import ClassVar
 
 from msgspec.structs import replace
+from packaging.specifiers import SpecifierSet
 
 from tailrace.core.errors import FatalError, InputError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
-from tailrace.dataflow.weights.collective import announce
+from tailrace.dataflow.weights.broadcast import announce, installed_version
 from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
 from tailrace.engines.servers.client import KEY_VARIABLE, Refused, ServerClient, Unreachable
-from tailrace.engines.servers.process import ServerProcess, installed_version
+from tailrace.engines.servers.process import ServerProcess
 from tailrace.engines.servers.streams import Piece, Streams
 
 SPARE_CACHE_TOKENS = 256
-"""Added to the planned cache, of which a server keeps a few blocks to itself."""
+"""Added to the planned size of the KV cache, since a server reserves a few blocks of it."""
 _POLL_S = 0.25
 _PING_S = 2.0
 _PROBE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}
-
-_OWN_FLAGS = {
+_RESERVED_FLAGS = {
     **dict.fromkeys(("--host", "--port"), "Tailrace chooses the address"),
     **dict.fromkeys(
         ("--tp", "-tp", "--tp-size", "--tensor-parallel-size"), "set engine.tensor_parallel"
@@ -42,7 +42,7 @@ _OWN_FLAGS = {
 
 
 def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities:
-    # Not `keep`: its tokens could not be stamped, and old prefixes would serve new requests.
+    # No on_update="keep": tokens would have no known version, and old prefixes would be reused.
     return Abilities(
         broadcast=wire,
         adapters=("file",),
@@ -53,27 +53,23 @@ def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities
 
 
 class ServerEngine(Engine):
+    """An engine behind HTTP. A subclass supplies one server's flags and routes."""
+
     name: ClassVar[str]
-    versions: ClassVar[tuple[str, str]]
-    """The first that is supported, and the first that no longer is."""
-    ready_path: ClassVar[str]
-    logprob_remedy: ClassVar[str]
+    versions: ClassVar[str]  # Those that are supported, as pip writes a range.
+    ready_path: ClassVar[str]  # A route that answers once the server has started.
+    adapter_prefix: ClassVar[str]  # What comes before the routes for LoRA adapters.
+    logprob_remedy: ClassVar[str]  # How to start it for log-probabilities after temperature.
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self._on_cpu = spec.devices == ("cpu",)
-        # Room for prompts that the plan's quick scan has missed.
+        # More than the longest known prompt needs, since planning may not have seen every row.
         self._context = spec.model.reach
         self._process = None if spec.engine.url else ServerProcess(self.name, spec)
         self._url = self._process.url if self._process else str(spec.engine.url)
         self._key = secrets.token_hex(16) if self._process else os.environ.get(KEY_VARIABLE)
-        self._streams = Streams(
-            self._call,
-            self._abort,
-            spec.engine.max_sequences,
-            spec.model.stop_ids,
-            spec.weights.timeout_s,
-        )
+        self._streams = Streams(self._call, self._abort, spec)
         self._updates = self._verified = 0
         self._adapter: str | None = None
         self._joined: BroadcastSource | None = None
@@ -84,30 +80,24 @@ class ServerEngine(Engine):
         if engine.url:
             return
         for flag in (each.partition("=")[0].replace("_", "-") for each in engine.args):
-            if flag in _OWN_FLAGS:
-                raise InputError(f"engine.args cannot hold {flag}: {_OWN_FLAGS[flag]}")
+            if flag in _RESERVED_FLAGS:
+                raise InputError(f"engine.args cannot hold {flag}: {_RESERVED_FLAGS[flag]}")
         package, python = cls.name.lower(), engine.python or sys.executable
         version = installed_version(python, package)
         if version is None:
             raise InputError(
                 f"{cls.name} is not installed for {python}: set engine.python to an environment "
-                f'with "{cls._requirement()}"; without a GPU, `make {package}-cpu` builds one'
+                f'with "{package}{cls.versions}"; without a GPU, `make {package}-cpu` builds one'
             )
         cls._check_version(version, python)
 
     @classmethod
-    def _requirement(cls) -> str:
-        return f"{cls.name.lower()}>={cls.versions[0]},<{cls.versions[1]}"
-
-    @classmethod
     def _check_version(cls, version: str, where: str) -> None:
-        first, end, found = (
-            list(map(int, re.findall(r"\d+", v))) for v in (*cls.versions, version)
-        )
-        if not first <= found < end:
+        release = re.match(r"\d+(\.\d+)*", version)  # A candidate counts as its release.
+        if not release or release[0] not in SpecifierSet(cls.versions):
             raise InputError(
                 f"{where} has {cls.name} {version}, which is not supported; "
-                f'install "{cls._requirement()}"'
+                f'install "{cls.name.lower()}{cls.versions}"'
             )
 
     async def start(self) -> None:
@@ -205,7 +195,7 @@ class ServerEngine(Engine):
             raise self._streams.failure
 
     async def _cause_of(self, error: TailraceError) -> TailraceError:
-        """The server's end, which may take a moment to show, says more than a lost connection."""
+        """The server's exit if one shows within a moment, since it says more than `error` does."""
         if not self._process:
             return error
         for _ in range(20 if isinstance(error, Unreachable) else 1):
@@ -215,19 +205,19 @@ class ServerEngine(Engine):
         return error
 
     async def _update(self, update: WeightUpdate) -> None:
-        """The server has no spare buffer, so after a failure in here it serves nothing."""
+        """Loads and verifies a version. Having no spare buffer, a server that fails is lost."""
         first, source = self._streams.version is None, update.source
         try:
-            joins = isinstance(source, BroadcastSource) and source != self._joined
-            if first or joins:
+            if isinstance(source, BroadcastSource) and source != self._joined:
                 await self._recover()
-            if isinstance(source, BroadcastSource) and joins:
                 await asyncio.to_thread(announce, source, self._spec.weights.timeout_s)
                 await self._join(source)
                 self._joined = source
+            elif first:
+                await self._recover()
             async with self._streams.stopped():
                 await self._load(update, erase=first and update.probe is not None)
-                # The first shows that every tensor arrives, and the second that a change does.
+                # The first probe shows that all tensors arrive, and the second that changes do.
                 if update.probe and self._verified < 2:
                     await self._verify(update.version, update.probe)
                     self._verified += 1
@@ -248,8 +238,8 @@ class ServerEngine(Engine):
             await self._use_adapter(f"version-{update.version}", source.path)
             return
         await self._pause()
-        # The server began with the same weights, so a tensor that it ignored would not show. But
-        # a buffer, such as a router's bias, would stay erased.
+        # The server started with the same weights, so without erasing them a tensor that it ignores
+        # would go unnoticed. But buffers, such as a router's bias, are not sent and would be lost.
         if erase and not self._spec.model.has_stored_buffers:
             await self._erase()
         if isinstance(source, FileSource):
@@ -261,10 +251,13 @@ class ServerEngine(Engine):
     async def _use_adapter(self, name: str, folder: str) -> None:
         # Cached prefixes belong to an adapter's name, so a new name needs no flush.
         previous, self._adapter = self._adapter, f"{name}-{self._updates}"
-        await self._swap_adapter(previous, self._adapter, folder)
+        post, prefix = self._client.post, self.adapter_prefix
+        if previous:
+            await post(f"{prefix}/unload_lora_adapter", lora_name=previous)
+        await post(f"{prefix}/load_lora_adapter", lora_name=self._adapter, lora_path=folder)
 
     async def _check_adapters_act(self, folder: str, probe: Probe) -> None:
-        """A young adapter changes too little to show whether the server applies it."""
+        """Checks that adapters are applied, with a random one: a new one changes too little."""
         noise = Path(self._spec.scratch, "noise")
         write_noise_adapter(folder, noise)
         await self._use_adapter("noise", str(noise))
@@ -282,6 +275,7 @@ class ServerEngine(Engine):
         raise RunError(f"{self.name} ended a request without a token")
 
     async def _gap(self, probe: Probe) -> float:
+        """The mean distance between the server's and the trainer's log-probabilities."""
         answers = await asyncio.gather(*(self._next_token(p, Sampling(0)) for p in probe.prompts))
         gaps = [
             abs(logprob - expected.get(token, math.inf))
@@ -304,7 +298,7 @@ class ServerEngine(Engine):
             )
 
     async def _check_logprobs(self) -> None:
-        """The likeliest token's log-probability must change with the temperature."""
+        """Checks that the likeliest token's log-probability changes with the temperature."""
         _, raw = await self._next_token([5, 6, 7], Sampling(0))
         _, tempered = await self._next_token([5, 6, 7], Sampling(2.0, top_p=0.001))
         if abs(raw - tempered) < 1e-3 * abs(raw):
@@ -322,7 +316,7 @@ class ServerEngine(Engine):
 
     @abstractmethod
     async def _describe(self) -> tuple[str, int]:
-        """The server's version and its number of workers."""
+        """The server's version, and how many of its processes join a broadcast."""
 
     @abstractmethod
     def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]: ...
@@ -352,6 +346,3 @@ class ServerEngine(Engine):
 
     @abstractmethod
     async def _flush_and_resume(self) -> None: ...
-
-    @abstractmethod
-    async def _swap_adapter(self, previous: str | None, name: str, folder: str) -> None: ...

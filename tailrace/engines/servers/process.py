@@ -1,4 +1,4 @@
-"""A server as a child process, in an environment that may be its own."""
+"""Running a server as a child process, possibly in another Python environment."""
 
 import os
 import re
@@ -11,37 +11,19 @@ from shutil import which
 
 import psutil
 
-from tailrace.core.errors import InputError, RunError, shorten
+from tailrace.core.errors import RunError, shorten
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import describe_exit, die_with_parent, ended, kill_all, reserve_port
 from tailrace.core.roles import out_of_memory
 from tailrace.engines.protocol import EngineSpec
 
-_ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
-}
+_ENVIRONMENT = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
 
 
-def installed_version(python: str | None, package: str) -> str | None:
-    python = python or sys.executable
-    code = "import importlib.metadata as m, sys; print('version', m.version(sys.argv[1]))"
-    try:
-        done = subprocess.run(
-            [python, "-P", "-c", code, package], capture_output=True, text=True, timeout=120
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it does not answer"
-        raise InputError(
-            f"engine.python: cannot run {python}: {cause}; name an environment's bin/python"
-        ) from None
-    found = re.search(r"^version (\S+)$", done.stdout, re.MULTILINE)
-    return found[1] if found else None
-
-
 class ServerProcess:
+    """A server that Tailrace starts on a free loopback port, and the cause of its exit."""
+
     def __init__(self, name: str, spec: EngineSpec) -> None:
         self._name, self._spec = name, spec
         self._reservation = reserve_port(LOOPBACK)
@@ -73,7 +55,7 @@ class ServerProcess:
         self._family = {psutil.Process(self.pid)}
 
     def note_children(self) -> None:
-        """They could not be found any more once the server has died."""
+        """Records the server's children for `kill`, since they cannot be found once it has died."""
         if self._process.poll() is None:
             self._family.update(psutil.Process(self.pid).children(recursive=True))
 
@@ -88,7 +70,7 @@ class ServerProcess:
         if lack := out_of_memory(text, "engine"):
             return ended(status, f"{self._name} {lack} (see {self._spec.log})")
         errors = _ERROR_LINE.findall(text)
-        # The last errors are the parents' word that a child has failed.
+        # The last errors in the log only say that a child has failed, and not why.
         causes = [each for each in errors if not re.search("initialization failed|EOFE", each)]
         cause = f"failed: {shorten(causes[-1], 300)}" if causes else describe_exit(status)
         return ended(status, f"{self._name} {cause} (see {self._spec.log})")

@@ -1,4 +1,4 @@
-"""SGLang's flags and routes."""
+"""The adapter for SGLang."""
 
 import contextlib
 import json
@@ -9,12 +9,11 @@ from pathlib import Path
 from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.records import BroadcastSource, WeightUpdate
-from tailrace.dataflow.weights.collective import SGLANG_GROUP
+from tailrace.dataflow.weights.broadcast import SGLANG_GROUP, installed_version
 from tailrace.dataflow.weights.naming import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.engines.servers.process import installed_version
 from tailrace.engines.servers.streams import Piece
 from tailrace.models.description import changed_settings
 
@@ -27,15 +26,17 @@ _CPU_FLAGS = (
     "--disable-overlap-schedule",
     "--lora-backend=torch_native",
 )
-# It keeps the last few positions of its context to itself.
-_UNUSABLE_TOKENS = 8
+_UNUSABLE_TOKENS = 8  # SGLang reserves the last few positions of its context.
 
 
 class SGLangEngine(ServerEngine):
+    """Starts and drives an unpatched SGLang server, by its flags and HTTP routes."""
+
     abilities = server_abilities("sglang", temperatures=(1e-6, 1e6))
     name = "SGLang"
-    versions = ("0.5.23", "1.1")
+    versions = ">=0.5.23,<1.1"
     ready_path = "/model_info"  # /health and /ready fail during a pause.
+    adapter_prefix = ""
     logprob_remedy = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
 
     def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
@@ -62,7 +63,7 @@ class SGLangEngine(ServerEngine):
         if changes := changed_settings(spec.model.folder, spec.model.overrides):
             flags.append(f"--json-model-override-args={json.dumps(changes)}")
         if not (installed_version(spec.engine.python, "sglang") or "").startswith("0."):
-            # Or each flush thaws its heap, and the next full collection takes a second.
+            # Otherwise each flush unfreezes its heap, and garbage collection then takes a second.
             flags.append("--gc-freeze-on-idle-secs=0")
         if spec.lora:
             flags += ["--enable-lora", f"--max-lora-rank={spec.lora.rank}"]
@@ -73,7 +74,7 @@ class SGLangEngine(ServerEngine):
         if tokens:
             flags.append(f"--max-total-tokens={tokens + SPARE_CACHE_TOKENS}")
         if tokens and not self._on_cpu:
-            # The tokens set its share. This one is of what is free, which changes as others load.
+            # Only an upper limit: it is a share of free memory, which changes as other roles load.
             flags.append("--mem-fraction-static=0.9")
         settings = {
             # Without it, SGLang finds its own address by way of a public one.
@@ -105,7 +106,7 @@ class SGLangEngine(ServerEngine):
             "lora_path": self._adapter,
             "stream": True,
             "return_logprob": True,
-            # All that a model's generation config could set. No seed: 0.5 would ignore it.
+            # Each overrides the model's generation config. No seed: SGLang 0.5 would ignore it.
             "sampling_params": {
                 "max_new_tokens": request.max_new_tokens,
                 "stop_token_ids": self._spec.model.stop_ids,
@@ -173,11 +174,6 @@ class SGLangEngine(ServerEngine):
         await self._client.post("/end_weight_update")
 
     async def _flush_and_resume(self) -> None:
-        # Apart from the update, which would report a failed flush as weights that did not load.
+        # A call of its own, since an update would report a failed flush as a failed load.
         await self._client.post("/flush_cache?timeout=30")
         await self._client.post("/continue_generation", torch_empty_cache=False)
-
-    async def _swap_adapter(self, previous: str | None, name: str, folder: str) -> None:
-        if previous:
-            await self._client.post("/unload_lora_adapter", lora_name=previous)
-        await self._client.post("/load_lora_adapter", lora_name=name, lora_path=folder)

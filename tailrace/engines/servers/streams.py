@@ -1,4 +1,4 @@
-"""A server's requests in flight, and the gate that keeps them away from a weight update.
+"""A server's requests in flight, and how they are suspended for a weight update.
 
 Neither server stamps streamed tokens with a version. So an update first aborts every call and
 waits for its last token; the calls are then made again, from where they were.
@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from tailrace.core.errors import RunError, TailraceError, describe
 from tailrace.core.plan import derive_seed
-from tailrace.engines.protocol import Chunk, End, Health, Request, RequestError
+from tailrace.engines.protocol import Chunk, End, EngineSpec, Health, Request, RequestError
 
 _ABORT_AGAIN_S = 0.05
 
@@ -28,17 +28,16 @@ class Piece(Struct, frozen=True):
     columns: dict[str, list[float]] = {}
 
 
-Call = Callable[[Request, str], AsyncGenerator[Piece, None]]
-"""One streaming call under the given id."""
-Abort = Callable[[str | None], Awaitable[None]]
-"""Ends the call of that id, or every call."""
+Call = Callable[[Request, str], AsyncGenerator[Piece, None]]  # Streams one call, under this id.
+Abort = Callable[[str | None], Awaitable[None]]  # Ends the call with this id, or every call.
 
 
 @dataclass(slots=True, eq=False)
 class _Stream:
+    """One request, which takes another call to the server after each update."""
+
     request: Request
-    prompt: int
-    """A hash, by which a group's requests are known to share theirs."""
+    prompt: int  # A hash, which tells which requests share a prompt.
     chunks: asyncio.Queue[Chunk | TailraceError] = field(default_factory=asyncio.Queue)
     tokens: list[int] = field(default_factory=list)
     unwanted: bool = False
@@ -46,12 +45,13 @@ class _Stream:
 
 
 class Streams:
-    def __init__(
-        self, call: Call, abort: Abort, slots: int, stop_ids: tuple[int, ...], timeout_s: float
-    ) -> None:
+    """Runs requests on a server, `max_sequences` at a time, and stamps tokens' versions."""
+
+    def __init__(self, call: Call, abort: Abort, spec: EngineSpec) -> None:
         self.version: int | None = None
-        self._call, self._abort, self._stop_ids, self._timeout_s = call, abort, stop_ids, timeout_s
-        self._slots = asyncio.Semaphore(slots)
+        self._call, self._abort = call, abort
+        self._stop_ids, self._timeout_s = spec.model.stop_ids, spec.weights.timeout_s
+        self._slots = asyncio.Semaphore(spec.engine.max_sequences)
         self._tasks: dict[_Stream, asyncio.Task[None]] = {}
         self._calling: set[_Stream] = set()
         self._open, self._quiet = asyncio.Event(), asyncio.Event()
@@ -86,7 +86,7 @@ class Streams:
 
     @contextlib.asynccontextmanager
     async def stopped(self) -> AsyncIterator[None]:
-        """No call is at the server inside. If the body raises, none ever is again."""
+        """Keeps all calls off the server during the block, and for good if the block raises."""
         async with self._stopping:
             if self.failure:
                 raise self.failure
@@ -118,7 +118,7 @@ class Streams:
             stream.aborting = True
         try:
             async with asyncio.timeout(self._timeout_s):
-                # Again and again, since an abort can overtake the call that it is meant for.
+                # Repeated, since an abort can overtake the call that it is meant for.
                 while self._calling:
                     self._quiet.clear()
                     await self._abort(None)

@@ -1,4 +1,4 @@
-"""vLLM's flags and routes."""
+"""The adapter for vLLM."""
 
 import base64
 import contextlib
@@ -19,17 +19,20 @@ _CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')
 _CPU_SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # One process fewer, which spares a third of the start.
+    # One process fewer, which saves a third of the time to start.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class VLLMEngine(ServerEngine):
+    """Starts and drives an unpatched vLLM server, by its flags and HTTP routes."""
+
     abilities = server_abilities("vllm", temperatures=(0.01, 2.0))
     name = "vLLM"
-    versions = ("0.32", "0.33")
+    versions = ">=0.32,<0.33"
     ready_path = "/health"
+    adapter_prefix = "/v1"
     logprob_remedy = "with --logprobs-mode processed_logprobs"
 
     def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
@@ -61,11 +64,11 @@ class VLLMEngine(ServerEngine):
             flags += ["--enable-lora", f"--max-lora-rank={rank}"]
             settings["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if tokens := spec.engine.cache_tokens:
-            # Left to profile, it would count what other roles allocate meanwhile as its own.
+            # If it measured its memory itself, it would count what other roles allocate meanwhile.
             size = (tokens + SPARE_CACHE_TOKENS) * spec.engine.cached_token_bytes
             flags.append(f"--kv-cache-memory-bytes={size}")
         if tokens and not self._on_cpu:
-            # Now only the share of the GPU that must be free for it to start.
+            # With the cache's size given, this only says how much must be free for it to start.
             flags.append("--gpu-memory-utilization=0.05")
         if spec.weights.transport == "collective":
             backend = "gloo" if self._on_cpu else "nccl"
@@ -116,7 +119,7 @@ class VLLMEngine(ServerEngine):
                         )
 
     async def _abort(self, call: str | None) -> None:
-        # It knows a call by a longer id, and takes an empty list for all.
+        # vLLM puts a prefix before a call's id. An empty list aborts every call.
         ids = [f"generate-tokens-{call}"] if call else []
         await self._client.post("/abort_requests", request_ids=ids)
 
@@ -154,8 +157,3 @@ class VLLMEngine(ServerEngine):
     async def _flush_and_resume(self) -> None:
         await self._client.post("/reset_prefix_cache")
         await self._client.post("/resume")
-
-    async def _swap_adapter(self, previous: str | None, name: str, folder: str) -> None:
-        if previous:
-            await self._client.post("/v1/unload_lora_adapter", lora_name=previous)
-        await self._client.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder)

@@ -1,0 +1,267 @@
+"""The broadcast transport, "collective" in a recipe: NCCL between GPUs, gloo between CPUs.
+
+Each kind of engine has its own protocol, its `Wire`, and so a broadcast group of its own:
+
+    wire     the group               what is broadcast
+    flat     a torch group           the flat buffer, in buckets of equal size
+    sglang   a named torch group     buckets of whole tensors, without gaps
+    vllm     a bare NCCL group       one tensor at a time
+"""
+
+import ctypes
+import functools
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import c_int, c_size_t, c_void_p
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from tailrace.core.errors import InputError, RunError, describe
+from tailrace.core.plan import LOOPBACK, EnginePlan, Launch
+from tailrace.core.processes import address_towards
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import BroadcastSource
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.weights import flat
+from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.naming import as_in_checkpoint, in_buckets
+
+SGLANG_GROUP = "tailrace"
+_NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
+
+# Which of its classes exist depends on the build of torch.
+dist: Any = torch.distributed
+
+
+class Broadcaster:
+    """The sender's end: rank 0 of one broadcast group, which forms at the first send."""
+
+    def __init__(
+        self,
+        wire: str,
+        engines: Mapping[int, int],
+        device: torch.device,
+        timeout_s: float,
+        host: str,
+    ) -> None:
+        """`engines` gives each engine's number of ranks; they reach this process at `host`."""
+        self._wire, self._device, self._host = wire, device, host
+        self._limit = timedelta(seconds=timeout_s)
+        on_gpu = device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device)
+        self._nccl_id = _unique_id() if on_gpu and wire == "vllm" else None
+        # Given only a port, the store would listen on every interface.
+        listener = socket.create_server((host, 0))
+        port, self._size = listener.getsockname()[1], 1 + sum(engines.values())
+        self._store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=self._limit,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        self.sources: dict[int, BroadcastSource] = {}
+        rank = 1
+        for engine, ranks in engines.items():
+            self.sources[engine] = BroadcastSource(
+                host, port, self._size, rank, "nccl" if on_gpu else "gloo", self._nccl_id
+            )
+            rank += ranks
+        self._group: _TorchGroup | _BareGroup | None = None
+
+    def offer(self, version: int, weights: FlatWeights) -> dict[int, BroadcastSource]:
+        return self.sources
+
+    def send(self, weights: FlatWeights) -> None:
+        with _failing_as(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
+            self._group = self._group or self._form_group()
+            for part in self._parts(weights):
+                self._group.broadcast(part)
+
+    def _form_group(self) -> "_TorchGroup | _BareGroup":
+        keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
+        try:
+            self._store.wait(list(keys.values()))
+        except RuntimeError:
+            missing = ", ".join(name for name, key in keys.items() if not self._store.check([key]))
+            raise RunError(
+                f"{missing} did not join the weight broadcast within "
+                f"{self._limit.total_seconds():g} s (weights.timeout_s)"
+            ) from None
+        if self._nccl_id:
+            return _BareGroup(self._nccl_id, self._size, self._device)
+        store = self._store
+        if self._wire == "sglang":
+            # The prefixes that SGLang, and torch below it, put before a named group's keys.
+            store = dist.PrefixStore(f"{SGLANG_GROUP}/{SGLANG_GROUP}//{self._device.type}/", store)
+        return _TorchGroup(store, 0, self._size, self._device, self._limit, self._host)
+
+    def _parts(self, weights: FlatWeights) -> Iterator[Tensor]:
+        if self._wire == "flat":
+            yield from (bucket.to(self._device) for bucket in weights.data.split(flat.BUCKET_BYTES))
+            return
+        for bucket in in_buckets(as_in_checkpoint(weights.tensors)):
+            tensors = [each.to(self._device) for each in bucket.values()]
+            if self._wire == "sglang":
+                yield torch.cat([each.flatten().view(torch.uint8) for each in tensors])
+            else:
+                yield from tensors
+
+
+def open_group(launch: Launch, order: m.Send) -> Broadcaster:
+    plan, device = launch.plan, torch.device(launch.plan.placement.trainers[0])
+    timeout_s = plan.recipe.weights.timeout_s
+    return Broadcaster(str(order.audience), order.engines, device, timeout_s, launch.host)
+
+
+def announce(source: BroadcastSource, timeout_s: float) -> Any:
+    """Tells the sender that an engine is about to join, and returns the sender's store."""
+    with _failing_as("joining the weight broadcast"):
+        store = dist.TCPStore(source.host, source.port, timeout=timedelta(seconds=timeout_s))
+        store.set(f"rank {source.rank}", "here")
+        store.get(f"rank {source.rank}")  # `set` alone does not wait for the store.
+        return store
+
+
+class BroadcastReceiver:
+    """The built-in engine's end. It joins a new group whenever the source changes."""
+
+    _joined: BroadcastSource | None = None
+
+    def receive(self, source: BroadcastSource, into: FlatWeights, timeout_s: float) -> None:
+        if source != self._joined:
+            store, limit = announce(source, timeout_s), timedelta(seconds=timeout_s)
+            if (device := into.data.device).type == "cuda":
+                torch.cuda.set_device(device)
+            with _failing_as("joining the weight broadcast"):
+                host, size = address_towards(source.host), source.world_size
+                self._group = _TorchGroup(store, source.rank, size, device, limit, host)
+            self._joined = source
+        with _failing_as("receiving the weight broadcast"):
+            for bucket in into.data.split(flat.BUCKET_BYTES):
+                self._group.broadcast(bucket)
+
+
+def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+    if gpus == 1 and not all(each.url for each in engines):
+        return "needs two GPUs, since NCCL refuses two ranks on one"
+    for engine in engines:
+        if engine.abilities.broadcast is None:
+            return f"is not offered by engine.kind={engine.kind}"
+        if engine.url and urlsplit(engine.url).hostname not in ("localhost", LOOPBACK, "::1"):
+            return f"stays on this machine, and cannot reach {engine.url}"
+    for python in {each.python for each in engines if each.python and gpus}:
+        if (ours := _nccl_version(None)) and (theirs := _nccl_version(python)) and ours != theirs:
+            return f"needs one version of NCCL, and {python} has {theirs}, not {ours}"
+    return None
+
+
+def _nccl_version(python: str | None) -> str | None:
+    versions = (installed_version(python, f"nvidia-nccl-cu{cuda}") for cuda in (13, 12))
+    return next(filter(None, versions), None)
+
+
+def installed_version(python: str | None, package: str) -> str | None:
+    """The version of a package in that interpreter's environment, or else in ours."""
+    python = python or sys.executable
+    code = "import importlib.metadata as m, sys; print('version', m.version(sys.argv[1]))"
+    try:
+        done = subprocess.run(
+            [python, "-P", "-c", code, package], capture_output=True, text=True, timeout=120
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it does not answer"
+        raise InputError(
+            f"engine.python: cannot run {python}: {cause}; name an environment's bin/python"
+        ) from None
+    found = re.search(r"^version (\S+)$", done.stdout, re.MULTILINE)
+    return found[1] if found else None
+
+
+@contextmanager
+def _failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"{action} failed: {describe(error)}") from error
+
+
+class _TorchGroup:
+    """A broadcast group on a torch backend alone, which cannot clash with a default group."""
+
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, limit: timedelta, host: str
+    ) -> None:
+        """`host` is this process's own address."""
+        self._limit = limit
+        if device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = limit
+            self._backend = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout = limit
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+            self._backend = dist.ProcessGroupGloo(store, rank, size, options)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._backend.broadcast(tensor, 0).wait(self._limit)
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_byte * 128),)
+
+
+@functools.cache
+def _library() -> Any:
+    library = ctypes.CDLL("libnccl.so.2")  # The one that torch has loaded.
+    library.ncclGetErrorString.restype = ctypes.c_char_p
+    library.ncclCommInitRank.argtypes = (c_void_p, c_int, _UniqueId, c_int)
+    # Source, target, count, type, operation or root, communicator, stream.
+    collective = (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)
+    library.ncclAllReduce.argtypes = library.ncclBroadcast.argtypes = collective
+    return library
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise RuntimeError(f"{name}: {_library().ncclGetErrorString(status).decode()}")
+
+
+def _unique_id() -> bytes:
+    made = _UniqueId()
+    _call("ncclGetUniqueId", ctypes.byref(made))
+    return bytes(made)
+
+
+class _BareGroup:
+    """Rank 0 of vLLM's group, a bare NCCL communicator. It has no timeout; the engine has one.
+
+    It calls the library itself, since `torch.cuda.nccl.init_rank` fails before Python 3.13.
+    """
+
+    def __init__(self, nccl_id: bytes, size: int, device: torch.device) -> None:
+        self._stream, self._communicator = torch.cuda.current_stream(device), c_void_p()
+        first = torch.zeros(1, device=device)
+        unique_id = _UniqueId.from_buffer_copy(nccl_id)
+        _call("ncclCommInitRank", ctypes.byref(self._communicator), size, unique_id, 0)
+        self._run("ncclAllReduce", first, 1, _NCCL_FLOAT32, _NCCL_SUM)  # vLLM's workers begin so.
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._run("ncclBroadcast", tensor, tensor.nbytes, _NCCL_UINT8, 0)
+
+    def _run(self, name: str, tensor: Tensor, *arguments: int) -> None:
+        address = tensor.data_ptr()
+        _call(name, address, address, *arguments, self._communicator, self._stream.cuda_stream)
+        self._stream.synchronize()

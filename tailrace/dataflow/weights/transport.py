@@ -1,0 +1,82 @@
+"""How a new version of the weights gets from the trainer to the engines, in four steps.
+
+1. Stage. The trainer copies its weights into the staging buffer (`flat.py`), and goes on training.
+2. Send. The sender, a process of its own (`sender.py`), offers each engine a `Source`, which says
+   where to get the version, and then delivers it. The trainer cannot stage again until it has.
+3. Verify. The built-in engine receives into a spare buffer while it decodes, and compares names,
+   shapes and a checksum (`receiver.py`). A server cannot, so it must answer a few prompts as the
+   trainer does (`engines/servers/engine.py`).
+4. Switch. The engine serves the new version, and stamps its next tokens with it.
+
+The coordinator orders these steps (`staleness/versions.py`), but knows no transport. Each worker
+tells it two facts: the engine's `audience`, and whether it `has_spare_buffer`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tailrace.core.plan import Abilities, EnginePlan, Launch
+from tailrace.core.recipe.config import Recipe
+from tailrace.core.records import Source
+from tailrace.dataflow import messages as m
+from tailrace.dataflow.weights import broadcast, shared
+from tailrace.dataflow.weights.download import Download
+from tailrace.dataflow.weights.files import FileReceiver, FileSender
+from tailrace.dataflow.weights.flat import FlatWeights
+
+
+class SendingEnd(Protocol):
+    """The sender's end of a transport. It is kept for as long as its engines stay the same."""
+
+    def offer(self, version: int, weights: FlatWeights) -> Mapping[int, Source]:
+        """Returns where each engine, by its index, can get this version."""
+
+    def send(self, weights: FlatWeights) -> None:
+        """Delivers what was offered, and returns once the staging buffer may be overwritten."""
+
+
+class ReceivingEnd(Protocol):
+    """The built-in engine's end of a transport."""
+
+    def receive(self, source: Any, into: FlatWeights, timeout_s: float) -> None:
+        """Copies the version from the `Source` that the sending end offered."""
+
+
+class Transport(NamedTuple):
+    """One way to deliver weights: a row of `TRANSPORTS`."""
+
+    sender: Callable[[Launch, m.Send], SendingEnd]
+    receiver: Callable[[], ReceivingEnd]
+    obstacle: Callable[[Recipe, Sequence[EnginePlan], int], str | None] = lambda *_: None
+    """Given a run's engines and its number of GPUs, says why it cannot be used, if it cannot."""
+    waits_for_engines: bool = True
+    """The engines receive during `send`. Otherwise each reads a file in its own time."""
+    stages_on_device: bool = False
+    """The staging buffer lies on the trainer's device, and not in the host's memory."""
+    downloader: type[Download] | None = None
+    """What the worker runs to bring the version to its own disk, before its engine fetches it."""
+
+    def audience(self, abilities: Abilities) -> str | None:
+        """Engines that return the same name receive together. None is for those that read files."""
+        return abilities.broadcast if self.waits_for_engines else None
+
+    def has_spare_buffer(self, abilities: Abilities) -> bool:
+        """False if receiving already serves the version, as when a server takes a broadcast."""
+        return self.audience(abilities) in (None, "flat")
+
+
+TRANSPORTS = {
+    "collective": Transport(broadcast.open_group, broadcast.BroadcastReceiver, broadcast.obstacle),
+    "shared": Transport(
+        shared.SharedSender, shared.SharedReceiver, shared.obstacle, stages_on_device=True
+    ),
+    "file": Transport(FileSender, FileReceiver, waits_for_engines=False),
+    "bus": Transport(FileSender, FileReceiver, waits_for_engines=False, downloader=Download),
+}
+"""By the value of `weights.transport`, which is also the tag of the transport's `Source`. No recipe
+names "bus": remote workers use it, whatever the run's other engines use."""
+
+
+def transport_of(launch: Launch) -> Transport:
+    """The transport that the process with this `Launch` uses."""
+    return TRANSPORTS["bus" if launch.remote else launch.plan.placement.transport]
