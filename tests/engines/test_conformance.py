@@ -2,9 +2,19 @@ from typing import ClassVar
 
 import pytest
 
+from tailrace.core.errors import InputError
 from tailrace.engines.conformance.suite import Conformance
+from tailrace.engines.servers.sglang import SGLangEngine
 from tests.support.gpu import DEVICE, ON_GPU
 from tests.support.servers import PYTHONS
+
+
+def test_a_servers_version_is_judged_by_its_release_number():
+    for version in ("0.5.23", "0.5.23rc1", "0.5.100", "1.0.1+cpu", "1.0.2.dev3+g1f2e"):
+        SGLangEngine._check_version(version, "python")
+    for version in ("0.5.9", "0.5.22.post1", "1.1", "1.1.0rc1", "dev"):
+        with pytest.raises(InputError, match=r'not supported; install "sglang>=0.5.23,<1.1"'):
+            SGLangEngine._check_version(version, "python")
 
 
 class TestBuiltin(Conformance):

@@ -93,7 +93,7 @@ class ServerEngine(Engine):
 
     @classmethod
     def _check_version(cls, version: str, where: str) -> None:
-        release = re.match(r"\d+(\.\d+)*", version)  # A candidate counts as its release.
+        release = re.match(r"\d+(\.\d+)*", version)  # So "1.0rc1" counts as "1.0".
         if not release or release[0] not in SpecifierSet(cls.versions):
             raise InputError(
                 f"{where} has {cls.name} {version}, which is not supported; "
