@@ -58,7 +58,7 @@ class Worker(Role):
         self.hosts = {peer.policy: self}
         for other in world.run_plan.trained[1:] if peer.policy == DEFAULT_POLICY else ():
             self.hosts[other.policy] = Worker(world, peer._replace(policy=other.policy))
-        self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire, 1))
+        self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire, 1, loaded))
 
     def beat(self):
         self.say(heartbeat(len(self.running), 0, 0, self.made, 0, 0))

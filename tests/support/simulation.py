@@ -19,7 +19,7 @@ from tailrace.core import checkpoint
 from tailrace.core.plan import EvalPlan, RunPlan
 from tailrace.core.recipe.methods import ReplayConfig, SamplingConfig
 from tailrace.core.records import Sampling
-from tailrace.core.roles import role_of, split_role
+from tailrace.core.roles import role_of, split_role, stage_roles
 from tailrace.core.rundir import FORMAT, RunDir, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
@@ -71,7 +71,8 @@ class World:
             )
             self.trainers.append(Trainer(self, plan, self.saved.get(own, [(0, [])])))
             self.incarnations |= {
-                (role_of(each, plan.policy), 0): incarnation for each in ("sender", "reference")
+                (role_of(each, plan.policy), 0): incarnation
+                for each in ("sender", *stage_roles(plan))
             }
         self.coordinator = Coordinator(self.run_plan, self.starts, self.now, incarnation)
         for place in self.incarnations:
