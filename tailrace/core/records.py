@@ -298,6 +298,8 @@ class WeightLayout(Struct, frozen=True):
 
     dtype: str
     tensors: tuple[TensorInfo, ...]
+    model_type: str = ""
+    """Selects the model adapter that names the tensors for files and servers."""
 
 
 class FileSource(Struct, frozen=True, tag="file"):

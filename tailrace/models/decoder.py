@@ -34,6 +34,7 @@ class Decoder:
             # cuDNN plans again for every new shape, and no two passes here have the same shape.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.adapter = adapter_for(load_config(plan.folder, plan.overrides))
+        self.model_type: str = self.adapter.config.model_type
         self.model: Any = _load(self.adapter, plan, dtype)
         if lora:
             add_lora(self.model, lora)

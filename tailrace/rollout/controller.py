@@ -181,5 +181,6 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
 
 def _first_version(model: ModelPlan, folder: Path) -> WeightUpdate:
     """Writes the model's weights as version 0, since a running server may hold other weights."""
-    tensors = Decoder(model, torch.device("cpu"), None).parameters()
-    return write_update(0, FlatWeights.copy_of(tensors, model.dtype), folder, config_of(model))
+    decoder = Decoder(model, torch.device("cpu"), None)
+    weights = FlatWeights.copy_of(decoder.parameters(), model.dtype, decoder.model_type)
+    return write_update(0, weights, folder, config_of(model))

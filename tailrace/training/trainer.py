@@ -78,7 +78,8 @@ class _Trainer:
         self._saver = Saver(self._run_dir, mesh, plan.recipe.checkpoint.keep, saves)
         self._link = connect(Peer("trainer", policy=plan.policy)) if mesh.rank == 0 else None
         if self._link:
-            layout = layout_of(self._network.tensors(not plan.sends_adapter), plan.model.dtype)
+            tensors = self._network.tensors(not plan.sends_adapter)
+            layout = layout_of(tensors, plan.model.dtype, self._network.decoder.model_type)
             device = mesh.device if transport_of(launch).stages_on_device else torch.device("cpu")
             self._staging_path, self._staging = create_staging(layout, device)
 

@@ -111,7 +111,7 @@ class Broadcaster:
         if self._wire == "flat":
             yield from (bucket.to(self._device) for bucket in weights.data.split(flat.BUCKET_BYTES))
             return
-        for bucket in in_buckets(as_in_checkpoint(weights.tensors)):
+        for bucket in in_buckets(as_in_checkpoint(weights.tensors, weights.layout)):
             tensors = [each.to(self._device) for each in bucket.values()]
             if self._wire == "sglang":
                 yield torch.cat([each.flatten().view(torch.uint8) for each in tensors])

@@ -59,7 +59,7 @@ class FileSender:
 class FileReceiver:
     def receive(self, source: FileSource, into: FlatWeights, timeout_s: float) -> None:
         with _opened(source.path, into.layout) as file:
-            for name, view in as_in_checkpoint(into.tensors).items():
+            for name, view in as_in_checkpoint(into.tensors, into.layout).items():
                 view.copy_(file.get_tensor(name))
 
 
@@ -76,7 +76,7 @@ def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> Non
     try:
         shutil.rmtree(folder, ignore_errors=True)
         partial.mkdir(parents=True, exist_ok=True)
-        tensors = as_in_checkpoint(weights.tensors)
+        tensors = as_in_checkpoint(weights.tensors, weights.layout)
         save_file(tensors, _weights_file(partial, weights.layout), {"format": "pt"})
         if config is not None:
             config.save_pretrained(str(partial))

@@ -49,9 +49,11 @@ class FlatWeights:
         return cls(layout, torch.frombuffer(memory, dtype=torch.uint8))
 
     @classmethod
-    def copy_of(cls, tensors: Mapping[str, torch.Tensor], dtype: str) -> "FlatWeights":
+    def copy_of(
+        cls, tensors: Mapping[str, torch.Tensor], dtype: str, model_type: str = ""
+    ) -> "FlatWeights":
         """Copies these tensors into a new buffer on the CPU."""
-        weights = cls.allocate(layout_of(tensors, dtype), torch.device("cpu"))
+        weights = cls.allocate(layout_of(tensors, dtype, model_type), torch.device("cpu"))
         weights.fill(tensors)
         return weights
 
@@ -66,9 +68,11 @@ class FlatWeights:
         return zlib.crc32(sums.cpu().numpy().tobytes())
 
 
-def layout_of(tensors: Mapping[str, torch.Tensor], dtype: str) -> WeightLayout:
+def layout_of(
+    tensors: Mapping[str, torch.Tensor], dtype: str, model_type: str = ""
+) -> WeightLayout:
     infos = (TensorInfo(name, tuple(tensor.shape)) for name, tensor in tensors.items())
-    return WeightLayout(dtype, tuple(infos))
+    return WeightLayout(dtype, tuple(infos), model_type)
 
 
 def _offsets(layout: WeightLayout) -> list[int]:

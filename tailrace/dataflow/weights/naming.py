@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tailrace.core.records import WeightLayout
 from tailrace.dataflow.weights import flat
-from tailrace.models.adapter import ModelAdapter
+from tailrace.models.adapter import ADAPTERS, ModelAdapter
 
 
-def as_in_checkpoint(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return ModelAdapter.checkpoint_tensors(tensors)
+def as_in_checkpoint(tensors: Mapping[str, Tensor], layout: WeightLayout) -> dict[str, Tensor]:
+    return ADAPTERS.get(layout.model_type, ModelAdapter).checkpoint_tensors(tensors)
 
 
 def in_buckets(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -33,5 +33,5 @@ def announced_buckets(layout: WeightLayout) -> Iterator[tuple[list[str], list[li
     """The names and shapes in each bucket of a broadcast to servers."""
     dtype = getattr(torch, layout.dtype)
     tensors = {t.name: torch.empty(t.shape, dtype=dtype, device="meta") for t in layout.tensors}
-    for bucket in in_buckets(as_in_checkpoint(tensors)):
+    for bucket in in_buckets(as_in_checkpoint(tensors, layout)):
         yield list(bucket), [list(each.shape) for each in bucket.values()]

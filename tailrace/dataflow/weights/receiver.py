@@ -15,7 +15,7 @@ class Receiver:
 
     def fetch(self, update: WeightUpdate, into: FlatWeights) -> None:
         """Fills `into` with exactly the trainer's bytes, or raises."""
-        if into.layout != update.layout:
+        if (into.layout.dtype, into.layout.tensors) != (update.layout.dtype, update.layout.tensors):
             raise RunError(_difference(into.layout, update.layout))
         end = self._ends[str(update.source.__struct_config__.tag)]
         end.receive(update.source, into, self._timeout_s)

@@ -38,7 +38,7 @@ class Answer:
 
 
 def flat_weights(model: Any) -> FlatWeights:
-    return FlatWeights.copy_of(dict(model.named_parameters()), "float32")
+    return FlatWeights.copy_of(dict(model.named_parameters()), "float32", model.config.model_type)
 
 
 def file_update(model: Any, version: int, folder: Path) -> WeightUpdate:
