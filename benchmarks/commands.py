@@ -13,7 +13,7 @@ from unittest.mock import patch
 import psutil
 import yaml
 
-from tailrace.cluster.launch.local import ENVIRONMENT
+from tailrace.cluster.launch.launcher import ENVIRONMENT
 from tailrace.monitoring.trace import MAX_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]

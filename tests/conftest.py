@@ -9,6 +9,9 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
+
 from tailrace.engines.builtin.runner import REHEARSAL
 from tests.support.daemon import Daemon
 from tests.support.gpu import ON_GPU
@@ -16,10 +19,6 @@ from tests.support.models import make_model
 from tests.support.runs import Job
 
 torch.set_num_threads(1)
-
-
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

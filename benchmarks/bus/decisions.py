@@ -5,8 +5,8 @@ import random
 import time
 from statistics import median
 
+from tailrace.staleness.curriculum import Sampler
 from tailrace.staleness.ledger import Ledger
-from tailrace.staleness.sampler import Sampler
 
 REPEATS = {1_000: 30, 10_000: 3, 100_000: 1}
 BOUND, SLOTS, ROUNDS = 5, 25, 5

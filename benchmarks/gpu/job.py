@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.memory.shapes import config_of
 from benchmarks.rewards import lottery
-from tailrace.engines.conformance.models import SERVED_SHAPE, WORDS, write_model
+from tailrace.engines.conformance.bench import SERVED_SHAPE, WORDS, write_model
 
 ON_GPU = torch.cuda.device_count() > 0
 DEVICE = "cuda" if ON_GPU else "cpu"

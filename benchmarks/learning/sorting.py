@@ -18,7 +18,7 @@ from transformers import logging
 
 from benchmarks.commands import TAILRACE
 from tailrace.core.rundir import read_lines
-from tailrace.engines.conformance.models import END, PAD, load_plain, make_tokenizer, write_model
+from tailrace.engines.conformance.bench import END, PAD, load_plain, make_tokenizer, write_model
 
 SHAPE = {
     "hidden_size": 64,

@@ -6,8 +6,8 @@ import math
 from collections import Counter, deque
 
 from tailrace.simulator.simulation import Forecast, Layout, Rollout, SimulatedEngine, Simulation
+from tailrace.staleness.indexes import Occupancy
 from tailrace.staleness.ledger import Assignment
-from tailrace.staleness.occupancy import Occupancy
 
 
 def _forecast(layout, seconds, ages):

@@ -9,12 +9,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tailrace.cluster.control import open_control_endpoint
-from tailrace.cluster.launch.local import ForkServer
+from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import run_planner, runnable_plan
 from tailrace.cluster.resume import prepare, with_stored_choices
-from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import open_launcher, supervise
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
+from tailrace.core.processes import Interrupted, catching_signals
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import (
     Overrides,

@@ -12,13 +12,13 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tailrace.cluster.rollback import why_unusable
+from tailrace.cluster.resume import why_unusable
 from tailrace.core.checkpoint import checkpoints, find_damage, joint_checkpoints, read_outline
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import Restart
 from tailrace.core.rundir import RunDir, StoredRun, read_description, read_lines
 from tailrace.monitoring.terminal import print_lines
-from tailrace.staleness.sampler import Sampler
+from tailrace.staleness.curriculum import Sampler
 
 T = TypeVar("T")
 

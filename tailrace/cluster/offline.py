@@ -8,7 +8,7 @@ from types import NoneType
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.cluster.launch.local import ForkServer
+from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import engine_plan
 from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.metrics import EvalMetrics, SampleLine
@@ -24,7 +24,7 @@ from tailrace.core.recipe.config import (
     WeightsConfig,
 )
 from tailrace.core.recipe.loading import load_recipe, recipe_file, recipe_name
-from tailrace.core.recipe.locations import TASKS
+from tailrace.core.recipe.schema import TASKS
 from tailrace.core.records import Example
 from tailrace.core.rundir import (
     RunDir,

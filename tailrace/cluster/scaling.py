@@ -9,15 +9,15 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.control import ControlClient
-from tailrace.cluster.launch.launcher import RoleId
-from tailrace.cluster.launch.local import ForkServer, LocalLauncher
+from tailrace.cluster.launch.launcher import ForkServer, LocalLauncher
 from tailrace.cluster.plans import engine_plan
-from tailrace.cluster.signals import Interrupted, catching_signals
 from tailrace.cluster.supervisor import RestartPolicy
 from tailrace.core.errors import InputError, RunError, TailraceError
 from tailrace.core.plan import Launch, PolicyPlan, RunPlan
+from tailrace.core.processes import Interrupted, catching_signals
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.recipe.schema import may_set_on_join
+from tailrace.core.roles import RoleId
 from tailrace.core.rundir import RunDir
 from tailrace.core.sources import Sources
 from tailrace.dataflow import messages as m

@@ -14,11 +14,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tailrace.cluster.autoscaler import Autoscaler
-from tailrace.cluster.launch.launcher import Launcher, RoleId, new_incarnation
-from tailrace.cluster.launch.local import ForkServer, LocalLauncher
-from tailrace.cluster.rollback import roll_back
-from tailrace.cluster.signals import Interrupted
+from tailrace.cluster.launch.launcher import ForkServer, Launcher, LocalLauncher, new_incarnation
+from tailrace.cluster.resume import roll_back
 from tailrace.core.checkpoint import checkpoints
 from tailrace.core.errors import (
     Failure,
@@ -30,18 +27,61 @@ from tailrace.core.errors import (
     TailraceError,
     is_fatal,
 )
-from tailrace.core.metrics import Restart, RoleProcess, RunStatus
+from tailrace.core.metrics import PolicyStatus, Restart, RoleProcess, RunStatus
 from tailrace.core.plan import Launch, PolicyPlan, RunPlan
-from tailrace.core.roles import ROLES, role_of, split_role
+from tailrace.core.processes import Interrupted
+from tailrace.core.recipe.config import AutoscaleConfig
+from tailrace.core.roles import ROLES, RoleId, role_of, split_role
 from tailrace.core.rundir import RunDir, append_lines, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer
+from tailrace.monitoring.bottleneck import BUSY, Shares
 from tailrace.monitoring.monitor import Monitor
 from tailrace.planning.placement import added_devices
 
+STARVING = 0.2
+"""Engines are added if the trainer waits for rollouts for more than this share of its time."""
+FED, ROOM = 0.05, 0.9
+"""One is drained if it waits for less than `FED`, and the rest would be less busy than `ROOM`."""
 POLL_S = 0.1
 _COORDINATOR_START_S = 600.0
 """The least time that the coordinator gets for its first answer, since it loads a checkpoint."""
+
+
+class Autoscaler:
+    """Compares the trainer's waiting with the engines' load, over a window of time."""
+
+    def __init__(self, config: AutoscaleConfig) -> None:
+        self._config = config
+        self._since: tuple[float, PolicyStatus] | None = None
+
+    def decide(self, now: float, status: PolicyStatus, engines: int) -> tuple[int, str]:
+        """The number of engines to have instead of `engines`, and the reason for a change."""
+        config = self._config
+        if not config.max_engines:
+            return engines, ""
+        if self._since is None or self._since[1].serving != status.serving:
+            self._since = now, status
+        began, first = self._since
+        # Judge only whole steps: within one, first the trainer waits and then the engines do.
+        if (
+            now - began < config.window_s
+            or status.version < first.version + 2
+            or not status.new_steps
+        ):
+            return engines, ""
+        self._since = now, status
+        shares = Shares(status.totals.seconds, first.totals.seconds)
+        starved, busy = shares.of("trainer", "waiting for rollout"), shares.busy("engine")
+        serving = len(status.serving)
+        if starved > STARVING and busy > BUSY and serving >= engines < config.max_engines:
+            # In proportion to the shortage, but at most twice as many.
+            more = max(1, min(engines, int(engines * starved / max(1 - starved, 0.01))))
+            why = f"since the trainer waited {starved:.0%} of the time for rollouts"
+            return min(engines + more, config.max_engines), why
+        if starved < FED and busy * serving < ROOM * (engines - 1) and engines > config.min_engines:
+            return engines - 1, f"since they were idle {1 - busy:.0%} of the time"
+        return engines, ""
 
 
 def supervise(

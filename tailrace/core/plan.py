@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tailrace.core.checkpoint import counterpart
-from tailrace.core.recipe.config import OnUpdate, Precision, Recipe, Transport
+from tailrace.core.recipe.config import OnUpdate, Precision, Recipe, TransportName
 from tailrace.core.records import DEFAULT_POLICY, Sampling, Wire
 from tailrace.core.rundir import RunDir
 
@@ -72,7 +72,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     broadcast: Wire | None = None
     """The protocol by which it receives a broadcast of weights; with None it loads files. On a
     server's protocol, `fetch` already serves the version."""
-    adapters: tuple[Transport, ...] = ()
+    adapters: tuple[TransportName, ...] = ()
     """The transports by which it takes a LoRA adapter alone. By others it is sent merged weights.
     """
     temperatures: tuple[float, float] = (0.0, 1e6)
@@ -113,7 +113,7 @@ class Placement(Struct, frozen=True):
     """The device of each rank. Other roles share these, by their `beside_rank`."""
     engines: tuple[tuple[str, ...], ...]
     """The devices of each engine; none for a server that is already running."""
-    transport: Transport
+    transport: TransportName
     threads: int
     """The most CPU threads that a trainer rank or an engine may use."""
     spare: tuple[str, ...] = ()

@@ -1,4 +1,7 @@
-"""Starting, limiting and ending processes, and finding this machine's ports and cores."""
+"""Processes: children that end with their parents, pipes to them, signals and time limits.
+
+Either end of a pipe may be blocking or asyncio. Reading after the other end has gone raises EOFError.
+"""
 
 import asyncio
 import contextlib
@@ -9,24 +12,65 @@ import os
 import resource
 import signal
 import socket
+import struct
+import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from multiprocessing.connection import Connection
 from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
+import msgspec
 import psutil
 
 from tailrace.core.errors import KilledError, RunError
 
+_ECHO_S = 0.3
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _TRACKERS_S = 2.0
 _SLICES = 100
-
 _may_fork = False
+Incoming = TypeVar("Incoming")
+_LENGTH = struct.Struct("!i")  # The header that Connection puts before each message.
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the command."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + number
+
+
+@contextmanager
+def catching_signals() -> Iterator[list[int]]:
+    """Yields a list that collects the first stop signal, and each further Ctrl-C."""
+    received: list[int] = []
+    received_at = 0.0
+
+    def note(number: int, _: object) -> None:
+        nonlocal received_at
+        # Schedulers and the daemon repeat SIGTERM, which must not cost the checkpoint. `timeout`
+        # delivers SIGINT twice at once; a person takes longer.
+        if not received or (number == signal.SIGINT and time.monotonic() - received_at > _ECHO_S):
+            received.append(number)
+            received_at = time.monotonic()
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @asynccontextmanager
@@ -193,3 +237,60 @@ def available_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+class Pipe(Generic[Incoming]):
+    """The blocking end of a pipe. Any thread may send."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        connection.setblocking(True)
+        # A copy of the descriptor, so that the caller can still wait on its socket.
+        self._socket, self._connection = connection, Connection(os.dup(connection.fileno()))
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def ready(self, timeout_s: float = 0) -> bool:
+        return self._connection.poll(timeout_s)
+
+    def receive(self) -> Incoming:
+        try:
+            return self._decoder.decode(self._connection.recv_bytes())
+        except OSError:  # A reset, or an end in the middle of a message.
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._connection.close()
+        self._socket.close()
+
+
+class AsyncPipe(Generic[Incoming]):
+    """The asyncio end of a pipe."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
+    ) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+
+    @classmethod
+    async def open(cls, connection: socket.socket, incoming: Any) -> "AsyncPipe[Incoming]":
+        return cls(*await asyncio.open_unix_connection(sock=connection), incoming)
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            body = msgspec.msgpack.encode(message)
+            self._writer.write(_LENGTH.pack(len(body)) + body)
+
+    async def receive(self) -> Incoming:
+        try:
+            (size,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return self._decoder.decode(await self._reader.readexactly(size))
+        except ConnectionError:
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._writer.close()

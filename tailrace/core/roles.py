@@ -9,8 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
+
 from tailrace.core.columns import columns_of
 from tailrace.core.errors import RunError
+from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import DEFAULT_POLICY
 
@@ -65,7 +68,7 @@ ROLES: dict[str, Role] = {
         if_slow="raise staleness.bound, or do without algorithm.kl_coef",
     ),
     "sender": Role(
-        entry="tailrace.dataflow.weights.sender:run_sender",
+        entry="tailrace.dataflow.weights.transport:run_sender",
         beside_rank=0,
         if_out_of_memory='set weights.transport="file"',
     ),
@@ -89,6 +92,26 @@ _ASKED = re.compile(
     r"|can't allocate memory: you tried to allocate (?P<bytes>\d+) bytes"
 )
 _UNSIZED = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+
+
+class RoleId(Struct, frozen=True, order=True):
+    """Identifies one process of a run, such as "rollout 2" or "trainer@checker 0"."""
+
+    name: str
+    index: int
+
+    @classmethod
+    def of(cls, process: RoleProcess) -> "RoleId":
+        """The id of a listed process. An engine has the id of its rollout worker."""
+        return cls("rollout" if process.role == "engine" else process.role, process.index)
+
+    @property
+    def role(self) -> str:
+        """The key in `ROLES`: the name without its policy."""
+        return split_role(self.name)[0]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.index}"
 
 
 def stage_roles(plan: PolicyPlan | None = None) -> dict[str, StageRole]:

@@ -182,17 +182,15 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
-    _write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n", mode=None)
+    """Replaces the file by a rename. It does not sync, which could stall a main loop."""
+    unpublished(path).write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    unpublished(path).replace(path)
 
 
 def write_private(path: Path, data: bytes) -> None:
     """Writes a file that only its owner can read, even while it is being written."""
-    _write_atomically(path, data, mode=0o600)
-
-
-def _write_atomically(path: Path, data: bytes, mode: int | None) -> None:
     partial = unpublished(path).name
-    with atomic_save(path, file_perms=mode, part_file=partial, overwrite_part=True) as file:
+    with atomic_save(path, file_perms=0o600, part_file=partial, overwrite_part=True) as file:
         file.write(data)
 
 

@@ -16,7 +16,7 @@ import msgspec
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import RecipeSource, find_recipe
-from tailrace.core.recipe.locations import Location, files_of, locations
+from tailrace.core.recipe.schema import Location, files_of, locations
 
 IGNORE_FILE = ".tailraceignore"
 MAX_CODE_FILES, MAX_CODE_BYTES, MAX_CODE_FILE_BYTES = 5000, 200 << 20, 20 << 20

@@ -23,12 +23,10 @@ from litestar.params import Parameter
 from litestar.response import File
 
 from tailrace.cluster import scaling
-from tailrace.cluster.signals import catching_signals
 from tailrace.core.errors import InputError, describe
-from tailrace.core.processes import available_cores
+from tailrace.core.processes import available_cores, catching_signals
 from tailrace.core.rundir import RunDir, write_private
-from tailrace.daemon.files import find_file, list_files, read_log
-from tailrace.daemon.home import Home
+from tailrace.daemon.home import Home, find_file, list_files, read_log
 from tailrace.daemon.queue import JobQueue
 from tailrace.daemon.schedule import Machine, find_gpus
 from tailrace.monitoring.terminal import print_lines
@@ -57,7 +55,7 @@ def serve(host: str, port: int, cpus: int | None, max_upload_bytes: int) -> None
     home.path.mkdir(0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(home.lock, timeout=0))
+            stack.enter_context(filelock.FileLock(home.lock, blocking=False))
         except filelock.Timeout:
             problem = f"another daemon is using {home.path}; set TAILRACE_HOME to another folder"
             raise InputError(problem) from None

@@ -20,10 +20,9 @@ from tailrace.core.roles import stage_roles
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.stages import StageQueue
-from tailrace.staleness.curriculum import Curriculum
+from tailrace.staleness.curriculum import Curriculum, Replay
 from tailrace.staleness.filters import Streak, Streaks, Subset, rejection, score_failures
 from tailrace.staleness.ledger import Assignment, Ledger, State
-from tailrace.staleness.replay import Replay
 from tailrace.staleness.store import (
     Store,
     keep_only_policy,
@@ -115,7 +114,7 @@ class Groups:
             version=self.ledger.version,
             admitted=self.ledger.admitted,
             flights=self.in_flight(),
-            account=deepcopy(self._journal.account()),
+            account=deepcopy(self._journal.state()),
             scoring=self._plan.scoring,
             planned=list(self._curriculum.planned),
             estimates=self._curriculum.estimates.saved(),

@@ -12,8 +12,8 @@ from tailrace.core.metrics import PolicyStatus, Restart, RunStatus, Span
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, write_json
 from tailrace.monitoring.bottleneck import limit_of
+from tailrace.monitoring.exporters import Loggers, Point, point_of
 from tailrace.monitoring.formatting import restart_line, summary_lines
-from tailrace.monitoring.loggers import Loggers, Point, point_of
 from tailrace.monitoring.progress import Overview, Progress, read_overview, since_1970
 from tailrace.monitoring.terminal import View
 from tailrace.monitoring.trace import Trace
@@ -133,12 +133,12 @@ class PolicyMonitor:
     def _last_overview(self, error: BaseException | None) -> Overview:
         overview = self.overview
         if isinstance(error, Exception):
-            return overview.at_rest("failed", describe(error))
+            return overview.as_ended("failed", describe(error))
         phase: Literal["done", "stopped"] = "done" if overview.phase == "done" else "stopped"
         if not (shares := self.progress.shares_of_training()).by_role.get("trainer"):
-            return overview.at_rest(phase, f"{phase.capitalize()}.")
+            return overview.as_ended(phase, f"{phase.capitalize()}.")
         stage, sentence = limit_of(shares)
-        return replace(overview.at_rest(phase, sentence), bottleneck=stage, shares=shares.by_role)
+        return replace(overview.as_ended(phase, sentence), bottleneck=stage, shares=shares.by_role)
 
     def _write(self) -> None:
         spans, self._spans, self._written_at = self._spans, [], time.monotonic()

@@ -80,12 +80,12 @@ class Overview(Struct, frozen=True, kw_only=True):
     def has_ended(self) -> bool:
         return self.phase in ("done", "stopped", "failed")
 
-    def at_rest(self, phase: Literal["done", "stopped", "failed"], summary: str) -> "Overview":
+    def as_ended(self, phase: Literal["done", "stopped", "failed"], summary: str) -> "Overview":
         """A copy for a run that has ended, with nothing under way."""
         idle = replace(self, doing=[], engines=0, generated_per_s=0.0, trained_per_s=0.0)
         return replace(idle, phase=phase, summary=summary, bottleneck="", quiet_s=0.0)
 
-    def latest_word(self) -> str:
+    def current_summary(self) -> str:
         """The summary, or a warning if the run has stopped reporting."""
         if self.has_ended or (silence := time.time() - self.updated_at) <= STALE_S:
             return self.summary

@@ -11,19 +11,17 @@ from tailrace.core import usercode
 from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError, InputError, suggestion
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.recipe.method_conflicts import chosen
+from tailrace.core.recipe.conflicts import chosen
 from tailrace.core.recipe.methods import CHOICES
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Score
 from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.program import load_program
-from tailrace.rollout.data.dataset import Dataset
-from tailrace.rollout.data.prompts import Prompts, TooLongError
+from tailrace.rollout.data.dataset import Dataset, Prompts, TooLongError
 from tailrace.staleness.filters import Subset
 from tailrace.training.advantages import Estimator
-from tailrace.training.losses import Tokens
-from tailrace.training.objective import Objective
+from tailrace.training.losses import Objective, Tokens
 
 DEFAULT_NEW_TOKENS = 256
 USUAL_OBSERVATION_TOKENS = 256

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from tailrace.core.columns import columns_of
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import Abilities, EnginePlan
-from tailrace.core.recipe.config import EngineSetConfig, Recipe, Transport
+from tailrace.core.recipe.config import EngineSetConfig, Recipe, TransportName
 from tailrace.dataflow.weights.transport import TRANSPORTS
 from tailrace.engines.protocol import engine_class
 
@@ -90,10 +90,10 @@ def _is_http_address(url: str) -> bool:
 
 def choose_transport(
     recipe: Recipe, engines: Sequence[EnginePlan], gpus: int
-) -> tuple[Transport, bool]:
+) -> tuple[TransportName, bool]:
     """The recipe's transport or the best that works, and whether it sends only a LoRA adapter."""
 
-    def takes_adapter(transport: Transport) -> bool:
+    def takes_adapter(transport: TransportName) -> bool:
         # A server that is already running may not have been started for adapters.
         able = (transport in each.abilities.adapters and not each.url for each in engines)
         return recipe.lora.rank > 0 and all(able)

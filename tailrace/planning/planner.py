@@ -25,13 +25,12 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import DEFAULT_POLICY, Sampling
 from tailrace.core.roles import stage_memory
 from tailrace.engines.protocol import engine_class
-from tailrace.models.adapter import ModelAdapter, adapter_for
+from tailrace.models.adapter import ModelAdapter, adapter_for, load_config, stop_ids
 from tailrace.models.classifier import parameter_count
-from tailrace.models.description import load_config, stop_ids
 from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
 from tailrace.models.tokenizer import Tokenizer
-from tailrace.planning.budget import Budget, check_caches, overfull
+from tailrace.planning.budget import Budget, check_caches, overfull, refusal
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
 from tailrace.planning.engines import choose_transport, plan_engines
 from tailrace.planning.memory import estimate_memory, gpu_size
@@ -44,7 +43,6 @@ from tailrace.planning.placement import (
     threads_each,
 )
 from tailrace.planning.preflight import check_reward, needs_weights
-from tailrace.planning.remedies import refusal
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.evaluation import data_fingerprints
 

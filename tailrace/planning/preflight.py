@@ -15,11 +15,10 @@ from tailrace.core.records import Sample, Score
 from tailrace.core.rundir import RunDir
 from tailrace.engines.protocol import engine_point
 from tailrace.models.hub import find_model
-from tailrace.monitoring.loggers import check_loggers
+from tailrace.monitoring.exporters import check_loggers
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.columns import Item
-from tailrace.rollout.data.dataset import Dataset
-from tailrace.rollout.data.prompts import Settings
+from tailrace.rollout.data.dataset import Dataset, UnusedSettings
 from tailrace.rollout.rewards.builtin import BUILT_IN, answer_problem
 from tailrace.rollout.rewards.scoring import Rewards, parts_for, unrouted
 
@@ -61,7 +60,7 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
     """Checks that rows have a reward. Unless `thorough`, only a sample of a large set is read."""
     agent_scores = recipe.agent.fn or recipe.agent.environment
     sources: set[str | None] = set()
-    saw_all, datasets, settings = True, _datasets(recipe), Settings(recipe)
+    saw_all, datasets, settings = True, _datasets(recipe), UnusedSettings(recipe)
     for dataset in datasets:
         began = time.monotonic()
         for index in dataset.scan(math.inf if thorough else QUICK_SCAN_S):

@@ -18,8 +18,7 @@ from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.program import Program, load_program
 from tailrace.rollout.data.columns import Item
-from tailrace.rollout.data.dataset import Dataset
-from tailrace.rollout.data.prompts import Prompts
+from tailrace.rollout.data.dataset import Dataset, Prompts
 from tailrace.rollout.readable import sample_line, with_score
 from tailrace.rollout.recorder import EpisodeRecorder, Generator
 from tailrace.rollout.rewards.scoring import Classify, Rewards

@@ -11,8 +11,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import EpisodeRecord, Outcome, Payload
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
-from tailrace.rollout.data.dataset import Dataset
-from tailrace.rollout.data.prompts import TooLongError
+from tailrace.rollout.data.dataset import Dataset, TooLongError
 from tailrace.rollout.episodes import EpisodeRunner, Task
 from tailrace.rollout.recorder import EpisodeRecorder
 from tailrace.rollout.tasks import run_together

@@ -25,9 +25,9 @@ from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.episodes import EpisodeRunner, chat_of
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.readable import PROMPT_CHARACTERS, shared_fields, with_score
-from tailrace.rollout.rewards.results import score_of
 from tailrace.rollout.rewards.scoring import Classify, Rewards
 from tailrace.rollout.rewards.stage import exchange_of
+from tailrace.rollout.rewards.styles import score_of
 from tailrace.rollout.tasks import run_together, task_group
 
 GROUPS_AT_ONCE = 64

@@ -22,7 +22,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import peer_of, start_keepalive
 from tailrace.engines.protocol import Engine, RequestError
 from tailrace.rollout.controller import EngineController, link_of, make_engines, start_engines
-from tailrace.rollout.data.prompts import Prompts, TooLongError
+from tailrace.rollout.data.dataset import Prompts, TooLongError
 from tailrace.rollout.episodes import EpisodeRunner, Task
 from tailrace.rollout.evaluation import data_fingerprints
 from tailrace.rollout.recorder import EpisodeRecorder, Generator

@@ -1,21 +1,23 @@
-"""`tailrace plan`: checks the options, builds the scenario, searches and prints the advice."""
+"""`tailrace plan`: checks the options, searches, and gives the advice as text, JSON and a plot."""
 
 import json
 import os
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.errors import InputError, counted, describe
 from tailrace.monitoring.terminal import print_lines
-from tailrace.simulator import report
 from tailrace.simulator.fitting import Fit, fit
 from tailrace.simulator.scenario import Scenario, check_options, check_size
-from tailrace.simulator.search import advise, splits
+from tailrace.simulator.simulation import FAST_ENOUGH, Advice, Layout, advise, splits
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _SLOW_SEQUENCES = 100_000
+_MOSTLY_IDLE = 0.25
+_CYCLES = 4
+"""A run with fewer steps than this many times `bound + 1` does not reach a steady state."""
 
 
 def plan(
@@ -40,16 +42,16 @@ def plan(
         raise InputError(describe(error)) from None
     scenario = _scenario(fitted, given)
     options = splits(gpus, scenario.tensor_parallel, min_ranks)
-    print_lines([] if as_json else report.assumption_lines(scenario, fitted))
+    print_lines([] if as_json else assumption_lines(scenario, fitted))
     if scenario.sequences > _SLOW_SEQUENCES:
         print("This may take minutes; fewer --steps take less.", file=sys.stderr)
     advice = advise(scenario, options, max_bound, seed)
     if as_json:
-        print(json.dumps(report.as_json(scenario, advice, fitted)))
+        print(json.dumps(advice_json(scenario, advice, fitted)))
     else:
-        print_lines(report.advice_lines(scenario, advice))
+        print_lines(advice_lines(scenario, advice))
     if plot:
-        report.draw(advice, gpus, plot)
+        draw(advice, gpus, plot)
         print_lines([] if as_json else ["", f"The plot is in {plot}."])
 
 
@@ -78,3 +80,116 @@ def _scenario(fitted: Fit | None, given: dict[str, Any]) -> Scenario:
         )
     check_size(scenario)
     return scenario
+
+
+def overrides(scenario: Scenario, layout: Layout) -> list[str]:
+    """Returns the recipe overrides that set up the simulated job."""
+    values = {
+        "train.ranks": layout.ranks,
+        "engine.count": layout.engines,
+        "staleness.bound": layout.bound,
+        "staleness.straggler": scenario.straggler,
+        "engine.tensor_parallel": scenario.tensor_parallel,
+        "engine.max_sequences": scenario.max_sequences,
+        "train.groups_per_step": scenario.groups_per_step,
+        "rollout.group_size": scenario.group_size,
+        "rollout.max_new_tokens": scenario.max_new_tokens,
+    }
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def advice_json(scenario: Scenario, advice: Advice, fit: Fit | None) -> dict[str, Any]:
+    def flat(record: Any) -> dict[str, Any]:
+        fields = asdict(record)
+        return {**fields.pop("layout"), **fields}
+
+    run = fit and {key: value for key, value in flat(fit).items() if key != "scenario"}
+    return {
+        "recommended": flat(advice.recommended),
+        "overrides": overrides(scenario, advice.recommended.layout),
+        "by_bound": list(map(flat, advice.best)),
+        "scenario": {key: value for key, value in asdict(scenario).items() if key != "recorded"},
+        "run": run,
+    }
+
+
+def advice_lines(scenario: Scenario, advice: Advice) -> list[str]:
+    lines = ["  bound  ranks  engines   tokens/s  mean age  masked  trainer busy  engines busy"]
+    for each in advice.best:
+        lines.append(
+            f"{'*' if each is advice.recommended else ' '} {each.layout.bound:5}"
+            f"{each.layout.ranks:7}{each.layout.engines:9}{each.tokens_per_s:11,.0f}"
+            f"{each.mean_age:10.1f}{each.masked_share:8.1%}"
+            f"{each.trainer_busy:14.0%}{each.engines_busy:14.0%}"
+        )
+    chosen, layout = advice.recommended, advice.recommended.layout
+    has_spare_ranks = layout.ranks > min(each.layout.ranks for each in advice.tried)
+    if has_spare_ranks and chosen.trainer_busy < _MOSTLY_IDLE:
+        lines += ["", "Long answers keep the trainer waiting; more --groups-per-step would use it."]
+    if scenario.steps < _CYCLES * (advice.best[-1].layout.bound + 1):
+        lines += ["", "So few --steps are mostly start and end, which understates high bounds."]
+    if scenario.tensor_parallel > 1:
+        lines += ["", "Tensor parallelism needs SGLang or vLLM; give their --decode-ms with it."]
+    return [
+        *lines,
+        "",
+        f"Recommended: {_in_words(layout)}, for {chosen.tokens_per_s:,.0f} tokens a second.",
+        f"It is the lowest bound within {1 - FAST_ENOUGH:.0%} of the best up to --max-bound "
+        f"{advice.best[-1].layout.bound}. For `tailrace train`:",
+        "",
+        f"  {' '.join(overrides(scenario, layout))}",
+    ]
+
+
+def _in_words(layout: Layout) -> str:
+    ranks, engines = counted(layout.ranks, "trainer rank"), counted(layout.engines, "engine")
+    return f"{ranks}, {engines} and bound {layout.bound}"
+
+
+def assumption_lines(s: Scenario, fit: Fit | None) -> list[str]:
+    shape = f"{counted(len(s.recorded), 'group')} of the run" if s.recorded else "log-normal"
+    return [
+        f"simulated  {counted(s.steps, 'step')} of {counted(s.groups_per_step, 'group')} of "
+        f"{s.group_size}; stragglers: {s.straggler}",
+        f"lengths    {shape}: median {s.median_tokens:,.0f}, sigma {s.sigma:.2f}, "
+        f"at most {s.max_new_tokens:,}",
+        f"decoding   {s.decode_ms:.4g} ms a step and {s.sequence_ms:.3g} ms a sequence; "
+        f"{counted(s.max_sequences, 'sequence')} on {counted(s.tensor_parallel, 'GPU')}",
+        f"training   {s.train_tokens_per_s:,.0f} tokens a second a rank",
+        f"weights    {s.publish_s:.3g} s to publish and {s.update_s:.3g} s to update; "
+        f"engines pause for {s.pause_share:.0%} of that",
+        "",
+        *_origin(fit),
+        "",
+    ]
+
+
+def _origin(fit: Fit | None) -> list[str]:
+    if fit is None:
+        return ["The default costs are only examples. To fit your own, name a run directory."]
+    return [
+        f"The run, with {_in_words(fit.layout)}, trained {fit.measured_tokens_per_s:,.0f} tokens "
+        f"a second; its simulation, {fit.simulated_tokens_per_s:,.0f}.",
+        "A run does not tell the two costs of decoding apart, so their proportion is assumed.",
+        *fit.notes,
+    ]
+
+
+def draw(advice: Advice, gpus: int, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 3.6), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    for bound in reversed([each.layout.bound for each in advice.best]):
+        tried = (each for each in advice.tried if each.layout.bound == bound)
+        ranks, speeds = zip(*sorted((e.layout.ranks, e.tokens_per_s) for e in tried), strict=True)
+        axes.plot(ranks, speeds, ".-", label=f"bound {bound}")
+    chosen = advice.recommended
+    axes.plot(chosen.layout.ranks, chosen.tokens_per_s, "k*", markersize=12, label="recommended")
+    axes.set_title(f"Simulated on {gpus:,} GPUs: {_in_words(chosen.layout)}", fontsize=10)
+    axes.set(xlabel="GPUs that train", ylabel="trained tokens a second", ylim=(0, None))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params("x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path)

@@ -1,9 +1,10 @@
-"""A discrete-event simulation of one run, which drives the real ledger as the coordinator does.
+"""Simulating a run on the real ledger, and searching for the best split of GPUs and bound.
 
 The trainer takes what is ready whenever it is free. After a step it waits for the staging buffer,
 fills it and goes on, while the version moves to all engines at once.
 """
 
+import functools
 import heapq
 import itertools
 import math
@@ -12,10 +13,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from tailrace.core.errors import InputError
 from tailrace.dataflow.groups import MAX_GROUPS_PER_LEASE
+from tailrace.planning.placement import MAX_ENGINES
 from tailrace.simulator.scenario import Lengths, Scenario
+from tailrace.staleness.curriculum import Sampler
 from tailrace.staleness.ledger import Ledger
-from tailrace.staleness.sampler import Sampler
+
+MAX_RANKS = 1024
+BOUNDS = (0, 1, 2, 3, 4, 6, 8, 12, 16)
+FAST_ENOUGH = 0.95
+"""The share of the best throughput that suffices, since a lower bound gives fresher tokens."""
+_COARSENESS = 0.06
 
 
 @dataclass(slots=True)
@@ -273,3 +282,65 @@ class Simulation:
         self._buffer_is_free = True
         if self._awaits_buffer:
             self._publish()
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    """The recommended forecast, the best one for each bound, and all that were simulated."""
+
+    recommended: Forecast
+    best: list[Forecast]
+    tried: list[Forecast]
+
+
+def advise(scenario: Scenario, options: list[tuple[int, int]], max_bound: int, seed: int) -> Advice:
+    """Searches `options`, from `splits`, for each bound. Every simulation has the same answers."""
+    lengths = Lengths(scenario, seed)
+    tried: list[Forecast] = []
+
+    def forecast(bound: int, ranks: int, engines: int) -> Forecast:
+        tried.append(simulate(scenario, Layout(ranks, engines, bound), lengths))
+        return tried[-1]
+
+    bounds = [*(each for each in BOUNDS if each < max_bound), max_bound]
+    best = [best_split(options, functools.partial(forecast, bound)) for bound in bounds]
+    enough = FAST_ENOUGH * max(each.tokens_per_s for each in best)
+    return Advice(next(each for each in best if each.tokens_per_s >= enough), best, tried)
+
+
+def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tuple[int, int]]:
+    """Lists (ranks, engines) by rising ranks, without those within a few percent of the last."""
+    kept: list[tuple[int, int]] = []
+    for engines in range(min(MAX_ENGINES, (gpus - min_ranks) // tensor_parallel), 0, -1):
+        ranks = gpus - engines * tensor_parallel
+        grown = not kept or ranks / engines >= (1 + _COARSENESS) * kept[-1][0] / kept[-1][1]
+        if grown and ranks <= MAX_RANKS:
+            kept.append((ranks, engines))
+    if not kept:
+        raise InputError(
+            f"--gpus {gpus} cannot be split into {min_ranks} to {MAX_RANKS:,} ranks (--min-ranks) "
+            f"and engines of {tensor_parallel} each (--tensor-parallel)"
+        )
+    return kept
+
+
+def best_split(
+    options: list[tuple[int, int]], forecast: Callable[[int, int], Forecast]
+) -> Forecast:
+    """Finds the fastest split by golden section: with more ranks, throughput rises, then falls."""
+    seen: dict[int, Forecast] = {}
+
+    def speed(at: int) -> float:
+        if at not in seen:
+            seen[at] = forecast(*options[at])
+        return seen[at].tokens_per_s
+
+    low, high = -1, len(options)
+    best = round(0.5 * (len(options) - 1))
+    speed(best)
+    while high - low > 2:
+        side = high - best if high - best > best - low else low - best
+        probe = best + round(0.382 * side)
+        best, worse = (probe, best) if speed(probe) > speed(best) else (best, probe)
+        low, high = (worse, high) if worse < best else (low, worse)
+    return seen[best]

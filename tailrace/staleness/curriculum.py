@@ -1,14 +1,16 @@
-"""Choosing the next prompts, and how many samples each gets, from how earlier groups went.
+"""Choosing what is trained next: prompts, their group sizes, and groups to replay.
 
 `Curriculum` decides, by the statistics that `Estimates` keeps for each row. Its built-in rules are
 `thompson` for prompts, and `knapsack` and `dars` for sizes; docs/sampling.md has the formulas.
 """
 
 import heapq
+import math
 import random
 from array import array
 from collections import deque
 from collections.abc import Callable
+from statistics import fmean
 
 from tailrace.core import usercode
 from tailrace.core.checkpoint import Snapshot
@@ -16,10 +18,68 @@ from tailrace.core.errors import FatalError
 from tailrace.core.plan import PolicyPlan, derive_seed
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Group, Payload
-from tailrace.staleness.sampler import Sampler
 
 Rates = list[float | None]
 """The success rates of a step's prompts; None for one that has had no group yet."""
+
+
+class _Shuffle:
+    """The order that `random.shuffle` gives, made a few swaps at a time."""
+
+    def __init__(self, rows: "array[int]", seed: int) -> None:
+        self.order, self._rng, self._unsettled = rows[:], random.Random(seed), len(rows)
+
+    def settle(self, count: int) -> None:
+        """Continues the shuffle until the last `count` positions have their final row."""
+        order, pick, unsettled = self.order, self._rng.randrange, len(self.order) - count
+        for index in range(self._unsettled - 1, max(0, unsettled - 1), -1):
+            other = pick(index + 1)
+            order[index], order[other] = order[other], order[index]
+        self._unsettled = min(self._unsettled, unsettled)
+
+
+class Sampler:
+    """Issues each row once an epoch, without end if `epochs` is None. Its state is `issued`.
+
+    Each row issued also does one swap of the next epoch's shuffle, so only the first call takes
+    time in proportion to the number of rows.
+    """
+
+    def __init__(
+        self, rows: int, *, epochs: int | None, shuffle: bool, seed: int, issued: int = 0
+    ) -> None:
+        self.issued = issued
+        self._rows, self._epochs, self._shuffle, self._seed = rows, epochs, shuffle, seed
+        self._in_order = array("I", range(rows if shuffle else 0))
+        self._shuffles: dict[int, _Shuffle] = {}
+        """The orders of the present epoch and the next, by epoch."""
+
+    @property
+    def exhausted(self) -> bool:
+        return self._epochs is not None and self.issued >= self._rows * self._epochs
+
+    def next_row(self) -> int:
+        self.issued += 1
+        return self._row_at(self.issued - 1)
+
+    def candidates(self, group: int, count: int) -> list[int]:
+        """The rows that this group's row is chosen from, given `count` candidates a group."""
+        count = min(count, self._rows)
+        return [self._row_at(group * count + offset) for offset in range(count)]
+
+    def _row_at(self, number: int) -> int:
+        epoch, position = divmod(number, self._rows)
+        if not self._shuffle:
+            return position
+        if self._shuffles.keys() != {epoch, epoch + 1}:
+            self._shuffles = {
+                each: self._shuffles.get(each)
+                or _Shuffle(self._in_order, derive_seed(self._seed, "order", each))
+                for each in (epoch, epoch + 1)
+            }
+            self._shuffles[epoch].settle(self._rows)
+        self._shuffles[epoch + 1].settle(position + 1)
+        return self._shuffles[epoch].order[position]
 
 
 class Curriculum(Sampler):
@@ -196,3 +256,41 @@ def thompson(successes: float, failures: float, rng: random.Random) -> float:
     """A row's priority: the learning signal at a success rate drawn from its posterior."""
     rate = rng.betavariate(successes, failures)
     return rate * (1 - rate) ** 2
+
+
+def priority(rewards: list[float], age: int) -> float:
+    """A group's replay weight: the mean distance of its rewards from their mean."""
+    centre = fmean(rewards)
+    return fmean(abs(each - centre) for each in rewards) if len(set(rewards)) > 1 else 0.0
+
+
+class Replay:
+    """The replay buffer: trained groups that are still within the staleness bound."""
+
+    def __init__(self, recipe: Recipe, groups: list[Group]) -> None:
+        self.groups = groups
+        self._bound, self._seed = recipe.staleness.bound, recipe.run.seed
+        self._per_step = recipe.replay.ratio * recipe.train.groups_per_step
+        choices = {"uniform": lambda *_: 1.0, "priority": priority}
+        self._weight = usercode.part("replay.choice", recipe.replay.choice, choices)
+
+    def add(self, groups: list[Group], version: int) -> None:
+        """Adds the groups of the step that made `version`, and evicts those now too old."""
+        if self._per_step:
+            self.groups = [g for g in self.groups + groups if version - _oldest(g) <= self._bound]
+
+    def draw(self, version: int) -> list[Group]:
+        """The replays for the step from `version`, drawn by weight. The buffer is unchanged."""
+        count = math.floor(self._per_step * (version + 1)) - math.floor(self._per_step * version)
+        rng, keyed = random.Random(derive_seed(self._seed, "replay", version)), []
+        for group in self.groups:
+            rewards = [each.reward for each in group.episodes if each.reward is not None]
+            age = version - _oldest(group)
+            weight = usercode.number("replay.choice", self._weight(rewards, age))
+            if weight > 0:
+                keyed.append((rng.expovariate(weight), group.id, group))
+        return [group for *_, group in sorted(keyed)[:count]]
+
+
+def _oldest(group: Group) -> int:
+    return min(version for _, version, _ in group.sampled())

@@ -28,9 +28,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tailrace.staleness.occupancy import Occupancy
-from tailrace.staleness.queues import Queues
-from tailrace.staleness.sampler import Sampler
+from tailrace.staleness.curriculum import Sampler
+from tailrace.staleness.indexes import Occupancy, Queues
 
 
 class State(StrEnum):

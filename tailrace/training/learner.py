@@ -20,10 +20,9 @@ from tailrace.core.plan import PolicyPlan, derive_seed
 from tailrace.core.records import EpisodeRecord, Group
 from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
-from tailrace.training.losses import Tokens, kl
+from tailrace.training.losses import Objective, Tokens, kl
 from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
-from tailrace.training.objective import Objective
 from tailrace.training.optimizer import Optimizer, rate_factor
 from tailrace.training.packing import Pack, Sequence, pack, share_out, split_off_full
 
@@ -193,8 +192,10 @@ class Learner:
         needed = self._left_over + [
             each for each in sequences if not self._skip or each.columns["advantages"].any()
         ]
-        due, self._left_over = (needed, []) if last else split_off_full(needed, tokens, mesh.size)
-        return list(share_out(due, tokens, mesh.rank, mesh.size))
+        due, self._left_over = (
+            (needed, []) if last else split_off_full(needed, tokens, mesh.data_size)
+        )
+        return list(share_out(due, tokens, mesh.data_index, mesh.data_size))
 
     def _count(self, sequences: list[Sequence]) -> None:
         counts, lengths = self._counts, [len(each.trained) for each in sequences]
@@ -239,7 +240,7 @@ class Learner:
         sampled, advantages = columns.pop("logprobs"), columns.pop("advantages")
         proximal = logprobs.detach() if proximal is None else proximal
         lengths = [len(each.trained) for each in packed.sequences]
-        place = self.version, self._mesh.rank, int(self._sums.micro_batches)
+        place = self.version, self._mesh.data_index, int(self._sums.micro_batches)
         rng = np.random.default_rng(derive_seed(self._plan.recipe.run.seed, "loss", *place))
         return Tokens(
             logprobs=logprobs,

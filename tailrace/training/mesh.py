@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from tailrace.core.errors import RunError, describe
 from tailrace.dataflow.messages import Message
-from tailrace.dataflow.weights.naming import in_buckets
+from tailrace.dataflow.weights.flat import in_buckets
 from tailrace.dataflow.wire import Codec
 
 dist: Any = torch.distributed

@@ -13,8 +13,7 @@ from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Probe
 from tailrace.models.adapter import PackedInputs
 from tailrace.models.decoder import Decoder
-from tailrace.models.devices import to_device
-from tailrace.models.fast_layers import speed_up_linear_layers
+from tailrace.models.devices import speed_up_linear_layers, to_device
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.mesh import Mesh, Root, gather, shard

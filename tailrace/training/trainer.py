@@ -21,8 +21,7 @@ from tailrace.dataflow.bus import Link, Peer, start_keepalive
 from tailrace.dataflow.weights.flat import create_staging, layout_of
 from tailrace.dataflow.weights.transport import transport_of
 from tailrace.models.devices import Threads, limit_memory, wait_for
-from tailrace.training.checkpoints import Saver, load
-from tailrace.training.export import Exporter, sample_lines
+from tailrace.training.export import Exporter, Saver, load, sample_lines
 from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh
 

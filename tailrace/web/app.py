@@ -1,13 +1,16 @@
 """The HTTP app: the routes that show jobs, the dashboard's page, and the check of the token."""
 
 import base64
+import bisect
 import hashlib
 import hmac
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, BinaryIO, Protocol, TypeVar
 
 import msgspec
 from litestar import Litestar, MediaType, Request, Response, get
@@ -20,10 +23,21 @@ from litestar.response.base import ASGIResponse
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tailrace.core.errors import InputError, TailraceError, describe, shorten
-from tailrace.core.metrics import Span
+from tailrace.core.metrics import SampleLine, Span
 from tailrace.core.rundir import RunDir
-from tailrace.web import history
-from tailrace.web.records import ConflictError, Curves, Info, Job, NotFoundError, Problem, Samples
+from tailrace.dataflow.activity import SHOWN_ENGINES
+from tailrace.monitoring.trace import recent_spans
+from tailrace.web.records import (
+    ConflictError,
+    Curves,
+    EvalPoint,
+    Info,
+    Job,
+    NotFoundError,
+    Problem,
+    Samples,
+    StepPoint,
+)
 
 MAX_REQUEST_BYTES = 2 << 20
 JobId = Annotated[int, Parameter(ge=0, le=2**62)]
@@ -36,6 +50,9 @@ _MEANINGS = {
     409: "The job's state does not allow this.",
     413: "The request is too large.",
 }
+MAX_POINTS, MAX_SAMPLES = 500, 64
+_TAIL_BYTES = 1 << 20
+Line = TypeVar("Line")
 
 
 class Jobs(Protocol):
@@ -92,7 +109,7 @@ def _job_routes(jobs: Jobs) -> list[Any]:
     @get("/jobs/{id:int}/curves", **may_fail(404))
     def job_curves(id: JobId) -> Curves:
         """The main figures of a job's steps and evaluations."""
-        return history.curves(RunDir(jobs.job(id).run_dir))
+        return curves(RunDir(jobs.job(id).run_dir))
 
     @get("/jobs/{id:int}/timeline", **may_fail(404))
     def job_timeline(
@@ -100,12 +117,12 @@ def _job_routes(jobs: Jobs) -> list[Any]:
     ) -> list[Span]:
         """What each role did in the last `seconds`."""
         job = jobs.job(id)
-        return history.timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
+        return timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
 
     @get("/jobs/{id:int}/samples/{step:int}", **may_fail(404))
     def job_samples(id: JobId, step: Annotated[int, Parameter(ge=0)]) -> Samples:
         """A few readable samples of one step."""
-        return history.samples(RunDir(jobs.job(id).run_dir), step)
+        return samples(RunDir(jobs.job(id).run_dir), step)
 
     return [list_jobs, job_status, job_curves, job_timeline, job_samples]
 
@@ -183,3 +200,67 @@ def _dashboard() -> tuple[bytes, str]:
 
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def curves(run_dir: RunDir) -> Curves:
+    steps = _decoded(_spaced_lines(run_dir.metrics), StepPoint)
+    return Curves(list(steps), list(_decoded(_spaced_lines(run_dir.evals), EvalPoint)))
+
+
+def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
+    """Returns the trace's last `seconds`, for the first few engines and the other roles."""
+    spans = recent_spans(run_dir.trace)
+    end = max((each.end for each in spans), default=0)
+    recent = [each for each in spans if each.end > end - seconds]
+    engines = sorted({each.index for each in recent if each.role == "engine"})
+    shown = {0, *engines[:SHOWN_ENGINES]}
+    return [each for each in recent if each.index in shown]
+
+
+def samples(run_dir: RunDir, step: int) -> Samples:
+    """Returns one step's samples, which it finds by bisection: the file is sorted by step."""
+
+    def step_at(offset: int) -> int:
+        line = next(_decoded([_line_at(file, offset)], SampleLine), None)
+        return line.step if line else step
+
+    found: list[SampleLine] = []
+    with suppress(FileNotFoundError), run_dir.examples.open("rb") as file:
+        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=step_at)
+        _seek_line(file, start)
+        for line in _decoded(file, SampleLine):
+            if line.step != step or len(found) == MAX_SAMPLES:
+                break
+            found.append(line)
+    return Samples(step, found)
+
+
+def _spaced_lines(path: Path) -> list[bytes]:
+    """Returns every line, or for a long file the first, the last and evenly spaced ones."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if (size := file.seek(0, os.SEEK_END)) <= _TAIL_BYTES:
+            file.seek(0)
+            return file.readlines()
+        lines = [_line_at(file, size * n // MAX_POINTS) for n in range(MAX_POINTS)]
+        file.seek(size - _TAIL_BYTES // 16)
+        return list(dict.fromkeys(lines + file.readlines()[-1:]))
+    return []
+
+
+def _seek_line(file: BinaryIO, offset: int) -> None:
+    """Seeks to the first line that starts at `offset` or later."""
+    file.seek(max(0, offset - 1))
+    if offset:
+        file.readline()
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    _seek_line(file, offset)
+    return file.readline()
+
+
+def _decoded(lines: Iterable[bytes], kind: type[Line]) -> Iterator[Line]:
+    """Decodes the lines, and skips any that is incomplete because the run is changing the file."""
+    for line in lines:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield msgspec.json.decode(line, type=kind)

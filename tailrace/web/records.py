@@ -75,7 +75,7 @@ def job_of(run_dir: RunDir, run: Overview) -> Job:
         id=1,
         name=run_dir.path.name,
         state=_STATE_OF_PHASE.get(run.phase, "running"),
-        summary=run.latest_word(),
+        summary=run.current_summary(),
         run_dir=str(run_dir.path),
         submitted_at=run.started_at,
         started_at=run.started_at,

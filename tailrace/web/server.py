@@ -12,9 +12,9 @@ from typing import Any, Self
 from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.rundir import RunDir, write_private
+from tailrace.monitoring.exporters import exposition
 from tailrace.monitoring.monitor import PolicyMonitor
 from tailrace.monitoring.progress import Overview
-from tailrace.monitoring.prometheus import exposition
 from tailrace.web.records import Info, Job, NotFoundError, job_of, link, token_for
 
 _STOP_S = 5

@@ -13,7 +13,7 @@ from benchmarks.memory.shapes import config_of
 from tailrace.core.errors import InputError
 from tailrace.core.plan import PlanRequest
 from tailrace.core.recipe.loading import load_recipe
-from tailrace.engines.conformance.models import make_tokenizer
+from tailrace.engines.conformance.bench import make_tokenizer
 from tailrace.engines.protocol import engine_class
 from tailrace.planning.memory import gpu_size
 from tailrace.planning.planner import make_plan

@@ -10,14 +10,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from tailrace.cluster.plans import with_fingerprints
 from tailrace.cluster.resume import prepare
 from tailrace.core.errors import InputError
 from tailrace.core.records import Outcome, Score
 from tailrace.core.rundir import FORMAT, RunDir, write_json
 from tailrace.core.secrets import restore_secrets, without_secrets
 from tailrace.core.sources import find_sources, pin
-from tailrace.dataflow.best import Best
-from tailrace.planning.fingerprints import with_fingerprints
+from tailrace.dataflow.journal import Best
 from tailrace.rollout.evaluation import summarize
 from tests.support.plans import run_plan_for, write_rows
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import load_plain
 from tests.support.processes import addresses
 from tests.support.runs import slow
 

@@ -14,7 +14,7 @@ from pyarrow import parquet
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from tailrace.cluster.audit import audit
-from tailrace.engines.conformance.models import make_tokenizer
+from tailrace.engines.conformance.bench import make_tokenizer
 from tests.support.agents import make_chat_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved
 

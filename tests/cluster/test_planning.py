@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.core.errors import InputError
 from tailrace.core.records import FileSource, Sampling, WeightLayout, WeightUpdate
-from tailrace.engines.conformance.models import write_model
+from tailrace.engines.conformance.bench import write_model
 from tailrace.engines.servers.sglang import SGLangEngine
 from tests.support.plans import plan_for, spec_for, write_rows
 

@@ -14,7 +14,7 @@ import torch
 from tailrace.cluster.audit import audit
 from tailrace.core.checkpoint import checkpoints, read_snapshot, version_of
 from tailrace.core.rundir import RunDir
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import load_plain
 from tests.support.processes import signal_all
 from tests.support.runs import slow
 from tests.support.scripted_engine import HELD_AFTER, install

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from tailrace.cluster.audit import audit
-from tailrace.engines.conformance.models import SERVED_SHAPE
+from tailrace.engines.conformance.bench import SERVED_SHAPE
 from tests.support.models import make_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved, slow
 from tests.support.servers import PYTHONS

@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 
-from tailrace.cluster import rollback
+from tailrace.cluster import resume
 from tailrace.cluster.audit import audit
 from tailrace.dataflow import groups
 from tailrace.dataflow.bus import Channel
 from tailrace.dataflow.membership import Membership
-from tailrace.staleness import replay
+from tailrace.staleness import curriculum
 from tailrace.staleness.ledger import Ledger
 from tests.support.plans import plan_for
 from tests.support.simulation import World, simulate
@@ -39,8 +39,8 @@ PLANTED = {
         "in_flight",
         lambda self, all=groups.Groups.in_flight: all(self)[1:],
     ),
-    "files are not cut back": (rollback.os, "truncate", lambda *_: None),
-    "a group is replayed for too long": (replay, "_oldest", lambda _: 99),
+    "files are not cut back": (resume.os, "truncate", lambda *_: None),
+    "a group is replayed for too long": (curriculum, "_oldest", lambda _: 99),
     "zombies are heard": (Membership, "knows", lambda *_: True),
     "a lost message goes unnoticed": (Channel, "unpack", _ignore_gaps),
 }

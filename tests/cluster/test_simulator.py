@@ -10,8 +10,16 @@ from pytest import approx
 from benchmarks.schedule import paced, rivals
 from tailrace.simulator.fitting import fit
 from tailrace.simulator.scenario import Lengths, Scenario
-from tailrace.simulator.search import advise, best_split, splits
-from tailrace.simulator.simulation import Forecast, Layout, Rollout, SimulatedEngine, simulate
+from tailrace.simulator.simulation import (
+    Forecast,
+    Layout,
+    Rollout,
+    SimulatedEngine,
+    advise,
+    best_split,
+    simulate,
+    splits,
+)
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import tailrace
-from tailrace.engines.conformance.models import END
+from tailrace.engines.conformance.bench import END
 from tests.support.gpu import KIND
 from tests.support.models import cached_plain, make_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved, slow

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tailrace.core.pipes import AsyncPipe, Pipe
+from tailrace.core.processes import AsyncPipe, Pipe
 
 
 @pytest.mark.parametrize("size", [0, 10, 3 << 20])

@@ -15,11 +15,9 @@ from tailrace.dataflow.weights import download, flat
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights, create_staging, layout_of
-from tailrace.dataflow.weights.receiver import Receiver
-from tailrace.dataflow.weights.transport import TRANSPORTS
+from tailrace.dataflow.weights.transport import TRANSPORTS, Receiver
 from tailrace.engines import Abilities
-from tailrace.engines.conformance.bench import file_update
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import file_update, load_plain
 from tests.support.gpu import DEVICE
 from tests.support.plans import plan_for
 

@@ -3,7 +3,7 @@ import torch
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tailrace.models.fast_layers import fuse_norms
+from tailrace.models.devices import fuse_norms
 
 
 class ShiftedRMSNorm(LlamaRMSNorm):

@@ -15,8 +15,13 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin import graphs, runner
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
-from tailrace.engines.conformance.bench import file_update
-from tailrace.engines.conformance.models import END, load_plain, perturbed, plain_logprobs
+from tailrace.engines.conformance.bench import (
+    END,
+    file_update,
+    load_plain,
+    perturbed,
+    plain_logprobs,
+)
 from tailrace.engines.protocol import Request
 from tests.support.gpu import KIND, ON_GPU, RecordedGraph, graph_calls, load_kernels
 from tests.support.plans import plan_for, spec_for

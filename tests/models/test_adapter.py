@@ -7,11 +7,9 @@ from safetensors.torch import load_file
 from tailrace.core.errors import InputError
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.runner import Runner
-from tailrace.engines.conformance.bench import file_update
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import file_update, load_plain
 from tailrace.engines.protocol import Request
-from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for
-from tailrace.models.description import load_config
+from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for, load_config
 from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack

@@ -3,7 +3,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from tailrace.core.recipe.config import RewardPart
 from tailrace.core.records import Sample
-from tailrace.engines.conformance.models import make_tokenizer
+from tailrace.engines.conformance.bench import make_tokenizer
 from tailrace.models.classifier import Classifier
 from tailrace.rollout.rewards.stage import exchange_of
 

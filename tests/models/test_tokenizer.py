@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tailrace.engines.conformance.models import END, START, make_tokenizer
+from tailrace.engines.conformance.bench import END, START, make_tokenizer
 from tailrace.models.tokenizer import TextStream, Tokenizer
 
 USER, ASSISTANT, A, B = 4, 5, 6, 7

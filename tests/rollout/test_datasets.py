@@ -11,7 +11,7 @@ from pyarrow import parquet
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.preflight import check_data
-from tailrace.rollout.data import cache
+from tailrace.rollout.data import tables
 from tailrace.rollout.data.dataset import Dataset
 from tests.support.plans import plan_for
 
@@ -71,14 +71,14 @@ def test_equal_data_gives_equal_rows_in_every_format(read, tmp_path, monkeypatch
         "wrapped.json": json.dumps({"data": VERL}),
         "d.jsonl.gz": gzip.compress(lines(VERL).encode()),
     }
-    for small in (cache.SMALL_BYTES, 0):
-        monkeypatch.setattr(cache, "SMALL_BYTES", small)
+    for small in (tables.SMALL_BYTES, 0):
+        monkeypatch.setattr(tables, "SMALL_BYTES", small)
         for name, content in files.items():
             data = read(name, content)
             assert rows_of(data) == VERL, name
             assert [(each.answer, each.source) for each in data][1] == ("3", "openai/gsm8k")
             assert data.longest() == [1, 2, 0]
-    assert len(list(cache.folder().iterdir())) == 4
+    assert len(list(tables.folder().iterdir())) == 4
     assert rows_of(read("d.json", json.dumps(VERL[:1]))) == VERL[:1]
 
 

@@ -15,8 +15,7 @@ from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.preflight import check_data
 from tailrace.rollout.agents.program import load_program
-from tailrace.rollout.data.dataset import Dataset
-from tailrace.rollout.data.prompts import Prompts
+from tailrace.rollout.data.dataset import Dataset, Prompts
 from tailrace.rollout.episodes import chat_of
 from tests.support.plans import plan_for
 

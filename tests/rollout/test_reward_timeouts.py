@@ -11,7 +11,7 @@ from tailrace.core.errors import InputError, RunError
 from tailrace.core.recipe.config import Source
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import Sample
-from tailrace.rollout.data.columns import Reading, read_item
+from tailrace.rollout.data.columns import ReadOptions, read_item
 from tailrace.rollout.rewards import pool
 from tailrace.rollout.rewards.scoring import Rewards
 
@@ -240,7 +240,7 @@ def test_an_error_that_quotes_a_key_is_stored_and_logged_without_it(using, capfd
 
 
 def test_a_system_column_leaves_text_completions_text_for_trl(using):
-    item = read_item({"question": "Why?", "system": "Be brief."}, Source(()), Reading())
+    item = read_item({"question": "Why?", "system": "Be brief."}, Source(()), ReadOptions())
     sample = Sample("Since.", [], True, item.row, prompt=item.prompt)
     (score,) = using(lambda rewards: rewards.score([sample], [None], 0), fn="mine.py:lengths")
     assert (len(item.prompt), score.reward) == (2, 6.4)

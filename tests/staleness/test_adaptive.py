@@ -11,9 +11,8 @@ from tailrace.core.checkpoint import Snapshot
 from tailrace.core.errors import FatalError, InputError
 from tailrace.core.recipe.methods import AlgorithmConfig, SamplingConfig
 from tailrace.core.records import Group
-from tailrace.staleness.curriculum import Curriculum, Estimates, dars, knapsack, thompson
+from tailrace.staleness.curriculum import Curriculum, Estimates, Replay, dars, knapsack, thompson
 from tailrace.staleness.filters import Subset, rejection, resample_on_correct
-from tailrace.staleness.replay import Replay
 from tests.support.learning import episode
 from tests.support.plans import plan_for
 

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
+from tailrace.staleness.curriculum import Sampler
 from tailrace.staleness.ledger import Ledger, State
-from tailrace.staleness.sampler import Sampler
 
 
 def make_ledger(batch=2, bound=1, steps=100, rows=1000, engines=1, slots=100, version=0, **more):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tailrace.core.plan import derive_seed
-from tailrace.staleness.sampler import Sampler
+from tailrace.staleness.curriculum import Sampler
 
 
 def take(count, **settings):

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from tailrace.core.metrics import EvalMetrics, StepMetrics, UpdateMetrics, declared
-from tailrace.monitoring.prometheus import FAMILIES
+from tailrace.monitoring.exporters import FAMILIES
 
 PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("runs.md", "monitoring.md")]
 _TABLE = re.compile(r"(<!-- metrics: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
-from tailrace.engines.conformance.models import END, plain_logprobs
+from tailrace.engines.conformance.bench import END, plain_logprobs
 from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from tailrace.engines.conformance.models import TEMPLATE, load_plain, write_model
+from tailrace.engines.conformance.bench import TEMPLATE, load_plain, write_model
 
 _SHAPE = {
     "hidden_size": 32,

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tailrace.core.rundir import read_lines
-from tailrace.engines.conformance.models import plain_logprobs
+from tailrace.engines.conformance.bench import plain_logprobs
 from tests.support.models import cached_plain
 from tests.support.plans import write_rows
 from tests.support.processes import marked, wait_until

@@ -14,7 +14,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from tailrace.cluster.audit import audit
-from tailrace.cluster.rollback import roll_back
+from tailrace.cluster.resume import roll_back
 from tailrace.core import checkpoint
 from tailrace.core.plan import EvalPlan, RunPlan
 from tailrace.core.recipe.methods import ReplayConfig, SamplingConfig

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Group
-from tailrace.engines.conformance.models import END, load_plain, perturbed
+from tailrace.engines.conformance.bench import END, load_plain, perturbed
 from tailrace.training import attention
 from tailrace.training.export import Exporter
 from tailrace.training.mesh import Mesh

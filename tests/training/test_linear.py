@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tailrace.models.fast_layers import training_linear
+from tailrace.models.devices import training_linear
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="it needs oneDNN")

@@ -14,8 +14,7 @@ import torch
 from tailrace import Tokens
 from tailrace.core.recipe.methods import CHOICES, AlgorithmConfig
 from tailrace.training.advantages import ADVANTAGES
-from tailrace.training.losses import CORRECTIONS, LOSSES, MASKS
-from tailrace.training.objective import Objective
+from tailrace.training.losses import CORRECTIONS, LOSSES, MASKS, Objective
 
 RNG = random.Random(0)
 SEQUENCE = [n for n, length in enumerate([1, 12, 7, 20, 9, 11]) for _ in range(length)]

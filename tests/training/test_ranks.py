@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tailrace.core.errors import RunError
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import load_plain
 from tailrace.training.learner import Learner
 from tailrace.training.mesh import Mesh, gather, local
 from tailrace.training.packing import Sequence, share_out
@@ -20,7 +20,9 @@ from tests.support.plans import plan_for
 
 # A fork would inherit this process's threads, and a spawn would import torch for each rank.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tailrace.cluster.launch.roles", "tests.support.learning"])
+CONTEXT.set_forkserver_preload(
+    ["tailrace.planning.planner", "tailrace.training.trainer", "tests.support.learning"]
+)
 
 
 def _rank(work, plan, rank, folder, arguments):

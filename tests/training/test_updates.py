@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
 from tailrace.core.records import Payload, Trajectory
-from tailrace.engines.conformance.models import load_plain
+from tailrace.engines.conformance.bench import load_plain
 from tests.support.learning import accumulate, awkward_groups, lone_learner
 from tests.support.plans import plan_for
 

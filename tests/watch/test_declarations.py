@@ -7,9 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.core.metrics import EvalMetrics, StepMetrics, Totals, declared
-from tailrace.monitoring.loggers import point_of
+from tailrace.monitoring.exporters import exposition, point_of
 from tailrace.monitoring.progress import Overview
-from tailrace.monitoring.prometheus import exposition
 from tests.support.docs_metrics import PAGES, with_tables
 
 STORED = Path(__file__).parents[1] / "stored/daemon-policies/jobs/1/run"

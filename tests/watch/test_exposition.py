@@ -1,7 +1,7 @@
 import re
 
+from tailrace.monitoring.exporters import exposition
 from tailrace.monitoring.progress import Overview
-from tailrace.monitoring.prometheus import exposition
 
 
 def test_each_kind_of_drop_and_failure_is_counted_from_zero():

@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from tailrace.cluster.audit import audit
+from tailrace.cmd.jobs import status_lines
 from tailrace.core.rundir import RunDir
-from tailrace.daemon.formatting import status_lines
 from tailrace.monitoring.progress import read_overview
 from tailrace.web.records import job_of
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 from msgspec.structs import replace
 
-from tailrace.cluster.autoscaler import Autoscaler
+from tailrace.cluster.supervisor import Autoscaler
 from tailrace.core.metrics import EvalMetrics, PolicyStatus, Totals
 from tailrace.core.plan import Launch, RunPlan
 from tailrace.core.recipe.config import AutoscaleConfig

@@ -6,24 +6,24 @@ that memory. When the command ends, in whatever way, it kills all its descendant
 
 import contextlib
 import gc
-import importlib
 import os
 import shutil
 import signal
 import socket
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from pkgutil import resolve_name
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
 
-from tailrace.cluster.launch.launcher import RoleId
 from tailrace.core.errors import Failure
-from tailrace.core.pipes import Pipe
-from tailrace.core.plan import Launch
+from tailrace.core.plan import Launch, PlanRequest, Rescoring
 from tailrace.core.processes import (
+    Pipe,
     adopt_orphans,
     allow_fork,
     allow_many_files,
@@ -34,11 +34,18 @@ from tailrace.core.processes import (
     outlast_stop_signals,
     processes_with,
 )
-from tailrace.core.roles import explained
+from tailrace.core.roles import ROLES, RoleId, explained, stage_roles
 from tailrace.core.sources import pin
+from tailrace.dataflow.stages import run_stage
 
 END = signal.SIGRTMIN
 """The signal that tells the server that the command is over. No scheduler sends this one."""
+_ONE_OFF_JOBS = {
+    "planner": (PlanRequest, "tailrace.planning.planner:make_plan"),
+    "merger": (str, "tailrace.models.lora:merge_adapter"),
+    "evaluator": (Launch, "tailrace.rollout.offline:evaluate_alone"),
+    "rescorer": (Rescoring, "tailrace.rollout.offline:rescore"),
+}
 
 
 class Start(Struct, frozen=True):
@@ -59,6 +66,13 @@ class Exited(Struct, frozen=True, tag=True):
     """In JSON: the role's result if the status is 0, else its `Failure`; empty if it was killed."""
 
 
+def load_entries() -> dict[str, tuple[type, Any]]:
+    """Imports the function of each role and one-off job, and gives it with its argument's type."""
+    named = {name: (Launch, role.entry) for name, role in ROLES.items()} | _ONE_OFF_JOBS
+    entries = {name: (kind, resolve_name(entry)) for name, (kind, entry) in named.items()}
+    return entries | {n: (Launch, partial(run_stage, n, entries[n][1])) for n in stage_roles()}
+
+
 class _Server:
     """Forks a child for each `Start` from the command, and reports when it has exited."""
 
@@ -69,7 +83,7 @@ class _Server:
     def serve(self) -> None:
         # Collecting would slow the imports, and later copy every page that it visits.
         gc.disable()
-        self._roles = importlib.import_module("tailrace.cluster.launch.roles").ENTRIES
+        self._roles = load_entries()
         gc.freeze()
         gc.enable()
         while True:

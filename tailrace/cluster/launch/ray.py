@@ -27,8 +27,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tailrace.cluster.launch.launcher import Fault, Launcher, RoleId
-from tailrace.cluster.launch.local import KILL_S
+from tailrace.cluster.launch.launcher import KILL_S, Fault, Launcher
 from tailrace.cluster.launch.ray_actor import Bundle, RuntimeEnv
 from tailrace.core.errors import (
     FatalError,
@@ -42,7 +41,7 @@ from tailrace.core.errors import (
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import ControlEndpoint, Launch, RunPlan
 from tailrace.core.processes import reserve_port
-from tailrace.core.roles import ROLES, role_of, split_role
+from tailrace.core.roles import ROLES, RoleId, role_of, split_role
 from tailrace.core.rundir import RunDir
 from tailrace.planning.placement import on_gpus
 

@@ -19,12 +19,12 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tailrace.cluster.launch.launcher import Fault, RoleId
-from tailrace.cluster.launch.local import ForkServer, LocalLauncher
+from tailrace.cluster.launch.launcher import Fault, ForkServer, LocalLauncher
 from tailrace.core.errors import InputError, KilledError, shorten
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import Launch
-from tailrace.core.recipe.locations import files_of, locations
+from tailrace.core.recipe.schema import files_of, locations
+from tailrace.core.roles import RoleId
 from tailrace.core.rundir import RunDir
 
 

@@ -35,7 +35,7 @@ from tailrace.core.recipe.methods import AlgorithmConfig, ReplayConfig, Sampling
 VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 
 Device = Literal["cpu", "cuda"]
-Transport = Literal["collective", "shared", "file"]
+TransportName = Literal["collective", "shared", "file"]
 OnUpdate = Literal["keep", "recompute"]
 Precision = Literal["float32", "bfloat16"]
 Gibibytes = Annotated[float, Meta(ge=1, le=4096)]
@@ -321,7 +321,9 @@ class EngineConfig(EngineSetConfig, frozen=True):
 
 
 class WeightsConfig(Section, frozen=True):
-    transport: Annotated[Transport | None, key("How weights travel", default="see below")] = None
+    transport: Annotated[TransportName | None, key("How weights travel", default="see below")] = (
+        None
+    )
     timeout_s: Annotated[Seconds, key("Time limit for each part of a transfer")] = 300.0
     verify: Annotated[bool, key("Check that a server holds the first versions")] = True
 

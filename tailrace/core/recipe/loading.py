@@ -15,9 +15,8 @@ from msgspec.structs import replace
 from tailrace.core.errors import InputError, describe
 from tailrace.core.recipe.config import POLICY_SECTIONS, EvalConfig, Recipe
 from tailrace.core.recipe.conflicts import conflict
-from tailrace.core.recipe.locations import anchor
 from tailrace.core.recipe.methods import with_presets
-from tailrace.core.recipe.schema import decode_recipe, is_users_table, takes_text
+from tailrace.core.recipe.schema import anchor, decode_recipe, is_users_table, takes_text
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -32,8 +32,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import BroadcastSource
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import flat
-from tailrace.dataflow.weights.flat import FlatWeights
-from tailrace.dataflow.weights.naming import as_in_checkpoint, in_buckets
+from tailrace.dataflow.weights.flat import FlatWeights, as_in_checkpoint, in_buckets
 
 SGLANG_GROUP = "tailrace"
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0

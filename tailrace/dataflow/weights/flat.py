@@ -1,4 +1,4 @@
-"""A model's weights in one flat buffer, and the staging buffer: one that other processes can map.
+"""A model's weights in one flat buffer, which other processes can map, and views of it by name.
 
 On the host the staging buffer has no name in any file system, so it is freed with the last process
 that uses it, and a container's small /dev/shm does not limit it. On a GPU its path holds the
@@ -11,14 +11,16 @@ import math
 import mmap
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 from tailrace.core.errors import RunError, describe
 from tailrace.core.records import TensorInfo, WeightLayout
+from tailrace.models.adapter import ADAPTERS, ModelAdapter
 
 BUCKET_BYTES = 256 << 20
 _ALIGN_ELEMENTS = 64
@@ -138,3 +140,30 @@ def _driver(device: torch.device, name: str, *arguments: object) -> None:
             f"cannot share the weights on {device}: {(text.value or b'').decode()} ({name}); "
             'set weights.transport="file"'
         )
+
+
+def as_in_checkpoint(tensors: Mapping[str, Tensor], layout: WeightLayout) -> dict[str, Tensor]:
+    return ADAPTERS.get(layout.model_type, ModelAdapter).checkpoint_tensors(tensors)
+
+
+def in_buckets(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Groups whole tensors into buckets. A tensor that is larger has a bucket to itself."""
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        needed = tensor.numel() * tensor.element_size()
+        if bucket and size + needed > BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += needed
+    if bucket:
+        yield bucket
+
+
+def announced_buckets(layout: WeightLayout) -> Iterator[tuple[list[str], list[list[int]]]]:
+    """The names and shapes in each bucket of a broadcast to servers."""
+    dtype = getattr(torch, layout.dtype)
+    tensors = {t.name: torch.empty(t.shape, dtype=dtype, device="meta") for t in layout.tensors}
+    for bucket in in_buckets(as_in_checkpoint(tensors, layout)):
+        yield list(bucket), [list(each.shape) for each in bucket.values()]

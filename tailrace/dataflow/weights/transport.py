@@ -1,10 +1,10 @@
 """How a new version of the weights gets from the trainer to the engines, in four steps.
 
 1. Stage. The trainer copies its weights into the staging buffer (`flat.py`), and goes on training.
-2. Send. The sender, a process of its own (`sender.py`), offers each engine a `Source`, which says
+2. Send. The sender, a process of its own (`run_sender`), offers each engine a `Source`, which says
    where to get the version, and then delivers it. The trainer cannot stage again until it has.
 3. Verify. The built-in engine receives into a spare buffer while it decodes, and compares names,
-   shapes and a checksum (`receiver.py`). A server cannot, so it must answer a few prompts as the
+   shapes and a checksum (`Receiver`). A server cannot, so it must answer a few prompts as the
    trainer does (`engines/servers/engine.py`).
 4. Switch. The engine serves the new version, and stamps its next tokens with it.
 
@@ -15,14 +15,18 @@ tells it two facts: the engine's `audience`, and whether it `has_spare_buffer`.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
+from tailrace.core.errors import RunError
 from tailrace.core.plan import Abilities, EnginePlan, Launch
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import Source
+from tailrace.core.records import Source, WeightLayout, WeightUpdate
 from tailrace.dataflow import messages as m
+from tailrace.dataflow.bus import Link, peer_of
 from tailrace.dataflow.weights import broadcast, shared
 from tailrace.dataflow.weights.download import Download
 from tailrace.dataflow.weights.files import FileReceiver, FileSender
-from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.flat import FlatWeights, map_staging
 
 
 class SendingEnd(Protocol):
@@ -80,3 +84,59 @@ names "bus": remote workers use it, whatever the run's other engines use."""
 def transport_of(launch: Launch) -> Transport:
     """The transport that the process with this `Launch` uses."""
     return TRANSPORTS["bus" if launch.remote else launch.plan.placement.transport]
+
+
+def run_sender(launch: Launch, index: int) -> None:
+    """Obeys each `Send`. A failure ends the process, which frees all that wait in a broadcast."""
+    torch.set_num_threads(1)
+    link = Link(launch.address, peer_of(launch, "sender", index), key=launch.key)
+    device = torch.device(launch.plan.placement.trainers[0])
+    ends: dict[frozenset[tuple[int, str]], SendingEnd] = {}
+    weights: FlatWeights | None = None
+    link.send(m.SenderReady())
+    while True:
+        order = link.receive()
+        assert isinstance(order, m.Send)
+        staged, members = order.staged, frozenset(order.incarnations.items())
+        weights = weights or map_staging(staged.layout, staged.path, device)
+        if members not in ends:
+            # An engine belongs to one end at a time.
+            ends = {old: ends[old] for old in ends if order.engines.keys().isdisjoint(dict(old))}
+            transport = transport_of(launch) if order.audience else TRANSPORTS["file"]
+            ends[members] = transport.sender(launch, order)
+        sources = ends[members].offer(staged.version, weights)
+        checksum = weights.checksum()
+        for engine, source in sources.items():
+            update = WeightUpdate(staged.version, staged.layout, checksum, source, staged.probe)
+            link.send(m.Fetch(engine, update))
+        ends[members].send(weights)
+        link.send(m.Sent())
+
+
+class Receiver:
+    """Holds a receiving end of each transport, and uses the one that an update's source names."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._ends = {name: each.receiver() for name, each in TRANSPORTS.items()}
+
+    def fetch(self, update: WeightUpdate, into: FlatWeights) -> None:
+        """Fills `into` with exactly the trainer's bytes, or raises."""
+        if (into.layout.dtype, into.layout.tensors) != (update.layout.dtype, update.layout.tensors):
+            raise RunError(_difference(into.layout, update.layout))
+        end = self._ends[str(update.source.__struct_config__.tag)]
+        end.receive(update.source, into, self._timeout_s)
+        if into.checksum() != update.checksum:
+            raise RunError(f"version {update.version} arrived damaged: its checksum differs")
+
+
+def _difference(held: WeightLayout, offered: WeightLayout) -> str:
+    ours, theirs = ({t.name: t.shape for t in each.tensors} for each in (held, offered))
+    for name in [*ours, *theirs]:
+        if name not in theirs:
+            return f"the weights that were sent lack the tensor {name}"
+        if name not in ours:
+            return f"the weights that were sent have the unknown tensor {name}"
+        if ours[name] != theirs[name]:
+            return f"the tensor {name} was sent as {theirs[name]}, not {ours[name]}"
+    return "the weights that were sent differ from the engine's in order or precision"

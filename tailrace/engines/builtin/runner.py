@@ -9,7 +9,7 @@ from torch import Tensor
 from tailrace.core.errors import InputError, RunError
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
-from tailrace.dataflow.weights.receiver import Receiver
+from tailrace.dataflow.weights.transport import Receiver
 from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.paged_cache import (
@@ -25,8 +25,7 @@ from tailrace.engines.builtin.slot_cache import Shapes, SlotAttention, SlotCache
 from tailrace.engines.protocol import EngineSpec, Request
 from tailrace.models.adapter import Attention, PackedInputs
 from tailrace.models.decoder import Decoder
-from tailrace.models.devices import to_device
-from tailrace.models.fast_layers import fuse_norms, speed_up_linear_layers
+from tailrace.models.devices import fuse_norms, speed_up_linear_layers, to_device
 
 CACHE_SHARE_OF_MEMORY = 0.4
 """The cache's default share of the memory that the weights and a colocated trainer leave."""

@@ -1,31 +1,109 @@
-"""The conformance suite's harness, which plays the trainer and the sender for one engine."""
+"""The conformance suite's test bench: tiny random models, and an engine with a mock trainer."""
 
 import asyncio
 import contextlib
+import copy
 import json
 import shutil
 import tempfile
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tailrace.core.plan import LOOPBACK, EnginePlan, ModelPlan
-from tailrace.core.recipe.config import Transport, WeightsConfig
+from tailrace.core.recipe.config import TransportName, WeightsConfig
 from tailrace.core.records import Probe, Sampling, WeightUpdate
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights
-from tailrace.engines.conformance import models
 from tailrace.engines.protocol import End, EngineSpec, Request, engine_class
 
+PAD, START, END = 0, 1, 2
+WORDS = ["<pad>", "<s>", "</s>", "<unk>", "user", "assistant", *"abcdefghijklmnopqrstuvwxyz"]
+VOCABULARY = 40  # More than the tokenizer has, as in many real models.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %} assistant{% endif %}"
+)
+
+SERVED_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
+"""About the smallest Qwen3 that the servers' kernels take."""
 T = TypeVar("T")
-CONTEXT, SLOTS, STOP_IDS = 128, 8, (models.END, 9)
+CONTEXT, SLOTS, STOP_IDS = 128, 8, (END, 9)
 TIMEOUT_S = 60.0
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def make_tokenizer(template: str | None = TEMPLATE, pad: str = "<pad>") -> Any:
+    inner = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, unk_token="<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token=pad,
+        unk_token="<unk>",
+        chat_template=template,
+    )
+
+
+def write_model(
+    folder: Path,
+    architecture: str,
+    shape: Mapping[str, Any],
+    template: str | None = TEMPLATE,
+    pad: str = "<pad>",
+) -> Path:
+    torch.manual_seed(0)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 128,
+        "bos_token_id": START,
+        "eos_token_id": END,
+        "pad_token_id": WORDS.index(pad),
+        # Large enough that a token's neighbours and position show in its log-probability.
+        "initializer_range": 0.15,
+    }
+    config = AutoConfig.for_model(architecture, **settings | dict(shape))
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    make_tokenizer(template, pad).save_pretrained(folder)
+    return folder
+
+
+def load_plain(folder: Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def perturbed(model: Any, seed: int) -> Any:
+    """A copy of the model with noise on every weight, as if after a large training step."""
+    changed, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for parameter in changed.parameters():
+        parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+    return changed
+
+
+@torch.no_grad()
+def plain_logprobs(
+    model: Any, prompt: list[int], tokens: list[int], temperature: float = 1.0
+) -> list[float]:
+    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    logprobs = (logits / temperature).log_softmax(-1)
+    return list(logprobs[range(len(tokens)), tokens].tolist())
 
 
 @dataclass
@@ -60,16 +138,16 @@ class Bench:
     ) -> None:
         """With `experts` it is a Qwen3-MoE. `settings` are fields of `EnginePlan`."""
         self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
-        shape = models.SERVED_SHAPE | (_EXPERTS if experts else {})
-        model = models.write_model(self.folder / "model", "qwen3" + "_moe" * experts, shape)
+        shape = SERVED_SHAPE | (_EXPERTS if experts else {})
+        model = write_model(self.folder / "model", "qwen3" + "_moe" * experts, shape)
         # The model's sampling defaults, which the engine must ignore.
         defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 2.0}
         (model / "generation_config.json").write_text(json.dumps(defaults))
-        start = models.load_plain(model)
-        self._models = [start, *(models.perturbed(start, seed) for seed in range(2))]
+        start = load_plain(model)
+        self._models = [start, *(perturbed(start, seed) for seed in range(2))]
         self.version = 0
         self.abilities = engine_class(kind).abilities
-        self.transports: list[Transport] = ["file"]
+        self.transports: list[TransportName] = ["file"]
         if self.abilities.broadcast and device == "cpu":
             self.transports.append("collective")
         mode = min(self.abilities.on_update, key=lambda each: each != "recompute")
@@ -120,10 +198,10 @@ class Bench:
         wire, ranks = str(self.abilities.broadcast), {0: self.engine.ranks()}
         return Broadcaster(wire, ranks, torch.device("cpu"), TIMEOUT_S, LOOPBACK)
 
-    async def update(self, transport: Transport) -> None:
+    async def update(self, transport: TransportName) -> None:
         await self.load(self.version + 1, transport)
 
-    async def load(self, version: int, transport: Transport, verified: bool = False) -> None:
+    async def load(self, version: int, transport: TransportName, verified: bool = False) -> None:
         model = self.model(version)
         weights, probe = flat_weights(model), probe_of(model) if verified else None
         work: list[Coroutine[Any, Any, None]] = []
@@ -164,7 +242,7 @@ class Bench:
         request, versions = answer.request, sorted(set(answer.versions))
         # Under "keep", later tokens attend to old keys and values, so they cannot be compared.
         for version in versions[:1] if self.spec.engine.on_update == "keep" else versions:
-            expected = models.plain_logprobs(
+            expected = plain_logprobs(
                 self.model(version), request.ids, answer.tokens, request.sampling.temperature or 1
             )
             rows = zip(answer.versions, answer.logprobs, expected, strict=True)

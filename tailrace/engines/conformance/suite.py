@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace.core.errors import RunError
-from tailrace.core.recipe.config import Transport
+from tailrace.core.recipe.config import TransportName
 from tailrace.core.records import Sampling
 from tailrace.engines.conformance.bench import CONTEXT, SLOTS, STOP_IDS, Answer, Bench, file_update
 from tailrace.engines.protocol import Request, RequestError
@@ -74,7 +74,7 @@ class Conformance:
 
     @pytest.mark.parametrize("transport", ["file", "collective"])
     def test_no_cached_prefix_outlives_its_weights(
-        self, bench: Bench, transport: Transport
+        self, bench: Bench, transport: TransportName
     ) -> None:
         if transport not in bench.transports:
             pytest.skip(f"the engine does not take weights by {transport} here")

@@ -23,12 +23,11 @@ from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.endpoint import Endpoint
 from tailrace.rollout.agents.episode import Episode, EpisodeOver, GenerateRequest, Reply
-from tailrace.rollout.agents.program import Program
+from tailrace.rollout.agents.program import Program, Tools
 from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
-from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.readable import plain
 from tailrace.rollout.recorder import Answer
-from tailrace.rollout.rewards.results import failed, score_of
+from tailrace.rollout.rewards.styles import failed, score_of
 
 T = TypeVar("T")
 

@@ -20,7 +20,8 @@ from tailrace.models.tokenizer import Formatted, Tokenizer
 from tailrace.rollout.agents import calls
 from tailrace.rollout.agents.calls import CLOSING, OPENING, ParsedAnswer, RawAnswer
 from tailrace.rollout.agents.episode import Message
-from tailrace.rollout.data.columns import Item, as_messages
+from tailrace.rollout.data.columns import Item
+from tailrace.rollout.data.messages import as_messages
 
 _TAGGED = ("hermes", "name_first")
 """The formats that put a call within `<tool_call>`."""

@@ -16,8 +16,9 @@ from tailrace.core.records import Prompt, Sample, Score, StopReason
 from tailrace.rollout.agents.calls import ParsedAnswer, RawAnswer, opened_reasoning
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.episode import EpisodeOver, GenerateRequest, Message, Reply
-from tailrace.rollout.data.columns import Item, as_messages, is_message, plain_message
-from tailrace.rollout.data.prompts import MAX_CHARACTERS_PER_TOKEN
+from tailrace.rollout.data.columns import Item
+from tailrace.rollout.data.dataset import MAX_CHARACTERS_PER_TOKEN
+from tailrace.rollout.data.messages import as_messages, is_message, plain_message
 from tailrace.rollout.recorder import Answer, EpisodeRecorder, OpenSequence
 
 CUT_MARK = "\n[cut]"

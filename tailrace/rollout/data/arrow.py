@@ -17,7 +17,7 @@ from pyarrow import compute, parquet
 from tailrace.core.errors import InputError, describe
 from tailrace.core.recipe.config import Source
 from tailrace.core.rundir import read_json
-from tailrace.rollout.data import cache
+from tailrace.rollout.data import tables
 from tailrace.rollout.data.tables import Table
 
 
@@ -76,19 +76,19 @@ def parquet_to_arrow(path: Path, target: BinaryIO) -> None:
 def arrow_files(name: str, source: Source) -> list[Path]:
     """Arrow files of a hub dataset or a folder. The list is cached, so the hub is asked once."""
     local = sorted(filter(Path.is_file, Path(name).rglob("*"))) if name.startswith("/") else []
-    key = cache.key_of(local, name, source.subset, source.split, source.held_out)
+    key = tables.key_of(local, name, source.subset, source.split, source.held_out)
 
     def write(file: BinaryIO) -> None:
         file.write(json.dumps(_load_dataset(name, source)).encode())
 
     for _ in range(2):  # Once more if the files of a cached list have been deleted.
         try:
-            paths = list(map(Path, read_json(cache.cached(key, write), list[str])))
+            paths = list(map(Path, read_json(tables.cached(key, write), list[str])))
         except OSError as error:
             raise InputError(f"{source.key}: {describe(error)}; set HF_HOME elsewhere") from None
         if all(map(Path.exists, paths)):
             break
-        (cache.folder() / key).unlink(missing_ok=True)
+        (tables.folder() / key).unlink(missing_ok=True)
     return paths
 
 

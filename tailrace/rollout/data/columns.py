@@ -13,17 +13,13 @@ from tailrace.rollout.data import names
 from tailrace.rollout.data.messages import (
     as_messages,
     ends_with_answer,
-    is_message,
     media_column,
     parsed,
-    plain_message,
     read_prompt,
     read_tools,
 )
 from tailrace.rollout.data.names import Row, find_answer, folded, required_column
 from tailrace.rollout.data.sheets import plain_number
-
-__all__ = ["Item", "Reading", "as_messages", "is_message", "plain_message", "read_item"]
 
 _SYSTEM = ("system", "system_prompt", "system_message")
 _CHOICES = ("choices", "options")
@@ -72,7 +68,7 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReadOptions:
     """Options for reading a row that follow from the whole recipe and from the file's format."""
 
     chat: bool | None = None
@@ -86,7 +82,7 @@ class Reading:
     """The format fills in nulls for the keys that a value lacks."""
 
 
-def read_item(row: Any, source: Source, reading: Reading) -> Item:
+def read_item(row: Any, source: Source, reading: ReadOptions) -> Item:
     """Reads a stored row. Raises ValueError, with a message for the user, if it is unusable."""
     if not isinstance(row, dict):
         raise ValueError(f"a JSON {type(row).__name__} is not a row; write one object a line")
@@ -97,7 +93,7 @@ def read_item(row: Any, source: Source, reading: Reading) -> Item:
 class _RowReader:
     """Builds the item of one row, and refuses the row if the model would miss a part of it."""
 
-    def __init__(self, row: Row, source: Source, reading: Reading) -> None:
+    def __init__(self, row: Row, source: Source, reading: ReadOptions) -> None:
         self._row, self._source, self._reading = row, source, reading
         self._columns = names.by_folded_name(row)
         self._fields = set(map(folded, names.fields_of(source.prompt_template)))

@@ -1,22 +1,23 @@
-"""A recipe's data as numbered items, from files, the hub or the built-in task `arithmetic`."""
+"""A recipe's data as numbered items, of one dataset or a weighted mix, and as tokenized prompts."""
 
 import bisect
 import heapq
 import math
 import time
 import zlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Literal
 
-from tailrace.core.errors import InputError, suggestion
-from tailrace.core.recipe.config import Recipe, Source
-from tailrace.core.recipe.locations import TASKS, expand
+from tailrace.core.errors import InputError, shorten, suggestion
+from tailrace.core.recipe.config import Recipe, RowSettings, Source
+from tailrace.core.recipe.schema import TASKS, expand
 from tailrace.rollout.data import names
-from tailrace.rollout.data.columns import Item, Reading, read_item
+from tailrace.rollout.data.columns import Item, ReadOptions, read_item
 from tailrace.rollout.data.formats import open_table
+from tailrace.rollout.data.names import folded
 from tailrace.rollout.data.sheets import ExpectedColumns
 from tailrace.rollout.data.tables import InMemory, Table
 
@@ -25,12 +26,18 @@ MAX_FILES = 500
 MAX_MIXED_ROWS = 20_000_000
 _SAMPLE_ROWS = 1000
 _NUMERIC_REWARDS = ("math", "last_number")
+_CAUSES = {
+    "system_prompt": "every row has a system prompt of its own",
+    "prompt_column": "the prompt_template does not fill in {prompt}",
+}
+# No tokenizer averages nearly this many, so a longer prompt is refused without tokenizing it.
+MAX_CHARACTERS_PER_TOKEN = 100
 
 
 class _Part:
     """One dataset of a mix, or the only one: the rows of its files, one file after another."""
 
-    def __init__(self, source: Source, reading: Reading) -> None:
+    def __init__(self, source: Source, reading: ReadOptions) -> None:
         self.source, expected = source, _expected_columns(source, reading)
         self.tables = [
             table for name in source.files for table in _open_tables(name, source, expected)
@@ -54,7 +61,7 @@ class Dataset:
     large enough for every row to appear, and a part with fewer rows than numbers repeats them.
     """
 
-    def __init__(self, sources: list[Source], reading: Reading) -> None:
+    def __init__(self, sources: list[Source], reading: ReadOptions) -> None:
         self._parts = [_Part(source, reading) for source in sources]
         not_csv = replace(reading, wants_numbers=False)
         self._readings = dict.fromkeys(("json", "jsonl"), not_csv) | {
@@ -78,7 +85,7 @@ class Dataset:
         data, has_agent = recipe.data, recipe.agent.is_set
         functions = [part.fn for part in recipe.reward.all_parts().values() if part.fn]
         implies_chat = data.chat is None and (has_agent or data.chat_template_args)
-        reading = Reading(
+        reading = ReadOptions(
             chat=True if implies_chat else data.chat,
             has_agent=has_agent,
             has_custom_reward=any(":" in each for each in functions),
@@ -142,7 +149,7 @@ class Dataset:
         return part, *part.find((index - self._starts[number]) % len(part))
 
 
-def _expected_columns(source: Source, reading: Reading) -> ExpectedColumns:
+def _expected_columns(source: Source, reading: ReadOptions) -> ExpectedColumns:
     given = [*filter(None, [source.prompt_column]), *names.fields_of(source.prompt_template)]
     heads = [part for name in given for part in (name, name.partition(".")[0])]
     prompts = heads if source.prompt_column else [*heads, *names.PROMPTS]
@@ -191,3 +198,81 @@ def _is_held_out(a: int, b: int) -> bool:
     # About one pair in six, scattered so that neither a number nor a sum is special.
     low, high = sorted((a, b))  # A + B and B + A are in the same split.
     return (low * 7 + high * 11 + low * high) % 31 < 5
+
+
+class TooLongError(InputError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f'{problem}; shorten it, or set data.overlong="skip"')
+        self.problem = problem
+
+
+@dataclass(frozen=True, slots=True)
+class Prompts:
+    """A dataset's items with their token ids. Indexing a long prompt raises TooLongError."""
+
+    dataset: Dataset
+    encode: Callable[[Item], list[int]]
+    context: int
+    new_tokens: int | None
+    """The tokens that a prompt must leave free in the context; one if None."""
+    limit: int | None = None
+
+    def __getitem__(self, index: int) -> tuple[Item, list[int]]:
+        item = self.dataset[index]
+        if (size := len(str(item.prompt))) > self.context * MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(index, self._past_context(f"{size} characters"))
+        try:
+            ids = self.encode(item)
+        except ValueError as error:
+            raise InputError(f"{self.dataset.place(index)}: {error}") from None
+        if self.limit and len(ids) > self.limit:
+            raise self._too_long(index, f"{len(ids)} tokens, over data.max_prompt_tokens")
+        if len(ids) + (self.new_tokens or 1) > self.context:
+            raise self._too_long(index, self._past_context(f"{len(ids)} tokens"))
+        return item, ids
+
+    def _past_context(self, size: str) -> str:
+        answer = f"max_new_tokens={self.new_tokens}" if self.new_tokens else "an answer"
+        return f"{size} and {answer} do not fit the model's context of {self.context} tokens"
+
+    def _too_long(self, index: int, why: str) -> TooLongError:
+        return TooLongError(f"{self.dataset.place(index)}: the prompt is too long: {why}")
+
+
+class UnusedSettings:
+    """Finds the recipe's row settings, such as `system_prompt`, that have no effect on any row."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        layers: dict[str, RowSettings] = {"data": recipe.data, "eval": recipe.eval}
+        layers |= {f"data.mix.{name}": part for name, part in recipe.data.mix.items()}
+        layers |= {f"eval.sets.{name}": each for name, each in recipe.eval.sets.items()}
+        self._unused = {each: key for key, layer in layers.items() for each in _settings_of(layer)}
+        """The recipe section of each setting that has had no effect yet, by name and value."""
+        self._applied: set[tuple[str, str]] = set()
+
+    def note(self, source: Source, item: Item) -> None:
+        """Records which settings had an effect on this item."""
+        for name, value in _settings_of(source) if self._unused else ():
+            self._applied.add((name, value))
+            if (value if name == "ignore_columns" else name) not in item.unused:
+                self._unused.pop((name, value), None)
+
+    def check(self, unread: Iterable[Dataset]) -> None:
+        """Raises InputError for a setting that affects no noted item and no row of `unread`."""
+        for dataset, index in ((each, index) for each in unread for index in each.scan()):
+            if not self._unused:
+                return
+            self.note(dataset.source_of(index), dataset[index])
+        for (name, value), section in self._unused.items():
+            cause = _CAUSES.get(name, f"no row has {shorten(value, 60)!r}")
+            if (name, value) not in self._applied:
+                cause = "every dataset sets its own"
+            raise InputError(f"{section}.{name} has no effect: {cause}; unset it")
+
+
+def _settings_of(layer: RowSettings) -> Iterator[tuple[str, str]]:
+    for name in RowSettings.__struct_fields__:
+        if isinstance(value := getattr(layer, name), tuple):
+            yield from ((name, folded(each)) for each in value)
+        elif value:
+            yield name, value

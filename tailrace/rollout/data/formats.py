@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from tailrace.core.errors import InputError, describe
-from tailrace.rollout.data.cache import converted
 from tailrace.rollout.data.sheets import ExpectedColumns, csv_to_jsonl
-from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Table
+from tailrace.rollout.data.tables import MAX_ROW_BYTES, JsonLines, Table, converted
 
 _GZIP = b"\x1f\x8b"
 

@@ -12,8 +12,13 @@ import time
 from typing import Any
 
 from tailrace.core.errors import InputError, KilledError
-from tailrace.core.pipes import AsyncPipe
-from tailrace.core.processes import STOP_SIGNALS, describe_exit, kill_descendants, time_limit
+from tailrace.core.processes import (
+    STOP_SIGNALS,
+    AsyncPipe,
+    describe_exit,
+    kill_descendants,
+    time_limit,
+)
 from tailrace.core.records import Score
 from tailrace.rollout.rewards import process as child
 

@@ -19,14 +19,12 @@ from msgspec import Struct
 
 from tailrace.core import usercode
 from tailrace.core.errors import Failure, InputError, shorten
-from tailrace.core.pipes import Pipe
-from tailrace.core.processes import die_with_parent, outlast_stop_signals
+from tailrace.core.processes import Pipe, die_with_parent, outlast_stop_signals
 from tailrace.core.recipe.config import RewardConfig
 from tailrace.core.records import Score
 from tailrace.core.secrets import guard
 from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
-from tailrace.rollout.rewards.results import failed
-from tailrace.rollout.rewards.styles import BATCHED, RewardFunction
+from tailrace.rollout.rewards.styles import BATCHED, RewardFunction, failed
 
 MAX_THREADS = 1024
 """For `asyncio.to_thread`, whose small default would make calls wait for each other."""

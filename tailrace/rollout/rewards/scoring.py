@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tailrace.core.recipe.config import Recipe, RewardPart
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
-from tailrace.rollout.rewards.results import combine, failed
+from tailrace.rollout.rewards.styles import combine, failed
 from tailrace.rollout.tasks import run_together
 
 Classify = Callable[[str, list[Sample]], Awaitable[list[Score]]]

@@ -1,14 +1,58 @@
-"""Which groups each engine runs, indexed by heaps so that choosing an engine needs no scan."""
+"""The ledger's indexes: its groups by deadline, and its engines by load, so no decision scans."""
 
 import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _Rank = tuple[float, int, int]
 """A sort key, lowest first, whose last item is the engine's index."""
+
+
+class Queues:
+    """A FIFO queue of group ids for each deadline. Any group can be removed in constant time."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, OrderedDict[int, int]] = {}
+        """By deadline, a map from each group to its arrival number."""
+        self._arrivals = itertools.count()
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def add(self, deadline: int, group: int) -> None:
+        if deadline not in self._queues:
+            self._queues[deadline] = OrderedDict()
+        self._queues[deadline][group] = next(self._arrivals)
+
+    def discard(self, deadline: int, group: int) -> bool:
+        """Removes a group, and returns whether it was there."""
+        queue = self._queues.get(deadline)
+        if queue is None or queue.pop(group, None) is None:
+            return False
+        if not queue:
+            del self._queues[deadline]
+        return True
+
+    def deadlines(self) -> list[int]:
+        return sorted(self._queues)
+
+    def first(self, deadline: int) -> int | None:
+        return next(iter(self._queues.get(deadline, ())), None)
+
+    def last(self, deadline: int) -> int:
+        return next(reversed(self._queues[deadline]))
+
+    def longest_waiting(self) -> int:
+        heads = (next(iter(queue.items())) for queue in self._queues.values())
+        return min((arrival, group) for group, arrival in heads)[1]
+
+    def overdue(self, version: int) -> list[int]:
+        """The groups whose deadline is before `version`, in the order of arrival."""
+        queues = (queue for deadline, queue in self._queues.items() if deadline < version)
+        return [group for _, group in sorted((n, g) for each in queues for g, n in each.items())]
 
 
 @dataclass(slots=True)
