@@ -1,6 +1,6 @@
 """Processes: children that end with their parents, pipes to them, signals and time limits.
 
-Either end of a pipe may be blocking or asyncio. Reading after the other end has gone raises EOFError.
+Either end of a pipe may be blocking or asyncio. A read after the other has gone raises EOFError.
 """
 
 import asyncio

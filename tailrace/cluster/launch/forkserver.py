@@ -118,7 +118,7 @@ class _Server:
             name_process(start.role_id.name)
             allow_fork()
             kind, function = self._roles[role]
-            argument = msgspec.json.decode(start.argument, type=kind)
+            argument: Any = msgspec.json.decode(start.argument, type=kind)
             if isinstance(argument, Launch) and argument.sources:
                 pin(argument.sources, self._scratch)
             output = function(argument, start.role_id.index)
