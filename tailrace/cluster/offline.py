@@ -10,31 +10,15 @@ from msgspec.structs import replace
 
 from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import engine_plan
+from tailrace.core import rundir
 from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.metrics import EvalMetrics, SampleLine
 from tailrace.core.plan import Launch, Rescoring
-from tailrace.core.recipe.config import (
-    AutoscaleConfig,
-    ClusterConfig,
-    EngineConfig,
-    LoraConfig,
-    Recipe,
-    RowSettings,
-    Source,
-    WeightsConfig,
-)
+from tailrace.core.recipe import config
 from tailrace.core.recipe.loading import load_recipe, recipe_file, recipe_name
 from tailrace.core.recipe.schema import TASKS
 from tailrace.core.records import Example
-from tailrace.core.rundir import (
-    RunDir,
-    read_description,
-    read_json,
-    read_lines,
-    unpublished,
-    unused,
-    write_json,
-)
+from tailrace.core.rundir import RunDir
 from tailrace.core.secrets import restore_secrets, without_secrets
 from tailrace.models.hub import find_model
 from tailrace.monitoring.formatting import answer_line, eval_line, set_lines
@@ -49,7 +33,7 @@ _RECIPE = "recipe.json"
 def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
     """Evaluates the recipe's model, prints the results, and writes the samples to `out`."""
     started_at, recipe = time.time(), _without_training(_load_with_eval_sets(source, overrides))
-    folder = RunDir((out or unused(Path("runs", f"{recipe_name(source)}-eval"))).absolute())
+    folder = RunDir((out or rundir.unused(Path("runs", f"{recipe_name(source)}-eval"))).absolute())
     if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
     with ForkServer() as fork_server:
@@ -57,7 +41,9 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
         run = run.map(lambda each: replace(each, frozen=True))
         for policy in run.policies:
             folder.of(policy).logs.mkdir(parents=True)
-        write_json(folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)})
+        rundir.write_json(
+            folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)}
+        )
         warnings = (f"warning: {each}" for each in run.lead.warnings)
         print_lines([f"model    {recipe.model.name}", *set_lines(run.lead), *warnings, ""])
         folders = str(fork_server.scratch), str(folder.path)
@@ -75,14 +61,16 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
         raise RunError("no sample of an evaluation set could be scored")
 
 
-def _load_with_eval_sets(source: str, overrides: list[str]) -> Recipe:
+def _load_with_eval_sets(source: str, overrides: list[str]) -> config.Recipe:
     """Loads a recipe. If it has no evaluation set, each source of training data becomes one."""
     eval_keys = [each for each in overrides if each.startswith(("eval.", "eval="))]
     recipe = load_recipe(source, [each for each in overrides if each not in eval_keys])
     if recipe.eval_sets() or any("sets" in each.partition("=")[0] for each in eval_keys):
         return load_recipe(source, overrides)
     sets = {
-        each.name or "eval": {key: getattr(each, key) for key in RowSettings.__struct_fields__}
+        each.name or "eval": {
+            key: getattr(each, key) for key in config.RowSettings.__struct_fields__
+        }
         | {"data": each.files, "split": each.split or _training_split(each)}
         for each in recipe.train_sources()
     }
@@ -90,12 +78,12 @@ def _load_with_eval_sets(source: str, overrides: list[str]) -> Recipe:
     return load_recipe(tree, eval_keys)
 
 
-def _training_split(source: Source) -> str | None:
+def _training_split(source: config.Source) -> str | None:
     name = source.files[0]
     return "train" if Path(name).is_dir() or not (name.startswith("/") or name in TASKS) else None
 
 
-def _without_training(recipe: Recipe) -> Recipe:
+def _without_training(recipe: config.Recipe) -> config.Recipe:
     """The recipe reduced to one engine on this machine, which serves the model as it is."""
     if recipe.checkpoint.start_from:
         raise InputError("eval takes no checkpoint.start_from; set model.name to an export")
@@ -103,18 +91,18 @@ def _without_training(recipe: Recipe) -> Recipe:
     frozen = {n: replace(e, frozen=True, engine=_one_engine(e.engine)) for n, e in policies}
     return replace(
         recipe,
-        lora=LoraConfig(),
+        lora=config.LoraConfig(),
         train=replace(recipe.train, ranks=1, shard_size=None),
         engine=_one_engine(recipe.engine),
         policies=frozen,
-        weights=WeightsConfig("file"),
-        cluster=ClusterConfig(threads=recipe.cluster.threads),
-        autoscale=AutoscaleConfig(),
+        weights=config.WeightsConfig("file"),
+        cluster=config.ClusterConfig(threads=recipe.cluster.threads),
+        autoscale=config.AutoscaleConfig(),
         run=replace(recipe.run, record_samples=True),
     )
 
 
-def _one_engine(engines: EngineConfig) -> EngineConfig:
+def _one_engine(engines: config.EngineConfig) -> config.EngineConfig:
     return replace(engines, count=None, urls=engines.urls[:1], sets={})
 
 
@@ -127,8 +115,8 @@ def rescore(saved: Path, overrides: list[str]) -> None:
     recipe = _with_secrets(load_recipe(msgspec.to_builtins(stored), overrides), file)
     files = [folder.examples, *sorted(folder.eval_samples.glob("*.jsonl"))]
     names = [str(each) for each in (files if saved.is_dir() else [saved]) if each.exists()]
-    output = unused(folder.path / "rescored", ".jsonl")
-    partial, model = unpublished(output), str(find_model(recipe.model.name))
+    output = rundir.unused(folder.path / "rescored", ".jsonl")
+    partial, model = rundir.unpublished(output), str(find_model(recipe.model.name))
     try:
         partial.write_bytes(b"")
         with ForkServer() as fork_server:
@@ -144,7 +132,7 @@ def rescore(saved: Path, overrides: list[str]) -> None:
         raise RunError("no sample could be scored")
 
 
-def _with_secrets(recipe: Recipe, file: str | None) -> Recipe:
+def _with_secrets(recipe: config.Recipe, file: str | None) -> config.Recipe:
     """Restores the reward's hidden arguments from the recipe's file, if it still has them."""
     try:
         given = load_recipe(file).reward if file else None
@@ -152,19 +140,19 @@ def _with_secrets(recipe: Recipe, file: str | None) -> Recipe:
         given = None
     tree = msgspec.to_builtins(recipe)
     tree["reward"] = restore_secrets(tree["reward"], msgspec.to_builtins(given), "reward")
-    return msgspec.convert(tree, Recipe)
+    return msgspec.convert(tree, config.Recipe)
 
 
-def _origin(saved: Path) -> tuple[RunDir, Recipe, str | None]:
+def _origin(saved: Path) -> tuple[RunDir, config.Recipe, str | None]:
     """The folder that has these samples, the recipe that made them, and that recipe's file."""
     for folder in map(RunDir, [saved] if saved.is_dir() else saved.parents[:2]):
         if folder.description.exists():
-            stored = read_description(folder)
+            stored = rundir.read_description(folder)
             return folder, stored.recipe, stored.recipe_file
         if (path := folder.path / _RECIPE).exists():
-            file = (tree := read_json(path, dict)).pop("file", None)
+            file = (tree := rundir.read_json(path, dict)).pop("file", None)
             try:
-                return folder, msgspec.convert(tree, Recipe), file
+                return folder, msgspec.convert(tree, config.Recipe), file
             except msgspec.ValidationError as error:
                 raise InputError(f"cannot read {path}: {error}") from None
     raise InputError(f"{saved} is not the folder of a run or of `tailrace eval`, nor a file in one")
@@ -172,7 +160,7 @@ def _origin(saved: Path) -> tuple[RunDir, Recipe, str | None]:
 
 def _read_samples(path: Path) -> list[SampleLine]:
     """Reads a file of samples, leaving out the large fields."""
-    lines = (msgspec.json.decode(each, type=SampleLine) for each in read_lines(path))
+    lines = (msgspec.json.decode(each, type=SampleLine) for each in rundir.read_lines(path))
     return [replace(e, text=e.text[:400], tokens=[], messages=[], passages=[]) for e in lines]
 
 

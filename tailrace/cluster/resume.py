@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.plans import is_fixed
+from tailrace.core import rundir
 from tailrace.core.checkpoint import (
     Outline,
     checkpoints,
@@ -28,15 +29,7 @@ from tailrace.core.metrics import Restart
 from tailrace.core.plan import PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.schema import kind_of, leaves, on_resume, plain_key
-from tailrace.core.rundir import (
-    RunDir,
-    StoredRun,
-    append_lines,
-    read_description,
-    read_lines,
-    unpublished,
-    unused,
-)
+from tailrace.core.rundir import RunDir, StoredRun
 from tailrace.core.secrets import is_credential, without_secrets
 from tailrace.monitoring.formatting import restart_line
 
@@ -61,7 +54,7 @@ class Start(NamedTuple):
 
 def with_stored_choices(recipe: Recipe, run_dir: RunDir) -> Recipe:
     """Keeps the chat formatting that the run began with, unless the recipe sets `data.chat`."""
-    if recipe.data.chat is None and read_description(run_dir).recipe.data.chat:
+    if recipe.data.chat is None and rundir.read_description(run_dir).recipe.data.chat:
         return replace(recipe, data=replace(recipe.data, chat=True))
     return recipe
 
@@ -71,7 +64,7 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
     plan = run.lead
     if not run_dir.description.exists():
         return _fresh_start(plan)
-    stored = read_description(run_dir)
+    stored = rundir.read_description(run_dir)
     steps = run_dir.steps()
     trained = any(each.steps() for each in run_dir.policies().values())
     trained = trained or run_dir.is_finished or bool(run_dir.trained_exports())
@@ -93,7 +86,7 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
         )
     folders = [(each, run_dir.of(each.policy)) for each in run.trained]
     longer = any(
-        each.steps > max(its_dir.steps(), read_description(its_dir).steps)
+        each.steps > max(its_dir.steps(), rundir.read_description(its_dir).steps)
         for each, its_dir in folders
         if its_dir.description.exists()
     )
@@ -127,7 +120,7 @@ def _fresh_start(plan: PolicyPlan) -> Start:
             "name a folder in a run's checkpoints/"
         )
     if source and (origin := RunDir(Path(source).parent.parent)).description.exists():
-        stored = read_description(origin)
+        stored = rundir.read_description(origin)
         ours, theirs = (replace(r.lora, merge_exports=False) for r in (plan.recipe, stored.recipe))
         same_base = stored.fingerprints["model.name"] == plan.fingerprints["model.name"]
         if ours != theirs or (ours.rank and not same_base):
@@ -273,11 +266,11 @@ def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
         run_dir.exports.mkdir(exist_ok=True)
         run_dir.final.rename(run_dir.export(steps))
     run_dir.finished.unlink(missing_ok=True)
-    if unpublished(run_dir.best).exists() and not run_dir.best.exists():
-        unpublished(run_dir.best).rename(run_dir.best)  # A kill came between two renames.
+    if rundir.unpublished(run_dir.best).exists() and not run_dir.best.exists():
+        rundir.unpublished(run_dir.best).rename(run_dir.best)  # A kill came between two renames.
     if folder is None and run_dir.trained_exports():
         # Without a checkpoint, the exports are all that remains of the training so far.
-        run_dir.exports.rename(aside := unused(run_dir.path / "set-aside"))
+        run_dir.exports.rename(aside := rundir.unused(run_dir.path / "set-aside"))
         for path in filter(Path.exists, run_dir.histories):
             shutil.copy(path, aside)
     # Later version numbers will be used again, for other weights.
@@ -295,7 +288,7 @@ def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     for path in filter(Path.exists, run_dir.histories):
         os.truncate(path, min(path.stat().st_size, snapshot.account.lengths.get(path.name, 0)))
     if run_dir.restarts.exists():
-        os.truncate(run_dir.restarts, sum(map(len, read_lines(run_dir.restarts))))
-    append_lines(run_dir.restarts, [restart])
+        os.truncate(run_dir.restarts, sum(map(len, rundir.read_lines(run_dir.restarts))))
+    rundir.append_lines(run_dir.restarts, [restart])
     run_dir.counter.write_text(f"{kept:20}\n")
     return restart

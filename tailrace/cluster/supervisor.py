@@ -16,17 +16,9 @@ from msgspec.structs import replace
 
 from tailrace.cluster.launch.launcher import ForkServer, Launcher, LocalLauncher, new_incarnation
 from tailrace.cluster.resume import roll_back
+from tailrace.core import errors
 from tailrace.core.checkpoint import checkpoints
-from tailrace.core.errors import (
-    Failure,
-    FatalError,
-    InputError,
-    KilledError,
-    RunError,
-    StopError,
-    TailraceError,
-    is_fatal,
-)
+from tailrace.core.errors import InputError, RunError, TailraceError
 from tailrace.core.metrics import PolicyStatus, Restart, RoleProcess, RunStatus
 from tailrace.core.plan import Launch, PolicyPlan, RunPlan
 from tailrace.core.processes import Interrupted
@@ -100,7 +92,7 @@ def supervise(
             (error,) = failed.args
         if signals and not state.failure:
             error = _with_resume_hint(error, run_dir, state.version, resume_with)
-            raise StopError(f"the stop failed: {error}")
+            raise errors.StopError(f"the stop failed: {error}")
         if failure := state.failure or state.judge("all", error):
             raise _with_resume_hint(failure, run_dir, state.version, resume_with)
         folder, restart = roll_back(run_dir, str(error), monitor.warn)
@@ -147,7 +139,7 @@ class SupervisorState:
 
     def judge(self, who: str, error: TailraceError, worked: bool = True) -> TailraceError | None:
         """The error to end the run with, or None to restart."""
-        if not self.has_run and not isinstance(error, KilledError):
+        if not self.has_run and not isinstance(error, errors.KilledError):
             return error  # A restart would only repeat an error at start-up.
         return self._restarts.verdict(who, error, self.total_steps, worked)
 
@@ -186,7 +178,7 @@ class RunAttempt:
             while (status := self._poll()).phase not in ("done", "stopped"):
                 self._handle_faults(POLL_S)
             if status.phase == "stopped" and (status.failure or self._state.failure):
-                raise AttemptFailed(Failure(status.failure, fatal=status.fatal).error())
+                raise AttemptFailed(errors.Failure(status.failure, fatal=status.fatal).error())
         except AttemptFailed:
             self._launcher.kill(*self._launcher.incarnations)
             shutil.rmtree(self._launch.scratch, ignore_errors=True)
@@ -348,10 +340,10 @@ class RestartPolicy:
         streak = self._streaks.get(who)
         if streak is None or (worked and version > streak.version):
             streak = self._streaks[who] = _Streak(error, version)
-        if is_fatal(error) or self._limit == 0:
+        if errors.is_fatal(error) or self._limit == 0:
             return error
         if streak.restarts == self._limit:
-            return FatalError(f"{streak.first}; {self._limit} restarts did not help")
+            return errors.FatalError(f"{streak.first}; {self._limit} restarts did not help")
         streak.restarts += 1
         return None
 

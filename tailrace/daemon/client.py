@@ -23,18 +23,7 @@ from tailrace.core.recipe.loading import Overrides, RecipeSource, load_recipe, r
 from tailrace.core.rundir import unpublished
 from tailrace.daemon.archive import JobArchive
 from tailrace.daemon.home import DEFAULT_PORT, Home, within
-from tailrace.web.records import (
-    FileEntry,
-    Info,
-    Job,
-    Log,
-    Problem,
-    Resumption,
-    Scaling,
-    Submission,
-    Upload,
-    stored_token,
-)
+from tailrace.web import records
 
 Answer = TypeVar("Answer")
 Body = msgspec.Struct | IO[bytes] | None
@@ -63,7 +52,7 @@ class Client:
         usual = home.url.read_text() if home.url.exists() else f"http://{LOOPBACK}:{DEFAULT_PORT}"
         self.url = (url or os.environ.get("TAILRACE_URL") or usual).strip().rstrip("/")
         self.token = (
-            token or os.environ.get("TAILRACE_TOKEN") or stored_token(home.token) or ""
+            token or os.environ.get("TAILRACE_TOKEN") or records.stored_token(home.token) or ""
         ).strip()
         self._token_hint = "set TAILRACE_TOKEN to the contents of its `token` file" + (
             "" if os.environ.get("TAILRACE_TOKEN") else f", or copy that to {home.token}"
@@ -82,7 +71,7 @@ class Client:
         env: Mapping[str, str] | None = None,
         upload: bool = True,
         include: Iterable[str | os.PathLike[str]] = (),
-    ) -> Job:
+    ) -> records.Job:
         """Has a recipe checked and queued. Without `upload`, paths are on the daemon's machine."""
         loaded = load_recipe(recipe, overrides)
         tree, id, cwd = msgspec.to_builtins(loaded), None, "."
@@ -90,20 +79,20 @@ class Client:
             archive = JobArchive(recipe, loaded, map(Path, include))
             tree, id, cwd = archive.tree, self._upload(archive), archive.cwd
         name = name or recipe_name(recipe)[:100]
-        submission = Submission(tree, name, id, cwd, _variables(loaded.run.env, env))
-        return self._call("POST", "/jobs", Job, submission, SUBMIT_TIMEOUT_S)
+        submission = records.Submission(tree, name, id, cwd, _variables(loaded.run.env, env))
+        return self._call("POST", "/jobs", records.Job, submission, SUBMIT_TIMEOUT_S)
 
-    def jobs(self, limit: int = 50) -> list[Job]:
+    def jobs(self, limit: int = 50) -> list[records.Job]:
         """Lists all jobs that have not ended, and the latest `limit` that have; newest first."""
-        return self._call("GET", f"/jobs?limit={limit}", list[Job])
+        return self._call("GET", f"/jobs?limit={limit}", list[records.Job])
 
-    def status(self, job: int) -> Job:
-        return self._call("GET", f"/jobs/{job}", Job)
+    def status(self, job: int) -> records.Job:
+        return self._call("GET", f"/jobs/{job}", records.Job)
 
-    def wait(self, job: int, timeout_s: float | None = None) -> Job:
+    def wait(self, job: int, timeout_s: float | None = None) -> records.Job:
         """Returns the job once it has ended, in whatever state. Raises TimeoutError."""
         began = time.monotonic()
-        while not (found := self._poll(f"/jobs/{job}", Job)).has_ended:
+        while not (found := self._poll(f"/jobs/{job}", records.Job)).has_ended:
             if timeout_s is not None and time.monotonic() - began > timeout_s:
                 raise TimeoutError(f"job {job} is still {found.state} after {timeout_s:g} s")
             time.sleep(POLL_S)
@@ -114,7 +103,11 @@ class Client:
         offset = 0
         while True:
             path = f"/jobs/{job}/logs?" + urlencode({"offset": offset, "role": role or ""})
-            log = self._poll(path, Log) if follow and offset else self._call("GET", path, Log)
+            log = (
+                self._poll(path, records.Log)
+                if follow and offset
+                else self._call("GET", path, records.Log)
+            )
             if log.text:
                 yield log.text
             if log.ended or not (log.text or follow):
@@ -122,17 +115,17 @@ class Client:
             offset = log.offset
             time.sleep(0 if log.text else POLL_S)
 
-    def cancel(self, job: int) -> Job:
+    def cancel(self, job: int) -> records.Job:
         """Cancels a job. A running one first writes a checkpoint; a second call kills it."""
-        return self._call("POST", f"/jobs/{job}/cancel", Job)
+        return self._call("POST", f"/jobs/{job}/cancel", records.Job)
 
-    def resume(self, job: int, env: Mapping[str, str] | None = None) -> Job:
+    def resume(self, job: int, env: Mapping[str, str] | None = None) -> records.Job:
         """Queues a cancelled or failed job again, with its variables' current values here."""
         variables = _variables(self.status(job).env, env)
-        return self._call("POST", f"/jobs/{job}/resume", Job, Resumption(variables))
+        return self._call("POST", f"/jobs/{job}/resume", records.Job, records.Resumption(variables))
 
-    def scale(self, job: int, engines: int) -> Job:
-        return self._call("POST", f"/jobs/{job}/scale", Job, Scaling(engines))
+    def scale(self, job: int, engines: int) -> records.Job:
+        return self._call("POST", f"/jobs/{job}/scale", records.Job, records.Scaling(engines))
 
     def remove(self, job: int) -> None:
         with self._stream("DELETE", f"/jobs/{job}"):
@@ -145,14 +138,16 @@ class Client:
         target, found = Path(folder), self.status(job)
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{target} is not an empty folder; choose another")
-        names = [each.path for each in self._call("GET", f"/jobs/{job}/files", list[FileEntry])]
+        names = [
+            each.path for each in self._call("GET", f"/jobs/{job}/files", list[records.FileEntry])
+        ]
         if not names:
             raise InputError(f"job {job} has no results: it is {found.state}")
         names = names if everything else without_bulk(names)
         return [self._fetch(job, name, within(target, name)) for name in names]
 
     def _upload(self, archive: JobArchive) -> str:
-        if archive.size > (limit := self._call("GET", "/info", Info).max_upload_bytes):
+        if archive.size > (limit := self._call("GET", "/info", records.Info).max_upload_bytes):
             raise InputError(
                 f"the job's files are {archive.size / 2**20:,.1f} MiB, and the daemon takes "
                 f"{limit >> 20:,}; put them on its machine and use --no-upload, "
@@ -166,7 +161,7 @@ class Client:
         with tempfile.TemporaryFile() as file:
             archive.write(file)
             file.seek(0)
-            return self._call("POST", "/uploads", Upload, file, SUBMIT_TIMEOUT_S).id
+            return self._call("POST", "/uploads", records.Upload, file, SUBMIT_TIMEOUT_S).id
 
     def _fetch(self, job: int, name: str, path: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -235,7 +230,7 @@ class Client:
         if code == 401:
             return InputError(f"the daemon at {self.url} refuses the token; {self._token_hint}")
         try:
-            detail = msgspec.json.decode(reply.read(), type=Problem).detail
+            detail = msgspec.json.decode(reply.read(), type=records.Problem).detail
         except (msgspec.DecodeError, UnicodeDecodeError):
             return RunError(f"{self.url} is not a Tailrace daemon: it answers {code} {reason}")
         return (InputError if code < 500 else RunError)(detail)

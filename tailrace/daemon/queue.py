@@ -19,8 +19,7 @@ from tailrace.core.errors import InputError, describe
 from tailrace.core.rundir import RunDir, write_private
 from tailrace.daemon import processes
 from tailrace.daemon.home import Home
-from tailrace.daemon.schedule import Machine, decide
-from tailrace.daemon.submission import Uploads, check_job, store_variables
+from tailrace.daemon.submission import Machine, Uploads, check_job, decide, store_variables
 from tailrace.monitoring.exporters import exposition
 from tailrace.monitoring.progress import Overview, read_overview
 from tailrace.web.records import ConflictError, Info, Job, NotFoundError, State, Submission

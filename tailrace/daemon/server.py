@@ -28,21 +28,10 @@ from tailrace.core.processes import available_cores, catching_signals
 from tailrace.core.rundir import RunDir, write_private
 from tailrace.daemon.home import Home, find_file, list_files, read_log
 from tailrace.daemon.queue import JobQueue
-from tailrace.daemon.schedule import Machine, find_gpus
+from tailrace.daemon.submission import Machine, find_gpus
 from tailrace.monitoring.terminal import print_lines
+from tailrace.web import records
 from tailrace.web.app import JobId, make_app, may_fail
-from tailrace.web.records import (
-    ConflictError,
-    FileEntry,
-    Job,
-    Log,
-    Resumption,
-    Scaling,
-    Submission,
-    Upload,
-    link,
-    token_for,
-)
 from tailrace.web.server import Server
 
 TICK_S = 0.2
@@ -60,7 +49,10 @@ def serve(host: str, port: int, cpus: int | None, max_upload_bytes: int) -> None
             problem = f"another daemon is using {home.path}; set TAILRACE_HOME to another folder"
             raise InputError(problem) from None
         signals = stack.enter_context(catching_signals())
-        token, machine = token_for(home.token), Machine(cpus or available_cores(), find_gpus())
+        token, machine = (
+            records.token_for(home.token),
+            Machine(cpus or available_cores(), find_gpus()),
+        )
         queue = stack.enter_context(closing(JobQueue(home, machine, max_upload_bytes, _log)))
         try:
             server = stack.enter_context(closing(Server(host, port)))
@@ -71,7 +63,7 @@ def serve(host: str, port: int, cpus: int | None, max_upload_bytes: int) -> None
         server.serve(lambda: app)
         write_private(home.token, token.encode())
         write_private(home.url, server.url.encode())
-        address = link(server.url, token) if sys.stdout.isatty() else server.url
+        address = records.link(server.url, token) if sys.stdout.isatty() else server.url
         _log(f"serving at {address} with {machine.cpus} CPUs and {len(machine.gpus)} GPUs")
         _log(f"the token is in {home.token}")
         if not on_loopback:
@@ -116,34 +108,36 @@ def _job_routes(queue: JobQueue) -> list[Any]:
         request_max_body_size=queue.uploads.max_bytes,
         operation_class=_TakesTar,
     )
-    async def upload(request: Request[Any, Any, Any]) -> Upload:
+    async def upload(request: Request[Any, Any, Any]) -> records.Upload:
         """Takes a job's code and data, as an uncompressed tar file."""
         with tempfile.TemporaryFile(dir=queue.uploads.path) as archive:
             async for part in request.stream():
                 await asyncio.to_thread(archive.write, part)
             archive.seek(0)
-            return Upload(await asyncio.to_thread(queue.uploads.add, archive))
+            return records.Upload(await asyncio.to_thread(queue.uploads.add, archive))
 
     @post("/jobs", **may_fail(404, 409, 413))
-    def submit(data: Submission) -> Job:
+    def submit(data: records.Submission) -> records.Job:
         """Checks a recipe, its data and its reward, and queues it. It runs code as the daemon."""
         return queue.submit(data)
 
     @post("/jobs/{id:int}/cancel", status_code=200, **may_fail(404, 409))
-    def cancel(id: JobId) -> Job:
+    def cancel(id: JobId) -> records.Job:
         """Stops a job with a checkpoint. A second call kills it."""
         return queue.cancel(id)
 
     @post("/jobs/{id:int}/resume", status_code=200, **may_fail(404, 409, 413))
-    def resume(id: JobId, data: Resumption) -> Job:
+    def resume(id: JobId, data: records.Resumption) -> records.Job:
         """Queues a cancelled or failed job again. It continues from its last checkpoint."""
         return queue.resume(id, data.env)
 
     @post("/jobs/{id:int}/scale", status_code=200, **may_fail(404, 409, 413))
-    def scale(id: JobId, data: Scaling) -> Job:
+    def scale(id: JobId, data: records.Scaling) -> records.Job:
         """Sets a running job's number of engines."""
         if (job := queue.job(id)).state != "running":
-            raise ConflictError(f"job {id} is {job.state}; only a running job can be scaled")
+            raise records.ConflictError(
+                f"job {id} is {job.state}; only a running job can be scaled"
+            )
         scaling.scale(RunDir(job.run_dir), data.engines)
         return job
 
@@ -159,12 +153,12 @@ def _result_routes(queue: JobQueue) -> list[Any]:
     @get("/jobs/{id:int}/logs", **may_fail(404))
     def logs(
         id: JobId, role: str | None = None, offset: Annotated[int, Parameter(ge=0)] = 0
-    ) -> Log:
+    ) -> records.Log:
         """Up to 1 MiB of the job's output, or of a role's, such as trainer-0."""
         return read_log(queue.job(id), queue.home.job(id), role, offset)
 
     @get("/jobs/{id:int}/files", **may_fail(404, 409))
-    def files(id: JobId) -> list[FileEntry]:
+    def files(id: JobId) -> list[records.FileEntry]:
         """Lists the files of the job's run directory."""
         return list_files(queue.with_results(id))
 

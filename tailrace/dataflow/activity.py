@@ -11,7 +11,7 @@ from typing import Literal
 
 from tailrace.core.errors import counted
 from tailrace.core.metrics import Seconds, Span
-from tailrace.dataflow.membership import Membership
+from tailrace.dataflow.engine_pool import Membership
 from tailrace.dataflow.stages import StageQueue
 from tailrace.staleness.ledger import Ledger, State
 from tailrace.staleness.versions import Versions

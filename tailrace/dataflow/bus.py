@@ -323,4 +323,4 @@ def start_keepalive(
             if is_due():
                 link.send(Working())
 
-    threading.Thread(target=beat, name="pulse", daemon=True).start()
+    threading.Thread(target=beat, name="keepalive", daemon=True).start()

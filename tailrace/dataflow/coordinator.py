@@ -18,7 +18,8 @@ from tailrace.core.plan import RunPlan
 from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.policy import PolicyCoordinator, PolicyStart
+from tailrace.dataflow.groups import PolicyStart
+from tailrace.dataflow.policy import PolicyCoordinator
 from tailrace.staleness.ledger import Assignment
 
 CHECKPOINT_EVERY_S = 600.0
@@ -63,7 +64,7 @@ class Coordinator:
             self._must_decide = True
             for message in messages:
                 _handler(self._handlers, message)(peer, message)
-        elif peer.role == "pulse":
+        elif peer.role == "keepalive":
             for each in self.policies:
                 each.membership.heard(Peer("rollout", peer.number, peer.incarnation), now)
         elif policy := self._by_name.get(peer.policy):

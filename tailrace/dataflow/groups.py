@@ -8,6 +8,7 @@ to the trainer, and removed when the step commits.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import NamedTuple
 
 from tailrace.core.checkpoint import InFlightGroup, Snapshot
 from tailrace.core.columns import columns_of
@@ -36,6 +37,14 @@ FAILURES_IN_A_ROW, STEPS_OF_DROPS = 64, 4
 """By default a run ends after 64 failed groups in a row. Filtered or skipped ones end it only once
 they are also as many as 4 steps take."""
 _FAILURES = ("reward_failed", "error", "timeout")
+
+
+class PolicyStart(NamedTuple):
+    """What a `PolicyCoordinator` starts from."""
+
+    plan: PolicyPlan
+    journal: Journal
+    snapshot: Snapshot
 
 
 class Groups:

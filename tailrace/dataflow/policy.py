@@ -1,31 +1,20 @@
 """One policy's part of the coordinator: its groups, its stages, its engines and its trainer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tailrace.core.checkpoint import Snapshot, encode_snapshot
+from tailrace.core.checkpoint import encode_snapshot
 from tailrace.core.columns import columns_of
 from tailrace.core.metrics import Phase, PolicyStatus
-from tailrace.core.plan import PolicyPlan
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.activity import Activity, Timeline, blocking_stage, describe_stages
 from tailrace.dataflow.bus import Peer
-from tailrace.dataflow.engine_pool import EnginePool
-from tailrace.dataflow.groups import Groups
-from tailrace.dataflow.journal import Journal
+from tailrace.dataflow.engine_pool import EnginePool, Post
+from tailrace.dataflow.groups import Groups, PolicyStart
 
 TRAINER, SAVER = Peer("trainer"), Peer("trainer", incarnation="saver")
-
-
-class PolicyStart(NamedTuple):
-    """What a `PolicyCoordinator` starts from."""
-
-    plan: PolicyPlan
-    journal: Journal
-    snapshot: Snapshot
 
 
 class PolicyCoordinator:
@@ -34,20 +23,12 @@ class PolicyCoordinator:
     It adds the policy's name to each outgoing address.
     """
 
-    def __init__(
-        self,
-        start: PolicyStart,
-        is_shared: bool,
-        incarnation: str,
-        post: Callable[[Peer, m.Message], None],
-    ) -> None:
+    def __init__(self, start: PolicyStart, is_shared: bool, incarnation: str, post: Post) -> None:
         """`is_shared` says that other policies play in the same episodes."""
         self.plan, self.journal, snapshot = start
         self._post_to_any = post
         self.groups = Groups(*start, is_shared)
-        self.pool = EnginePool(
-            self.plan, self.groups, self.journal, snapshot, incarnation, self._post
-        )
+        self.pool = EnginePool(start, self.groups, incarnation, self._post)
         self.ledger = self.groups.ledger
         self.membership, self.versions = self.pool.membership, self.pool.versions
         self.handlers = m.handlers_of(self, self.pool)

@@ -9,8 +9,8 @@ from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
+from tailrace.dataflow.groups import PolicyStart
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.policy import PolicyStart
 from tailrace.dataflow.weights.download import answer_read
 
 TICK_S = 0.2
@@ -45,7 +45,5 @@ def run_coordinator(launch: Launch, index: int) -> None:
 
 
 def _start_of(launch: Launch) -> PolicyStart:
-    start = read_snapshot(launch.checkpoint)
-    return PolicyStart(
-        launch.plan, Journal(RunDir(launch.run_dir), launch.plan, start.account), start
-    )
+    plan, snapshot = launch.plan, read_snapshot(launch.checkpoint)
+    return PolicyStart(plan, Journal(RunDir(launch.run_dir), plan, snapshot.account), snapshot)

@@ -10,7 +10,7 @@ from tailrace.core.columns import columns_of
 from tailrace.core.errors import shorten
 from tailrace.core.plan import RunPlan
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import Example, Outcome, Payload, Sampling, Score
+from tailrace.core.records import EpisodeRecord, Example, Outcome, Payload, Sampling, Score
 from tailrace.engines.protocol import Engine
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
@@ -96,7 +96,7 @@ class EpisodeRunner:
             results = await run_together(self._play(task, recorders[n]) for n in numbers)
             scores = await self._score(results, task.row)
             for n, each, score in zip(numbers, results, scores, strict=True):
-                await on_outcome(n, self._outcome(task, n, recorders[n], each, score))
+                await on_outcome(n, self._outcome(task, n, recorders[n].record, each, score))
 
         whole = self.rewards.needs_whole_groups(task.item.source)
         await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))
@@ -123,19 +123,14 @@ class EpisodeRunner:
         ]
 
     def _outcome(
-        self,
-        task: Task,
-        number: int,
-        recorder: EpisodeRecorder,
-        result: EpisodeResult,
-        score: Score,
+        self, task: Task, number: int, record: EpisodeRecord, result: EpisodeResult, score: Score
     ) -> Outcome:
         sample, question = result.sample, task.item.question
         example = readable = None
         if number == 0:
             example = Example(shorten(question, 200), shorten(sample.text, 400), score.reward)
         if number == 0 or score.failure or self._run.recipe.run.record_samples:
-            line = sample_line(self._tokenizers, task.row, question, sample, recorder.record)
+            line = sample_line(self._tokenizers, task.row, question, sample, record)
             if result.score and not result.has_failed:
                 line = replace(line, episode_score=result.score.fields())
             readable = Payload.of_json(msgspec.json.encode(with_score(line, score)))

@@ -42,7 +42,7 @@ def run_worker(launch: Launch, index: int) -> None:
     gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     # Thousands of long answers that end together keep the event loop from reporting.
     every_s = min(1.0, launch.plan.recipe.cluster.heartbeat_timeout_s / 4)
-    start_keepalive(launch, peer_of(launch, "pulse", index), every_s)
+    start_keepalive(launch, peer_of(launch, "keepalive", index), every_s)
 
     async def serve() -> None:
         await Worker(launch, index, engines).run()

@@ -33,7 +33,7 @@ def run_trainer(launch: Launch, index: int) -> None:
     mesh = Mesh(torch.device(placement.trainers[index]), index, train.ranks)
     limit_memory(mesh.device, launch.plan.memory.limit_of("trainer"))
     if index == 0:
-        peer = Peer("trainer", 0, "pulse", launch.plan.policy)
+        peer = Peer("trainer", 0, "keepalive", launch.plan.policy)
         start_keepalive(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _activity_check())
     if train.ranks > 1 or train.offload_optimizer:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"

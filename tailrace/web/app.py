@@ -27,17 +27,7 @@ from tailrace.core.metrics import SampleLine, Span
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow.activity import SHOWN_ENGINES
 from tailrace.monitoring.trace import recent_spans
-from tailrace.web.records import (
-    ConflictError,
-    Curves,
-    EvalPoint,
-    Info,
-    Job,
-    NotFoundError,
-    Problem,
-    Samples,
-    StepPoint,
-)
+from tailrace.web import records
 
 MAX_REQUEST_BYTES = 2 << 20
 JobId = Annotated[int, Parameter(ge=0, le=2**62)]
@@ -58,18 +48,18 @@ Line = TypeVar("Line")
 class Jobs(Protocol):
     """The source of the jobs that the app shows: the daemon's queue, or a single run."""
 
-    def info(self) -> Info: ...
+    def info(self) -> records.Info: ...
 
-    def jobs(self, limit: int) -> list[Job]: ...
+    def jobs(self, limit: int) -> list[records.Job]: ...
 
-    def job(self, id: int) -> Job: ...
+    def job(self, id: int) -> records.Job: ...
 
     def metrics(self) -> bytes: ...
 
 
 def may_fail(*codes: int) -> dict[str, Any]:
     """The options of a route that may give these errors, and whose function may block."""
-    specs = {n: ResponseSpec(Problem, False, _MEANINGS[n]) for n in (400, 401, *codes)}
+    specs = {n: ResponseSpec(records.Problem, False, _MEANINGS[n]) for n in (400, 401, *codes)}
     return {"responses": specs, "sync_to_thread": True}
 
 
@@ -97,17 +87,17 @@ def make_app(jobs: Jobs, token: str, open_metrics: bool, more: Sequence[Any] = (
 
 def _job_routes(jobs: Jobs) -> list[Any]:
     @get("/jobs", **may_fail())
-    def list_jobs(limit: Annotated[int, Parameter(ge=0, le=10_000)] = 50) -> list[Job]:
+    def list_jobs(limit: Annotated[int, Parameter(ge=0, le=10_000)] = 50) -> list[records.Job]:
         """Every job that has not ended, and the latest `limit` that have; newest first."""
         return jobs.jobs(limit)
 
     @get("/jobs/{id:int}", **may_fail(404))
-    def job_status(id: JobId) -> Job:
+    def job_status(id: JobId) -> records.Job:
         """A job's state, its bottleneck, and its run's latest figures."""
         return jobs.job(id)
 
     @get("/jobs/{id:int}/curves", **may_fail(404))
-    def job_curves(id: JobId) -> Curves:
+    def job_curves(id: JobId) -> records.Curves:
         """The main figures of a job's steps and evaluations."""
         return curves(RunDir(jobs.job(id).run_dir))
 
@@ -120,7 +110,7 @@ def _job_routes(jobs: Jobs) -> list[Any]:
         return timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
 
     @get("/jobs/{id:int}/samples/{step:int}", **may_fail(404))
-    def job_samples(id: JobId, step: Annotated[int, Parameter(ge=0)]) -> Samples:
+    def job_samples(id: JobId, step: Annotated[int, Parameter(ge=0)]) -> records.Samples:
         """A few readable samples of one step."""
         return samples(RunDir(jobs.job(id).run_dir), step)
 
@@ -139,33 +129,33 @@ def _server_routes(jobs: Jobs) -> list[Any]:
         return Response(jobs.metrics().decode(), media_type="text/plain; version=0.0.4")
 
     @get("/info", **may_fail())
-    def info() -> Info:
+    def info() -> records.Info:
         """The server's version and limits."""
         return jobs.info()
 
     return [healthz, metrics, info]
 
 
-def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
+def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[records.Problem]:
     headers, detail = None, describe(error)
     if isinstance(error, HTTPException):
         extras = error.extra if isinstance(error.extra, list) else []
         causes = "; ".join(f"{each.get('key', 'body')}: {each['message']}" for each in extras)
         status, headers, detail = error.status_code, error.headers, causes or error.detail
     elif isinstance(error, InputError):
-        status = {NotFoundError: 404, ConflictError: 409}.get(type(error), 400)
+        status = {records.NotFoundError: 404, records.ConflictError: 409}.get(type(error), 400)
     elif isinstance(error, TailraceError | OSError):
         status = 503
     else:
         status = 500
         logging.getLogger(__name__).error("a request failed", exc_info=error)
-    return Response(Problem(shorten(detail, 2000)), status_code=status, headers=headers)
+    return Response(records.Problem(shorten(detail, 2000)), status_code=status, headers=headers)
 
 
 def _require_token(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
     """Checks the token ahead of the router, so for unknown routes too, before any body is read."""
     html, policy = _dashboard()
-    refusal = msgspec.json.encode(Problem(_MEANINGS[401]))
+    refusal = msgspec.json.encode(records.Problem(_MEANINGS[401]))
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
@@ -202,9 +192,11 @@ def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def curves(run_dir: RunDir) -> Curves:
-    steps = _decoded(_spaced_lines(run_dir.metrics), StepPoint)
-    return Curves(list(steps), list(_decoded(_spaced_lines(run_dir.evals), EvalPoint)))
+def curves(run_dir: RunDir) -> records.Curves:
+    steps = _decoded(_spaced_lines(run_dir.metrics), records.StepPoint)
+    return records.Curves(
+        list(steps), list(_decoded(_spaced_lines(run_dir.evals), records.EvalPoint))
+    )
 
 
 def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
@@ -217,7 +209,7 @@ def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
     return [each for each in recent if each.index in shown]
 
 
-def samples(run_dir: RunDir, step: int) -> Samples:
+def samples(run_dir: RunDir, step: int) -> records.Samples:
     """Returns one step's samples, which it finds by bisection: the file is sorted by step."""
 
     def step_at(offset: int) -> int:
@@ -232,7 +224,7 @@ def samples(run_dir: RunDir, step: int) -> Samples:
             if line.step != step or len(found) == MAX_SAMPLES:
                 break
             found.append(line)
-    return Samples(step, found)
+    return records.Samples(step, found)
 
 
 def _spaced_lines(path: Path) -> list[bytes]:

@@ -7,7 +7,7 @@ from tailrace.cluster import resume
 from tailrace.cluster.audit import audit
 from tailrace.dataflow import groups
 from tailrace.dataflow.bus import Channel
-from tailrace.dataflow.membership import Membership
+from tailrace.dataflow.engine_pool import Membership
 from tailrace.staleness import curriculum
 from tailrace.staleness.ledger import Ledger
 from tests.support.plans import plan_for

@@ -2,7 +2,7 @@ import pytest
 
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
-from tailrace.daemon.schedule import Machine, decide, demand
+from tailrace.daemon.submission import Machine, decide, demand
 from tailrace.web.records import Job
 
 FOUR_GPUS, NO_GPU = Machine(16, ("a", "b", "c", "d")), Machine(16, ())

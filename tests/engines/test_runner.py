@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin import graphs, runner
+from tailrace.engines.builtin import runner
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.conformance.bench import (
@@ -41,7 +41,7 @@ class Loop:
             if device == "graphs" and not ON_GPU:
                 stack.enter_context(
                     patch.object(
-                        graphs, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
+                        paged_cache, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
                     )
                 )
             self.runner = Runner(spec)

@@ -10,8 +10,9 @@ from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.coordinator import Coordinator
+from tailrace.dataflow.groups import PolicyStart
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.policy import TRAINER, PolicyStart
+from tailrace.dataflow.policy import TRAINER
 from tests.support.plans import plan_for
 
 SENDER, REFERENCE = Peer("sender"), Peer("reference")
@@ -79,7 +80,7 @@ class Roles:
         for now in range(self.now, until + 1):
             self.now = now
             for index in range(2):
-                self.coordinator.hear(Peer("pulse", index), [m.Working()], self.now)
+                self.coordinator.hear(Peer("keepalive", index), [m.Working()], self.now)
             self._take(self.coordinator.tick(self.now))
 
     def generate(self, worker, assign, episode=0):

@@ -24,8 +24,8 @@ from tailrace.core.rundir import FORMAT, RunDir, write_json
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.coordinator import Coordinator
+from tailrace.dataflow.groups import PolicyStart
 from tailrace.dataflow.journal import Journal
-from tailrace.dataflow.policy import PolicyStart
 from tests.support.models import make_model
 from tests.support.plans import plan_for
 from tests.support.roles import handle

@@ -20,20 +20,9 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
+from tailrace.core import processes
 from tailrace.core.errors import Failure
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
-from tailrace.core.processes import (
-    Pipe,
-    adopt_orphans,
-    allow_fork,
-    allow_many_files,
-    die_with_parent,
-    kill_all,
-    kill_descendants,
-    name_process,
-    outlast_stop_signals,
-    processes_with,
-)
 from tailrace.core.roles import ROLES, RoleId, explained, stage_roles
 from tailrace.core.sources import pin
 from tailrace.dataflow.stages import run_stage
@@ -76,7 +65,7 @@ def load_entries() -> dict[str, tuple[type, Any]]:
 class _Server:
     """Forks a child for each `Start` from the command, and reports when it has exited."""
 
-    def __init__(self, pipe: Pipe[Start], scratch: Path) -> None:
+    def __init__(self, pipe: processes.Pipe[Start], scratch: Path) -> None:
         self._pipe, self._scratch = pipe, scratch
         self._children: dict[int, Start] = {}
 
@@ -100,9 +89,9 @@ class _Server:
         status = 1
         try:
             signal.signal(END, signal.SIG_DFL)
-            outlast_stop_signals()
+            processes.outlast_stop_signals()
             os.setpgid(0, 0)
-            die_with_parent(parent)
+            processes.die_with_parent(parent)
             self._pipe.close()
             status = self._run(start)
         finally:
@@ -115,8 +104,8 @@ class _Server:
             os.dup2(log, 1)
             os.dup2(log, 2)
             os.close(log)
-            name_process(start.role_id.name)
-            allow_fork()
+            processes.name_process(start.role_id.name)
+            processes.allow_fork()
             kind, function = self._roles[role]
             argument: Any = msgspec.json.decode(start.argument, type=kind)
             if isinstance(argument, Launch) and argument.sources:
@@ -139,7 +128,7 @@ class _Server:
                 return
             if start := self._children.pop(pid, None):
                 # Its children must free their devices before a replacement needs them.
-                kill_all(processes_with(os.getpgid, pid))
+                processes.kill_all(processes.processes_with(os.getpgid, pid))
                 output = self._output(pid).read_bytes() if self._output(pid).exists() else b""
                 self._output(pid).unlink(missing_ok=True)
                 code = os.waitstatus_to_exitcode(status)
@@ -149,7 +138,7 @@ class _Server:
 def _end_everything(scratch: Path, status: int) -> NoReturn:
     signal.signal(END, signal.SIG_IGN)
     # Repeated, since a process may start another just before it is killed.
-    while kill_descendants(os.getpid()):
+    while processes.kill_descendants(os.getpid()):
         with contextlib.suppress(ChildProcessError):
             os.wait()
     if status == 0:
@@ -160,12 +149,12 @@ def _end_everything(scratch: Path, status: int) -> NoReturn:
 def main() -> None:
     descriptor, parent, scratch = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     signal.signal(END, lambda *_: _end_everything(scratch, 0))
-    die_with_parent(parent, by=END)
-    outlast_stop_signals()
-    allow_many_files()
-    adopt_orphans()
+    processes.die_with_parent(parent, by=END)
+    processes.outlast_stop_signals()
+    processes.allow_many_files()
+    processes.adopt_orphans()
     try:
-        _Server(Pipe(socket.socket(fileno=descriptor), Start), scratch).serve()
+        _Server(processes.Pipe(socket.socket(fileno=descriptor), Start), scratch).serve()
     except (EOFError, ConnectionError):
         _end_everything(scratch, 0)
     except Exception:  # The launcher reads the log, and then removes the folder.

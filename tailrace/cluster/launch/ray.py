@@ -29,15 +29,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tailrace.cluster.launch.launcher import KILL_S, Fault, Launcher
 from tailrace.cluster.launch.ray_actor import Bundle, RuntimeEnv
-from tailrace.core.errors import (
-    FatalError,
-    InputError,
-    KilledError,
-    RunError,
-    counted,
-    describe,
-    shorten,
-)
+from tailrace.core import errors
+from tailrace.core.errors import InputError, RunError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import ControlEndpoint, Launch, RunPlan
 from tailrace.core.processes import reserve_port
@@ -98,7 +91,7 @@ def _attach(address: str) -> None:
             socket.create_connection((host, int(port)), timeout=10).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
-        cause = shorten(describe(error), 200)
+        cause = errors.shorten(errors.describe(error), 200)
         raise InputError(f"no Ray cluster can be used at {address} ({cause}); {remedy}") from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
@@ -168,7 +161,9 @@ class RayLauncher(Launcher):
             if time.monotonic() > deadline:
                 for bundle in killing:
                     cause = "its node does not answer"
-                    self._faults += [(e, KilledError(f"{e}: {cause}")) for e in bundle.role_ids]
+                    self._faults += [
+                        (e, errors.KilledError(f"{e}: {cause}")) for e in bundle.role_ids
+                    ]
                     bundle.abandon()
 
     def faults(self, wait_s: float, engines: list[RoleProcess]) -> list[Fault]:
@@ -176,7 +171,7 @@ class RayLauncher(Launcher):
         self._exchange(engines, 0)
         self._note_unplaced()
         faults, self._faults = local + self._faults, []
-        return sorted(faults, key=lambda each: not isinstance(each[1], KilledError))
+        return sorted(faults, key=lambda each: not isinstance(each[1], errors.KilledError))
 
     def processes(self, engines: list[RoleProcess]) -> list[RoleProcess]:
         remote = (each for bundle in self._bundles.values() for each in bundle.processes)
@@ -254,7 +249,7 @@ class RayLauncher(Launcher):
                 # A run goes on without an engine, and stalls without any.
                 if role_id.role == "trainer" and waited > limit:
                     cause = f"after {limit:g} s (cluster.placement_timeout_s), {wants}"
-                    self._faults.append((role_id, FatalError(cause)))
+                    self._faults.append((role_id, errors.FatalError(cause)))
 
 
 def _worker_devices(run: RunPlan, index: int) -> tuple[str, ...]:
@@ -302,4 +297,4 @@ def _could_fit(needs: list[dict[str, float]]) -> bool:
 
 def _total(needs: list[dict[str, float]]) -> str:
     total: Counter[str] = sum(map(Counter, needs), Counter())
-    return " and ".join(counted(count, name) for name, count in total.items())
+    return " and ".join(errors.counted(count, name) for name, count in total.items())

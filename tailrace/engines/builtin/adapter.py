@@ -10,17 +10,9 @@ import time
 import traceback
 from collections.abc import AsyncGenerator, Callable
 
+from tailrace.core import processes
 from tailrace.core.errors import Failure, RunError, TailraceError
 from tailrace.core.plan import Abilities
-from tailrace.core.processes import (
-    AsyncPipe,
-    Pipe,
-    child_context,
-    describe_exit,
-    die_with_parent,
-    ended,
-    name_process,
-)
 from tailrace.core.records import WeightUpdate
 from tailrace.core.roles import explained
 from tailrace.engines.builtin import messages as m
@@ -65,7 +57,7 @@ class BuiltinEngine(Engine):
         """Starts the process at once, since a fork must come before any thread or socket."""
         self._spec = spec
         self._connection, theirs = socket.socketpair()
-        self._process = child_context().Process(
+        self._process = processes.child_context().Process(
             target=run_engine, args=(spec, theirs, os.getpid()), daemon=True
         )
         self._process.start()
@@ -78,7 +70,9 @@ class BuiltinEngine(Engine):
         self._failure: TailraceError | None = None
 
     async def start(self) -> None:
-        self._pipe: AsyncPipe[m.Reply] = await AsyncPipe.open(self._connection, m.Reply)
+        self._pipe: processes.AsyncPipe[m.Reply] = await processes.AsyncPipe.open(
+            self._connection, m.Reply
+        )
         self._reader = asyncio.create_task(self._read())
         await self._ask("start", None)
 
@@ -158,7 +152,7 @@ class BuiltinEngine(Engine):
         except EOFError:
             self._process.join(5)
             status = self._process.exitcode or 0
-            failure = ended(status, f"its engine {describe_exit(status)}")
+            failure = processes.ended(status, f"its engine {processes.describe_exit(status)}")
         self._failure = failure
         for stream in self._streams.values():
             stream.put(failure)
@@ -182,9 +176,9 @@ class BuiltinEngine(Engine):
 
 
 def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None:
-    die_with_parent(parent)
-    name_process("engine")
-    pipe: Pipe[m.Command] = Pipe(connection, m.Command)
+    processes.die_with_parent(parent)
+    processes.name_process("engine")
+    pipe: processes.Pipe[m.Command] = processes.Pipe(connection, m.Command)
     try:
         _Loop(spec, pipe).run()
     except EOFError:
@@ -198,7 +192,7 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
 class _Loop:
     """The engine's main loop, which handles waiting commands between decode steps."""
 
-    def __init__(self, spec: EngineSpec, pipe: Pipe[m.Command]) -> None:
+    def __init__(self, spec: EngineSpec, pipe: processes.Pipe[m.Command]) -> None:
         self._spec, self._pipe, self._threads = spec, pipe, Threads(spec.threads)
         self._runner = Runner(spec)
         self._scheduler = self._runner.scheduler()

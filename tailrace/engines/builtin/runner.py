@@ -10,11 +10,11 @@ from tailrace.core.errors import InputError, RunError
 from tailrace.core.records import Sampling, WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.transport import Receiver
-from tailrace.engines.builtin.graphs import Graphs
+from tailrace.engines.builtin import paged_cache
 from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.paged_cache import (
-    PAGE,
     GatherAttention,
+    Graphs,
     PagedAttention,
     PagedCache,
     TokenAttention,
@@ -72,7 +72,7 @@ class Runner:
 
     def scheduler(self) -> Scheduler:
         """Makes a scheduler whose steps fit this runner's cache."""
-        engine, page = self._spec.engine, PAGE if self._paged else 1
+        engine, page = self._spec.engine, paged_cache.PAGE if self._paged else 1
         stop_ids = self._spec.model.stop_ids
         return Scheduler(
             engine.max_sequences, engine.prefill_tokens, stop_ids, self.cache_tokens, page
@@ -128,7 +128,7 @@ class Runner:
     def _probe(self, sequences: list[list[int]]) -> Tensor:
         """Makes the cache, prefills all but each sequence's last token, then decodes that one."""
         self._make_cache()
-        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=(), page=PAGE)
+        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=(), page=paged_cache.PAGE)
         for number, ids in enumerate(sequences):
             scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
         step = scheduler.schedule()

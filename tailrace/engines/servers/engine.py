@@ -22,9 +22,15 @@ from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, 
 from tailrace.dataflow.weights.broadcast import announce, installed_version
 from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
-from tailrace.engines.servers.client import KEY_VARIABLE, Refused, ServerClient, Unreachable
+from tailrace.engines.servers.client import (
+    KEY_VARIABLE,
+    Piece,
+    Refused,
+    ServerClient,
+    Streams,
+    Unreachable,
+)
 from tailrace.engines.servers.process import ServerProcess
-from tailrace.engines.servers.streams import Piece, Streams
 
 SPARE_CACHE_TOKENS = 256
 """Added to the planned size of the KV cache, since a server reserves a few blocks of it."""

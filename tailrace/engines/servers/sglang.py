@@ -12,9 +12,8 @@ from tailrace.core.records import BroadcastSource, WeightUpdate
 from tailrace.dataflow.weights.broadcast import SGLANG_GROUP, installed_version
 from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
-from tailrace.engines.servers.client import Refused
+from tailrace.engines.servers.client import Piece, Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.engines.servers.streams import Piece
 from tailrace.models.adapter import changed_settings
 
 _CPU_FLAGS = (

@@ -10,9 +10,8 @@ from tailrace.core.plan import LOOPBACK
 from tailrace.core.records import BroadcastSource, WeightUpdate
 from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
-from tailrace.engines.servers.client import Refused
+from tailrace.engines.servers.client import Piece, Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.engines.servers.streams import Piece
 from tailrace.models.adapter import changed_settings
 
 _CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')

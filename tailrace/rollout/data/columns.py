@@ -10,6 +10,7 @@ from tailrace.core.errors import shorten
 from tailrace.core.recipe.config import Source
 from tailrace.core.records import Prompt
 from tailrace.rollout.data import names
+from tailrace.rollout.data.formats import plain_number
 from tailrace.rollout.data.messages import (
     as_messages,
     ends_with_answer,
@@ -19,7 +20,6 @@ from tailrace.rollout.data.messages import (
     read_tools,
 )
 from tailrace.rollout.data.names import Row, find_answer, folded, required_column
-from tailrace.rollout.data.sheets import plain_number
 
 _SYSTEM = ("system", "system_prompt", "system_message")
 _CHOICES = ("choices", "options")

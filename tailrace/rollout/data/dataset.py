@@ -16,9 +16,8 @@ from tailrace.core.recipe.config import Recipe, RowSettings, Source
 from tailrace.core.recipe.schema import TASKS, expand
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item
-from tailrace.rollout.data.formats import open_table
+from tailrace.rollout.data.formats import ExpectedColumns, open_table
 from tailrace.rollout.data.names import folded
-from tailrace.rollout.data.sheets import ExpectedColumns
 from tailrace.rollout.data.tables import InMemory, Table
 
 MAX_FILES = 500

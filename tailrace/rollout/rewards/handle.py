@@ -11,14 +11,8 @@ import sys
 import time
 from typing import Any
 
+from tailrace.core import processes
 from tailrace.core.errors import InputError, KilledError
-from tailrace.core.processes import (
-    STOP_SIGNALS,
-    AsyncPipe,
-    describe_exit,
-    kill_descendants,
-    time_limit,
-)
 from tailrace.core.records import Score
 from tailrace.rollout.rewards import process as child
 
@@ -73,13 +67,15 @@ class ProcessHandle:
         self.kill()
         ours, theirs = socket.socketpair()
         with theirs:
-            pipe: AsyncPipe[Any] = await AsyncPipe.open(ours, child.Loaded | child.CallResult)
+            pipe: processes.AsyncPipe[Any] = await processes.AsyncPipe.open(
+                ours, child.Loaded | child.CallResult
+            )
             process = self._process = _Incarnation(pipe, theirs)
         pipe.send(self._load)
         names = [*(each.fn for each in self._load.config.all_parts().values()), self._load.filter]
         importing = f"reward.fn: importing {', '.join(filter(None, names))}"
         try:
-            async with time_limit(self._import_timeout_s):
+            async with processes.time_limit(self._import_timeout_s):
                 self.loaded = await pipe.receive()
         except TimeoutError:
             process.kill()
@@ -88,7 +84,9 @@ class ProcessHandle:
         except EOFError:
             process.kill()
             # A signal to stop the job can come before the process has begun to ignore it.
-            kind = KilledError if -process.popen.returncode in STOP_SIGNALS else InputError
+            kind = (
+                KilledError if -process.popen.returncode in processes.STOP_SIGNALS else InputError
+            )
             raise kind(f"{importing} {process.ending}") from None
         if self.loaded.failure:
             process.kill()
@@ -115,7 +113,7 @@ class ProcessHandle:
         each_s = self._load.config.timeout_s
         longest_s = each_s * (count + MAX_CONCURRENT * is_async) + FROZEN_S
         try:
-            async with time_limit(longest_s):
+            async with processes.time_limit(longest_s):
                 scores = await process.answer(number, each_s * count)
         except TimeoutError:
             each = f" for each of {count} samples" * (count > 1)
@@ -144,7 +142,7 @@ class ProcessHandle:
 class _Incarnation:
     """A reward process from its start to its end, with the calls that are under way in it."""
 
-    def __init__(self, pipe: AsyncPipe[Any], theirs: socket.socket) -> None:
+    def __init__(self, pipe: processes.AsyncPipe[Any], theirs: socket.socket) -> None:
         self.pipe = pipe
         self.calls: dict[int, asyncio.Future[list[Score] | None]] = {}
         """The calls under way, by number. They get None if the process ends."""
@@ -199,7 +197,7 @@ class _Incarnation:
         left_s, quota = limit_s, 1
         while True:
             try:
-                async with time_limit(left_s, is_held_up):
+                async with processes.time_limit(left_s, is_held_up):
                     return await asyncio.shield(self.calls[number])
             except TimeoutError:
                 if self.calls[number].done():
@@ -229,10 +227,10 @@ class _Incarnation:
             return
         self.culprit = self.running.call if self.running.call in self.calls else None
         if self.popen.poll() is None:
-            kill_descendants(self.popen.pid)
+            processes.kill_descendants(self.popen.pid)
             self.popen.kill()
         self.pipe.close()
-        self.ending = describe_exit(self.popen.wait())
+        self.ending = processes.describe_exit(self.popen.wait())
         for answer in self.calls.values():
             if not answer.done():
                 answer.set_result(None)

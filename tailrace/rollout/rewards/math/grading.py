@@ -9,13 +9,7 @@ from decimal import Decimal
 
 import sympy
 
-from tailrace.rollout.rewards.math import values
-from tailrace.rollout.rewards.math.extraction import (
-    expected_answers,
-    final_answers,
-    stated_words,
-    without_steps,
-)
+from tailrace.rollout.rewards.math import extraction, values
 from tailrace.rollout.rewards.math.normalization import Answer, is_word, normalize
 
 CPU_LIMIT_S = 4.0
@@ -31,7 +25,9 @@ def is_right(text: str, answer: str, may_guess: bool) -> bool:
     """Whether `text` gives `answer`. What cannot be parsed or compared in time is wrong."""
     try:
         with _cpu_limit():
-            pairs = dict.fromkeys([(text, answer), (without_steps(text), without_steps(answer))])
+            pairs = dict.fromkeys(
+                [(text, answer), (extraction.without_steps(text), extraction.without_steps(answer))]
+            )
             return any(_is_right(*each, may_guess) for each in pairs)
     except (_OutOfTime, Exception):
         return False
@@ -59,16 +55,16 @@ def _cpu_limit() -> Iterator[None]:
 def _is_right(text: str, answer: str, may_guess: bool) -> bool:
     if text.strip() == answer:
         return True
-    expected = normalize(", ".join(dict.fromkeys(expected_answers(answer))))
+    expected = normalize(", ".join(dict.fromkeys(extraction.expected_answers(answer))))
     if not expected.text:
         return False
     if not re.search(r"\d", expected.latex):
-        said = normalize(stated_words(text)[: values.MAX_CHARACTERS])
+        said = normalize(extraction.stated_words(text)[: values.MAX_CHARACTERS])
         if _is_textual(expected) or _is_textual(said):
             return _same_words(expected, said)
         if _same(expected, said):
             return True
-    found = list(dict.fromkeys(final_answers(text, may_guess)))
+    found = list(dict.fromkeys(extraction.final_answers(text, may_guess)))
     if len(found) > 1 and all(_same(expected, normalize(each)) for each in found):
         return True
     # Where a list is expected, 45,135 is two numbers.
