@@ -253,7 +253,7 @@ class RunAttempt:
         state = self._state
         faults = self._launcher.faults(wait_s, self._status.engines if self._status else [])
         for role_id, error in faults:
-            if ROLES[role_id.role].on_loss == "roll_back":
+            if ROLES[role_id.role].if_it_dies == "roll_back":
                 raise AttemptFailed(error)
         for role_id, error in faults:
             self._replace(role_id, error)

@@ -25,7 +25,7 @@ StopReason = Literal[
     "stop", "stop_string", "length", "max_turns", "max_tokens", "context", "timeout", "error"
 ]
 Wire = Literal["flat", "sglang", "vllm"]
-"""A broadcast protocol: Tailrace's own, or a server's."""
+"""A protocol for broadcasting weights: Tailrace's own, or an inference server's."""
 
 
 class Payload:
@@ -271,7 +271,7 @@ class Sample(Struct, frozen=True):
     transcript: str | None = None
     """With several turns: all that followed the prompt, as text without special tokens."""
     version: int = 0
-    """The newest version of the policy that made one of its tokens: the steps trained so far."""
+    """The newest version of the policy that made one of its tokens."""
     steps: int = 0
     """How many steps the run is planned to have."""
     steps_per_epoch: float = 1.0

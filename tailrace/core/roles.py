@@ -4,7 +4,6 @@ The supervisor, the launchers, the coordinator and the monitors all read this ta
 started, placed, replaced and shown by being a row of it. It loads without torch.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +11,6 @@ from typing import Literal
 from msgspec import Struct
 
 from tailrace.core.columns import columns_of
-from tailrace.core.errors import RunError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import DEFAULT_POLICY
@@ -29,7 +27,7 @@ class Role:
     """Whether each trained policy has its own, or all share them."""
     beside_rank: int | None = None
     """The trainer rank whose device it shares; -1 is the last."""
-    on_loss: Literal["replace", "roll_back"] = "replace"
+    if_it_dies: Literal["replace", "roll_back"] = "replace"
     """Start another in its place, or restart the whole run from its last checkpoint."""
     if_out_of_memory: str = ""
     """The remedy to suggest."""
@@ -50,12 +48,12 @@ class StageRole(Role):
 
 ROLES: dict[str, Role] = {
     "coordinator": Role(
-        entry="tailrace.dataflow.service:run_coordinator", per_policy=False, on_loss="roll_back"
+        entry="tailrace.dataflow.service:run_coordinator", per_policy=False, if_it_dies="roll_back"
     ),
     "trainer": Role(
         entry="tailrace.training.trainer:run_trainer",
         count=lambda plan: plan.recipe.train.ranks,
-        on_loss="roll_back",
+        if_it_dies="roll_back",
         if_out_of_memory="lower train.micro_batch_tokens, or set train.activation_checkpointing="
         "true, lora.rank or train.offload_optimizer=true, or raise train.ranks",
     ),
@@ -84,14 +82,6 @@ ROLES: dict[str, Role] = {
         per_policy=False,
     ),
 }
-_ENGINE_OUT_OF_MEMORY = "lower engine.cache_tokens or engine.max_sequences"
-"""An engine is no role: it is a child of its rollout worker."""
-_SMALLER_PLAN = "cluster.gpu_memory_gb, to plan for less of the GPU"
-_ASKED = re.compile(
-    r"out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)"
-    r"|can't allocate memory: you tried to allocate (?P<bytes>\d+) bytes"
-)
-_UNSIZED = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class RoleId(Struct, frozen=True, order=True):
@@ -134,23 +124,3 @@ def split_role(name: str) -> tuple[str, str]:
     """The role and the policy in a name that `role_of` made."""
     role, _, policy = name.partition("@")
     return role, policy or DEFAULT_POLICY
-
-
-def out_of_memory(text: str, role: str) -> str | None:
-    """The cause and the remedy, if `text` tells of an allocation that failed in this role."""
-    asked = _ASKED.search(text)
-    if not asked and not _UNSIZED.search(text):
-        return None
-    on_gpu = not (asked and asked["bytes"])
-    size = asked and (asked["size"] or f"{int(asked['bytes']) / 2**30:,.2f} GiB")
-    cause = f"ran out of {'GPU ' * on_gpu}memory{f' asking for {size}' if size else ''}"
-    remedies = {name: each.if_out_of_memory for name, each in ROLES.items()}
-    if remedy := (remedies | {"engine": _ENGINE_OUT_OF_MEMORY}).get(role):
-        return f"{cause}; {remedy}" + f"; or lower {_SMALLER_PLAN}" * on_gpu
-    return f"{cause}; lower {_SMALLER_PLAN}" if on_gpu else cause
-
-
-def explained(error: Exception, role: str) -> Exception:
-    """The error itself, or for a lack of memory one that names the keys to change."""
-    cause = out_of_memory(str(error), role)
-    return RunError(f"the {role} {cause}") if cause else error

@@ -153,6 +153,7 @@ class Coordinator:
         self._progress_at = self._now
 
     def _fail(self, cause: str, fatal: bool) -> None:
+        """Stops the run. No restart follows a `fatal` fault, so then the weights are exported."""
         self._failure, self._fatal = self._failure or cause, self._fatal or fatal
         self._begin_stop(m.Stop(export=fatal))
 
@@ -300,7 +301,8 @@ class Coordinator:
         for policy in self.policies:
             if over:
                 policy.versions.published(policy.ledger.version, last=True)
-            # A worker that has just started may still have another policy's first weights.
+            # No evaluation may begin on a new worker whose engine for another policy is still
+            # further behind than training ever leaves one: the bound, plus the update under way.
             policy.versions.unfit = {
                 index
                 for other in self.policies

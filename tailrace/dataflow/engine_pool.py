@@ -171,9 +171,9 @@ class EnginePool:
         totals.engine_pause_s += load.paused_s - self.membership.workers[engine].load.paused_s
         if load.slots:
             self._ledger.engine_resized(engine, load.slots)
-        if load.crowded and not self.crowding:
+        if load.cache_limit and not self.crowding:
             self.crowding = (
-                f"engine {engine} runs {counted(load.crowded, 'sequence')} at once, fewer than "
+                f"engine {engine} runs {counted(load.cache_limit, 'sequence')} at once, fewer than "
                 "engine.max_sequences, since its KV cache (engine.cache_tokens) is full"
             )
         return self.membership.reported(engine, load, now)

@@ -99,11 +99,11 @@ class Groups:
                 self._pass_on(group.id)
 
     def _is_scored_anew(self, group: Group, scoring: int | None) -> bool:
-        """Whether a restored group must be scored again; `scoring` is its reward's fingerprint.
+        """Whether a restored group is scored again; `scoring` is its old reward's fingerprint.
 
-        A partly scored group always is, since a reward may depend on more than its code. A whole
-        one is if the reward has changed. An agent's episode must run again to be scored, so it is
-        only if the group is unfinished and the reward has changed.
+        Plain answers are, if the reward has changed or only some were scored (an outside judge may
+        have changed too). An agent must run again to be scored, so its episodes are only if the
+        reward has changed and the group is unfinished.
         """
         is_whole = all(each.outcome for each in group.episodes)
         if self._recipe.agent.is_set:
@@ -203,13 +203,13 @@ class Groups:
         self._pass_on(group)
 
     def lease(self) -> m.Lease | None:
-        """The next groups for the trainer, if any. A step's replays go with its first lease."""
+        """The next groups for the trainer, if any. Groups to train again go in the first lease."""
         version, leased, replays = self.ledger.version, {}, []
         oldest = version - self._recipe.fresh_bound
         for group in self.ledger.lease(MAX_GROUPS_PER_LEASE):
             self.store[group].value = self._curriculum.estimates.value(self.store[group].row)
-            late = self.ledger.entries[group].masked
-            leased[group] = masked(self.store[group], oldest) if late else self.store[group]
+            is_masked = self.ledger.entries[group].masked
+            leased[group] = masked(self.store[group], oldest) if is_masked else self.store[group]
         self._leased |= leased
         if self._replays is None:
             with self._users_code():
@@ -294,9 +294,9 @@ class Groups:
             task = m.StageTask(stage, group, self.store[group])
             self.stages[stage].add(task, self.ledger.entries[group].deadline)
         else:
-            late, whole = self.ledger.entries[group].masked, self.store[group]
+            is_masked, whole = self.ledger.entries[group].masked, self.store[group]
             tokens = whole.trained_tokens() if self._recipe.train.step_tokens else 0
-            self.ledger.finish(group, newest_version(whole) if late else 0, tokens)
+            self.ledger.finish(group, newest_version(whole) if is_masked else 0, tokens)
             self._drop_stale()
 
     def _drop_stale(self) -> None:

@@ -18,7 +18,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
 
 
 def handles(*kinds: type[Message]) -> Callable[[H], H]:
-    """Marks a method as the one that deals with these kinds of message."""
+    """Marks the method for these messages. In the coordinator, False from it means no progress."""
 
     def mark(method: H) -> H:
         vars(method)["handles"] = kinds
@@ -38,11 +38,11 @@ def handlers_of(*receivers: object) -> dict[type[Message], Handler]:
 
 
 class Gap(Message, frozen=True):
-    """From the bus itself, on behalf of a peer: a message of that peer was lost."""
+    """From the bus itself, on behalf of a peer: a message was lost, so it is given up."""
 
 
 class Ack(Message, frozen=True):
-    """To whoever sent a `Heartbeat` or `Scale`. Its packet's number reveals a lost order."""
+    """To whoever sent a `Heartbeat` or `Scale`. It reveals if an earlier message was lost."""
 
 
 class Working(Message, frozen=True):
@@ -75,7 +75,7 @@ class Heartbeat(Message, frozen=True):
     paused_s: float  # How long, in all, updates have paused the engine.
     acting: int  # Agents' episodes that are under way.
     slots: int  # The current value of `WorkerReady.slots`; 0 changes nothing.
-    crowded: int  # How many sequences run, if more wait only because the KV cache is full.
+    cache_limit: int  # How many sequences run, if the KV cache has no room for more; else 0.
 
 
 class Assign(Message, frozen=True):
@@ -102,7 +102,7 @@ class Begin(Write, frozen=True):
 
 
 class Append(Write, frozen=True):
-    """From a worker: the next tokens of a trajectory, to be stored so that none is lost with it."""
+    """From a worker: the next tokens of a trajectory, stored so that they survive the worker."""
 
     episode: int
     trajectory: int
@@ -394,6 +394,6 @@ class GetWorkerState(Message, frozen=True):
 
 
 class WorkerState(Message, frozen=True):
-    """To whoever asked. The last engine that the run started with is "needed", and not drained."""
+    """To whoever asked. The last that remains of the planned engines is "needed": it stays."""
 
     state: Literal["working", "needed", "drained", "unknown", "over"]

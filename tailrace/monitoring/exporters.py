@@ -40,7 +40,7 @@ _CLASSES: dict[str | None, Any] = {
 }
 _AGE_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64)
 _DROP_REASONS = ("filtered", "reward_failed", "timeout", "error", "stale", "too_long", "unused")
-_RESTARTED_ROLES = ("all", *(name for name, role in ROLES.items() if role.on_loss == "replace"))
+_RESTARTED_ROLES = ("all", *(name for name, role in ROLES.items() if role.if_it_dies == "replace"))
 
 
 class Point(NamedTuple):

@@ -133,7 +133,7 @@ class EngineController:
             paused_s=health.paused_s,
             acting=agent.playing if agent else 0,
             slots=self._slots(health),
-            crowded=health.slots if health.slots and health.slots < wanted else 0,
+            cache_limit=health.slots if health.slots and health.slots < wanted else 0,
         )
 
 

@@ -88,15 +88,17 @@ class EpisodeRunner:
         self,
         task: Task,
         recorders: Mapping[int, EpisodeRecorder],
-        on_outcome: Callable[[int, Outcome], Awaitable[None]],
+        on_outcomes: Callable[[dict[int, Outcome]], Awaitable[None]],
     ) -> None:
-        """Runs an episode for each recorder, and reports each outcome with its number."""
+        """Runs an episode for each recorder, and reports those that were scored together."""
 
         async def play(numbers: list[int]) -> None:
             results = await run_together(self._play(task, recorders[n]) for n in numbers)
             scores = await self._score(results, task.row)
-            for n, each, score in zip(numbers, results, scores, strict=True):
-                await on_outcome(n, self._outcome(task, n, recorders[n].record, each, score))
+            each = zip(numbers, results, scores, strict=True)
+            await on_outcomes(
+                {n: self._outcome(task, n, recorders[n].record, r, s) for n, r, s in each}
+            )
 
         whole = self.rewards.needs_whole_groups(task.item.source)
         await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))

@@ -72,20 +72,22 @@ class Evaluation:
             n: EpisodeRecorder(EpisodeRecord(), self._generators, derive_seed(*seed, n))
             for n in numbers
         }
-        outcomes = {}
+        outcomes: dict[int, Outcome] = {}
 
-        async def scored(number: int, outcome: Outcome) -> None:
-            outcomes[number] = outcome_for_policy(
-                outcome, self._policy.reward_field, self._recipe.agent.limit_reward
-            )
-            for made_by, count in recorders[number].record.sampled(self._policy.policy):
+        async def scored(new: dict[int, Outcome]) -> None:
+            outcomes.update(new)
+            records = (recorders[number].record for number in new)
+            for made_by, count in (
+                s for each in records for s in each.sampled(self._policy.policy)
+            ):
                 if made_by != version:
                     raise RunError(f"the engine left version {version} during its evaluation")
                 self.generated_tokens += count
 
         task = Task(index, *self._prompts[index], derive_seed(*seed))
         await self._runner.play(task, recorders, scored)
-        return [outcomes[number] for number in numbers]
+        field, limit_reward = self._policy.reward_field, self._recipe.agent.limit_reward
+        return [outcome_for_policy(outcomes[n], field, limit_reward) for n in numbers]
 
     def _readable(self, samples: list[Outcome]) -> list[Payload]:
         if not self._recipe.run.record_samples:

@@ -87,7 +87,7 @@ class Generator:
     async def complete(
         self, prompt: list[int], answer: Answer, seed: int, on_segment: OnSegment
     ) -> None:
-        """Generates until `answer` ends, going on from the tokens that it has.
+        """Generates until `answer` ends. Whenever a request ends before that, it makes another.
 
         Tokens that were received are stored even if the engine then fails.
         """
@@ -159,7 +159,11 @@ async def _write_nowhere(*_: Any) -> None:
 
 
 class EpisodeRecorder:
-    """An episode's only way to one policy's engine. It replays stored tokens, and records new."""
+    """An episode's only way to one policy's engine. It plays back stored tokens first.
+
+    A `Conversation` calls `open` with the prompt, then `answer` and `observe` in turn, and
+    `retract_unplayed` at the end. Tools' results go through `remember`.
+    """
 
     def __init__(
         self,
@@ -208,24 +212,25 @@ class EpisodeRecorder:
 
     def observe(self, sequence: OpenSequence, ids: list[int]) -> OpenSequence:
         """Appends the environment's tokens. If others were stored here, begins a new sequence."""
-        stored = self._not_replayed(sequence)[:1]
+        stored = self._not_played(sequence)[:1]
         expected = stored[0].tokens.ids() if stored and stored[0].version is None else []
         if stored and expected != ids:
             return self.open(sequence.ids + ids)
         sequence.ids += ids
         sequence.played += bool(expected)
-        sequence.unstored = [] if stored else ids
+        sequence.unstored = [] if stored else sequence.unstored + ids
         return sequence
 
     async def answer(self, sequence: OpenSequence, answer: Answer) -> None:
         """Fills `answer` from the record and then from the engine, and appends it."""
         seed = derive_seed(self._seed, "turn", self._turns) if self._turns else self._seed
         self._turns += 1
-        for segment in self._not_replayed(sequence):
-            if answer.end or segment.version is None:
+        for segment in self._not_played(sequence):
+            if answer.end or segment.version is None:  # An observation shows that the turn ended.
                 answer.end = answer.end or "length"
                 break
             sequence.played += 1
+            # Stored tokens are all kept, even past today's limit. Only the last can have ended it.
             answer.limit = max(answer.limit, len(answer.tokens) + len(segment.tokens))
             *most, last = segment.tokens.ids()
             answer.tokens += most
@@ -238,7 +243,7 @@ class EpisodeRecorder:
         self.record.results[key] = result
         await self._write(m.Called, key, result)
 
-    def _not_replayed(self, sequence: OpenSequence) -> list[Segment]:
+    def _not_played(self, sequence: OpenSequence) -> list[Segment]:
         if sequence.number is None:
             return []
         return self.record.trajectories[sequence.number].segments[sequence.played :]

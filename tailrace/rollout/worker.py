@@ -173,12 +173,15 @@ class GroupRunner:
         async def write(number: int, kind: Callable[..., m.Write], *fields: Any) -> None:
             await self.send(kind(group.id, assign.attempt, number, *fields))
 
-        async def scored(number: int, outcome: Outcome) -> None:
-            scores[number], veto = outcome.score, None
+        async def scored(outcomes: dict[int, Outcome]) -> None:
+            # The filter comes first: a recall during it must not split what was scored together.
+            scores.update({n: each.score for n, each in outcomes.items()})
+            veto = None
             if len(scores) == len(group.episodes):
                 in_order = [scores[n] for n in sorted(scores) if group.episodes[n].use == "train"]
                 veto = await self.runner.rewards.judge(in_order, group.row)
-            await write(number, m.Scored, outcome, veto)
+            for n, each in outcomes.items():
+                await write(n, m.Scored, each, veto if n == max(outcomes) else None)
 
         greedy = {
             n: replace(e, sampling=Sampling(temperature=0)) for n, e in self.generators.items()

@@ -1,25 +1,28 @@
 """The ledger: it decides which group is generated where, and which is trained when.
 
 It keeps the staleness bound: no step trains a token that is more than `bound` versions older than
-the weights that it starts from. Version `s` is the weights after `s` steps, and each step has `B`
-places, one for each group that it trains.
+the weights that it starts from. The step from version `s` makes version `s + 1`, and has `B`
+places, one for each group. (`bound` is `Recipe.fresh_bound`: less than `staleness.bound` only if
+experience replay needs the rest.)
 
 A group admitted to an engine that holds version `f` gets the deadline `f + bound`: the last version
-from which it may be trained. Its tokens are all of version `f` or later, because engines only move
-forward and an interrupted group continues only on an engine that is new enough. With `t` places of
-the current step `s` taken, this holds for every deadline `d` of an unleased group:
+from which it may be trained. All its tokens are of version `f` or later, because `Versions` never
+sends an engine an older one, and an interrupted group continues only on one that is new enough.
+With `t` places of the step from `s` taken, this rule holds for every deadline `d`:
 
     unleased groups with deadline <= d   <=   (d - s + 1) * B - t
 
 The right side counts the places left until `d`. A group is admitted, or leased to the trainer, only
 if the rule still holds afterwards. So a slow group (a straggler) always has a place, and at its
-deadline the step waits for it. With B = 2 and bound 1, version 0 admits four groups; the first two
-to finish make step 1, and step 2 waits for the other two, however many newer ones are ready.
+deadline the step waits for it. With B = 2 and bound 1, version 0 admits four groups. The step from
+version 0 takes the first two to finish, and the step from version 1 waits for the other two.
 
-With `staleness.straggler = "mask"`, an unfinished group gives up its place when that keeps a ready
-group waiting. Once finished it is leased first, and only its tokens within the bound are trained.
-With `train.step_tokens`, a step takes its `B` places in proportion as its tokens add up, and a
-group that is leased without taking a place leaves the count as a dropped one does.
+With `staleness.straggler = "mask"`, a straggler gives up its place if holding it would keep a ready
+group waiting. Once finished it is tried before all others, and may take another straggler's place.
+Its tokens that are too old by then are only context; its reward still counts in the advantages.
+
+With `train.step_tokens`, a place stands for `step_tokens / B` tokens, and a group takes one only if
+it fills one up. So with B = 2, 1,000 tokens and groups of 250, every second group takes a place.
 """
 
 import math
@@ -71,8 +74,8 @@ class Assignment:
 
 
 class Ledger:
-    """The state of every group in flight. It has no clock, socket or tensor: methods report events
-    and return decisions, each in a time that grows with the bound, not with the groups."""
+    """The state of every group in flight. It has no clock, socket or tensor: its methods report
+    events and return decisions. To admit or lease a group, it never scans the others."""
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class Ledger:
         self._recalled: set[int] = set()
         self._unleased: Counter[int] = Counter()
         """The left side of the rule: how many unleased groups hold a place, by deadline."""
-        self._waiting, self._ready, self._late = Queues(), Queues(), Queues()
+        self._waiting, self._ready, self._ready_masked = Queues(), Queues(), Queues()
         """The groups that need an engine, the ready ones with a place, and those without."""
         self._maskable = Queues()
         """The unfinished groups that have a place, in the order of their ids."""
@@ -196,14 +199,14 @@ class Ledger:
         self._move(group, State.READY)
         if entry.masked:
             entry.deadline = newest + self._bound
-            self._late.add(entry.deadline, group)
+            self._ready_masked.add(entry.deadline, group)
         else:
             self._maskable.discard(entry.deadline, group)
             self._ready.add(entry.deadline, group)
 
     def stale(self) -> list[int]:
         """The masked groups that have no token left to train. They must be dropped."""
-        return self._late.overdue(self.version)
+        return self._ready_masked.overdue(self.version)
 
     def interrupt(self, group: int) -> None:
         """Takes a group off its engine to wait for another. It keeps its deadline and place."""
@@ -212,8 +215,8 @@ class Ledger:
         self._waiting.add(self.entries[group].deadline, group)
 
     def drop(self, group: int) -> None:
-        """Gives up a generating or stale group, which frees its place at once."""
-        if not self._late.discard(self.entries[group].deadline, group):
+        """Gives up a group that is on an engine or is stale, which frees its place at once."""
+        if not self._ready_masked.discard(self.entries[group].deadline, group):
             self._leave_engine(group)
         self._release_place(group)
         self._retire(group, State.DROPPED)
@@ -263,6 +266,7 @@ class Ledger:
 
     @property
     def _in_flight(self) -> int:
+        """The places spoken for: those taken in this step, and one for each unleased group."""
         return len(self.entries) - len(self._leased) + self._places_taken
 
     def _wants_groups(self) -> bool:
@@ -283,8 +287,10 @@ class Ledger:
         return full + [deadline for deadline, free in self._free_places().items() if free <= 0]
 
     def _take_ready(self) -> int | None:
-        if self._late and self._claim(late := self._late.longest_waiting(), math.inf):
-            self._late.discard(self.entries[late].deadline, late)
+        if self._ready_masked and self._claim(
+            late := self._ready_masked.longest_waiting(), math.inf
+        ):
+            self._ready_masked.discard(self.entries[late].deadline, late)
             return late
         for deadline in self._ready.deadlines()[:1]:
             if (group := self._ready.first(deadline)) is not None and self._claim(group, deadline):
@@ -295,10 +301,12 @@ class Ledger:
     def _claim(self, group: int, deadline: float) -> bool:
         """Counts the group into the step, if it may be leased."""
         tokens = self._tokens_leased + self.entries[group].tokens
-        # A checkpoint from the middle of a step returns the groups that had no place.
-        crowded = min(self._free_places().values(), default=0) < 0
-        crowded |= self._in_flight > (self._steps - self.version) * self._places
-        if not crowded and tokens * self._places >= (self._places_taken + 1) * self._step_tokens:
+        fills_a_place = tokens * self._places >= (self._places_taken + 1) * self._step_tokens
+        # A resume can restore more groups than there are places: those that had been leased
+        # without one. They are leased without one again, until the rule holds.
+        overbooked = min(self._free_places().values(), default=0) < 0
+        overbooked |= self._in_flight > (self._steps - self.version) * self._places
+        if fills_a_place and not overbooked:
             if not self._make_room(deadline):
                 return False
             self._places_taken += 1
@@ -316,7 +324,7 @@ class Ledger:
         return True
 
     def _earliest_open_deadline(self) -> int:
-        """The earliest deadline that a new group may have. It counts against all later ones."""
+        """A new group uses a place under every later deadline too, so it must follow all full ones."""
         return max(self._full_deadlines(), default=self.version - 1) + 1
 
     def _oldest_version(self, group: int | None) -> int | None:
@@ -325,10 +333,10 @@ class Ledger:
         For None, the same to start a new group; or None if no group may be admitted now.
         """
         if self.done:
-            return self.version  # This policy has finished, and only answers for the others.
+            return self.version  # It has finished, but still takes turns for other policies.
         if group is not None:
             return self.entries[group].deadline - self._bound
-        # The second limit binds only while stragglers have given up their places.
+        # The rule does not count masked stragglers, so they need this limit on all groups.
         if self._wants_groups() and self._in_flight < (self._bound + 1) * self._places:
             return self._earliest_open_deadline() - self._bound
         return None
@@ -383,7 +391,7 @@ class Ledger:
     def _leave_engine(self, group: int) -> None:
         entry = self.entries[group]
         if entry.engine is None:
-            raise ValueError(f"group {group} is {entry.state}, not generating")
+            raise ValueError(f"group {group} is {entry.state}, and on no engine")
         self._occupancy.remove(entry.engine, group)
         self._recalled.discard(group)
         entry.engine = None

@@ -36,7 +36,7 @@ class EngineVersions:
     """The versions that one engine holds, and its part in the current update."""
 
     audience: str | None
-    """None for an engine that reads files, and for which the sender so never waits."""
+    """None for an engine that reads files, since the sender never waits for it."""
     has_spare_buffer: bool
     serving: int | None
     offered: int

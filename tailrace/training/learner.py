@@ -1,7 +1,7 @@
 """One step of learning: gradients are summed over groups as they come, and divided at the end.
 
-So the trainer computes while the step's later groups are still being generated, and the gradient
-does not depend on how the step is split over micro-batches or ranks.
+So the trainer computes while later groups are still being generated. The split over micro-batches
+and ranks does not change the gradient, unless a loss or mask compares a micro-batch's tokens.
 """
 
 import time
@@ -111,11 +111,13 @@ class Learner:
         whole = updates > 1 or self._algorithm.normalize_batch or self._objective.needs_whole_update
         if whole and not last:
             return
-        scored, self._held = [self._held[id] for id in sorted(self._held)], {}
+        estimated, self._held = [self._held[id] for id in sorted(self._held)], {}
         if self._algorithm.normalize_batch:
-            normal = iter(grpo([advantage for each in scored for _, advantage in each]))
-            scored = [[(episode, next(normal)) for episode, _ in each] for each in scored]
-        parts = [self._sequences(scored[n::updates]) for n in range(min(updates, len(scored)) or 1)]
+            normal = iter(grpo([advantage for each in estimated for _, advantage in each]))
+            estimated = [[(episode, next(normal)) for episode, _ in each] for each in estimated]
+        parts = [
+            self._sequences(estimated[n::updates]) for n in range(min(updates, len(estimated)) or 1)
+        ]
         yield from self._learn_in_parts(parts, last)
         began = time.monotonic()
         wait_for(self._mesh.device)  # Or a GPU's work would be timed as a wait for rollouts.

@@ -28,7 +28,7 @@ class Tokens:
     sampled: Tensor
     """Log-probabilities as the engine reported them."""
     proximal: Tensor
-    """Log-probabilities under the weights that the step began with."""
+    """Log-probabilities under the weights that the step began with, if a part reads them."""
     old: Tensor
     """What the ratio is taken against: `sampled` or `proximal`."""
     advantages: Tensor
@@ -215,7 +215,7 @@ class Terms(NamedTuple):
     clipped: Tensor
     """The number of tokens whose gradient the loss took away."""
     masked: Tensor
-    """The number that a correction or a mask left out."""
+    """The number that a correction or one of `algorithm.masks` left out."""
 
 
 class Objective:

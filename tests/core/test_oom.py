@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tailrace.core.roles import explained
+from tailrace.core.processes import explained
 
 # As torch's CUDA allocator words it.
 ON_GPU = "CUDA out of memory. Tried to allocate 2.50 GiB. GPU 0 has a total capacity of 79.18 GiB"

@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin import runner
+from tailrace.engines.builtin import paged_cache, runner
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.conformance.bench import (

@@ -95,3 +95,24 @@ def test_avg_and_pass_at_k():
     result = summarize(plan, version=4, rows=rows, tokens=12, skip_failures=False)
     assert (result.avg_at_k, result.pass_at_k) == pytest.approx((0.5, 2 / 3))
     assert (result.reward_mean, result.reward_failures, result.k) == (3.5 / 6, 1, 2)
+
+
+def test_a_batched_reward_sees_the_whole_group_though_it_is_recalled_in_its_filter(tiny, tmp_path):
+    (tmp_path / "judged.py").write_text(
+        "import pathlib, time\n"
+        "def size(completions, **_): return [len(completions)] * len(completions)\n"
+        "def slow(scores):\n"
+        "    pathlib.Path(__file__).with_name('filtering').touch()\n"
+        "    time.sleep(0.5)\n"
+        "    return True\n"
+    )
+    group, _ = play(
+        tiny(),
+        ScriptedEngine([], None),
+        size=3,
+        data__train=write_rows(tmp_path / "d"),
+        recall_when=lambda _: (tmp_path / "filtering").exists(),
+        reward__fn=f"{tmp_path}/judged.py:size",
+        algorithm__filter=f"{tmp_path}/judged.py:slow",
+    )
+    assert [each.reward for each in group.episodes] == [3, 3, 3]

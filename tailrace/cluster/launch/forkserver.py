@@ -23,7 +23,7 @@ from msgspec import Struct
 from tailrace.core import processes
 from tailrace.core.errors import Failure
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
-from tailrace.core.roles import ROLES, RoleId, explained, stage_roles
+from tailrace.core.roles import ROLES, RoleId, stage_roles
 from tailrace.core.sources import pin
 from tailrace.dataflow.stages import run_stage
 
@@ -114,7 +114,7 @@ class _Server:
         except Exception as error:  # The command reports it in one line; the log has the rest.
             with contextlib.suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
-            output, status = Failure.of(explained(error, role)), 1
+            output, status = Failure.of(processes.explained(error, role)), 1
         self._output(os.getpid()).write_bytes(msgspec.json.encode(output))
         return status
 

@@ -77,8 +77,8 @@ TRANSPORTS = {
     "file": Transport(FileSender, FileReceiver, waits_for_engines=False),
     "bus": Transport(FileSender, FileReceiver, waits_for_engines=False, downloader=Download),
 }
-"""By the value of `weights.transport`, which is also the tag of the transport's `Source`. No recipe
-names "bus": remote workers use it, whatever the run's other engines use."""
+"""By the value of `weights.transport`, which is also the tag of the `Source` that it offers. "bus"
+is no such value: remote workers use it, and hand their engines a file."""
 
 
 def transport_of(launch: Launch) -> Transport:

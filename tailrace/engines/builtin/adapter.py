@@ -14,7 +14,6 @@ from tailrace.core import processes
 from tailrace.core.errors import Failure, RunError, TailraceError
 from tailrace.core.plan import Abilities
 from tailrace.core.records import WeightUpdate
-from tailrace.core.roles import explained
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import COLUMN_MAKERS
@@ -185,7 +184,7 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
         return
     except Exception as error:  # `BuiltinEngine` passes it on as the run's first cause.
         traceback.print_exc()
-        pipe.send(m.Died(Failure.of(explained(error, "engine"))))
+        pipe.send(m.Died(Failure.of(processes.explained(error, "engine"))))
         sys.exit(1)
 
 

@@ -13,8 +13,14 @@ import psutil
 
 from tailrace.core.errors import RunError, shorten
 from tailrace.core.plan import LOOPBACK
-from tailrace.core.processes import describe_exit, die_with_parent, ended, kill_all, reserve_port
-from tailrace.core.roles import out_of_memory
+from tailrace.core.processes import (
+    describe_exit,
+    die_with_parent,
+    ended,
+    kill_all,
+    out_of_memory,
+    reserve_port,
+)
 from tailrace.engines.protocol import EngineSpec
 
 _ENVIRONMENT = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
