@@ -324,7 +324,7 @@ class Ledger:
         return True
 
     def _earliest_open_deadline(self) -> int:
-        """A new group uses a place under every later deadline too, so it must follow all full ones."""
+        """A new group also counts against every later deadline, so it must follow all full ones."""
         return max(self._full_deadlines(), default=self.version - 1) + 1
 
     def _oldest_version(self, group: int | None) -> int | None:
