@@ -32,7 +32,7 @@ END = signal.SIGRTMIN
 _ONE_OFF_JOBS = {
     "planner": (PlanRequest, "tailrace.planning.planner:make_plan"),
     "merger": (str, "tailrace.models.lora:merge_adapter"),
-    "evaluator": (Launch, "tailrace.rollout.offline:evaluate_alone"),
+    "evaluator": (Launch, "tailrace.rollout.offline:evaluate"),
     "rescorer": (Rescoring, "tailrace.rollout.offline:rescore"),
 }
 

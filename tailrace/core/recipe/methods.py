@@ -174,6 +174,8 @@ class SamplingConfig(Section, frozen=True):
 
 
 class ReplayConfig(Section, frozen=True):
+    """`[replay]`: training recent groups again."""
+
     ratio: Annotated[NonNegative, key("Replays for each fresh group")] = 0.0
     choice: Annotated[
         Text,
