@@ -14,7 +14,7 @@ import psutil
 import yaml
 
 from tailrace.cluster.launch.launcher import ENVIRONMENT
-from tailrace.monitoring.trace import MAX_BYTES, recent_spans
+from tailrace.monitoring.exporters import MAX_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
 MEMORY_EVERY_S = 1.0

@@ -29,15 +29,12 @@ PUBLIC = {
     "tailrace.rollout.rewards": "math_score",
 }
 DECLARATIONS = """
-from tailrace.core.columns import COLUMNS, Column
+from tailrace.core.columns import ENGINE_COLUMNS, Column
 from tailrace.core.roles import ROLES, StageRole
 
-COLUMNS += [
-    Column("chance", "engine", used_if=bool),
-    Column("pair", "engine", used_if=bool, dtype="int32", width=2),
-    Column("next_id", "counter", used_if=bool, dtype="int32"),
-]
-ROLES["counter"] = StageRole(entry="extension:Counter", title="counter")
+ENGINE_COLUMNS += [Column("chance", used_if=bool), Column("pair", bool, dtype="int32", width=2)]
+next_id = Column("next_id", used_if=bool, dtype="int32")
+ROLES["counter"] = StageRole(entry="extension:Counter", title="counter", writes=(next_id,))
 """
 
 

@@ -13,7 +13,7 @@ import psutil
 from tailrace.cluster.audit import audit
 from tailrace.core.checkpoint import checkpoints
 from tailrace.core.rundir import RunDir
-from tailrace.monitoring.trace import recent_spans
+from tailrace.monitoring.exporters import recent_spans
 from tests.support.models import make_model
 from tests.support.runs import Job
 from tests.support.scripted_engine import install

@@ -15,14 +15,8 @@ from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.supervisor import open_launcher, supervise
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.processes import Interrupted, catching_signals
+from tailrace.core.recipe import loading
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.recipe.loading import (
-    Overrides,
-    RecipeSource,
-    load_recipe,
-    recipe_file,
-    recipe_name,
-)
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, write_json
 from tailrace.core.secrets import without_secrets
 from tailrace.monitoring.formatting import fit_lines, memory_lines, plan_lines
@@ -45,9 +39,11 @@ class Result:
     """Each evaluation set's mean reward at the end."""
 
 
-def check(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> None:
+def check(
+    recipe: loading.RecipeSource, overrides: loading.Overrides = (), *, quiet: bool = False
+) -> None:
     """Raises InputError unless recipe, data, reward and model fit together. Loads no weights."""
-    loaded = load_recipe(recipe, overrides)
+    loaded = loading.load_recipe(recipe, overrides)
     with ForkServer() as fork_server:
         request = PlanRequest(loaded, str(check_quickly(loaded, thorough=True)), thorough=True)
         plan = run_planner(fork_server, request)
@@ -63,14 +59,21 @@ def check_fit(recipe: Recipe, model_folder: Path) -> None:
         run_planner(fork_server, PlanRequest(recipe, str(model_folder), thorough=False))
 
 
-def train(recipe: RecipeSource, overrides: Overrides = (), *, quiet: bool = False) -> Result:
+def train(
+    recipe: loading.RecipeSource, overrides: loading.Overrides = (), *, quiet: bool = False
+) -> Result:
     """Runs a recipe to its end, resuming from the last checkpoint if there is one.
 
     `recipe` is a file or a mapping of the same shape; `overrides` are "key=value" strings or a
     mapping of dotted keys. Raises InputError for bad input, RunError for a run that failed, and
     KeyboardInterrupt once a run that was stopped has written its checkpoint.
     """
-    return run(load_recipe(recipe, overrides), recipe_name(recipe), quiet, file=recipe_file(recipe))
+    return run(
+        loading.load_recipe(recipe, overrides),
+        loading.recipe_name(recipe),
+        quiet,
+        file=loading.recipe_file(recipe),
+    )
 
 
 def run(

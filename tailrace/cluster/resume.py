@@ -13,17 +13,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.plans import is_fixed
-from tailrace.core import rundir
-from tailrace.core.checkpoint import (
-    Outline,
-    checkpoints,
-    counterpart,
-    find_damage,
-    joint_checkpoints,
-    read_outline,
-    remove,
-    version_of,
-)
+from tailrace.core import checkpoint, rundir
+from tailrace.core.checkpoint import Outline, checkpoints, counterpart, read_outline, version_of
+from tailrace.core.columns import engine_columns
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.metrics import Restart
 from tailrace.core.plan import PolicyPlan, RunPlan
@@ -102,6 +94,10 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
     snapshots = [(each, read_outline(counterpart(its_dir, folder))) for each, its_dir in folders]
     for each, snapshot in snapshots:
         _check_length(each, snapshot, max(other.admitted for _, other in snapshots))
+    for each, its_dir in folders if folder else ():
+        recorded = engine_columns(rundir.read_description(its_dir).recipe)
+        if new := [e.name for e in engine_columns(each.recipe) if e not in recorded]:
+            raise InputError(f"the stored rollouts lack {new[0]!r}; set another run.dir to use it")
     restart = cut_back(run_dir, folder, "the command was run again")
     show([restart_line(restart), *(f"  changed: {each}" for each in changes + edits)])
     if folder and stored.scoring is None:
@@ -114,7 +110,7 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
 def _fresh_start(plan: PolicyPlan) -> Start:
     """Starts at version 0, after checking `checkpoint.start_from` if that is set."""
     source = plan.recipe.checkpoint.start_from
-    if source and (damage := find_damage(Path(source))):
+    if source and (damage := checkpoint.find_damage(Path(source))):
         raise InputError(
             f"checkpoint.start_from: {source} is not a whole checkpoint ({damage}); "
             "name a folder in a run's checkpoints/"
@@ -202,7 +198,7 @@ def roll_back(
 def last_checkpoint(run_dir: RunDir, warn: Callable[[str], None]) -> Path | None:
     """The newest usable checkpoint. Damaged later ones are set aside, unless all are damaged."""
     damaged: dict[Path, str] = {}
-    for folder in joint_checkpoints(run_dir):
+    for folder in checkpoint.joint_checkpoints(run_dir):
         if damage := why_unusable(run_dir, folder):
             damaged[folder] = damage
             continue
@@ -226,7 +222,7 @@ def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
         part = folder if policy_dir is run_dir else counterpart(policy_dir, folder)
         if not part:
             return f"for the policy {name}, its part is missing"
-        if why := find_damage(part) or _truncated_history(policy_dir, part):
+        if why := checkpoint.find_damage(part) or _truncated_history(policy_dir, part):
             return why if policy_dir is run_dir else f"for the policy {name}, {why}"
     return None
 
@@ -256,7 +252,7 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
 def _cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
     # A later checkpoint is incomplete: another policy never published its part of it.
     for later in takewhile(lambda each: each != folder, checkpoints(run_dir)):
-        remove(later)
+        checkpoint.remove(later)
     snapshot = read_outline(folder)
     steps, kept = run_dir.steps(), snapshot.account.totals.generated_tokens
     lost = max(0, run_dir.generated() - kept)

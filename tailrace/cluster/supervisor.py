@@ -354,7 +354,7 @@ def _role_ids(run: RunPlan) -> list[RoleId]:
         RoleId(role_of(name, plan.policy), index)
         for name, role in ROLES.items()
         for plan in (run.trained if role.per_policy else [run.lead])
-        for index in range(role.count(plan))
+        for index in range(role.processes(plan))
     ]
 
 

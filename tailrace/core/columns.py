@@ -1,6 +1,6 @@
 """Token columns: optional values that travel with each token of a policy, to the loss.
 
-A column is declared here, and nowhere else by name except where it is made and where it is read.
+A column is named only where it is declared, made and read.
 The bus, the store, masking, checkpoints and packing carry whichever columns a segment has.
 """
 
@@ -18,8 +18,6 @@ class Column:
     """The declaration of one per-token field. A loss finds it in `Tokens.columns[name]`."""
 
     name: str
-    made_by: str
-    """"engine", or the name of a stage in `roles.ROLES`."""
     used_if: Callable[[Recipe], object]
     """Whether a run of this recipe needs it."""
     dtype: Literal["float32", "int32"] = "float32"
@@ -35,12 +33,9 @@ class Column:
         return len(segment.columns.get(self.name, ())) != expected
 
 
-COLUMNS = [
-    # Log-probabilities under the starting model, for the KL term.
-    Column("reference", made_by="reference", used_if=lambda recipe: recipe.algorithm.kl_coef),
-]
+ENGINE_COLUMNS: list[Column] = []
+"""The columns that engines make as they sample. A stage's are in its row of `roles.ROLES`."""
 
 
-def columns_of(recipe: Recipe, made_by: str | None = None) -> list[Column]:
-    """The columns that a policy with this recipe uses: all, or those of one maker."""
-    return [each for each in COLUMNS if each.used_if(recipe) and made_by in (None, each.made_by)]
+def engine_columns(recipe: Recipe) -> list[Column]:
+    return [each for each in ENGINE_COLUMNS if each.used_if(recipe)]

@@ -2,9 +2,17 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable
 
 import msgspec
+
+_SMALLER_PLAN = "cluster.gpu_memory_gb, to plan for less of the GPU"
+_ASKED = re.compile(
+    r"out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)"
+    r"|can't allocate memory: you tried to allocate (?P<bytes>\d+) bytes"
+)
+_UNSIZED = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class TailraceError(Exception):
@@ -87,3 +95,22 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A "did you mean" clause with the known word nearest to `word`; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def out_of_memory(text: str, remedy: str) -> str | None:
+    """The cause and the remedy, if `text` tells of an allocation that failed."""
+    asked = _ASKED.search(text)
+    if not asked and not _UNSIZED.search(text):
+        return None
+    on_gpu = not (asked and asked["bytes"])
+    size = asked and (asked["size"] or f"{int(asked['bytes']) / 2**30:,.2f} GiB")
+    cause = f"ran out of {'GPU ' * on_gpu}memory{f' asking for {size}' if size else ''}"
+    if remedy:
+        return f"{cause}; {remedy}" + f"; or lower {_SMALLER_PLAN}" * on_gpu
+    return f"{cause}; lower {_SMALLER_PLAN}" if on_gpu else cause
+
+
+def explained(error: Exception, role: str, remedy: str) -> Exception:
+    """The error itself, or for a lack of memory one that names the keys to change."""
+    cause = out_of_memory(str(error), remedy)
+    return RunError(f"the {role} {cause}") if cause else error

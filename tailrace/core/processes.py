@@ -1,4 +1,4 @@
-"""Processes: children that end with their parents, pipes to them, signals, and why they ended.
+"""Processes: children that end with their parents, pipes to them, signals and time limits.
 
 Either end of a pipe may be blocking or asyncio. A read after the other has gone raises EOFError.
 """
@@ -9,7 +9,6 @@ import ctypes
 import math
 import multiprocessing
 import os
-import re
 import resource
 import signal
 import socket
@@ -27,7 +26,6 @@ import msgspec
 import psutil
 
 from tailrace.core.errors import KilledError, RunError
-from tailrace.core.roles import ROLES
 
 _ECHO_S = 0.3
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -37,14 +35,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _TRACKERS_S = 2.0
 _SLICES = 100
 _may_fork = False
-_ENGINE_OUT_OF_MEMORY = "lower engine.cache_tokens or engine.max_sequences"
-"""An engine is no role: it is a child of its rollout worker."""
-_SMALLER_PLAN = "cluster.gpu_memory_gb, to plan for less of the GPU"
-_ASKED = re.compile(
-    r"out of memory\. Tried to allocate (?P<size>[\d.]+ \w+)"
-    r"|can't allocate memory: you tried to allocate (?P<bytes>\d+) bytes"
-)
-_UNSIZED = re.compile(r"CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 Incoming = TypeVar("Incoming")
 _LENGTH = struct.Struct("!i")  # The header that Connection puts before each message.
 
@@ -247,26 +237,6 @@ def available_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
-
-
-def out_of_memory(text: str, role: str) -> str | None:
-    """The cause and the remedy, if `text` tells of an allocation that failed in this role."""
-    asked = _ASKED.search(text)
-    if not asked and not _UNSIZED.search(text):
-        return None
-    on_gpu = not (asked and asked["bytes"])
-    size = asked and (asked["size"] or f"{int(asked['bytes']) / 2**30:,.2f} GiB")
-    cause = f"ran out of {'GPU ' * on_gpu}memory{f' asking for {size}' if size else ''}"
-    remedies = {name: each.if_out_of_memory for name, each in ROLES.items()}
-    if remedy := (remedies | {"engine": _ENGINE_OUT_OF_MEMORY}).get(role):
-        return f"{cause}; {remedy}" + f"; or lower {_SMALLER_PLAN}" * on_gpu
-    return f"{cause}; lower {_SMALLER_PLAN}" if on_gpu else cause
-
-
-def explained(error: Exception, role: str) -> Exception:
-    """The error itself, or for a lack of memory one that names the keys to change."""
-    cause = out_of_memory(str(error), role)
-    return RunError(f"the {role} {cause}") if cause else error
 
 
 class Pipe(Generic[Incoming]):

@@ -72,7 +72,7 @@ class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
     logprobs: Payload | None
     """Each token's log-probability as it was sampled. Context has none, and no columns."""
     columns: dict[str, Payload] = {}
-    """Further values for each token, by the names in `columns.COLUMNS`."""
+    """Further values for each token, by the name of their `Column`."""
 
 
 class Trajectory(Struct):
@@ -84,10 +84,14 @@ class Trajectory(Struct):
     retracted: dict[int, int] | None = None
     """By version, how many of the policy's tokens `retract` has taken out."""
 
+    @property
+    def sampled(self) -> int:
+        """How many of its tokens the policy sampled."""
+        return sum(len(each.tokens) for each in self.segments if each.version is not None)
+
     def set_column(self, name: str, values: Payload) -> None:
         """Splits the values for all of the policy's tokens among its segments."""
-        count = sum(len(each.tokens) for each in self.segments if each.version is not None)
-        token_bytes, end = len(values.data) // max(1, count), 0
+        token_bytes, end = len(values.data) // max(1, self.sampled), 0
         for index, segment in enumerate(self.segments):
             if segment.version is not None:
                 start, end = end, end + token_bytes * len(segment.tokens)
@@ -234,6 +238,10 @@ class Group(Struct):
 
     def trained_tokens(self) -> int:
         return sum(count for episode, _, count in self.sampled() if episode.reward is not None)
+
+    def newest_version(self) -> int:
+        """The version of the latest token that could be trained."""
+        return max((v for episode, v, _ in self.sampled() if episode.reward is not None), default=0)
 
     def sampled_rewards(self) -> list[float]:
         """The rewards of all but the baseline, including the spare episodes."""

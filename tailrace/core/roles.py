@@ -10,9 +10,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tailrace.core.columns import columns_of
+from tailrace.core.columns import Column, engine_columns
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import PolicyPlan
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import DEFAULT_POLICY
 
 
@@ -31,6 +32,14 @@ class Role:
     """Start another in its place, or restart the whole run from its last checkpoint."""
     if_out_of_memory: str = ""
     """The remedy to suggest."""
+    writes: tuple[Column, ...] = ()
+    """A stage's token columns. It is started only in a run that uses one of them."""
+
+    def columns(self, recipe: Recipe) -> list[Column]:
+        return [each for each in self.writes if each.used_if(recipe)]
+
+    def processes(self, plan: PolicyPlan) -> int:
+        return 0 if self.writes and not self.columns(plan.recipe) else self.count(plan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +69,7 @@ ROLES: dict[str, Role] = {
     "reference": StageRole(
         entry="tailrace.training.reference:ReferenceStage",
         title="reference",
-        count=lambda plan: bool(columns_of(plan.recipe, "reference")),
+        writes=(Column("reference", used_if=lambda recipe: recipe.algorithm.kl_coef),),
         memory=lambda plan: plan.memory.reference,
         if_out_of_memory="lower train.micro_batch_tokens, or set train.offload_reference=true",
         if_slow="raise staleness.bound, or do without algorithm.kl_coef",
@@ -107,7 +116,12 @@ class RoleId(Struct, frozen=True, order=True):
 def stage_roles(plan: PolicyPlan | None = None) -> dict[str, StageRole]:
     """The stages by name: all of them, or those that this plan uses."""
     stages = {name: role for name, role in ROLES.items() if isinstance(role, StageRole)}
-    return {name: role for name, role in stages.items() if plan is None or role.count(plan)}
+    return {name: role for name, role in stages.items() if plan is None or role.processes(plan)}
+
+
+def columns_of(recipe: Recipe) -> list[Column]:
+    """All the token columns that a policy with this recipe uses."""
+    return engine_columns(recipe) + [e for role in ROLES.values() for e in role.columns(recipe)]
 
 
 def stage_memory(plan: PolicyPlan) -> dict[str, int]:

@@ -218,7 +218,10 @@ class Client:
             ) as reply:
                 if not reply.is_success:
                     raise self._refusal(reply)
-                yield reply
+                try:
+                    yield reply
+                except httpx.RequestError as error:
+                    raise UnreachableError(f"the daemon's answer was cut short: {error}") from None
         except (httpx.RequestError, httpx.InvalidURL) as error:
             raise UnreachableError(
                 f"no daemon answers at {self.url} ({str(error) or type(error).__name__}); "

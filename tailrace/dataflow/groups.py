@@ -11,26 +11,19 @@ from copy import deepcopy
 from typing import NamedTuple
 
 from tailrace.core.checkpoint import InFlightGroup, Snapshot
-from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.recipe.methods import WITHOUT_COMPARISON
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Rejection
-from tailrace.core.roles import stage_roles
+from tailrace.core.roles import ROLES, stage_roles
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.stages import StageQueue
 from tailrace.staleness.curriculum import Curriculum, Replay
 from tailrace.staleness.filters import Streak, Streaks, Subset, rejection, score_failures
 from tailrace.staleness.ledger import Assignment, Ledger, State
-from tailrace.staleness.store import (
-    Store,
-    keep_only_policy,
-    masked,
-    newest_version,
-    outcome_for_policy,
-)
+from tailrace.staleness.store import Store, keep_only_policy, masked, outcome_for_policy
 
 MAX_GROUPS_PER_LEASE = 256
 FAILURES_IN_A_ROW, STEPS_OF_DROPS = 64, 4
@@ -57,7 +50,6 @@ class Groups:
         recipe = self._recipe = plan.recipe
         self._plan, self._is_shared = plan, is_shared
         self.stages = {name: StageQueue() for name in stage_roles(plan)}
-        self._stage_columns = [each for each in columns_of(recipe) if each.made_by in self.stages]
         # A stage may have been switched on since these were trained.
         replayable = [each for each in start.replayable if not self._next_stage(each)]
         replayable = replayable if start.scoring in (None, plan.scoring) else []
@@ -195,11 +187,19 @@ class Groups:
                 else:
                     self._drop(group, reason, detail)
 
-    def add_columns(self, group: int, columns: dict[str, list[Payload]]) -> None:
-        """Stores what a stage has computed: for each column, an array for each trajectory."""
-        for name, arrays in columns.items():
-            for trajectory, values in zip(self.store[group].trajectories(), arrays, strict=True):
-                trajectory.set_column(name, values)
+    def add_columns(self, stage: str, group: int, columns: dict[str, list[Payload]]) -> None:
+        """Stores a stage's result, or ends the run if that does not fit the group's tokens."""
+        trajectories = self.store[group].trajectories()
+        for column in ROLES[stage].columns(self._recipe):
+            arrays = columns.get(column.name, [])
+            if [len(e) for e in arrays] != [e.sampled * column.width for e in trajectories]:
+                self.failure = self.failure or (
+                    f"the stage {stage} must return the column {column.name!r} as an array for "
+                    f"each trajectory, with {column.width} per token that the policy sampled"
+                )
+                return
+            for trajectory, values in zip(trajectories, arrays, strict=True):
+                trajectory.set_column(column.name, values)
         self._pass_on(group)
 
     def lease(self) -> m.Lease | None:
@@ -274,10 +274,10 @@ class Groups:
             keep_only_policy(self.store[group], self._plan.policy)
 
     def _next_stage(self, group: Group) -> str | None:
-        """The maker of the first column that the group lacks."""
-        for column in self._stage_columns:
+        """The first stage with a column that the group lacks."""
+        for stage, column in ((n, e) for n in self.stages for e in ROLES[n].columns(self._recipe)):
             if any(column.is_missing_in(e) for t in group.trajectories() for e in t.segments):
-                return column.made_by
+                return stage
         return None
 
     @contextmanager
@@ -296,7 +296,7 @@ class Groups:
         else:
             is_masked, whole = self.ledger.entries[group].masked, self.store[group]
             tokens = whole.trained_tokens() if self._recipe.train.step_tokens else 0
-            self.ledger.finish(group, newest_version(whole) if is_masked else 0, tokens)
+            self.ledger.finish(group, whole.newest_version() if is_masked else 0, tokens)
             self._drop_stale()
 
     def _drop_stale(self) -> None:

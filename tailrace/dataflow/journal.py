@@ -12,15 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from tailrace.core import metrics
 from tailrace.core.checkpoint import JournalState
-from tailrace.core.metrics import (
-    STEP_COUNTERS,
-    EvalMetrics,
-    SampleLine,
-    StepMetrics,
-    UpdateMetrics,
-    breakdown,
-)
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import EpisodeRecord, Example, Group, Payload, Score
 from tailrace.core.rundir import RunDir, append_lines, read_json, unpublished, unused, write_json
@@ -29,7 +22,7 @@ EXAMPLES = 3
 READABLE_GROUPS = 4
 """How many of a step's trained, failed and dropped groups are each written out as text."""
 
-_decode = msgspec.json.Decoder(SampleLine).decode
+_decode = msgspec.json.Decoder(metrics.SampleLine).decode
 _RESULT, _METHOD = "evaluation.json", "method.json"
 
 
@@ -47,8 +40,8 @@ class Journal:
         self._counter = run_dir.counter.open("r+b" if run_dir.counter.exists() else "wb", 0)
         self._flushed: int | None = None
         self.flush()
-        self._new_steps: deque[StepMetrics] = deque(maxlen=1000)
-        self._new_evals: deque[EvalMetrics] = deque(maxlen=1000)
+        self._new_steps: deque[metrics.StepMetrics] = deque(maxlen=1000)
+        self._new_evals: deque[metrics.EvalMetrics] = deque(maxlen=1000)
         self._step_began = 0.0
 
     def start(self, elapsed_s: float) -> None:
@@ -95,7 +88,7 @@ class Journal:
         groups: list[Group],
         trained_as: list[Group],
         replays: list[Group],
-        update: UpdateMetrics,
+        update: metrics.UpdateMetrics,
         elapsed_s: float,
     ) -> None:
         """Records a step. `trained_as` are its `groups` as the trainer got them, with any masks."""
@@ -111,9 +104,9 @@ class Journal:
         ages, continued = _token_ages(trained, step - 1)
         replayed = [each for group in replays for each in group.episodes if each.reward is not None]
         replay_ages, _ = _token_ages(replayed, step - 1)
-        line = StepMetrics(
+        line = metrics.StepMetrics(
             **asdict(update),
-            **breakdown([episode.outcome for episode in episodes if episode.outcome]),
+            **metrics.breakdown([episode.outcome for episode in episodes if episode.outcome]),
             step=step,
             elapsed_s=round(elapsed_s, 3),
             step_s=round(elapsed_s - self._step_began, 3),
@@ -144,9 +137,11 @@ class Journal:
         append_lines(self._run_dir.metrics, [line])
         self._close_step(line, ages, [o.example for o in outcomes if o.example][:EXAMPLES])
 
-    def _close_step(self, line: StepMetrics, ages: Counter[int], examples: list[Example]) -> None:
+    def _close_step(
+        self, line: metrics.StepMetrics, ages: Counter[int], examples: list[Example]
+    ) -> None:
         self._new_steps.append(line)
-        for field, each in STEP_COUNTERS.items():
+        for field, each in metrics.STEP_COUNTERS.items():
             total, count = getattr(self.totals, each.total or field), getattr(line, field)
             if each.by:
                 _add(total, count)
@@ -158,7 +153,9 @@ class Journal:
         self._state = JournalState(self.totals, generated_before=self.totals.generated_tokens)
         self._best.settle()
 
-    def evaluated(self, result: EvalMetrics, samples: list[Payload], elapsed_s: float) -> None:
+    def evaluated(
+        self, result: metrics.EvalMetrics, samples: list[Payload], elapsed_s: float
+    ) -> None:
         line = replace(result, elapsed_s=round(elapsed_s, 3))
         write_evaluation(self._run_dir, line, samples)
         self._new_evals.append(line)
@@ -170,14 +167,14 @@ class Journal:
         unpublished(self._run_dir.final).rename(self._run_dir.final)
         self._run_dir.finished.touch()
 
-    def take_news(self) -> tuple[list[StepMetrics], list[EvalMetrics]]:
+    def take_news(self) -> tuple[list[metrics.StepMetrics], list[metrics.EvalMetrics]]:
         news = list(self._new_steps), list(self._new_evals)
         self._new_steps.clear()
         self._new_evals.clear()
         return news
 
 
-def write_evaluation(run_dir: RunDir, result: EvalMetrics, samples: list[Payload]) -> None:
+def write_evaluation(run_dir: RunDir, result: metrics.EvalMetrics, samples: list[Payload]) -> None:
     """Writes an evaluation's samples, with those of one row as a group, and then its result."""
     path = run_dir.evaluation(result.name, result.version)
     fields = {"step": result.version, "set": result.name, "state": "evaluated"}
@@ -201,7 +198,7 @@ def _readable(groups: list[Group]) -> list[Group]:
     return first + failed[:READABLE_GROUPS]
 
 
-def _sample_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[SampleLine]:
+def _sample_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[metrics.SampleLine]:
     for group in groups:
         for episode in group.episodes:
             if (outcome := episode.outcome) and outcome.readable:
@@ -266,10 +263,10 @@ class Best:
 
     def __init__(self, run_dir: RunDir, plan: PolicyPlan) -> None:
         self._run_dir, self._name = run_dir, plan.recipe.run.keep_best
-        self._results: dict[int, EvalMetrics] = {}
+        self._results: dict[int, metrics.EvalMetrics] = {}
         self._method = _method(plan, self._name) if self._name else {}
 
-    def evaluated(self, result: EvalMetrics) -> None:
+    def evaluated(self, result: metrics.EvalMetrics) -> None:
         if result.name == self._name:
             self._results[result.version] = result
             self.settle()
@@ -293,11 +290,11 @@ class Best:
                 candidate = unpublished(best)
             shutil.rmtree(candidate, ignore_errors=True)
 
-    def _best_result(self) -> EvalMetrics | None:
+    def _best_result(self) -> metrics.EvalMetrics | None:
         record = self._run_dir.best / _RESULT
-        return read_json(record, EvalMetrics) if record.exists() else None
+        return read_json(record, metrics.EvalMetrics) if record.exists() else None
 
-    def _is_comparable(self, kept: EvalMetrics, result: EvalMetrics) -> bool:
+    def _is_comparable(self, kept: metrics.EvalMetrics, result: metrics.EvalMetrics) -> bool:
         if (record := self._run_dir.best / _METHOD).exists():
             return read_json(record, object) == self._method
         # An older run may lack that file, and its mean then leaves out failed rewards.
@@ -306,7 +303,7 @@ class Best:
             write_json(record, self._method)
         return is_alike
 
-    def _is_better(self, result: EvalMetrics) -> bool:
+    def _is_better(self, result: metrics.EvalMetrics) -> bool:
         if result.reward_mean is None:
             return False
         return (kept := self._best_result()) is None or result.reward_mean > (kept.reward_mean or 0)

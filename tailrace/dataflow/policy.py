@@ -6,8 +6,8 @@ from copy import deepcopy
 from msgspec.structs import replace
 
 from tailrace.core.checkpoint import encode_snapshot
-from tailrace.core.columns import columns_of
 from tailrace.core.metrics import Phase, PolicyStatus
+from tailrace.core.roles import ROLES
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.activity import Activity, Timeline, blocking_stage, describe_stages
 from tailrace.dataflow.bus import Peer
@@ -34,7 +34,7 @@ class PolicyCoordinator:
         self.handlers = m.handlers_of(self, self.pool)
         queues = self.groups.stages.items()
         self.activity = Activity(
-            self.membership, {name: e for name, e in queues if columns_of(self.plan.recipe, name)}
+            self.membership, {name: e for name, e in queues if ROLES[name].writes}
         )
         seconds = self.journal.totals.seconds
         self.timeline = Timeline(self.activity, self.ledger, self.versions, seconds)
@@ -100,7 +100,7 @@ class PolicyCoordinator:
         if worker:
             self._post(worker, result)
         else:
-            self.groups.add_columns(result.ticket, result.columns)
+            self.groups.add_columns(peer.role, result.ticket, result.columns)
 
     @m.handles(m.Working)
     def _working(self, peer: Peer, message: m.Working, now: float) -> None:

@@ -14,6 +14,7 @@ from tailrace.core.recipe.config import WeightsConfig
 from tailrace.core.records import Sampling, WeightUpdate
 
 GROUP = "tailrace.engines"
+IF_OUT_OF_MEMORY = "lower engine.cache_tokens or engine.max_sequences"
 End = Literal["stop", "length", "interrupted"]
 
 

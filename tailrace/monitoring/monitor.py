@@ -12,11 +12,10 @@ from tailrace.core.metrics import PolicyStatus, Restart, RunStatus, Span
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import RunDir, write_json
 from tailrace.monitoring.bottleneck import limit_of
-from tailrace.monitoring.exporters import Loggers, Point, point_of
+from tailrace.monitoring.exporters import Loggers, Point, Trace, point_of
 from tailrace.monitoring.formatting import restart_line, summary_lines
 from tailrace.monitoring.progress import Overview, Progress, read_overview, since_1970
 from tailrace.monitoring.terminal import View
-from tailrace.monitoring.trace import Trace
 
 WRITE_EVERY_S = 0.5
 

@@ -8,17 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tailrace.core import metrics
 from tailrace.core.errors import InputError
-from tailrace.core.metrics import (
-    EvalMetrics,
-    Phase,
-    PolicyStatus,
-    Seconds,
-    Span,
-    StepMetrics,
-    Totals,
-    metric,
-)
 from tailrace.core.plan import Launch
 from tailrace.core.rundir import FORMAT, RunDir, read_json, read_lines
 from tailrace.monitoring.bottleneck import Shares, find_bottleneck, is_loading
@@ -32,46 +23,54 @@ class Overview(Struct, frozen=True, kw_only=True):
     """`status.json`: a run's latest state, for `tailrace status`, the dashboard and `/metrics`."""
 
     format: int = FORMAT
-    phase: Phase | Literal["placing", "failed"]
+    phase: metrics.Phase | Literal["placing", "failed"]
     started_at: float
     """When the latest command started. Times are seconds since 1970."""
     updated_at: Annotated[
-        float, metric("When the run last reported.", kind="gauge", name="updated_timestamp_seconds")
+        float,
+        metrics.metric(
+            "When the run last reported.", kind="gauge", name="updated_timestamp_seconds"
+        ),
     ]
-    bottleneck: Annotated[str, metric("1 for what limits the run.", kind="gauge", by="stage")] = ""
+    bottleneck: Annotated[
+        str, metrics.metric("1 for what limits the run.", kind="gauge", by="stage")
+    ] = ""
     summary: str = ""
-    version: Annotated[int, metric("Steps committed.", kind="gauge")] = 0
+    version: Annotated[int, metrics.metric("Steps committed.", kind="gauge")] = 0
     steps: Annotated[
-        int, metric("Steps that the run is to have.", kind="gauge", name="steps_planned")
+        int, metrics.metric("Steps that the run is to have.", kind="gauge", name="steps_planned")
     ] = 0
     bound: Annotated[
-        int, metric("Highest token age allowed.", kind="gauge", name="staleness_bound")
+        int, metrics.metric("Highest token age allowed.", kind="gauge", name="staleness_bound")
     ] = 0
-    engines: Annotated[int, metric("Engines that are serving.", kind="gauge")] = 0
+    engines: Annotated[int, metrics.metric("Engines that are serving.", kind="gauge")] = 0
     max_engines: int = 0
     generated_per_s: float = 0.0
     trained_per_s: float = 0.0
     quiet_s: Annotated[
-        float, metric("Time since the run last made progress.", kind="gauge", name="quiet_seconds")
+        float,
+        metrics.metric(
+            "Time since the run last made progress.", kind="gauge", name="quiet_seconds"
+        ),
     ] = 0.0
     groups: Annotated[
-        dict[str, int], metric("Groups in each state.", kind="gauge", by="state")
+        dict[str, int], metrics.metric("Groups in each state.", kind="gauge", by="state")
     ] = {}
     stages: dict[str, str] = {}
     """As in `PolicyStatus`: every part of the pipeline, not only the scoring stages."""
-    shares: Seconds = {}
+    shares: metrics.Seconds = {}
     """Each activity's share of each role's recent time."""
-    doing: list[Span] = []
-    counters: Totals = msgspec.field(default_factory=Totals)
+    doing: list[metrics.Span] = []
+    counters: metrics.Totals = msgspec.field(default_factory=metrics.Totals)
     """Totals that include rolled-back work, and so never fall."""
     restarts: Annotated[
         dict[str, int],
-        metric('Roles that were replaced; "all" is a rollback.', kind="counter", by="role"),
+        metrics.metric('Roles that were replaced; "all" is a rollback.', kind="counter", by="role"),
     ] = {}
-    last_step: StepMetrics | None = None
+    last_step: metrics.StepMetrics | None = None
     evals: Annotated[
         dict[str, float | None],
-        metric(
+        metrics.metric(
             "Mean reward of the latest evaluation.", kind="gauge", name="eval_reward_mean", by="set"
         ),
     ] = {}
@@ -114,21 +113,21 @@ class Progress:
     """Gathers one policy's statuses into counters, rates and its first and latest results."""
 
     def __init__(self, earlier: Overview | None = None) -> None:
-        self.status: PolicyStatus | None = None
+        self.status: metrics.PolicyStatus | None = None
         self.stopping = False
-        self.first_step: StepMetrics | None = None
-        self.last_step: StepMetrics | None = None
+        self.first_step: metrics.StepMetrics | None = None
+        self.last_step: metrics.StepMetrics | None = None
         self.rewards: deque[float] = deque(maxlen=40)
         self.steps_with_signal = 0
-        self.first_evals: dict[str, EvalMetrics] = {}
-        self.last_evals: dict[str, EvalMetrics] = {}
+        self.first_evals: dict[str, metrics.EvalMetrics] = {}
+        self.last_evals: dict[str, metrics.EvalMetrics] = {}
         self.restarts = Counter(earlier.restarts if earlier else {})
-        self.counters = earlier.counters if earlier else Totals()
-        self._training: Seconds = {}
+        self.counters = earlier.counters if earlier else metrics.Totals()
+        self._training: metrics.Seconds = {}
         """The time spent in steady training; see `shares_of_training`."""
         self._training_steps = 0
-        self._totals: Totals | None = None if earlier else Totals()
-        self._window: deque[tuple[float, Totals]] = deque()
+        self._totals: metrics.Totals | None = None if earlier else metrics.Totals()
+        self._window: deque[tuple[float, metrics.Totals]] = deque()
 
     def recall(self, run_dir: RunDir) -> None:
         """Reads the results so far from the run's files, on a resume or after a rollback."""
@@ -136,16 +135,16 @@ class Progress:
         if self.status:
             self._totals = None
         for line in deque(read_lines(run_dir.metrics), maxlen=1):
-            self.first_step = self.last_step = msgspec.json.decode(line, type=StepMetrics)
+            self.first_step = self.last_step = msgspec.json.decode(line, type=metrics.StepMetrics)
             self.steps_with_signal += self.last_step.zero_advantage_groups < self.last_step.groups
         for line in read_lines(run_dir.evals):
-            self._evaluated(msgspec.json.decode(line, type=EvalMetrics))
+            self._evaluated(msgspec.json.decode(line, type=metrics.EvalMetrics))
 
-    def _evaluated(self, result: EvalMetrics) -> None:
+    def _evaluated(self, result: metrics.EvalMetrics) -> None:
         self.first_evals.setdefault(result.name, result)
         self.last_evals[result.name] = result
 
-    def update(self, status: PolicyStatus, stopping: bool) -> None:
+    def update(self, status: metrics.PolicyStatus, stopping: bool) -> None:
         was_training, spent = self.status and _is_training(self.status), self.counters.seconds
         self.status, self.stopping = status, stopping
         for step in status.new_steps:
@@ -209,9 +208,9 @@ class Progress:
         )
 
 
-def _is_training(status: PolicyStatus) -> bool:
+def _is_training(status: metrics.PolicyStatus) -> bool:
     return not (is_loading(status) or status.first_evaluation or status.all_trained)
 
 
-def since_1970(span: Span, launch: Launch) -> Span:
+def since_1970(span: metrics.Span, launch: Launch) -> metrics.Span:
     return replace(span, start=launch.started_at + span.start, end=launch.started_at + span.end)

@@ -8,12 +8,12 @@ from itertools import chain
 import torch
 
 from tailrace.core import usercode
-from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError, InputError, suggestion
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.conflicts import chosen
 from tailrace.core.recipe.methods import CHOICES
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Score
+from tailrace.core.roles import columns_of
 from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat

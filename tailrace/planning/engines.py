@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from tailrace.core.columns import columns_of
+from tailrace.core.columns import engine_columns
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import Abilities, EnginePlan
 from tailrace.core.recipe.config import EngineSetConfig, Recipe, TransportName
@@ -20,7 +20,7 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
         abilities = engine_class(config.kind, f"{key}.kind").abilities
         _check_set(key, config, abilities)
         _check_temperatures(recipe, config.kind, *abilities.temperatures)
-        for column in columns_of(recipe, "engine"):
+        for column in engine_columns(recipe):
             if column.name not in abilities.columns:
                 raise InputError(
                     f"this recipe needs each token's {column.name}, which {key}.kind={config.kind} "

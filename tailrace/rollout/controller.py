@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from tailrace.core.columns import columns_of
+from tailrace.core.columns import engine_columns
 from tailrace.core.errors import RunError, describe
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import Launch, ModelPlan, derive_seed
@@ -175,7 +175,7 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
         seed=derive_seed(plan.recipe.run.seed, "engine", index),
         scratch=tempfile.mkdtemp(prefix="", dir=launch.scratch),
         log=str(RunDir(launch.run_dir).log("engine", index)),
-        columns=tuple(each.name for each in columns_of(plan.recipe, "engine")),
+        columns=tuple(each.name for each in engine_columns(plan.recipe)),
     )
 
 

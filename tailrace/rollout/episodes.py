@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from tailrace.core.columns import columns_of
+from tailrace.core.columns import engine_columns
 from tailrace.core.errors import shorten
 from tailrace.core.plan import RunPlan
 from tailrace.core.recipe.config import Recipe
@@ -74,7 +74,7 @@ class EpisodeRunner:
                 engines[plan.policy],
                 *settings[name],
                 rollout.segment_tokens,
-                columns_of(plan.recipe, "engine"),
+                engine_columns(plan.recipe),
             )
         return generators
 

@@ -115,11 +115,6 @@ def _check_resend(number: int, stored: int, what: str) -> None:
         raise ValueError(f"a {what} is missing: got number {number} after {stored} were stored")
 
 
-def newest_version(group: Group) -> int:
-    """The version of the group's latest token that could be trained."""
-    return max((v for episode, v, _ in group.sampled() if episode.reward is not None), default=0)
-
-
 def masked(group: Group, oldest: int) -> Group:
     """A copy in which tokens from before version `oldest` are context, like the environment's."""
     episodes = [

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tailrace.core.columns import columns_of
 from tailrace.core.errors import FatalError, RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan, derive_seed
 from tailrace.core.records import EpisodeRecord, Group
+from tailrace.core.roles import columns_of
 from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
 from tailrace.training.losses import Objective, Tokens, kl
@@ -74,7 +74,9 @@ class Learner:
         self._limit = plan.max_episode_tokens or plan.max_new_tokens
         self._objective = Objective(recipe.algorithm)
         self._estimate = Estimator(recipe.algorithm, self._limit)
-        self._skip = recipe.train.skip_zero_advantage and self._objective.ignores_zero_advantage
+        self._columns = columns_of(recipe)  # A term that reads one may apply to every sample.
+        may_skip = self._objective.ignores_zero_advantage and not self._columns
+        self._skip = recipe.train.skip_zero_advantage and may_skip
         self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._mesh)
         self._sums, self._counts = _Sums(), _Counts()
         self._held: dict[int, _Advantages] = {}
@@ -180,9 +182,8 @@ class Learner:
         return self._estimate(group)
 
     def _sequences(self, groups: list[_Advantages]) -> list[Sequence]:
-        columns = columns_of(self._plan.recipe)
         return [
-            Sequence.of(each, advantage, columns)
+            Sequence.of(each, advantage, self._columns)
             for group in groups
             for episode, advantage in group
             for each in episode.trajectories

@@ -17,6 +17,11 @@ from tailrace.core.recipe.methods import AlgorithmConfig
 MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0
 _BAPO_STEP = 0.05
+_INPUTS_KNOWN = {
+    *("ppo", "dapo", "gspo", "cispo", "gppo", "bapo", "clip_cov", "kl_cov"),
+    *("ratio", "none", "tis", "icepop", "decoupled", "sequence", "m2po", "high_entropy"),
+}
+"""`Objective` saves work for these parts. Any other is given every sample and all of `Tokens`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,16 +234,13 @@ class Objective:
             *(_checked("algorithm.masks", each, MASKS) for each in config.masks),
         ]
         names = {config.loss, config.correction, *config.masks}
-        custom = any(":" in each for each in names)
-        self.needs_entropies = custom or bool(config.entropy_coef) or "high_entropy" in names
-        self.needs_proximal = (
-            custom or config.correction != "ratio" or bool(names & {"sequence", "m2po"})
-        )
+        unknown = not names <= _INPUTS_KNOWN
+        self.needs_entropies = unknown or bool(config.entropy_coef) or "high_entropy" in names
+        self.needs_proximal = unknown or bool(names & {"sequence", "m2po"}) or "ratio" not in names
         self.needs_whole_update = config.loss in ("clip_cov", "kl_cov")
         compares = self.needs_entropies or bool(names & {"clip_cov", "kl_cov", "m2po"})
         self.ignores_zero_advantage = not (compares or config.kl_coef)
-        """Whether samples with an advantage of zero can be skipped without changing the gradient.
-        """
+        """Whether the gradient is the same without the samples whose advantage is zero."""
 
     def __call__(self, tokens: Tokens) -> Terms:
         # A copy, so that asking for its gradient sets off none of FSDP's hooks.

@@ -55,10 +55,7 @@ class Sequence:
         }
         for column in columns:
             if any(map(column.is_missing_in, segments)):
-                raise FatalError(
-                    f"a stored rollout lacks its tokens' {column.name}, which the recipe now "
-                    "needs; undo that change, or set another run.dir"
-                )
+                raise FatalError(f"the column {column.name!r} does not cover a rollout's tokens")
             values = np.frombuffer(trajectory.column(column.name).data, column.dtype)
             arrays[column.name] = values.reshape(-1, column.width) if column.width > 1 else values
         return cls(np.frombuffer(data, np.int32).astype(np.int64), trained, arrays)

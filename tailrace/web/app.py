@@ -26,7 +26,7 @@ from tailrace.core.errors import InputError, TailraceError, describe, shorten
 from tailrace.core.metrics import SampleLine, Span
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow.activity import SHOWN_ENGINES
-from tailrace.monitoring.trace import recent_spans
+from tailrace.monitoring.exporters import recent_spans
 from tailrace.web import records
 
 MAX_REQUEST_BYTES = 2 << 20

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from tailrace.cluster.audit import audit
 from tailrace.cluster.resume import prepare
 from tailrace.core.checkpoint import checkpoints, read_snapshot
+from tailrace.core.columns import Column
 from tailrace.core.errors import InputError
 from tailrace.core.plan import RunPlan
 from tailrace.core.rundir import RunDir, read_description
@@ -215,3 +216,19 @@ def test_a_checkpoint_of_format_1_keeps_its_reference_logprobs_as_a_column(path)
     assert [each.column("reference").data for each in migrated] == stored
     for segment in (each for t in migrated for each in t.segments if each.columns):
         assert len(segment.columns["reference"]) == len(segment.tokens)
+
+
+def test_a_resume_cannot_switch_on_a_column_that_stored_tokens_lack(tiny, tmp_path, monkeypatch):
+    run_dir = RunDir(tmp_path / "run")
+    shutil.copytree(FORMAT_1 / "run", run_dir.path)
+    stored = read_description(run_dir)
+    recipe = replace(
+        stored.recipe,
+        algorithm=replace(stored.recipe.algorithm, entropy_coef=0.5),
+        run=replace(stored.recipe.run, dir=str(run_dir.path)),
+    )
+    plan = replace(plan_for(tiny()), recipe=recipe, fingerprints=stored.fingerprints, steps=6)
+    column = Column("entropy", used_if=lambda recipe: recipe.algorithm.entropy_coef)
+    monkeypatch.setattr("tailrace.core.columns.ENGINE_COLUMNS", [column])
+    with pytest.raises(InputError, match="the stored rollouts lack 'entropy'"):
+        prepare(run_dir, RunPlan.of(plan), print)

@@ -33,7 +33,7 @@ def server(tmp_path, monkeypatch):
         (b"401 Unauthorized\r\n\r\n", InputError, "refuses the token"),
         (b'409 Conflict\r\n\r\n{"detail": "not now"}', InputError, "^not now$"),
         (b"200 OK\r\n\r\n<html>", RunError, "not a Tailrace daemon"),
-        (b"200 OK\r\nContent-Length: 9\r\n\r\n[]", RunError, "no daemon answers"),
+        (b"200 OK\r\nContent-Length: 9\r\n\r\n[]", RunError, "was cut short"),
     ],
 )
 @pytest.mark.parametrize("token", ["secret", None])

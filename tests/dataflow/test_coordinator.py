@@ -261,3 +261,18 @@ def test_an_engine_is_given_as_many_groups_as_it_last_had_slots_for(tiny, tmp_pa
     for to, assign in [each for each in roles.assigned if each[0].number == 0][:3]:
         roles.complete(to, assign)
     assert ledger.running_on(0) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("Reference", (2, 2)), ("reference", (2, 3)), ("reference", (1, 2)), ("reference", (2,))],
+)
+def test_a_stages_result_that_does_not_fit_the_tokens_ends_the_run(tiny, tmp_path, name, lengths):
+    roles = Roles(tiny(), tmp_path, algorithm__kl_coef=0.1)
+    roles.complete(*roles.assigned[0])
+    ((_, batch),) = handle(roles.coordinator, REFERENCE, m.Pull(), now=1)
+    arrays = [Payload.of_floats([-1] * each) for each in lengths]
+    roles.say(REFERENCE, m.StageResult(batch.tasks[0].ticket, {name: arrays}))
+    status = roles.coordinator.status()
+    assert status.failure.startswith("the stage reference must return the column 'reference'")
+    assert (status.fatal, roles.leases) == (True, [])

@@ -78,7 +78,7 @@ def test_equal_data_gives_equal_rows_in_every_format(read, tmp_path, monkeypatch
             assert rows_of(data) == VERL, name
             assert [(each.answer, each.source) for each in data][1] == ("3", "openai/gsm8k")
             assert data.longest() == [1, 2, 0]
-    assert len(list(tables.folder().iterdir())) == 4
+    assert len(list(tables.cache_folder().iterdir())) == 4
     assert rows_of(read("d.json", json.dumps(VERL[:1]))) == VERL[:1]
 
 

@@ -15,7 +15,7 @@ COLUMN_MAKERS["pair"] = lambda probabilities, tokens: torch.stack([tokens, -toke
 
 
 class Counter:
-    """Writes each token's id plus one. Its first process dies with a task in hand."""
+    """Writes each sampled token's id plus one. Its first process dies with a task in hand."""
 
     def __init__(self, launch):
         self._died = Path(launch.run_dir, "died")
@@ -25,8 +25,14 @@ class Counter:
             self._died.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         for task in tasks:
-            ids = [[token + 1 for token in each.tokens()] for each in task.group.trajectories()]
+            ids = [[token + 1 for token in sampled(each)] for each in task.group.trajectories()]
             yield StageResult(task.ticket, {"next_id": list(map(Payload.of_ids, ids))})
+
+
+def sampled(trajectory):
+    """A column has no values for the environment's tokens."""
+    segments = (each for each in trajectory.segments if each.version is not None)
+    return [token for each in segments for token in each.tokens.ids()]
 
 
 def loss(tokens, config):

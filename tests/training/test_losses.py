@@ -161,3 +161,10 @@ def test_corrections_and_masks_multiply(factors):
 def test_every_name_of_the_recipe_has_its_function():
     tables = {"loss": LOSSES, "advantage": ADVANTAGES, "correction": CORRECTIONS, "masks": MASKS}
     assert all(set(CHOICES[f"algorithm.{key}"]) == set(each) for key, each in tables.items())
+
+
+def test_a_loss_that_is_new_to_the_table_is_given_every_input_and_sample(monkeypatch):
+    monkeypatch.setitem(LOSSES, "new", LOSSES["ppo"])
+    objective = Objective(AlgorithmConfig(loss="new"))
+    assert objective.needs_entropies and objective.needs_proximal
+    assert not objective.ignores_zero_advantage

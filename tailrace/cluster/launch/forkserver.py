@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.core import processes
-from tailrace.core.errors import Failure
+from tailrace.core.errors import Failure, explained
 from tailrace.core.plan import Launch, PlanRequest, Rescoring
 from tailrace.core.roles import ROLES, RoleId, stage_roles
 from tailrace.core.sources import pin
@@ -114,7 +114,8 @@ class _Server:
         except Exception as error:  # The command reports it in one line; the log has the rest.
             with contextlib.suppress(OSError):  # The disk may be full.
                 traceback.print_exc()
-            output, status = Failure.of(processes.explained(error, role)), 1
+            remedy = ROLES[role].if_out_of_memory if role in ROLES else ""
+            output, status = Failure.of(explained(error, role, remedy)), 1
         self._output(os.getpid()).write_bytes(msgspec.json.encode(output))
         return status
 

@@ -11,13 +11,21 @@ import traceback
 from collections.abc import AsyncGenerator, Callable
 
 from tailrace.core import processes
-from tailrace.core.errors import Failure, RunError, TailraceError
+from tailrace.core.errors import Failure, RunError, TailraceError, explained
 from tailrace.core.plan import Abilities
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.builtin import messages as m
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import COLUMN_MAKERS
-from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
+from tailrace.engines.protocol import (
+    IF_OUT_OF_MEMORY,
+    Chunk,
+    Engine,
+    EngineSpec,
+    Health,
+    Request,
+    RequestError,
+)
 from tailrace.models.devices import Threads
 
 
@@ -184,7 +192,7 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
         return
     except Exception as error:  # `BuiltinEngine` passes it on as the run's first cause.
         traceback.print_exc()
-        pipe.send(m.Died(Failure.of(processes.explained(error, "engine"))))
+        pipe.send(m.Died(Failure.of(explained(error, "engine", IF_OUT_OF_MEMORY))))
         sys.exit(1)
 
 

@@ -11,17 +11,10 @@ from shutil import which
 
 import psutil
 
-from tailrace.core.errors import RunError, shorten
+from tailrace.core.errors import RunError, out_of_memory, shorten
 from tailrace.core.plan import LOOPBACK
-from tailrace.core.processes import (
-    describe_exit,
-    die_with_parent,
-    ended,
-    kill_all,
-    out_of_memory,
-    reserve_port,
-)
-from tailrace.engines.protocol import EngineSpec
+from tailrace.core.processes import describe_exit, die_with_parent, ended, kill_all, reserve_port
+from tailrace.engines.protocol import IF_OUT_OF_MEMORY, EngineSpec
 
 _ENVIRONMENT = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
@@ -73,7 +66,7 @@ class ServerProcess:
         with Path(self._spec.log).open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - 65_536))
             text = log.read().decode(errors="replace")
-        if lack := out_of_memory(text, "engine"):
+        if lack := out_of_memory(text, IF_OUT_OF_MEMORY):
             return ended(status, f"{self._name} {lack} (see {self._spec.log})")
         errors = _ERROR_LINE.findall(text)
         # The last errors in the log only say that a child has failed, and not why.

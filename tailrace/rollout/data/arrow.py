@@ -88,7 +88,7 @@ def arrow_files(name: str, source: Source) -> list[Path]:
             raise InputError(f"{source.key}: {describe(error)}; set HF_HOME elsewhere") from None
         if all(map(Path.exists, paths)):
             break
-        (tables.folder() / key).unlink(missing_ok=True)
+        (tables.cache_folder() / key).unlink(missing_ok=True)
     return paths
 
 

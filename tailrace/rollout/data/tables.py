@@ -125,7 +125,7 @@ class JsonLines(Table):
         return zlib.crc32(array("q", self._checksums))
 
 
-def folder() -> Path:
+def cache_folder() -> Path:
     home = os.environ.get("HF_HOME") or Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
     )
@@ -154,14 +154,16 @@ def converted(source: Path, write: Callable[[BinaryIO], None], *settings: object
 
 def cached(key: str, write: Callable[[BinaryIO], None]) -> Path:
     """The cache's file for `key`. If it is missing, `write` makes it and old files are deleted."""
-    path = folder() / key
+    path = cache_folder() / key
     if not path.exists():
-        folder().mkdir(parents=True, exist_ok=True)
-        for old in folder().iterdir():
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        for old in cache_folder().iterdir():
             with suppress(OSError):
                 if time.time() - old.stat().st_mtime > KEEP_UNUSED_S:
                     old.unlink()
-        part = folder() / uuid.uuid4().hex  # Several processes may write the same key at once.
+        part = (
+            cache_folder() / uuid.uuid4().hex
+        )  # Several processes may write the same key at once.
         try:
             with atomic_save(path, part_file=part.name, file_perms=0o600) as file:
                 write(file)
