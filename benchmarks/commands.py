@@ -14,7 +14,7 @@ import psutil
 import yaml
 
 from tailrace.cluster.launch.launcher import ENVIRONMENT
-from tailrace.monitoring.exporters import MAX_BYTES, recent_spans
+from tailrace.monitoring.exporters import MAX_TRACE_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]
 MEMORY_EVERY_S = 1.0
@@ -53,7 +53,7 @@ def metrics_of(run_dir):
 
 def update_seconds(run_dir):
     """Of each version: from the optimizer's step until the last engine says that it serves it."""
-    spans = recent_spans(run_dir / "trace.json", MAX_BYTES)
+    spans = recent_spans(run_dir / "trace.json", MAX_TRACE_BYTES)
     return [each.end - each.start for each in spans if each.role == "sender"]
 
 
