@@ -41,6 +41,13 @@ class ModelPlan(Struct, frozen=True):
     vocabulary: int
     has_stored_buffers: bool = False
     """Whether its files hold tensors that are not parameters, which no weight update carries."""
+    trust_remote_code: bool = False
+    processor: dict[str, Any] | None = None
+    """The keywords for its processor of images, or None if this run can show it no images."""
+    trains_vision: bool = False
+    path: Literal["fast", "general"] = "fast"
+    """Whether Tailrace packs its sequences, or calls the model as `transformers` does."""
+    path_reason: str = ""
 
     @property
     def reach(self) -> int:
@@ -83,6 +90,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
     """Which of `python`, `urls`, `tensor_parallel`, `args` and `cache_tokens` it obeys."""
     columns: tuple[str, ...] = ()
     """The token columns that it can put in `Chunk.columns`."""
+    images: bool = False
+    """Whether it reads `Request.images`."""
 
 
 class EnginePlan(Struct, frozen=True, kw_only=True):
@@ -302,6 +311,11 @@ class Launch(Struct, frozen=True):
     @property
     def plan(self) -> PolicyPlan:
         return self.run.policies[self.policy]
+
+    @property
+    def images(self) -> str:
+        """The folder in which this process finds the file of each `ImageRef`."""
+        return f"{self.scratch if self.remote else self.run_dir}/images"
 
     def of(self, policy: str) -> "Launch":
         """From the run's launch, that of the roles that serve one policy."""

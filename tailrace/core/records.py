@@ -61,6 +61,17 @@ class Payload:
         return isinstance(other, Payload) and self.data == other.data
 
 
+class ImageRef(Struct, frozen=True):
+    """An image within a sequence of ids. Its pixels are in a file, which all samples share."""
+
+    name: str
+    """The file's name in the folder of images, made from a hash of its content."""
+    start: int
+    stop: int
+    """`ids[start:stop]` runs from the image's first placeholder token to its last, counted from
+    the start of the prompt. A placeholder outside every image is an ordinary token."""
+
+
 class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
     """A run of tokens from one source: one version of the policy, or the environment."""
 
@@ -73,6 +84,8 @@ class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
     """Each token's log-probability as it was sampled. Context has none, and no columns."""
     columns: dict[str, Payload] = {}
     """Further values for each token, by the name of their `Column`."""
+    images: tuple[ImageRef, ...] = ()
+    """Those among its tokens. Only context has any."""
 
 
 class Trajectory(Struct):
@@ -83,6 +96,11 @@ class Trajectory(Struct):
     segments: list[Segment] = []
     retracted: dict[int, int] | None = None
     """By version, how many of the policy's tokens `retract` has taken out."""
+    images: tuple[ImageRef, ...] = ()
+    """Those in the prompt."""
+
+    def all_images(self) -> tuple[ImageRef, ...]:
+        return (*self.images, *(image for each in self.segments for image in each.images))
 
     @property
     def sampled(self) -> int:

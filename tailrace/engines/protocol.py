@@ -11,7 +11,7 @@ from msgspec import Struct
 from tailrace.core.errors import InputError, RunError, describe, shorten, suggestion
 from tailrace.core.plan import Abilities, EnginePlan, LoraPlan, ModelPlan
 from tailrace.core.recipe.config import WeightsConfig
-from tailrace.core.records import Sampling, WeightUpdate
+from tailrace.core.records import ImageRef, Sampling, WeightUpdate
 
 GROUP = "tailrace.engines"
 IF_OUT_OF_MEMORY = "lower engine.cache_tokens or engine.max_sequences"
@@ -41,6 +41,8 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     """A file for the output of the engine's processes."""
     columns: tuple[str, ...] = ()
     """Which of `Abilities.columns` the run needs in every chunk."""
+    images: str = ""
+    """The folder with the files that `Request.images` name."""
 
 
 class Request(Struct, frozen=True):
@@ -50,6 +52,8 @@ class Request(Struct, frozen=True):
     max_new_tokens: int
     sampling: Sampling
     seed: int
+    images: tuple[ImageRef, ...] = ()
+    """The images in `ids`, in order. Their placeholders are expanded already."""
 
     def check(self, context: int) -> None:
         if not self.ids or not 0 < self.max_new_tokens <= context - len(self.ids):

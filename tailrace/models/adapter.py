@@ -6,7 +6,6 @@ differs, and add the class to `ADAPTERS`. `Decoder.verify` checks it against pla
 
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,76 +13,14 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AttentionInterface,
-    AutoConfig,
     AutoModelForCausalLM,
 )
 
-from tailrace.core.errors import InputError, describe, suggestion
-from tailrace.core.rundir import read_json
+from tailrace.core.errors import InputError, describe
+from tailrace.models.config import context_length
 
-_NO_CONTEXT_LIMIT = 1 << 20
 ATTENTION_NAME = "tailrace"
 _UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
-
-
-def load_config(folder: str, overrides: Mapping[str, Any], key: str = "model.name") -> Any:
-    """Reads the model's config as if its file contained the overrides. Errors name `key`."""
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers has no common base for a config it cannot read.
-        raise InputError(f"{key}: cannot read {folder}: {describe(error)[:300]}") from None
-    if not overrides:
-        return config
-    values = config.to_dict()
-    _override(values, overrides, config.attribute_map, "model.overrides")
-    try:
-        return type(config).from_dict(values)
-    except Exception as error:
-        raise InputError(f"model.overrides: {describe(error)}") from None
-
-
-def _override(
-    values: dict[str, Any], overrides: Mapping[str, Any], aliases: Mapping[str, str], where: str
-) -> None:
-    rope = values.get("rope_parameters") or {}
-    for given, value in overrides.items():
-        key = aliases.get(given, given)
-        if key in ("dtype", "torch_dtype"):
-            raise InputError(f"{where}.{given} would be ignored; set model.dtype")
-        if key in ("rope_parameters", "rope_scaling") and rope and isinstance(value, dict):
-            rope.update(value)
-        elif key not in values and key in rope:
-            rope[key] = value
-        elif key not in values:
-            hint = suggestion(key, [*values, *rope])
-            raise InputError(f"{where}.{given} is not in the model's config{hint}")
-        elif isinstance(value, dict) and isinstance(values[key], dict):
-            _override(values[key], value, {}, f"{where}.{given}")
-        else:
-            values[key] = value
-
-
-def changed_settings(folder: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The config's top-level keys that `overrides` change, each with its complete new value."""
-    before, after = (load_config(folder, each).to_dict() for each in ({}, overrides))
-    return {k: v for k, v in after.items() if before.get(k) != v and not k.startswith("_")}
-
-
-def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", 0) or _NO_CONTEXT_LIMIT
-
-
-def generation_settings(folder: str) -> dict[str, Any]:
-    path = Path(folder, "generation_config.json")
-    return read_json(path, dict) if path.is_file() else {}
-
-
-def stop_ids(folder: str, config: Any, tokenizer_end: int | None) -> tuple[int, ...]:
-    """Every end-of-sequence id of the config, the generation config and the tokenizer."""
-    sources = [tokenizer_end, getattr(config.get_text_config(), "eos_token_id", None)]
-    sources.append(generation_settings(folder).get("eos_token_id"))
-    ids = {id for each in sources for id in (each if isinstance(each, list) else [each])}
-    return tuple(sorted(id for id in ids if id is not None))
 
 
 class PackedInputs(NamedTuple):

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.recipe.config import RewardConfig, RewardPart
 from tailrace.core.records import Exchange, Score
-from tailrace.models.adapter import context_length, load_config
+from tailrace.models.config import context_length, load_config
 from tailrace.models.hub import find_model, find_weights
 
 BATCH_TOKENS = 8192

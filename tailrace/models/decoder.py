@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.plan import LoraPlan, ModelPlan
-from tailrace.models.adapter import ATTENTION_NAME, ModelAdapter, adapter_for, load_config
+from tailrace.models.adapter import ATTENTION_NAME, ModelAdapter, adapter_for
+from tailrace.models.config import load_config
 from tailrace.models.lora import add_lora, published_name
 
 

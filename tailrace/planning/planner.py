@@ -25,8 +25,9 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import DEFAULT_POLICY, Sampling
 from tailrace.core.roles import stage_memory
 from tailrace.engines.protocol import engine_class
-from tailrace.models.adapter import ModelAdapter, adapter_for, load_config, stop_ids
+from tailrace.models.adapter import ModelAdapter, adapter_for
 from tailrace.models.classifier import parameter_count
+from tailrace.models.config import load_config, stop_ids
 from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
 from tailrace.models.tokenizer import Tokenizer

@@ -176,6 +176,7 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
         scratch=tempfile.mkdtemp(prefix="", dir=launch.scratch),
         log=str(RunDir(launch.run_dir).log("engine", index)),
         columns=tuple(each.name for each in engine_columns(plan.recipe)),
+        images=launch.images,
     )
 
 

@@ -23,7 +23,7 @@ from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link
-from tailrace.models.adapter import generation_settings
+from tailrace.models.config import generation_settings
 from tailrace.models.hub import ADAPTER_ORIGIN
 from tailrace.models.lora import adapter_config, is_transposed
 from tailrace.models.tokenizer import Tokenizer

@@ -9,7 +9,8 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.conformance.bench import file_update, load_plain
 from tailrace.engines.protocol import Request
-from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for, load_config
+from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for
+from tailrace.models.config import load_config
 from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack

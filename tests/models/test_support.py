@@ -5,7 +5,7 @@ import pytest
 from tailrace.core.errors import InputError
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.conformance.bench import END
-from tailrace.models.adapter import load_config
+from tailrace.models.config import load_config
 from tailrace.models.hub import find_model
 from tests.support.learning import lone_learner
 from tests.support.models import make_model

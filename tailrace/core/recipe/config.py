@@ -56,6 +56,20 @@ class ModelConfig(Section, frozen=True):
         key("Precision of computation", default="`float32` on CPU, `bfloat16` on GPU"),
     ] = None
     overrides: Annotated[Table, key("Changes to its config, such as `{ rope_theta = 1e6 }`")] = {}
+    trust_remote_code: Annotated[
+        bool, key("Run the Python code in the model's files", on_resume="free", on_join=True)
+    ] = False
+    processor: Annotated[
+        Table, key("Keywords for its image processor, such as `{ do_image_splitting = false }`")
+    ] = {}
+    path: Annotated[
+        Literal["fast", "general"] | None,
+        key(
+            "[How it is run](models.md#the-two-paths)",
+            default="`fast` if that agrees with `transformers`",
+            on_resume="free",
+        ),
+    ] = None
 
 
 class LoraConfig(Section, frozen=True):
@@ -252,6 +266,9 @@ class TrainConfig(Section, frozen=True):
     weight_decay: Annotated[NonNegative, key("AdamW's weight decay, on matrices only")] = 0.0
     betas: Annotated[tuple[Beta, Beta], key("AdamW's betas")] = (0.9, 0.999)
     max_grad_norm: Annotated[NonNegative, key("Gradients are clipped to it; 0 is off")] = 1.0
+    vision: Annotated[
+        bool, key("The vision tower and its projector learn too", on_resume="fixed")
+    ] = False
     micro_batch_tokens: Annotated[
         Count | None,
         key("Tokens in a forward pass", default="768 on CPU, or the longest sample; fitted on GPU"),

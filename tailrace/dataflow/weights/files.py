@@ -17,7 +17,7 @@ from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights.download import delta_name, make_delta
 from tailrace.dataflow.weights.flat import FlatWeights, announced_buckets, as_in_checkpoint
-from tailrace.models.adapter import load_config
+from tailrace.models.config import load_config
 from tailrace.models.lora import adapter_config
 
 

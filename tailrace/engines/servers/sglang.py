@@ -14,7 +14,7 @@ from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Piece, Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.models.adapter import changed_settings
+from tailrace.models.config import changed_settings
 
 _CPU_FLAGS = (
     "--device=cpu",
