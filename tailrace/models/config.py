@@ -29,7 +29,7 @@ def load_config(
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has no common base for a config it cannot read.
-        raise InputError(f"{key}: cannot read {folder}: {describe(error)[:300]}") from None
+        raise load_error(key, f"read {folder}", error) from None
     if not overrides:
         return config
     values = config.to_dict()
@@ -38,6 +38,17 @@ def load_config(
         return type(config).from_dict(values)
     except Exception as error:
         raise InputError(f"model.overrides: {describe(error)}") from None
+
+
+def load_error(key: str, action: str, error: Exception) -> InputError:
+    """Says why `transformers` could not load a part of the model that `key` names."""
+    if "trust_remote_code=True" not in str(error):
+        return InputError(f"{key}: cannot {action}: {describe(error)[:300]}")
+    remedy = "set model.trust_remote_code=true if you trust it"
+    return InputError(
+        f"{key}: cannot {action} without running Python code that comes with the model; "
+        + (remedy if key == "model.name" else "that is never done for this key")
+    )
 
 
 def _override(
@@ -61,9 +72,14 @@ def _override(
             values[key] = value
 
 
-def changed_settings(folder: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def changed_settings(
+    folder: str, overrides: Mapping[str, Any], *, trust_remote_code: bool = False
+) -> dict[str, Any]:
     """The config's top-level keys that `overrides` change, each with its complete new value."""
-    before, after = (load_config(folder, each).to_dict() for each in ({}, overrides))
+    before, after = (
+        load_config(folder, each, trust_remote_code=trust_remote_code).to_dict()
+        for each in ({}, overrides)
+    )
     return {k: v for k, v in after.items() if before.get(k) != v and not k.startswith("_")}
 
 

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Prompt
+from tailrace.core.rundir import read_json
 from tailrace.models.chat_template import ChatTemplate, Message, TurnMarks
+from tailrace.models.config import load_error
 
 
 class Formatted(NamedTuple):
@@ -23,14 +26,21 @@ class Tokenizer:
     """A model's tokenizer and chat template, which refuses prompts that they would garble."""
 
     def __init__(
-        self, folder: str, chat: bool | None = None, template_args: Mapping[str, Any] | None = None
+        self,
+        folder: str,
+        chat: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        *,
+        template: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         """With `chat`, a text prompt is a user's message, if the model has a chat template."""
         try:
-            self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # Each tokenizer backend raises errors of its own.
-            problem = f"cannot load the tokenizer of {folder}: {describe(error)[:300]}"
-            raise InputError(f"model.name: {problem}") from None
+            raise load_error("model.name", f"load the tokenizer of {folder}", error) from None
+        if template := template or _processor_template(folder):
+            self.inner.chat_template = template
         self.end_id: int | None = self.inner.eos_token_id
         self.chat_template = ChatTemplate(self.inner, template_args or {})
         self.template, self._chat = self.chat_template.source, chat is not False
@@ -40,6 +50,18 @@ class Tokenizer:
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
         self._marker = re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
+
+    @classmethod
+    def of(cls, recipe: Recipe, folder: str) -> "Tokenizer":
+        """The tokenizer in `folder`, with all that a policy's recipe says about it."""
+        model, data = recipe.model, recipe.data
+        return cls(
+            folder,
+            data.chat,
+            data.chat_template_args,
+            template=model.chat_template,
+            trust_remote_code=model.trust_remote_code,
+        )
 
     @cached_property
     def _turn_marks(self) -> TurnMarks:
@@ -125,6 +147,13 @@ class Tokenizer:
     def defang(self, text: str) -> str:
         """Breaks up any special token in the text, so that it cannot end or begin a turn."""
         return self._marker.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+
+
+def _processor_template(folder: str) -> str | None:
+    """A vision model's template, from the files that only its processor would read."""
+    paths = (Path(folder, name) for name in ("processor_config.json", "chat_template.json"))
+    found = (read_json(path, dict).get("chat_template") for path in paths if path.is_file())
+    return next(filter(None, found), None)
 
 
 class TextStream:

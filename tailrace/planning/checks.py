@@ -73,7 +73,8 @@ def _group(size: int) -> Group:
 def check_template_args(recipe: Recipe, folders: Sequence[str]) -> None:
     """Refuses a template keyword that the chat template of no policy's model reads."""
     if args := recipe.data.chat_template_args:
-        templates = [Tokenizer(each, template_args=args).chat_template for each in folders]
+        own = [recipe, *map(recipe.of, recipe.policies)]
+        templates = [Tokenizer.of(*each).chat_template for each in zip(own, folders, strict=True)]
         known = {name for each in templates for name in each.keywords}
         for name in sorted(args.keys() - known):
             raise InputError(

@@ -126,7 +126,7 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
         for engine in dict.fromkeys(roles["engines"]):
             engine_class(engine.kind).check_installed(engine)
     lora = plan_lora(recipe.lora, adapter)
-    tokenizer = Tokenizer(request.folder, recipe.data.chat, recipe.data.chat_template_args)
+    tokenizer = Tokenizer.of(recipe, request.folder)
     lengths, data = Lengths(recipe, tokenizer, adapter, request.thorough), Dataset.of(recipe)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]

@@ -150,5 +150,5 @@ class EpisodeRunner:
 
 def chat_of(recipe: Recipe, folder: str, program: Program | None = None) -> Chat:
     """The chat format of the model in `folder`, with the program's tools."""
-    tokenizer = Tokenizer(folder, recipe.data.chat, recipe.data.chat_template_args)
+    tokenizer = Tokenizer.of(recipe, folder)
     return Chat(tokenizer, recipe.agent, program.tools.schemas if program else [])

@@ -135,7 +135,7 @@ class Exporter:
         # An adapter names its base model, which must load as it is: no overrides, and no adapter.
         is_plain = not plan.model.overrides and not Path(plan.model.folder, ADAPTER_ORIGIN).exists()
         self._merged = not plan.lora or plan.recipe.lora.merge_exports or not is_plain
-        self._tokenizer = Tokenizer(plan.model.folder)
+        self._tokenizer = Tokenizer.of(plan.recipe, plan.model.folder)
         # transformers loads generation configs that it refuses to save, so ours is written below.
         self._model.generation_config = GenerationConfig()
 

@@ -47,6 +47,16 @@ class ModelConfig(Section, frozen=True):
     name: Annotated[
         Text, key("A hub id or a folder", names="model", on_resume="ignored", on_join=True)
     ]
+    revision: Annotated[
+        Text | None,
+        key(
+            "A hub id's branch, tag or commit", default="`main`", on_resume="ignored", on_join=True
+        ),
+    ] = None
+    chat_template: Annotated[
+        Text | None,
+        key("A Jinja file, or the template's text", default="the model's", names="template"),
+    ] = None
     device: Annotated[
         Device | None,
         key("Where it runs", default="`cuda` if there is a GPU", on_resume="free", on_join=True),

@@ -9,23 +9,31 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from msgspec.structs import replace
 
-from tailrace.core.errors import InputError, describe
-from tailrace.core.recipe.config import POLICY_SECTIONS, EvalConfig, Recipe
+from tailrace.core.errors import InputError, describe, shorten
+from tailrace.core.recipe.config import POLICY_SECTIONS, EvalConfig, ModelConfig, Recipe
 from tailrace.core.recipe.conflicts import conflict
 from tailrace.core.recipe.methods import with_presets
-from tailrace.core.recipe.schema import anchor, decode_recipe, is_users_table, takes_text
+from tailrace.core.recipe.schema import (
+    anchor,
+    decode_recipe,
+    is_template,
+    is_users_table,
+    takes_text,
+)
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
 
 MAX_RECIPE_BYTES = 1 << 20
+_OF_ONE_MODEL = ("revision", "chat_template", "trust_remote_code")
 
 
 def load_recipe(source: RecipeSource, overrides: Overrides = (), cwd: Path | None = None) -> Recipe:
-    """The recipe in a file or a mapping, with every path made absolute.
+    """The recipe in a file or a mapping, with every path made absolute and templates read.
 
     Paths in a file are relative to it; those in a mapping or an override, to the working
     directory, or to `cwd`.
@@ -47,7 +55,38 @@ def load_recipe(source: RecipeSource, overrides: Overrides = (), cwd: Path | Non
         recipe = replace(recipe, eval=EvalConfig())
     if reason := conflict(recipe):
         raise InputError(reason)
-    return recipe
+    policies = {
+        name: replace(each, model=_settled(each.model, f"policies.{name}.model"))
+        for name, each in recipe.policies.items()
+    }
+    return replace(recipe, model=_settled(recipe.model, "model"), policies=policies)
+
+
+def _settled(model: ModelConfig, key: str) -> ModelConfig:
+    """Puts a chat template's text in place of its file, so that it travels with the recipe."""
+    if model.revision and Path(model.name).is_absolute():
+        raise InputError(f"{key}.revision is for a hub id, but {model.name} is a folder; unset it")
+    if not (path := model.chat_template) or is_template(path):
+        return model
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_RECIPE_BYTES + 1)
+        if len(text) > MAX_RECIPE_BYTES:
+            raise ValueError("larger than 1 MiB")
+        if path.endswith(".json"):
+            text = msgspec.json.decode(text, type=_TemplateFile).chat_template
+        if not is_template(text):
+            raise ValueError("it holds no Jinja")
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        cause = "no such file" if isinstance(error, FileNotFoundError) else describe(error)[:200]
+        raise InputError(f"{key}.chat_template: {shorten(path, 200)}: {cause}") from None
+    return replace(model, chat_template=text)
+
+
+class _TemplateFile(msgspec.Struct):
+    """A model's `chat_template.json` or `tokenizer_config.json`."""
+
+    chat_template: str
 
 
 def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +102,10 @@ def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
     for name, policy in policies.items() if isinstance(policies, dict) else ():
         if isinstance(policy, dict):
             sections = {key: filled(policy.get(key, {}), tree.get(key)) for key in POLICY_SECTIONS}
+            own, main = policy.get("model"), tree.get("model")
+            are_tables = isinstance(own, dict) and isinstance(main, dict)
+            if are_tables and own.get("name") not in (None, main.get("name")):
+                sections["model"] = {k: main[k] for k in main if k not in _OF_ONE_MODEL} | own
             policies[name] = with_presets(policy | sections)
     return tree | {"policies": policies}
 

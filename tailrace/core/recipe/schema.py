@@ -233,10 +233,16 @@ def anchor(key: str, value: str, base: Path) -> str:
         "data": value not in TASKS and not (on_hub and _is_dataset_id(value, base)),
         "code": value.rsplit(":", 1)[0].endswith(".py"),
         "model": local,
+        "template": not is_template(value),
         "program": "/" in value,
         "folder": True,
     }[kind]
     return str(path) if is_path else value
+
+
+def is_template(text: str) -> bool:
+    """Whether this is Jinja, and so not the name of a file."""
+    return "{{" in text or "{%" in text
 
 
 def _is_dataset_id(value: str, base: Path) -> bool:
