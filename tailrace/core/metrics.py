@@ -279,6 +279,8 @@ class SampleLine(Struct, frozen=True):
     version: int = 0
     steps: int = 0
     steps_per_epoch: float = 1.0
+    images: list[str] = []
+    """The files in the run's `images/` that the episode's policies were shown, in order."""
 
 
 class Span(Struct, frozen=True):

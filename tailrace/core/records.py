@@ -8,8 +8,10 @@ weights after `s` steps.
 Checkpoints store these records by their field names, so renaming a field needs a migration.
 """
 
+import re
+import secrets
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,6 +22,8 @@ DEFAULT_POLICY = "policy"
 
 Prompt = str | list[dict[str, Any]]
 """Plain text, or chat messages."""
+ToolResult = str | list[str]
+"""A tool's text or, if it gave images too, texts and images' names in turn."""
 FailureKind = Literal["error", "timeout", "crash"]
 StopReason = Literal[
     "stop", "stop_string", "length", "max_turns", "max_tokens", "context", "timeout", "error"
@@ -70,6 +74,30 @@ class ImageRef(Struct, frozen=True):
     stop: int
     """`ids[start:stop]` runs from the image's first placeholder token to its last, counted from
     the start of the prompt. A placeholder outside every image is an ordinary token."""
+
+
+def image_size(name: str) -> tuple[int, int]:
+    """The width and height of a stored image, which its name has after the hash."""
+    width, height = name.partition("-")[2].partition(".")[0].split("x")
+    return int(width), int(height)
+
+
+_SECRET = secrets.token_hex(12)
+IMAGE_MARK = re.compile(rf"\[image {_SECRET} ([\w.-]+)\]")
+"""Within Tailrace a message's content is text, and this stands for an image in it. No mark is
+shown to a model or a tool, so neither can write one. Its `split` gives texts and names in turn."""
+
+
+def image_mark(name: str) -> str:
+    return f"[image {_SECRET} {name}]"
+
+
+def as_parts(text: str, image_part: Callable[[str], Any]) -> str | list[Any]:
+    """Text with marks as a list of parts. `image_part` makes that of an image from its name."""
+    if len(pieces := IMAGE_MARK.split(text)) == 1:
+        return text
+    filled = ((n % 2, each) for n, each in enumerate(pieces) if each)
+    return [image_part(e) if is_name else {"type": "text", "text": e} for is_name, e in filled]
 
 
 class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -210,7 +238,7 @@ class EpisodeRecord(Struct):
 
     trajectories: list[Trajectory] = []
     outcome: Outcome | None = None
-    results: dict[str, str] = {}
+    results: dict[str, ToolResult] = {}
     """What its tools have answered, by call, so that a restart need not call them again."""
     use: Literal["train", "baseline", "spare"] = "train"
     """Only "train" is trained. A "baseline" is decoded greedily, for the advantage `remax`; a
@@ -319,6 +347,14 @@ class TensorInfo(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
 
 
+class Origin(Struct, frozen=True):
+    """The folder that a model was loaded from, and the recipe's settings for loading it."""
+
+    folder: str
+    overrides: dict[str, Any] = {}
+    trust_remote_code: bool = False
+
+
 class WeightLayout(Struct, frozen=True):
     """The order of a model's tensors in one flat buffer. Tied tensors appear once."""
 
@@ -326,6 +362,8 @@ class WeightLayout(Struct, frozen=True):
     tensors: tuple[TensorInfo, ...]
     model_type: str = ""
     """Selects the model adapter that names the tensors for files and servers."""
+    origin: Origin | None = None
+    """If given, files and servers get the tensors under the names that they have there."""
 
 
 class FileSource(Struct, frozen=True, tag="file"):

@@ -33,6 +33,8 @@ class RunDir:
         self.processes = self.path / "processes.json"
         self.logs = self.path / "logs"
         self.weights = self.path / "weights"
+        self.images = self.path / "images"
+        """Only the run's own folder has it; its policies share it."""
         self.exports = self.path / "exports"
         self.final = self.path / "final"
         self.finished = self.path / ".finished"
