@@ -50,7 +50,7 @@ def check(
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."
         first_row = first_row_lines(loaded, plan.lead.first_prompt)
-        print_lines([*plan_lines(plan), *memory_lines(plan), *first_row, verdict])
+        print_lines([*plan_lines(plan, checking=True), *memory_lines(plan), *first_row, verdict])
 
 
 def check_fit(recipe: Recipe, model_folder: Path) -> None:

@@ -116,7 +116,7 @@ def rescore(saved: Path, overrides: list[str]) -> None:
     files = [folder.examples, *sorted(folder.eval_samples.glob("*.jsonl"))]
     names = [str(each) for each in (files if saved.is_dir() else [saved]) if each.exists()]
     output = rundir.unused(folder.path / "rescored", ".jsonl")
-    partial, model = rundir.unpublished(output), str(find_model(recipe.model.name))
+    partial, model = rundir.unpublished(output), str(find_model(recipe.model))
     try:
         partial.write_bytes(b"")
         with ForkServer() as fork_server:

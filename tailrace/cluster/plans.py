@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.launch.launcher import ForkServer
-from tailrace.core.plan import PlanRequest, PolicyPlan, RunPlan
+from tailrace.core.plan import ModelPlan, PlanRequest, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.schema import locations, plain_key
 from tailrace.core.sources import Sources, find_sources
@@ -24,6 +24,7 @@ MODEL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
     *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def run_planner(fork_server: ForkServer, request: PlanRequest) -> RunPlan:
@@ -45,10 +46,11 @@ def engine_plan(fork_server: ForkServer, recipe: Recipe, scores: bool) -> tuple[
 
 
 def _with_weights(fork_server: ForkServer, plan: PolicyPlan) -> PolicyPlan:
-    folder = find_weights(plan.recipe.model.name)
+    folder = find_weights(plan.recipe.model)
+    model = replace(plan.model, folder=str(folder))
     if is_unmerged(folder):
-        fork_server.run("merger", str(folder), bool, TIMEOUT_S)
-    return replace(plan, model=replace(plan.model, folder=str(folder)))
+        fork_server.run("merger", model, bool, TIMEOUT_S)
+    return replace(plan, model=model)
 
 
 def with_fingerprints(run: RunPlan, reward_models: bool) -> tuple[RunPlan, Sources]:
@@ -66,9 +68,7 @@ def with_fingerprints(run: RunPlan, reward_models: bool) -> tuple[RunPlan, Sourc
         key = f"{recipe.reward.key_of(name)}.model"
         shared[key] = _checksum(_model_checksums(find_weights(str(part.model), key)).values())
     scoring = _checksum(sorted(each for each in shared.items() if _decides_scores(each[0])))
-    models = {
-        name: _model_checksums(Path(each.model.folder)) for name, each in run.policies.items()
-    }
+    models = {name: _policy_checksums(each.model) for name, each in run.policies.items()}
     for name in recipe.policies:
         shared |= {f"policies.{name}.{key}": value for key, value in models[name].items()}
     models[run.lead.policy] |= shared
@@ -88,8 +88,14 @@ def _decides_scores(key: str) -> bool:
     return key.startswith(("reward.", "agent.", "algorithm.filter"))
 
 
-def _model_checksums(folder: Path) -> dict[str, int]:
-    files = {name: folder / name for name in MODEL_FILES}
+def _policy_checksums(model: ModelPlan) -> dict[str, int]:
+    code = Path(model.folder).glob("*.py") if model.trust_remote_code else ()
+    names = [*MODEL_FILES, *PROCESSOR_FILES, *sorted(each.name for each in code)]
+    return _model_checksums(Path(model.folder), names)
+
+
+def _model_checksums(folder: Path, names: Iterable[str] = MODEL_FILES) -> dict[str, int]:
+    files = {name: folder / name for name in names}
     return {"model.name": fingerprint(folder)} | {
         f"model.name's {name}": zlib.crc32(path.read_bytes()) if path.is_file() else 0
         for name, path in files.items()

@@ -145,6 +145,7 @@ def _recipe_changes(run_dir: RunDir, stored: StoredRun, plan: PolicyPlan) -> lis
         if is_credential(key, given.get(key)) or (new is None and old == _OLD_DEFAULTS.get(plain)):
             continue
         change = shorten(f"{key} from {old!r} to {new!r}", 200)
+        change = f"the text of {key}" if kind_of(key) == "template" else change
         may_unset = _ONCE_IGNORED if new is None and stored.scoring is None else ()
         if on_resume(key) == "fixed" and not any(fnmatchcase(plain, each) for each in may_unset):
             raise InputError(f"the run in {run_dir.path} cannot change {change}; {remedy}")
@@ -184,7 +185,8 @@ def _without_folders(key: str, value: Any) -> Any:
     """Reduces paths to their file names, since files may move between two commands."""
     if isinstance(value, list | tuple):
         return [_without_folders(key, each) for each in value]
-    return Path(value).name if value and kind_of(key) not in (None, "program") else value
+    is_path = value and kind_of(key) not in (None, "program", "template")
+    return Path(value).name if is_path else value
 
 
 def roll_back(

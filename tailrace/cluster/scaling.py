@@ -129,6 +129,8 @@ class _RemoteWorker:
         }
         if any(each.startswith("engine.kind") for each in self._overrides):
             tree["engine"] = {}
+        if any(each.startswith("model.name") for each in self._overrides):
+            tree["model"]["revision"] = None
         recipe = load_recipe(tree | engine_only, self._overrides)
         planned, sources = engine_plan(self._fork_server, recipe, scores=False)
         local = planned.lead

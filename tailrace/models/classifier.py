@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.recipe.config import RewardConfig, RewardPart
 from tailrace.core.records import Exchange, Score
-from tailrace.models.config import context_length, load_config
+from tailrace.models.config import context_length, load_config, load_error
 from tailrace.models.hub import find_model, find_weights
 
 BATCH_TOKENS = 8192
@@ -35,7 +35,9 @@ def read_config(key: str, part: RewardPart) -> tuple[Any, int | None]:
 
 def parameter_count(key: str, part: RewardPart) -> int:
     with torch.device("meta"):
-        model = AutoModelForSequenceClassification.from_config(read_config(key, part)[0])
+        model = AutoModelForSequenceClassification.from_config(
+            read_config(key, part)[0], trust_remote_code=False
+        )
     return sum(each.numel() for each in model.parameters())
 
 
@@ -53,10 +55,14 @@ class Classifier:
         self._answer_only, self._device = part.answer_only, device
         try:
             # In a text that is too long, the start of the prompt matters least.
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
-            self._model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype)
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                folder, truncation_side="left", trust_remote_code=False
+            )
+            self._model = AutoModelForSequenceClassification.from_pretrained(
+                folder, dtype=dtype, trust_remote_code=False
+            )
         except Exception as error:
-            raise InputError(f"{key}.model: cannot load {folder}: {describe(error)}") from None
+            raise load_error(f"{key}.model", f"load {folder}", error) from None
         self._model.to(device).eval()
         self._limit = min(self._tokenizer.model_max_length, context_length(config))
         self._pad = getattr(config.get_text_config(), "pad_token_id", None)

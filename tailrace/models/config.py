@@ -35,7 +35,7 @@ def load_config(
     values = config.to_dict()
     _override(values, overrides, config.attribute_map, "model.overrides")
     try:
-        return type(config).from_dict(values)
+        return type(config).from_dict(values, name_or_path=folder)
     except Exception as error:
         raise InputError(f"model.overrides: {describe(error)}") from None
 

@@ -25,12 +25,19 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
-def plan_lines(run: RunPlan) -> list[str]:
+def plan_lines(run: RunPlan, checking: bool = False) -> list[str]:
+    """A run's opening lines. Only when `checking` do they mention the usual, fast path."""
     lead, *rest = run.policies.values()
-    return [*_settings_lines(lead), *(line for each in rest for line in _policy_lines(each))]
+    others = (line for each in rest for line in _policy_lines(each, checking))
+    return [*_settings_lines(lead, checking), *others]
 
 
-def _settings_lines(plan: PolicyPlan) -> list[str]:
+def _path_lines(plan: PolicyPlan, checking: bool) -> list[str]:
+    path, reason = plan.model.path, plan.model.path_reason
+    return [f"path     {path}: {reason}".removesuffix(": ")] if checking or path != "fast" else []
+
+
+def _settings_lines(plan: PolicyPlan, checking: bool) -> list[str]:
     recipe, placement = plan.recipe, plan.placement
     ranks = f"{recipe.train.ranks} trainer ranks" if recipe.train.ranks > 1 else "trainer"
     roles = [f"{ranks} on {_listed(placement.trainers)}"]
@@ -46,8 +53,10 @@ def _settings_lines(plan: PolicyPlan) -> list[str]:
     acting = agent.fn, agent.environment, *agent.tools
     limits = f"up to {agent.max_turns} turns and {plan.max_episode_tokens:,} tokens"
     lora = f", LoRA of rank {plan.lora.rank}" if plan.lora else ""
+    revision = f" at {recipe.model.revision}" if recipe.model.revision else ""
     return [
-        f"model    {recipe.model.name} ({plan.model.dtype}{lora})",
+        f"model    {recipe.model.name}{revision} ({plan.model.dtype}{lora})",
+        *_path_lines(plan, checking),
         f"data     {_listed(files)}, {plan.rows:,} rows; reward {_listed(rewards) or 'own'}",
         *([f"agent    {_listed(filter(None, acting))}; {limits}"] if agent.is_set else []),
         *set_lines(plan),
@@ -64,12 +73,13 @@ def set_lines(plan: PolicyPlan) -> list[str]:
     return [f"eval     {each.name}: {each.rows:,} rows x {each.samples}" for each in plan.evals]
 
 
-def _policy_lines(plan: PolicyPlan) -> list[str]:
+def _policy_lines(plan: PolicyPlan, checking: bool) -> list[str]:
     if plan.frozen:
         places = _listed(e for each in plan.placement.engines for e in each) or "its servers"
-        return [f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"]
-    shown = ("model", "train", "method", "roles")
-    lines = [f"  {line}" for line in _settings_lines(plan) if line.startswith(shown)]
+        first = f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"
+        return [first, *(f"  {line}" for line in _path_lines(plan, checking))]
+    shown = ("model", "path", "train", "method", "roles")
+    lines = [f"  {line}" for line in _settings_lines(plan, checking) if line.startswith(shown)]
     return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *lines]
 
 

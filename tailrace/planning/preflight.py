@@ -35,7 +35,7 @@ def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
         raise InputError('cluster.launcher="ray" needs its package: pip install ray')
     check_loggers(recipe.metrics)
     check_data(recipe, thorough)
-    return find_model(recipe.model.name, with_weights=needs_weights(recipe, thorough))
+    return find_model(recipe.model, with_weights=needs_weights(recipe, thorough))
 
 
 def needs_weights(recipe: Recipe, checking: bool) -> bool:

@@ -15,11 +15,12 @@ from tailrace.core.records import WeightUpdate
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import AsyncLink, peer_of
-from tailrace.dataflow.weights.files import config_of, write_update
+from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights
-from tailrace.dataflow.weights.transport import transport_of
+from tailrace.dataflow.weights.transport import transport_of, update_origin
 from tailrace.engines.protocol import Engine, EngineSpec, Health, engine_class
 from tailrace.models.decoder import Decoder
+from tailrace.models.published import origin_of
 from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.tasks import run_together
@@ -76,7 +77,9 @@ class EngineController:
 
     @m.handles(m.Fetch)
     async def _fetch(self, order: m.Fetch) -> None:
-        update = order.update
+        # On a remote worker's host, the model's folder has another path.
+        layout = replace(order.update.layout, origin=update_origin(self._plan))
+        update = replace(order.update, layout=layout)
         try:
             if self._download:
                 update = replace(update, source=await self._download.fetch(update.version))
@@ -183,5 +186,5 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
 def _first_version(model: ModelPlan, folder: Path) -> WeightUpdate:
     """Writes the model's weights as version 0, since a running server may hold other weights."""
     decoder = Decoder(model, torch.device("cpu"), None)
-    weights = FlatWeights.copy_of(decoder.parameters(), model.dtype, decoder.model_type)
-    return write_update(0, weights, folder, config_of(model))
+    weights = FlatWeights.copy_of(decoder.parameters(), model.dtype, origin_of(model))
+    return write_update(0, weights, folder)

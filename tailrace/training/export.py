@@ -6,15 +6,15 @@ import pickle
 import shutil
 import threading
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint
-from safetensors.torch import save_file
+from msgspec.structs import asdict
 from torch import Tensor
-from transformers import GenerationConfig
 
 from tailrace.core.checkpoint import publish
 from tailrace.core.errors import InputError, describe
@@ -23,10 +23,18 @@ from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link
+from tailrace.dataflow.weights.flat import layout_of
+from tailrace.dataflow.weights.folders import (
+    ADAPTER_FILE,
+    SHARD_BYTES,
+    model_files,
+    write_files,
+    write_tensors,
+)
 from tailrace.models.config import generation_settings
 from tailrace.models.hub import ADAPTER_ORIGIN
 from tailrace.models.lora import adapter_config, is_transposed
-from tailrace.models.tokenizer import Tokenizer
+from tailrace.models.published import origin_of, published
 from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 
@@ -126,46 +134,45 @@ class _Reader(dcp.FileSystemReader):  # type: ignore[misc]
 
 
 class Exporter:
-    """Writes the current weights as a model or a LoRA adapter, with the tokenizer."""
+    """Writes the current weights as a model like the source, or as a LoRA adapter over it."""
 
     def __init__(self, network: Network, plan: PolicyPlan) -> None:
-        self._network, self._model, self._plan = network, network.decoder.model, plan.model
-        self._dtype = plan.recipe.run.export_dtype
-        self._base = plan.recipe.model.name
+        model, dtype, source = plan.recipe.model, plan.recipe.run.export_dtype, plan.model
+        self._network, self._dtype, origin = network, getattr(torch, dtype), origin_of(source)
         # An adapter names its base model, which must load as it is: no overrides, and no adapter.
-        is_plain = not plan.model.overrides and not Path(plan.model.folder, ADAPTER_ORIGIN).exists()
+        is_plain = not source.overrides and not Path(source.folder, ADAPTER_ORIGIN).exists()
         self._merged = not plan.lora or plan.recipe.lora.merge_exports or not is_plain
-        self._tokenizer = Tokenizer.of(plan.recipe, plan.model.folder)
-        # transformers loads generation configs that it refuses to save, so ours is written below.
-        self._model.generation_config = GenerationConfig()
+        tensors = network.tensors(self._merged)
+        self._published = published(layout_of(tensors, dtype, origin if self._merged else None))
+        self._files = model_files(origin, dtype, model.chat_template)
+        settings = generation_settings(source.folder)
+        settings.pop("_from_model_config", None)
+        if stops := list(source.stop_ids):
+            settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+        self._files["generation_config.json"] = json.dumps(settings, indent=2).encode() + b"\n"
+        if not self._merged:
+            del self._files["config.json"]
+            assert network.lora
+            self._adapter = adapter_config(
+                network.lora, model.name, is_transposed(network.decoder.model)
+            )
+            # The hub's cache names a folder by its commit, which unlike a branch cannot move.
+            self._adapter.revision = model.revision and Path(source.folder).name
 
     def write(self, folder: Path | None) -> None:
         """Writes an export. Every rank must call it, and only one may give a folder."""
         whole = self._network.weights(self._merged, torch.float32)
-        tensors = {
-            name: each.to("cpu", getattr(torch, self._dtype)) for name, each in whole if folder
-        }
         if folder is None:
+            deque(whole, maxlen=0)
             return
         shutil.rmtree(folder, ignore_errors=True)
+        write_files(folder, self._files)
+        live = ((name, each.to("cpu", self._dtype)) for name, each in whole)
         if self._merged:
-            buffers = self._network.decoder.adapter.stored_buffers(self._model)
-            saved = {name: each.cpu() for name, each in buffers.items()}
-            self._model.save_pretrained(folder, state_dict=tensors | saved)
-            # That wrote the precision of the live model, not of the export.
-            config = json.loads((folder / "config.json").read_bytes()) | {"dtype": self._dtype}
-            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            write_tensors(folder, self._published, live, shard_bytes=SHARD_BYTES)
         else:
-            assert self._network.lora
-            config = adapter_config(self._network.lora, self._base, is_transposed(self._model))
-            config.save_pretrained(str(folder))
-            save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        self._tokenizer.inner.save_pretrained(folder)
-        settings = generation_settings(self._plan.folder)
-        settings.pop("_from_model_config", None)
-        if stops := list(self._plan.stop_ids):
-            settings["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-        (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+            self._adapter.save_pretrained(str(folder))
+            write_tensors(folder, self._published, live, ADAPTER_FILE)
 
 
 def sample_lines(step: int, groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
@@ -175,6 +182,7 @@ def sample_lines(step: int, groups: Iterable[Group]) -> Iterator[dict[str, Any]]
             if episode.outcome is None or episode.reward is None:
                 continue
             for trajectory in (each for each in episode.trajectories if each.segments):
+                images = [asdict(each) for each in trajectory.all_images()]
                 yield {
                     "step": step,
                     "group": group.id,
@@ -186,4 +194,5 @@ def sample_lines(step: int, groups: Iterable[Group]) -> Iterator[dict[str, Any]]
                     "versions": trajectory.versions(),
                     "reward": episode.reward,
                     "finished": episode.outcome.finished,
+                    **({"images": images} if images else {}),
                 }

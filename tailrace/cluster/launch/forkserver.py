@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from tailrace.core import processes
 from tailrace.core.errors import Failure, explained
-from tailrace.core.plan import Launch, PlanRequest, Rescoring
+from tailrace.core.plan import Launch, ModelPlan, PlanRequest, Rescoring
 from tailrace.core.roles import ROLES, RoleId, stage_roles
 from tailrace.core.sources import pin
 from tailrace.dataflow.stages import run_stage
@@ -31,7 +31,7 @@ END = signal.SIGRTMIN
 """The signal that tells the server that the command is over. No scheduler sends this one."""
 _ONE_OFF_JOBS = {
     "planner": (PlanRequest, "tailrace.planning.planner:make_plan"),
-    "merger": (str, "tailrace.models.lora:merge_adapter"),
+    "merger": (ModelPlan, "tailrace.planning.merging:merge_adapter"),
     "evaluator": (Launch, "tailrace.rollout.offline:evaluate"),
     "rescorer": (Rescoring, "tailrace.rollout.offline:rescore"),
 }

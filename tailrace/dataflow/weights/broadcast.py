@@ -32,7 +32,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import BroadcastSource
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import flat
-from tailrace.dataflow.weights.flat import FlatWeights, as_in_checkpoint, in_buckets
+from tailrace.dataflow.weights.flat import FlatWeights, server_buckets
 
 SGLANG_GROUP = "tailrace"
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
@@ -110,8 +110,8 @@ class Broadcaster:
         if self._wire == "flat":
             yield from (bucket.to(self._device) for bucket in weights.data.split(flat.BUCKET_BYTES))
             return
-        for bucket in in_buckets(as_in_checkpoint(weights.tensors, weights.layout)):
-            tensors = [each.to(self._device) for each in bucket.values()]
+        for bucket in server_buckets(weights):
+            tensors = [each.to(self._device).contiguous() for each in bucket.values()]
             if self._wire == "sglang":
                 yield torch.cat([each.flatten().view(torch.uint8) for each in tensors])
             else:

@@ -45,6 +45,9 @@ class Download:
         target.mkdir(parents=True)
         names = [Path(each).name for each in (await self._read(m.Read(version))).decode().split()]
         for name in (each for each in names if not each.endswith(".delta")):
+            if base and not name.endswith(".safetensors") and (base / name).exists():
+                shutil.copyfile(base / name, target / name)  # Only the weights change.
+                continue
             if base and delta_name(name, base) in names and await self._patch(version, name, base):
                 continue
             with (target / name).open("wb") as file:

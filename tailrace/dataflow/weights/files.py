@@ -11,14 +11,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from tailrace.core.errors import FatalError, RunError, describe
-from tailrace.core.plan import Launch, ModelPlan
+from tailrace.core.plan import Launch
 from tailrace.core.records import FileSource, WeightLayout, WeightUpdate
 from tailrace.core.rundir import RunDir, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights.download import delta_name, make_delta
-from tailrace.dataflow.weights.flat import FlatWeights, announced_buckets, as_in_checkpoint
-from tailrace.models.config import load_config
+from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.folders import (
+    ADAPTER_FILE,
+    WEIGHTS_FILE,
+    model_files,
+    write_files,
+    write_tensors,
+)
 from tailrace.models.lora import adapter_config
+from tailrace.models.published import published
 
 
 class FileSender:
@@ -27,7 +34,8 @@ class FileSender:
     def __init__(self, launch: Launch, order: m.Send) -> None:
         plan, self._engines, self._root = launch.plan, order.engines, RunDir(launch.run_dir).weights
         lora = plan.lora if plan.sends_adapter else None
-        self._config = adapter_config(lora, plan.model.folder) if lora else config_of(plan.model)
+        self._config = adapter_config(lora, plan.model.folder) if lora else None
+        self._template = plan.recipe.model.chat_template
         # Only an engine that was added during the run can be on another host.
         self._may_be_remote = max(order.engines) >= len(plan.engines)
 
@@ -37,7 +45,7 @@ class FileSender:
             sparse = self._may_be_remote and weights.layout.dtype != "float32"
             base = next(self._root.glob("version-*"), None) if sparse else None
             self._remove_all_but(base)
-            write_weights(weights, folder, self._config)
+            write_weights(weights, folder, self._config, self._template)
             if base:
                 old, new = (_weights_file(each, weights.layout) for each in (base, folder))
                 with contextlib.suppress(OSError):  # Without a delta they read the whole file.
@@ -58,33 +66,32 @@ class FileSender:
 class FileReceiver:
     def receive(self, source: FileSource, into: FlatWeights, timeout_s: float) -> None:
         with _opened(source.path, into.layout) as file:
-            for name, view in as_in_checkpoint(into.tensors, into.layout).items():
-                view.copy_(file.get_tensor(name))
+            for name, tensor in published(into.layout).restore(into.tensors, file.get_tensor):
+                into.tensors[name].copy_(tensor)
 
 
-def config_of(model: ModelPlan) -> Any:
-    """The `transformers` config to save beside whole weights."""
-    config = load_config(model.folder, model.overrides)
-    config.dtype = model.dtype
-    return config
-
-
-def write_weights(weights: FlatWeights, folder: Path, config: Any = None) -> None:
-    """Writes the folder, with `config`, the model's or the adapter's, beside the weights."""
-    partial = unpublished(folder)
+def write_weights(
+    weights: FlatWeights, folder: Path, config: Any = None, template: str | None = None
+) -> None:
+    """Writes the folder, with the other files of the weights' origin, or else with `config`."""
+    partial, layout = unpublished(folder), weights.layout
     try:
         shutil.rmtree(folder, ignore_errors=True)
         partial.mkdir(parents=True, exist_ok=True)
-        tensors = as_in_checkpoint(weights.tensors, weights.layout)
-        save_file(tensors, _weights_file(partial, weights.layout), {"format": "pt"})
-        if config is not None:
+        name = _weights_file(partial, layout).name
+        write_tensors(partial, published(layout), weights.tensors.items(), name)
+        if layout.origin:
+            write_files(partial, model_files(layout.origin, layout.dtype, template))
+        elif config is not None:
             config.save_pretrained(str(partial))
         partial.rename(folder)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise FatalError(f"cannot write {folder}: {describe(error)}") from error
 
 
-def write_update(version: int, weights: FlatWeights, folder: Path, config: Any) -> WeightUpdate:
+def write_update(
+    version: int, weights: FlatWeights, folder: Path, config: Any = None
+) -> WeightUpdate:
     """Writes the weights, and returns the update that gives them to an engine without a sender."""
     write_weights(weights, folder, config)
     return WeightUpdate(version, weights.layout, weights.checksum(), FileSource(str(folder)))
@@ -94,7 +101,7 @@ def check_weights(folder: str, layout: WeightLayout) -> None:
     """Raises unless the folder has every tensor. A server would skip a missing one, or crash."""
     with _opened(folder, layout) as file:
         found = set(file.keys())
-    wanted = {name for names, _ in announced_buckets(layout) for name in names}
+    wanted = {*published(layout).shapes, *published(layout).fixed}
     if odd := sorted(found ^ wanted):
         raise RunError(f"{folder} {'lacks' if odd[0] in wanted else 'has a stray'} tensor {odd[0]}")
 
@@ -110,13 +117,13 @@ def _opened(folder: str, layout: WeightLayout) -> Iterator[Any]:
 
 def _weights_file(folder: Path, layout: WeightLayout) -> Path:
     is_adapter = all(".lora_" in each.name for each in layout.tensors)
-    return folder / ("adapter_model.safetensors" if is_adapter else "model.safetensors")
+    return folder / (ADAPTER_FILE if is_adapter else WEIGHTS_FILE)
 
 
 def write_noise_adapter(original: str, folder: Path) -> None:
     """Writes a random adapter of the same shape as `original`, which wrecks the model's answers."""
     shutil.copytree(original, folder, dirs_exist_ok=True)
-    path, generator = folder / "adapter_model.safetensors", torch.Generator().manual_seed(0)
+    path, generator = folder / ADAPTER_FILE, torch.Generator().manual_seed(0)
     noise = {
         name: torch.randn(each.shape, generator=generator).to(each.dtype) / 4
         for name, each in load_file(Path(original, path.name)).items()

@@ -11,16 +11,17 @@ import math
 import mmap
 import os
 import zlib
-from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, chain
 from types import SimpleNamespace
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from tailrace.core.errors import RunError, describe
-from tailrace.core.records import TensorInfo, WeightLayout
-from tailrace.models.adapter import ADAPTERS, ModelAdapter
+from tailrace.core.records import Origin, TensorInfo, WeightLayout
+from tailrace.models.published import published
 
 BUCKET_BYTES = 256 << 20
 _ALIGN_ELEMENTS = 64
@@ -33,7 +34,7 @@ class FlatWeights:
 
     def __init__(self, layout: WeightLayout, data: torch.Tensor) -> None:
         self.layout, self.data = layout, data
-        values = data.view(getattr(torch, layout.dtype))
+        values = data.view(_dtype(layout))
         self.tensors = {
             info.name: values[start : start + math.prod(info.shape)].view(info.shape)
             for info, start in zip(layout.tensors, _offsets(layout)[:-1], strict=True)
@@ -52,12 +53,16 @@ class FlatWeights:
 
     @classmethod
     def copy_of(
-        cls, tensors: Mapping[str, torch.Tensor], dtype: str, model_type: str = ""
+        cls, tensors: Mapping[str, torch.Tensor], dtype: str, origin: Origin | None = None
     ) -> "FlatWeights":
         """Copies these tensors into a new buffer on the CPU."""
-        weights = cls.allocate(layout_of(tensors, dtype, model_type), torch.device("cpu"))
+        weights = cls.allocate(layout_of(tensors, dtype, origin), torch.device("cpu"))
         weights.fill(tensors)
         return weights
+
+    def named_as(self, origin: Origin | None) -> "FlatWeights":
+        """The same buffer, for files and servers to get under the names of this origin."""
+        return FlatWeights(replace(self.layout, origin=origin), self.data)
 
     @torch.no_grad()
     def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -71,10 +76,10 @@ class FlatWeights:
 
 
 def layout_of(
-    tensors: Mapping[str, torch.Tensor], dtype: str, model_type: str = ""
+    tensors: Mapping[str, torch.Tensor], dtype: str, origin: Origin | None = None
 ) -> WeightLayout:
     infos = (TensorInfo(name, tuple(tensor.shape)) for name, tensor in tensors.items())
-    return WeightLayout(dtype, tuple(infos), model_type)
+    return WeightLayout(dtype, tuple(infos), origin=origin if isinstance(origin, Origin) else None)
 
 
 def _offsets(layout: WeightLayout) -> list[int]:
@@ -85,7 +90,7 @@ def _offsets(layout: WeightLayout) -> list[int]:
 
 def _size_of(layout: WeightLayout) -> int:
     """The buffer's size in bytes, which is a whole number of checksum blocks."""
-    used: int = _offsets(layout)[-1] * getattr(torch, layout.dtype).itemsize
+    used = _offsets(layout)[-1] * _dtype(layout).itemsize
     return math.ceil(used / _CHECKSUM_BLOCK_BYTES) * _CHECKSUM_BLOCK_BYTES
 
 
@@ -142,28 +147,44 @@ def _driver(device: torch.device, name: str, *arguments: object) -> None:
         )
 
 
-def as_in_checkpoint(tensors: Mapping[str, Tensor], layout: WeightLayout) -> dict[str, Tensor]:
-    return ADAPTERS.get(layout.model_type, ModelAdapter).checkpoint_tensors(tensors)
-
-
 def in_buckets(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Groups whole tensors into buckets. A tensor that is larger has a bucket to itself."""
+    return batched(tensors.items(), BUCKET_BYTES)
+
+
+def batched(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
+    """Groups whole tensors into buckets of `limit` bytes. A larger one has a bucket to itself."""
     bucket: dict[str, Tensor] = {}
     size = 0
-    for name, tensor in tensors.items():
-        needed = tensor.numel() * tensor.element_size()
-        if bucket and size + needed > BUCKET_BYTES:
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > limit:
             yield bucket
             bucket, size = {}, 0
         bucket[name] = tensor
-        size += needed
+        size += tensor.nbytes
     if bucket:
         yield bucket
 
 
+def server_buckets(weights: FlatWeights) -> Iterator[dict[str, Tensor]]:
+    """The buckets of a broadcast to servers, with the tensors as the model's files have them."""
+    parameters = published(weights.layout).convert(weights.tensors.items())
+    fixed = ((name, each.to(_dtype(weights.layout))) for name, each in _fixed(weights.layout))
+    return batched(chain(parameters, fixed), BUCKET_BYTES)
+
+
 def announced_buckets(layout: WeightLayout) -> Iterator[tuple[list[str], list[list[int]]]]:
-    """The names and shapes in each bucket of a broadcast to servers."""
-    dtype = getattr(torch, layout.dtype)
-    tensors = {t.name: torch.empty(t.shape, dtype=dtype, device="meta") for t in layout.tensors}
-    for bucket in in_buckets(as_in_checkpoint(tensors, layout)):
+    """The names and shapes in each of `server_buckets`."""
+    fixed = ((name, each.to("meta", _dtype(layout))) for name, each in _fixed(layout))
+    for bucket in batched(chain(published(layout).shapes.items(), fixed), BUCKET_BYTES):
         yield list(bucket), [list(each.shape) for each in bucket.values()]
+
+
+def _fixed(layout: WeightLayout) -> list[tuple[str, Tensor]]:
+    """A broadcast has one precision. A server keeps its own copy of what that would round."""
+    exact = {_dtype(layout), torch.bfloat16, *[torch.float16] * (layout.dtype == "float32")}
+    return [(name, each) for name, each in published(layout).fixed.items() if each.dtype in exact]
+
+
+def _dtype(layout: WeightLayout) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, layout.dtype)
+    return dtype

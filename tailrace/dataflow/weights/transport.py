@@ -18,15 +18,16 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tailrace.core.errors import RunError
-from tailrace.core.plan import Abilities, EnginePlan, Launch
+from tailrace.core.plan import Abilities, EnginePlan, Launch, PolicyPlan
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import Source, WeightLayout, WeightUpdate
+from tailrace.core.records import Origin, Source, WeightLayout, WeightUpdate
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, peer_of
 from tailrace.dataflow.weights import broadcast, shared
 from tailrace.dataflow.weights.download import Download
 from tailrace.dataflow.weights.files import FileReceiver, FileSender
 from tailrace.dataflow.weights.flat import FlatWeights, map_staging
+from tailrace.models.published import origin_of
 
 
 class SendingEnd(Protocol):
@@ -86,6 +87,11 @@ def transport_of(launch: Launch) -> Transport:
     return TRANSPORTS["bus" if launch.remote else launch.plan.placement.transport]
 
 
+def update_origin(plan: PolicyPlan) -> Origin | None:
+    """Whose names the tensors of a policy's updates take. An adapter has peft's already."""
+    return None if plan.sends_adapter else origin_of(plan.model)
+
+
 def run_sender(launch: Launch, index: int) -> None:
     """Obeys each `Send`. A failure ends the process, which frees all that wait in a broadcast."""
     torch.set_num_threads(1)
@@ -93,12 +99,13 @@ def run_sender(launch: Launch, index: int) -> None:
     device = torch.device(launch.plan.placement.trainers[0])
     ends: dict[frozenset[tuple[int, str]], SendingEnd] = {}
     weights: FlatWeights | None = None
+    origin = update_origin(launch.plan)
     link.send(m.SenderReady())
     while True:
         order = link.receive()
         assert isinstance(order, m.Send)
         staged, members = order.staged, frozenset(order.incarnations.items())
-        weights = weights or map_staging(staged.layout, staged.path, device)
+        weights = weights or map_staging(staged.layout, staged.path, device).named_as(origin)
         if members not in ends:
             # An engine belongs to one end at a time.
             ends = {old: ends[old] for old in ends if order.engines.keys().isdisjoint(dict(old))}
@@ -107,7 +114,7 @@ def run_sender(launch: Launch, index: int) -> None:
         sources = ends[members].offer(staged.version, weights)
         checksum = weights.checksum()
         for engine, source in sources.items():
-            update = WeightUpdate(staged.version, staged.layout, checksum, source, staged.probe)
+            update = WeightUpdate(staged.version, weights.layout, checksum, source, staged.probe)
             link.send(m.Fetch(engine, update))
         ends[members].send(weights)
         link.send(m.Sent())
@@ -125,7 +132,7 @@ class Receiver:
         if (into.layout.dtype, into.layout.tensors) != (update.layout.dtype, update.layout.tensors):
             raise RunError(_difference(into.layout, update.layout))
         end = self._ends[str(update.source.__struct_config__.tag)]
-        end.receive(update.source, into, self._timeout_s)
+        end.receive(update.source, into.named_as(update.layout.origin), self._timeout_s)
         if into.checksum() != update.checksum:
             raise RunError(f"version {update.version} arrived damaged: its checksum differs")
 
