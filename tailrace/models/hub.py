@@ -98,7 +98,7 @@ def is_unmerged(folder: Path) -> bool:
     return (folder / ADAPTER_ORIGIN).exists() and not _has_weights(folder)
 
 
-def adapter_base(folder: Path, trust_remote_code: bool) -> ModelConfig:
+def adapter_base(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     """The model that an adapter was trained over."""
     settings = read_json(folder / _ADAPTER_CONFIG, dict)
     if not isinstance(name := settings.get("base_model_name_or_path"), str):

@@ -47,7 +47,7 @@ class Published:
         self, live: Mapping[str, Tensor], stored: Mapping[str, Tensor], model: Any = None
     ) -> None:
         """Of `live` and `model`, only the shapes are used. `stored` is what the files hold."""
-        self._model, self._stored = model, stored
+        self._model, self._stored_shapes = model, {n: each.shape for n, each in stored.items()}
         self._links: dict[str, _Link] = {}
         self.fixed: dict[str, Tensor] = {}
         """The files' buffers, and what the class does not load. Training does not change them."""
@@ -92,7 +92,7 @@ class Published:
         for operation in reverse.operations:
             # It transposes only what has the wrong shape, which a live tensor never has.
             if getattr(operation, "check_dims", False):
-                operation.check_dims = self._stored[link.names()[0]].shape == live[first].shape
+                operation.check_dims = self._stored_shapes[link.names()[0]] == live[first].shape
         for name, tensor in live.items():
             reverse.add_tensor(first, name, reverse.rename_source_key(name)[1], tensor)
         made = _convert(self._model, reverse, reverse.rename_source_key(first)[0])
@@ -106,7 +106,7 @@ class Published:
         """A conversion may lose something, as when it cuts off padding. Live names then stay."""
         try:
             made = self._reverse(link, {name: live[name].to("meta") for name in link.live})
-            return all(each.shape == self._stored[name].shape for name, each in made)
+            return all(each.shape == self._stored_shapes[name] for name, each in made)
         except (KeyError, ValueError, RuntimeError):
             return False
 

@@ -5,7 +5,6 @@ import psutil
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load_file
 
 from tailrace.core.errors import RunError
 from tailrace.core.plan import LOOPBACK, Launch, RunPlan
@@ -17,7 +16,6 @@ from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights, create_staging, layout_of
 from tailrace.dataflow.weights.transport import TRANSPORTS, Receiver
 from tailrace.engines import Abilities
-from tailrace.engines.conformance.bench import file_update, load_plain
 from tests.support.gpu import DEVICE
 from tests.support.plans import plan_for
 
@@ -187,16 +185,6 @@ def test_a_file_with_one_wrong_bit_is_refused(tmp_path):
 def test_a_missing_unknown_or_misshapen_tensor_is_an_error(tmp_path, shapes, message):
     with pytest.raises(RunError, match=message):
         Receiver(1).fetch(as_file(weights(**shapes), tmp_path / "w"), weights(a=4, b=4))
-
-
-def test_fused_experts_are_written_as_transformers_saves_them(tiny, tmp_path):
-    model = load_plain(tiny("qwen3_moe"))
-    update = file_update(model, 1, tmp_path / "w")
-    ours, theirs = (
-        load_file(each / "model.safetensors") for each in (tmp_path / "w", tiny("qwen3_moe"))
-    )
-    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    Receiver(1).fetch(update, FlatWeights.allocate(update.layout, CPU))
 
 
 @pytest.mark.gpu

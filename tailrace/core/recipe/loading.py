@@ -102,12 +102,18 @@ def _with_inheritance(tree: dict[str, Any]) -> dict[str, Any]:
     for name, policy in policies.items() if isinstance(policies, dict) else ():
         if isinstance(policy, dict):
             sections = {key: filled(policy.get(key, {}), tree.get(key)) for key in POLICY_SECTIONS}
-            own, main = policy.get("model"), tree.get("model")
-            are_tables = isinstance(own, dict) and isinstance(main, dict)
-            if are_tables and own.get("name") not in (None, main.get("name")):
-                sections["model"] = {k: main[k] for k in main if k not in _OF_ONE_MODEL} | own
+            sections["model"] = filled(policy.get("model", {}), _inherited_model(policy, tree))
             policies[name] = with_presets(policy | sections)
     return tree | {"policies": policies}
+
+
+def _inherited_model(policy: dict[str, Any], tree: dict[str, Any]) -> Any:
+    """`[model]`, without the keys that are about that model if the policy names another."""
+    own, main = policy.get("model"), tree.get("model")
+    if not (isinstance(own, dict) and isinstance(main, dict)):
+        return main
+    is_same = own.get("name") in (None, main.get("name"))
+    return {key: value for key, value in main.items() if is_same or key not in _OF_ONE_MODEL}
 
 
 def recipe_name(source: RecipeSource) -> str:

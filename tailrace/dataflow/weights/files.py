@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from tailrace.dataflow.weights.folders import (
     write_tensors,
 )
 from tailrace.models.lora import adapter_config
-from tailrace.models.published import published
+from tailrace.models.published import origin_of, published
 
 
 class FileSender:
@@ -35,7 +35,8 @@ class FileSender:
         plan, self._engines, self._root = launch.plan, order.engines, RunDir(launch.run_dir).weights
         lora = plan.lora if plan.sends_adapter else None
         self._config = adapter_config(lora, plan.model.folder) if lora else None
-        self._template = plan.recipe.model.chat_template
+        model, template = plan.model, plan.recipe.model.chat_template
+        self._files = None if lora else model_files(origin_of(model), model.dtype, template)
         # Only an engine that was added during the run can be on another host.
         self._may_be_remote = max(order.engines) >= len(plan.engines)
 
@@ -45,7 +46,7 @@ class FileSender:
             sparse = self._may_be_remote and weights.layout.dtype != "float32"
             base = next(self._root.glob("version-*"), None) if sparse else None
             self._remove_all_but(base)
-            write_weights(weights, folder, self._config, self._template)
+            write_weights(weights, folder, self._config, self._files)
             if base:
                 old, new = (_weights_file(each, weights.layout) for each in (base, folder))
                 with contextlib.suppress(OSError):  # Without a delta they read the whole file.
@@ -71,17 +72,17 @@ class FileReceiver:
 
 
 def write_weights(
-    weights: FlatWeights, folder: Path, config: Any = None, template: str | None = None
+    weights: FlatWeights, folder: Path, config: Any = None, files: Mapping[str, bytes] | None = None
 ) -> None:
-    """Writes the folder, with the other files of the weights' origin, or else with `config`."""
+    """Writes the folder, with `files`, or those of the weights' origin, or else with `config`."""
     partial, layout = unpublished(folder), weights.layout
     try:
         shutil.rmtree(folder, ignore_errors=True)
         partial.mkdir(parents=True, exist_ok=True)
         name = _weights_file(partial, layout).name
         write_tensors(partial, published(layout), weights.tensors.items(), name)
-        if layout.origin:
-            write_files(partial, model_files(layout.origin, layout.dtype, template))
+        if files := files or (layout.origin and model_files(layout.origin, layout.dtype)):
+            write_files(partial, files)
         elif config is not None:
             config.save_pretrained(str(partial))
         partial.rename(folder)

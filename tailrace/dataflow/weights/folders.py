@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def write_tensors(
     names = [f"model-{n + 1:05}-of-{len(parts):05}.safetensors" for n in range(len(parts))]
     shards = dict(zip(names if len(parts) > 1 else [name], parts, strict=True))
     with ExitStack() as stack:
-        places = {}
+        places: dict[str, tuple[IO[bytes], int]] = {}
         for shard, tensors in shards.items():
             file = stack.enter_context((folder / shard).open("wb"))
             header, starts = _header(tensors)
