@@ -23,6 +23,8 @@ class LoraPlan(Struct, frozen=True):
     rank: int
     alpha: float
     targets: tuple[str, ...]
+    excluded: tuple[str, ...] = ()
+    """The full names of layers that get none although their name is a target, as in a tower."""
 
 
 class ModelPlan(Struct, frozen=True):
@@ -113,6 +115,8 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     """The size of its KV cache. None leaves that to the engine, which has its devices to itself."""
     cached_token_bytes: int = 0
     """What one token takes of that cache, on each of its devices."""
+    sequence_bytes: int = 0
+    """What each of its `max_sequences` takes beside that: sliding windows and recurrent states."""
 
 
 class Placement(Struct, frozen=True):

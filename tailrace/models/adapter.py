@@ -1,96 +1,117 @@
 """Model adapters: all that the trainer, the built-in engine and the planner know of architectures.
 
-`ModelAdapter` serves ordinary decoders. For a family that differs, subclass it, override what
-differs, and add the class to `ADAPTERS`. `Decoder.verify` checks it against plain `transformers`.
+`ModelAdapter` serves any decoder. To bring a family onto the fast path, subclass it, override what
+differs, and add the class to `ADAPTERS`. `Decoder.difference` checks it against `transformers`.
 """
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AttentionInterface,
-    AutoModelForCausalLM,
-)
+from transformers import PreTrainedModel
 
 from tailrace.core.errors import InputError, describe
-from tailrace.models.config import context_length
-
-ATTENTION_NAME = "tailrace"
-_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
+from tailrace.models.config import auto_class, context_length
+from tailrace.models.packed.attention import ATTENTION_NAME, Attention, Scoring
+from tailrace.models.packed.delta_net import Recurrence, replace_delta_nets
+from tailrace.models.packed.delta_rule import DeltaInputs
 
 
 class PackedInputs(NamedTuple):
-    """The tokens of many sequences in one row, without padding. Each tensor is `[tokens, ...]`."""
+    """The tokens of many sequences in one row, without padding."""
 
     ids: Tensor
     positions: Tensor
+    """`[tokens]`, or `[axes, tokens]` where a model lays out images on a grid."""
     embeddings: Tensor | None = None
     """If given, the model reads these instead of looking up the ids."""
+    keywords: Mapping[str, Any] | None = None
 
 
-class Attention(Protocol):
-    """Replaces a model's attention. The trainer and the engine each supply their own."""
+class Mixers(NamedTuple):
+    """The replacements for the layers through which one token sees others."""
+
+    attention: Attention
+    recurrence: Recurrence
+
+
+class LayerKinds:
+    """What each layer caches, by the id that the `Mixers` are given. As both, it takes notes."""
+
+    def __init__(self) -> None:
+        self.attending: dict[int, tuple[Tensor, Tensor]] = {}
+        """One token's key and value, `[heads, size]` each."""
+        self.windows: dict[int, int] = {}
+        self.recurrent: dict[int, list[Tensor]] = {}
+        """One sequence's two states."""
+
+    def sliding(self, longest: int) -> dict[int, int]:
+        """The windows that are shorter than a run's sequences. Their layers cache only so much."""
+        return {layer: window for layer, window in self.windows.items() if 0 < window < longest}
+
+    def cache_bytes(self, longest: int, size: int) -> tuple[int, int]:
+        """What a cache of `size` bytes a value takes for each token, and for each sequence."""
+        counts = {layer: k.numel() + v.numel() for layer, (k, v) in self.attending.items()}
+        fixed = sum(counts.pop(layer) * window for layer, window in self.sliding(longest).items())
+        states = sum(
+            size * last.numel() + matrix.nbytes for last, matrix in self.recurrent.values()
+        )
+        return size * sum(counts.values()), size * fixed + states
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        """Takes `[1, heads, tokens, size]` each and returns `[1, tokens, heads, size]`."""
+        if layer in self.attending:
+            raise NotImplementedError("one of its layers attends twice")
+        self.attending[layer], self.windows[layer] = (key[0, :, 0], value[0, :, 0]), scoring.window
+        return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        self.recurrent[layer] = [inputs.expand(len(weight) - 1, -1)]
+        return inputs
 
-class LayerKind(NamedTuple):
-    """What a layer caches for a token (`[heads, size]` each), and how far back it attends."""
-
-    key: Tensor
-    value: Tensor
-    window: int
-    """A token sees itself and at most `window - 1` tokens before it; 0 is no limit."""
+    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        shape = *inputs.key.shape[1:], inputs.value.shape[-1]
+        self.recurrent[layer].append(inputs.decay.new_zeros(()).expand(shape))
+        return inputs.value
 
 
 class ModelAdapter:
-    """Describes, loads and runs a decoder whose layers have full or sliding-window attention."""
+    """Describes and loads a decoder, with or without a vision tower, and runs it on packed tokens."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         self.config, self.text = config, config.get_text_config()
+        self.trust_remote_code = trust_remote_code
         self.name = f"{(config.architectures or [type(config).__name__])[0]} ({config.model_type})"
-        self._layer_types = set(getattr(self.text, "layer_types", None) or ())
         if reason := self.unsupported():
             raise self.refusal(reason)
-        text = self.text
         self.context = context_length(config)
-        self.vocabulary: int = text.vocab_size
-        self.width: int = text.hidden_size
-        self.query_heads: int = text.num_attention_heads
-        self.key_heads: int = getattr(text, "num_key_value_heads", None) or self.query_heads
-        self.head_size: int = getattr(text, "head_dim", None) or self.width // self.query_heads
-        slides = not self._layer_types or "sliding_attention" in self._layer_types
-        self.window: int = (getattr(text, "sliding_window", None) or 0) if slides else 0
-        self._logit_scale = getattr(text, "logit_scale", None) or 1
-        self._logit_scale /= getattr(text, "logits_scaling", None) or 1
-        self._logit_cap = getattr(text, "final_logit_softcapping", None)
+        self.vocabulary: int = self.text.vocab_size
+        self.width: int = self.setting("hidden_size") or 1
+        self.query_heads: int = self.setting("num_attention_heads") or 1
+        self.key_heads: int = self.setting("num_key_value_heads") or self.query_heads
+        self.head_size: int = self.setting("head_dim") or self.width // self.query_heads
+        self._logit_scale = self.setting("logit_scale") or 1
+        self._logit_scale /= self.setting("logits_scaling") or 1
+        self._logit_cap = self.setting("final_logit_softcapping")
+
+    def setting(self, name: str) -> Any:
+        """A number from the language model's config, or None. Single layers may have others."""
+        value = vars(self.text).get(self.text.attribute_map.get(name, name))
+        if isinstance(getattr(type(self.text), name, None), property):
+            value = getattr(self.text, name)
+        return max(value) if isinstance(value, list | tuple) else value
 
     def unsupported(self) -> str | None:
         """Why the config alone rules the model out, if it does."""
-        config, text = self.config, self.text
-        if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = self.config
+        if config.is_encoder_decoder or not auto_class(config) or not self.setting("vocab_size"):
             return "it is not a decoder-only language model"
         if getattr(config, "quantization_config", None):
-            return "its weights are quantized"
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        kinds = self._layer_types - {"full_attention", "sliding_attention"}
-        if kinds or getattr(model_class, "_is_stateful", False):
-            return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
-        if not model_class._supports_attention_backend:
-            return "transformers does not declare its attention replaceable"
-        if getattr(text, "attn_logit_softcapping", None):
-            return "it caps its attention scores"
-        rope = getattr(text, "rope_parameters", None) or {}
-        for parameters in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
-            if (scaling := parameters.get("rope_type")) in ("dynamic", "longrope"):
-                return f"its {scaling} position scaling depends on the rest of the batch"
+            return "its weights are quantized; name a copy in bfloat16"
         return None
 
     def refusal(self, reason: str) -> InputError:
@@ -99,27 +120,70 @@ class ModelAdapter:
     @cached_property
     def skeleton(self) -> Any:
         """The model on the meta device: its modules and shapes, without weights."""
+        return self.build()
+
+    def build(self) -> Any:
+        """A new skeleton, in fp32."""
+        options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(self.config)
+                return auto_class(self.config).from_config(copy.deepcopy(self.config), **options)
         except Exception as error:
             raise InputError(f"model: its config builds no model: {describe(error)}") from None
 
     def load(self, folder: str, **options: Any) -> Any:
         """Loads the weights on the host. `options` and the result are as in `from_pretrained`."""
-        return AutoModelForCausalLM.from_pretrained(folder, config=self.config, **options)
+        options |= {"config": self.config, "trust_remote_code": self.trust_remote_code}
+        return auto_class(self.config).from_pretrained(folder, **options)
 
-    def layers(self, model: nn.Module) -> list[nn.Module]:
+    def text_model(self, model: Any) -> Any:
+        """The language model without its head: the innermost model that has the embeddings."""
+        embeddings = model.get_input_embeddings()
+        models = (each for each in model.modules() if isinstance(each, PreTrainedModel))
+        return [each for each in models if embeddings in each.modules()][-1]
+
+    def towers(self, model: Any) -> dict[str, nn.Module]:
+        """By name, the parts of a multimodal model outside its language model and head."""
+        if self.text is self.config:
+            return {}
+        own = {self.text_model(model), model.get_output_embeddings()}
+        inside = {each for part in own if part for each in part.modules()}
+        named = model.named_modules()
+        return {name: each for name, each in named if inside.isdisjoint(each.modules())}
+
+    def tower_blocks(self, model: Any) -> list[nn.ModuleList]:
+        towers = self.towers(model).values()
+        lists = [each for each in towers if isinstance(each, nn.ModuleList) and len(each)]
+        return [max(lists, key=_parameter_count)] if lists else []
+
+    def layers(self, model: Any) -> list[nn.Module]:
         """The repeated blocks: the units of sharding, activation checkpointing and LoRA."""
-        lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
-        return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters())))
+        lists = (e for e in self.text_model(model).modules() if isinstance(e, nn.ModuleList))
+        return list(max(lists, key=_parameter_count))
 
-    def hidden(self, model: Any, inputs: PackedInputs, attention: Attention) -> Tensor:
-        """Runs all of the model but its head, and returns `[tokens, width]`."""
-        ids, positions, vectors = inputs
+    def make_packed(self, model: Any) -> None:
+        """Replaces the layers that mix tokens, as `hidden` needs."""
+        replace_delta_nets(text_model := self.text_model(model))
+        self.use_attention(text_model, ATTENTION_NAME)
+        vars(model)["tailrace_text_model"] = text_model  # Not as a second submodule.
+
+    def use_attention(self, text_model: Any, name: str) -> None:
+        # Not `set_attn_implementation`, which warns if it cannot act: the comparison tells that.
+        text_model.config._attn_implementation_internal = name
+
+    def hidden(self, model: Any, inputs: PackedInputs, mixers: Mixers) -> Tensor:
+        """Runs the language model without its head, and returns `[tokens, width]`."""
+        ids, positions, vectors, keywords = inputs
         given = {"input_ids": ids[None]} if vectors is None else {"inputs_embeds": vectors[None]}
-        options = {"use_cache": False, "return_dict": True, "tailrace_attention": attention}
-        output = model.base_model(**given, position_ids=positions[None], **options)
+        output = model.tailrace_text_model(
+            **given,
+            **keywords or {},
+            position_ids=positions.unsqueeze(-2),
+            use_cache=False,
+            return_dict=True,
+            tailrace_attention=mixers.attention,
+            tailrace_recurrence=mixers.recurrence,
+        )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -132,25 +196,23 @@ class ModelAdapter:
             logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
         return logits
 
-    def layer_kinds(self, model: Any, device: torch.device) -> dict[int, LayerKind]:
-        """Runs one token to find each layer's kind, under the id that `Attention` is given."""
-        kinds = {}
-
-        def record(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
-        ) -> Tensor:
-            kinds[layer] = LayerKind(key[0, :, 0], value[0, :, 0], window)
-            return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
-
-        zero = torch.zeros(1, dtype=torch.long, device=device)
-        self.hidden(model, PackedInputs(zero, zero), record)
+    def layer_kinds(self, model: Any, device: torch.device) -> LayerKinds:
+        """Runs one token to find what each layer caches."""
+        kinds, zero = LayerKinds(), torch.zeros(1, dtype=torch.long, device=device)
+        self.hidden(model, PackedInputs(zero, zero), Mixers(kinds, kinds))
+        if not kinds.attending and not kinds.recurrent:
+            raise NotImplementedError("none of its layers can be replaced")
         return kinds
 
     def guess_activations(self) -> int:
         """A generous count of the values that one layer keeps per token for the backward pass."""
-        inner = getattr(self.text, "intermediate_size", None) or 4 * self.width
-        experts = getattr(self.text, "num_experts_per_tok", None) or 1
+        inner = self.setting("intermediate_size") or 4 * self.width
+        experts = self.setting("num_experts_per_tok") or 1
         return 8 * self.width + experts * 3 * (self.width + inner)
+
+    def guess_cached(self) -> int:
+        """A count of the values that a cache holds for a token, as if every layer attended."""
+        return 2 * len(self.layers(self.skeleton)) * self.key_heads * self.head_size
 
     def stored_buffers(self, model: nn.Module) -> dict[str, Tensor]:
         """The tensors of the model's checkpoint that are not parameters."""
@@ -178,31 +240,28 @@ ADAPTERS: dict[str, type[ModelAdapter]] = {}
 """The families that need more than `ModelAdapter`, by the `model_type` of their config."""
 
 
-def adapter_for(config: Any) -> ModelAdapter:
+def adapter_for(config: Any, trust_remote_code: bool = False) -> ModelAdapter:
     """The adapter of a model's config. Raises InputError if the model is not supported."""
-    return ADAPTERS.get(config.model_type, ModelAdapter)(config)
+    return ADAPTERS.get(config.model_type, ModelAdapter)(config, trust_remote_code)
 
 
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    tailrace_attention: Attention,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """Passes a layer's attention call on to the `Attention` that `hidden` was given."""
-    if attention_mask is not None:
-        raise NotImplementedError("it makes an attention mask of its own")
-    for name in _UNSUPPORTED_ARGUMENTS:
-        if others.get(name) is not None:
-            raise NotImplementedError(f"its attention takes {name}")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return tailrace_attention(id(module), query, key, value, scale, sliding_window or 0), None
+def _parameter_count(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
 
 
-AttentionInterface.register(ATTENTION_NAME, _attend)
+class _Reached(Exception):
+    """Ends a forward pass at a module, with that module's arguments."""
+
+
+def arguments_of(module: nn.Module, call: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+    """Runs `call` until it calls the module, and returns those arguments and keywords."""
+
+    def stop(_: nn.Module, *arguments: Any) -> None:
+        raise _Reached(*arguments)
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            call()
+        except _Reached as reached:
+            return reached.args[0], reached.args[1]
+    raise NotImplementedError(f"it does not call its {type(module).__name__}")

@@ -1,86 +1,162 @@
-"""A loaded model, run through its adapter and checked against plain `transformers`.
+"""A loaded model, run on the fast path or the general one, and compared with `transformers`.
 
-The caller supplies the attention: the engine attends over its KV cache, and the trainer over a
-tree of packed tokens. Everything else is the model's own code.
+On the fast path, `hidden` takes many sequences in one row, and the caller supplies the layers that
+mix tokens: the engine's use its cache, and the trainer's a tree of packed tokens. On the general
+path, `call` runs the whole model as `transformers` does.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.plan import LoraPlan, ModelPlan
-from tailrace.models.adapter import ATTENTION_NAME, ModelAdapter, adapter_for
+from tailrace.core.records import ImageRef
+from tailrace.models.adapter import ModelAdapter, PackedInputs, adapter_for
 from tailrace.models.config import load_config
+from tailrace.models.devices import to_device
 from tailrace.models.lora import add_lora, published_name
+from tailrace.models.packed.attention import ATTENTION_NAME
+from tailrace.models.vision import Stretch, Vision
+
+
+class Trial(NamedTuple):
+    """A short sequence on which two ways to run a model are compared."""
+
+    ids: list[int]
+    images: tuple[ImageRef, ...] = ()
+
+
+LastLogits = Callable[[Sequence[Trial]], Tensor]
+"""One way to run a model. It gives `[sequences, vocabulary]`: the logits after each sequence."""
 
 
 class Decoder:
     """A policy's model with its weights, as the trainer and the built-in engine both run it."""
 
     def __init__(
-        self, plan: ModelPlan, device: torch.device, dtype: str | None, lora: LoraPlan | None = None
+        self,
+        plan: ModelPlan,
+        device: torch.device,
+        dtype: str | None,
+        lora: LoraPlan | None = None,
+        images: str = "",
+        model: Any = None,
     ) -> None:
-        """Loads `model` on the host, for the caller to move to `device` whole or in shards.
+        """Loads the model on the host, for the caller to move to `device` whole or in shards.
 
         Without a `dtype`, the weights keep the files' precision and share the files' memory.
+        `images` is the folder of the run's images. A given `model` is used instead of the files.
         """
-        self.device, self._longest = device, plan.longest
+        self.plan, self.device, self.is_packed = plan, device, plan.path == "fast"
         if device.type == "cuda":
             torch.cuda.set_device(device)
             # cuDNN plans again for every new shape, and no two passes here have the same shape.
             torch.backends.cuda.enable_cudnn_sdp(False)
-        self.adapter = adapter_for(load_config(plan.folder, plan.overrides))
+        trust = plan.trust_remote_code
+        read = partial(load_config, plan.folder, plan.overrides, trust_remote_code=trust)
+        self.adapter = adapter_for(model.config if model else read(), trust)
         self.model_type: str = self.adapter.config.model_type
-        self.model: Any = _load(self.adapter, plan, dtype)
+        self.model: Any = model or _load(self.adapter, plan, dtype)
+        self._text_model, self._has_lora = self.adapter.text_model(self.model), lora is not None
         if lora:
             add_lora(self.model, lora)
+        elif not plan.trains_vision:
+            for tower in self.adapter.towers(self.model).values():
+                tower.requires_grad_(False)
+        sees = plan.processor is not None and images
+        self.vision = Vision(self.adapter, self.model, plan, images) if sees else None
         self.hidden = partial(self.adapter.hidden, self.model)
         self.logits = partial(self.adapter.head, self.model)
-        self._plain_attention = self.model.config._attn_implementation
-        self.model.set_attn_implementation(ATTENTION_NAME)
+        self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        if self.is_packed:
+            self.adapter.make_packed(self.model)
+        elif self.adapter.setting("attn_logit_softcapping"):
+            self.adapter.use_attention(self._text_model, "eager")  # The default ignores the cap.
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """The trainable parameters, under the names by which they are sent to engines."""
+        """What a weight update carries, by name: the LoRA adapter, or else every parameter."""
         named = self.model.named_parameters()
-        return {published_name(name): each for name, each in named if each.requires_grad}
+        return {published_name(n): e for n, e in named if e.requires_grad or not self._has_lora}
+
+    def inputs(self, ids: Any, positions: Any, stretches: Sequence[Stretch]) -> PackedInputs:
+        """What `hidden` takes for packed tokens, of which the `stretches` belong to images."""
+        tokens = to_device(ids, self.device)
+        if not stretches:
+            return PackedInputs(tokens, to_device(positions, self.device))
+        assert self.vision
+        return self.vision.pack(tokens, positions, stretches)
+
+    def call(self, ids: Tensor, images: Sequence[ImageRef], last: int, **options: Any) -> Any:
+        """Runs the whole model on `[sequences, tokens]`. Only the `last` logits are sure to exist."""
+        options |= {"logits_to_keep": last} if self._keeps_logits else {}
+        with ExitStack() as stack:
+            if self.vision:
+                keywords, shown = self.vision.keywords(ids, images)
+                options |= keywords
+                # A sampled placeholder is text. The model would count it as an image's, so only
+                # the embedding layer gets to see it.
+                if (stray := (ids == self.vision.placeholder) & ~shown).any():
+                    restore = partial(_restore, stray, self.vision.placeholder)
+                    embeddings, ids = self.model.get_input_embeddings(), ids.masked_fill(stray, 0)
+                    stack.enter_context(embeddings.register_forward_pre_hook(restore))
+            return self.model(input_ids=ids, return_dict=True, **{"use_cache": False} | options)
+
+    def trials(self) -> list[Trial]:
+        """Sequences that differ in length, share their starts, and have no special tokens."""
+        configs = vars(self.adapter.config) | vars(self.adapter.text)
+        special = [value for name, value in configs.items() if "token_i" in name]
+        ids = [(3 + 37 * index) % self.adapter.vocabulary for index in range(64)]
+        ids = [each for each in ids if each not in special]
+        sequences = ids[:10], ids[:8] + ids[10:12], ids[:2] + ids[12:15]
+        return [Trial(each[-self.plan.context :]) for each in sequences]
 
     @torch.no_grad()
-    def verify(self, last_logits: Callable[[list[list[int]]], Tensor]) -> None:
-        """Refuses the model unless the caller's way to run it agrees with plain `transformers`.
-
-        `last_logits` gives `[sequences, vocabulary]`: the logits after each sequence.
-        """
-        ids = [(3 + 37 * index) % self.adapter.vocabulary for index in range(9)]
-        sequences = [ids[:5], ids[:2] + ids[5:8]]
-        try:
-            self._check_window()
-            got = last_logits(sequences).log_softmax(-1)
-        except NotImplementedError as error:
-            raise self.adapter.refusal(str(error)) from error
-        except (TypeError, AttributeError, ValueError) as error:
-            raise self.adapter.refusal(describe(error)) from error
-        self.model.set_attn_implementation(self._plain_attention)
-        output = self.model(torch.tensor(sequences, device=self.device), return_dict=True)
-        self.model.set_attn_implementation(ATTENTION_NAME)
-        expected = output.logits[:, -1].float().log_softmax(-1)
-        if not expected.isfinite().all():
+    def expected(self, trials: Sequence[Trial]) -> Tensor:
+        """The logits after each sequence, from the model's own code."""
+        with ExitStack() as stack:
+            if self.is_packed:
+                # Only eager attention is sure to apply caps and sinks.
+                self.adapter.use_attention(self._text_model, "eager")
+                stack.callback(self.adapter.use_attention, self._text_model, ATTENTION_NAME)
+            outputs = (self.call(to_device([ids], self.device), own, 1) for ids, own in trials)
+            logits = torch.cat([each.logits[:, -1] for each in outputs])
+        if not logits.isfinite().all():
             raise InputError("model.name: the model's own output is not finite")
-        gap = (got - expected).square().mean().sqrt()
-        tolerance = 3e-4 if output.logits.dtype == torch.float32 else 0.2
-        if not gap <= tolerance * expected.std() + 1e-6:
-            reason = f"its packed log-probabilities differ from those of transformers by {gap:.2g}"
-            raise self.adapter.refusal(reason)
+        return logits
 
-    def _check_window(self) -> None:
-        """The sequences of `verify` are too short to show that a sliding window is ignored."""
-        if 0 < self.adapter.window < self._longest:
-            kinds = self.adapter.layer_kinds(self.model, self.device).values()
-            if {each.window for each in kinds} == {0}:
-                raise NotImplementedError("it does not tell its attention about its sliding window")
+    @torch.no_grad()
+    def difference(self, run: LastLogits, trials: Sequence[Trial], expected: Tensor) -> str | None:
+        """Says how the caller's way to run the model differs from the `expected`, if it does."""
+        try:
+            got = run(trials).float().log_softmax(-1)
+        except NotImplementedError as error:
+            return str(error)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A model's code may raise anything at inputs that surprise it.
+            return describe(error)[:200]
+        wanted = expected.float().log_softmax(-1)
+        gap = (got - wanted).square().mean().sqrt() if got.shape == wanted.shape else torch.inf
+        tolerance = 3e-4 if self.plan.dtype == "float32" else 0.2
+        if gap <= tolerance * wanted.std() + 1e-6:
+            return None
+        return f"its log-probabilities differ from those of transformers by {gap:.2g}"
+
+    def verify(self, run: LastLogits) -> None:
+        """Refuses the model unless the caller's way to run it agrees with plain `transformers`."""
+        if reason := self.difference(run, trials := self.trials(), self.expected(trials)):
+            remedy = ' on the fast path; set model.path="general"' * self.is_packed
+            raise self.adapter.refusal(reason + remedy)
+
+
+def _restore(stray: Tensor, id: int, _: nn.Module, arguments: Any) -> Any:
+    return arguments[0].masked_fill(stray, id) if arguments[0].shape == stray.shape else None
 
 
 def _load(adapter: ModelAdapter, plan: ModelPlan, dtype: str | None) -> Any:
@@ -100,15 +176,3 @@ def _load(adapter: ModelAdapter, plan: ModelPlan, dtype: str | None) -> Any:
         )
     # With dropout, the trainer's policy would differ from the one that sampled.
     return model.eval()
-
-
-def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-) -> Tensor:
-    """Attends with an additive mask: `[heads, tokens, size]` in, `[tokens, heads, size]` out."""
-    # The fused CUDA kernel takes a mask only with equal numbers of heads. So the key heads form
-    # the batch, each expanded, without a copy, over the query heads that share it.
-    grouped = query.unflatten(0, (key.shape[0], -1))
-    key, value = (each[:, None].expand(-1, grouped.shape[1], -1, -1) for each in (key, value))
-    output = nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
-    return output.permute(2, 0, 1, 3).flatten(1, 2)

@@ -7,9 +7,13 @@ holds for whatever a layer computes.
 import copy
 import weakref
 from collections import Counter
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,8 +21,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from tailrace.core.plan import LoraPlan
-from tailrace.models.adapter import ATTENTION_NAME, ModelAdapter, PackedInputs
+from tailrace.models.adapter import Mixers, ModelAdapter, PackedInputs, arguments_of
 from tailrace.models.lora import add_lora
+from tailrace.models.packed.attention import ATTENTION_NAME, Scoring
+from tailrace.models.packed.delta_net import convolve, replace_delta_nets
+from tailrace.models.packed.delta_rule import MAX_CHUNK, ChunkedDeltaRule, DeltaInputs
 
 
 class Footprint(NamedTuple):
@@ -38,11 +45,13 @@ class LayerGroup:
     """The `count` layers of a model that have equal shapes. One of them is measured for all."""
 
     def __init__(
-        self, adapter: ModelAdapter, layer: nn.Module, count: int, lora: LoraPlan | None
+        self, adapter: ModelAdapter, number: int, count: int, lora: LoraPlan | None
     ) -> None:
+        layer, self._number = adapter.layers(adapter.skeleton)[number], number
         self.count, self._adapter, self._layer = count, adapter, copy.deepcopy(layer)
+        replace_delta_nets(self._layer)
         if lora and any(n.rpartition(".")[2] in lora.targets for n, _ in layer.named_modules()):
-            add_lora(self._layer, lora)
+            add_lora(self._layer, replace(lora, excluded=()))
         elif lora:
             self._layer.requires_grad_(False)
         for module in self._layer.modules():
@@ -71,8 +80,8 @@ class LayerGroup:
             each.grad = torch.empty_like(each) if learns else None
         whole = masters and self.learning == self.parameters
         stream = torch.float32 if whole else compute
-        attention = _Attention()
-        hidden, rest, options = _inputs(self._adapter, tokens, stream, attention)
+        attention = _Mixer()
+        hidden, rest, options = _inputs(self._adapter, self._number, tokens, stream, attention)
 
         def forward() -> Tensor:
             with _Autocast(compute):
@@ -99,40 +108,34 @@ def layer_groups(adapter: ModelAdapter, lora: LoraPlan | None) -> list[LayerGrou
     layers = adapter.layers(adapter.skeleton)
     shapes = [tuple(each.shape for each in layer.parameters()) for layer in layers]
     counts = Counter(shapes).items()
-    return [LayerGroup(adapter, layers[shapes.index(kind)], n, lora) for kind, n in counts]
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the first layer, with that layer's arguments."""
+    return [LayerGroup(adapter, shapes.index(kind), n, lora) for kind, n in counts]
 
 
 def _inputs(
-    adapter: ModelAdapter, tokens: int, dtype: torch.dtype, attention: "_Attention"
+    adapter: ModelAdapter, number: int, tokens: int, dtype: torch.dtype, mixer: "_Mixer"
 ) -> tuple[Tensor, Any, dict[str, Any]]:
     """What the model passes to a layer: the hidden states, further arguments, and keywords."""
-
-    def stop(_: nn.Module, *arguments: Any) -> None:
-        raise _Reached(*arguments)
-
     model, ids = adapter.skeleton, torch.zeros(tokens, dtype=torch.long, device="meta")
     inputs = PackedInputs(ids, ids, model.get_input_embeddings()(ids).detach().to(dtype))
-    model.set_attn_implementation(ATTENTION_NAME)
-    first = adapter.layers(model)[0]
-    with first.register_forward_pre_hook(stop, with_kwargs=True), torch.no_grad():
-        try:
-            adapter.hidden(model, inputs, attention)  # type: ignore[arg-type]
-        except _Reached as reached:
-            (hidden, *rest), options = reached.args
-            return hidden.to(dtype).requires_grad_(), rest, options
-    raise NotImplementedError("the model does not call its layers")
+    adapter.make_packed(model)
+    layers = adapter.layers(model)
+    with ExitStack() as stack, torch.no_grad():
+        for earlier in layers[:number]:
+            stack.enter_context(patch.object(earlier, "forward", lambda hidden, *_, **__: hidden))
+        call = partial(adapter.hidden, model, inputs, Mixers(mixer, mixer))
+        (hidden, *rest), options = arguments_of(layers[number], call)
+    return hidden.to(dtype).requires_grad_(), rest, options
 
 
-class _Attention:
-    """Stands in for the trainer's attention, which pads its inputs and calls a fused kernel."""
+class _Mixer:
+    """Stands in for the trainer's attention, which pads its inputs and calls a fused kernel, and
+    for its recurrence on one long sequence."""
 
     cached = 0
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
         fused: Any = _FusedAttention
         padded = [
             each.to(value.dtype).clone(memory_format=torch.contiguous_format)
@@ -141,6 +144,16 @@ class _Attention:
         self.cached = padded[1].nbytes + padded[2].nbytes
         output: Tensor = fused.apply(*padded)
         return output.transpose(1, 2).contiguous()
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:
+        return convolve(nn.functional.pad(inputs, (0, 0, len(weight) - 1, 0)), weight)
+
+    def delta_rule(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        # As runs of one chunk each, which take as much as one run but need no loop.
+        count = -(-len(inputs.key) // MAX_CHUNK)
+        lengths = [min(MAX_CHUNK, len(inputs.key) - n * MAX_CHUNK) for n in range(count)]
+        states = inputs.decay.new_zeros(count, *inputs.key.shape[1:], inputs.value.shape[-1])
+        return ChunkedDeltaRule(lengths, states.device).in_torch(inputs, states, True)[0]
 
 
 class _FusedAttention(torch.autograd.Function):

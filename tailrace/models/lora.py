@@ -19,16 +19,25 @@ from tailrace.models.hub import ADAPTER_ORIGIN, adapter_base, find_weights
 _PREFIX = "base_model.model."
 
 
-def plan_lora(config: LoraConfig, adapter: ModelAdapter) -> LoraPlan | None:
+def plan_lora(config: LoraConfig, adapter: ModelAdapter, vision: bool = False) -> LoraPlan | None:
+    """Chooses among the linear layers of the blocks, and with `vision` those of the tower."""
     if not config.rank:
         return None
-    modules = (each for layer in adapter.layers(adapter.skeleton) for each in layer.named_modules())
-    known = sorted({n.rpartition(".")[2] for n, m in modules if isinstance(m, nn.Linear | Conv1D)})
+    model = adapter.skeleton
+    parts = [*adapter.layers(model), *(adapter.towers(model).values() if vision else ())]
+    modules = {each for part in parts for each in part.modules()}
+    # A Mamba layer's kernel reads the weight of its output layer itself, so peft refuses that.
+    modules -= {getattr(each, "out_proj", None) for each in modules if hasattr(each, "D")}
+    linear = {each for each in modules if isinstance(each, nn.Linear | Conv1D)}
+    named = [(name, name.rpartition(".")[2], each) for name, each in model.named_modules()]
+    known = sorted({last for _, last, each in named if each in linear and not last.isdigit()})
     for target in config.targets:
         if target not in known:
             hint = suggestion(target, known) or f"; it has {', '.join(known)}"
             raise InputError(f"lora.targets: the model has no linear layer {target}{hint}")
-    return LoraPlan(config.rank, config.alpha or 2 * config.rank, config.targets or tuple(known))
+    targets = config.targets or tuple(known)
+    excluded = tuple(name for name, last, each in named if last in targets and each not in linear)
+    return LoraPlan(config.rank, config.alpha or 2 * config.rank, targets, excluded)
 
 
 def adapter_config(plan: LoraPlan, base: str | None = None, transposed: bool = False) -> Any:
@@ -40,6 +49,7 @@ def adapter_config(plan: LoraPlan, base: str | None = None, transposed: bool = F
         r=plan.rank,
         lora_alpha=plan.alpha,
         target_modules=list(plan.targets),
+        exclude_modules=list(plan.excluded) or None,
         fan_in_fan_out=transposed,
     )
 

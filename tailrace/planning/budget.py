@@ -115,10 +115,13 @@ class Budget:
                 others = loads.pop(TRAINER) if shares else {}
                 if not placement.trainers and number == 0 and self.reward_models:
                     others = {"reward models": self.reward_models}
-                engines[number], load = self._fit_engine(plan, engines[number], others)
+                engines[number], load = self._fit_engine(plan, engines[number], key, others)
                 loads[SHARED if shares else engines_gpu(key)] = load
-                if engines[number] != plan.engines[number]:
-                    chosen[f"{key}.cache_tokens"] = engines[number].cache_tokens or 0
+                for name in ("cache_tokens", "max_sequences"):
+                    if (value := getattr(engines[number], name)) != getattr(
+                        plan.engines[number], name
+                    ):
+                        chosen[f"{key}.{name}"] = value or 0
         memory = replace(memory, gpu=self.gpu, loads=loads, chosen=chosen)
         return replace(plan, engines=tuple(engines), memory=memory)
 
@@ -139,7 +142,7 @@ class Budget:
         return max(_total(own, first), _total(own, last), key=lambda load: sum(load.values()))
 
     def _fit_engine(
-        self, plan: PolicyPlan, engine: EnginePlan, others: Load
+        self, plan: PolicyPlan, engine: EnginePlan, key: str, others: Load
     ) -> tuple[EnginePlan, Load]:
         """Gives an engine as much useful cache as fits beside the `others` on its GPU."""
         name = f"{engine.kind} engine"
@@ -162,6 +165,10 @@ class Budget:
                 )
             if others:
                 return engine, _total(others, own | {name: given})
+        if engine.sequence_bytes:
+            free = self.gpu.usable - sum(load.values())
+            engine = replace(engine, max_sequences=_sequences_that_fit(plan, engine, key, free))
+            load = _total(load, {name: engine.max_sequences * engine.sequence_bytes})
         room = (self.gpu.usable - sum(load.values())) // token
         wanted = plan.model.cache_for(engine.max_sequences)
         tokens = engine.cache_tokens or max(least_cache(plan, engine), min(wanted, room))
@@ -172,7 +179,17 @@ class Budget:
 
     def _update_bytes(self, plan: PolicyPlan) -> int:
         sizes = sizes_of(self.adapter, plan.model, plan.lora if plan.sends_adapter else None)
-        return sizes.learning * sizes.size
+        return (sizes.learning if plan.sends_adapter else sizes.parameters) * sizes.size
+
+
+def _sequences_that_fit(plan: PolicyPlan, engine: EnginePlan, key: str, free: int) -> int:
+    """The recipe's number, or as many as fit with their fixed states at half the longest length."""
+    each = engine.sequence_bytes + engine.cached_token_bytes * plan.model.longest // 2
+    free -= engine.cached_token_bytes * (engine.cache_tokens or least_cache(plan, engine))
+    fitting = free // (engine.sequence_bytes if engine.cache_tokens else each)
+    return plan.recipe.engine_sets()[key].max_sequences or max(
+        1, min(engine.max_sequences, fitting)
+    )
 
 
 def overfull(plan: PolicyPlan) -> str | None:

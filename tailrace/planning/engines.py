@@ -44,6 +44,15 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
     return tuple(engines)
 
 
+def check_images(recipe: Recipe, has_images: bool) -> None:
+    for key, config in recipe.engine_sets().items() if has_images else ():
+        if not engine_class(config.kind).abilities.images:
+            raise InputError(
+                f"the data has images, which {key}.kind={config.kind} does not take; "
+                "choose another engine"
+            )
+
+
 def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
     defaults = EngineSetConfig()
     for name in (*_LAUNCH_SETTINGS, "urls"):
@@ -96,7 +105,9 @@ def choose_transport(
     def takes_adapter(transport: TransportName) -> bool:
         # A server that is already running may not have been started for adapters.
         able = (transport in each.abilities.adapters and not each.url for each in engines)
-        return recipe.lora.rank > 0 and all(able)
+        # Servers adapt only the language model.
+        fits = not recipe.train.vision or all(each.kind == "builtin" for each in engines)
+        return recipe.lora.rank > 0 and fits and all(able)
 
     transport, built_in = recipe.weights.transport, all(e.kind == "builtin" for e in engines)
     obstacles = {name: each.obstacle(recipe, engines, gpus) for name, each in TRANSPORTS.items()}

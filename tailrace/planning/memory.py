@@ -10,8 +10,9 @@ import torch
 from tailrace.core.plan import EnginePlan, GpuSize, LoraPlan, Memory, ModelPlan, PlanRequest
 from tailrace.core.recipe.config import TrainConfig
 from tailrace.engines.builtin.paged_cache import GATHER_TOKENS, PAGE
-from tailrace.models.adapter import ModelAdapter
+from tailrace.models.adapter import LayerKinds, ModelAdapter
 from tailrace.models.footprint import layer_groups
+from tailrace.models.packed.stand_in import stand_in
 
 ASSUMED_GB = 80
 _LEARNING_BYTES = 16
@@ -67,20 +68,28 @@ def estimate_memory(
         trainer=int(_ALLOWANCE * learning.trainer(train, tokens, entropies)),
         reference=int(_ALLOWANCE * frozen.reference(train, tokens)),
         weights=frozen.parameters * frozen.size,
-        sequence=frozen.cached_token * model.longest,
+        sequence=frozen.cached_token * model.longest + frozen.cached_sequence,
     )
 
 
 def sizes_of(adapter: ModelAdapter, model: ModelPlan, lora: LoraPlan | None = None) -> "Sizes":
     """A model's `Sizes`, cached because fitting a job asks for them many times."""
-    return _cached_sizes(adapter, lora, model.dtype, model.longest, model.reach)
+    facts = model.dtype, model.longest, model.reach, model.path == "fast", model.trains_vision
+    return _cached_sizes(adapter, lora, *facts)
 
 
 class Sizes:
     """The sizes of a model on the meta device, and the peaks of memory that follow from them."""
 
     def __init__(
-        self, adapter: ModelAdapter, lora: LoraPlan | None, dtype: str, longest: int, reach: int
+        self,
+        adapter: ModelAdapter,
+        lora: LoraPlan | None,
+        dtype: str,
+        longest: int,
+        reach: int,
+        packed: bool,
+        vision: bool,
     ) -> None:
         self._lora, self._longest, self._reach = bool(lora), longest, reach
         skeleton, self._layers = adapter.skeleton, layer_groups(adapter, lora)
@@ -89,18 +98,29 @@ class Sizes:
         self._compute: torch.dtype = getattr(torch, dtype)
         self._width, self._vocabulary = adapter.width, adapter.vocabulary
         ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-        self._tied = ends[0].weight is ends[1].weight
+        self._tied = ends[1] is None or ends[0].weight is ends[1].weight
         in_layers = sum(p.numel() for each in adapter.layers(skeleton) for p in each.parameters())
         self._root: int = sum(each.numel() for each in skeleton.parameters()) - in_layers
         """The parameters outside the layers: embeddings, the last norm and the head."""
         self.size: int = self._compute.itemsize
         self.parameters: int = self._root + sum(e.count * e.parameters for e in self._layers)
         self.learning: int = sum(each.count * each.learning for each in self._layers)
-        self.learning += 0 if lora else self._root
-        self.cached_token = sum(
-            each.count * each.footprint(1, self._compute, False).cached for each in self._layers
-        )
-        """The bytes of one token in a KV cache."""
+        towers = {p for each in adapter.towers(skeleton).values() for p in each.parameters()}
+        self.learning += 0 if lora else self._root - sum(p.numel() for p in towers) * (not vision)
+        self._packed, self._tower = packed, _tower_activations(adapter) * vision
+        self.cached_token, self.cached_sequence = adapter.guess_cached() * self.size, 0
+        """The bytes in the built-in engine's cache of each token, and of each sequence."""
+        self._attended_token = self.cached_token
+        if packed:
+            kinds = _layer_kinds(adapter)
+            self.cached_token, self.cached_sequence = kinds.cache_bytes(longest, self.size)
+            self._attended_token = kinds.cache_bytes(0, self.size)[0]
+
+    def cache_bytes(self, engine: EnginePlan) -> tuple[int, int]:
+        """What a token and a sequence take in this engine. A server's windows count as whole."""
+        if engine.kind == "builtin":
+            return self.cached_token, self.cached_sequence
+        return self._attended_token, 0
 
     def trainer(self, train: TrainConfig, tokens: int, entropies: bool) -> int:
         """One rank's share of the model's state, and the peak of a micro-batch on top of it."""
@@ -122,7 +142,8 @@ class Sizes:
             layer = self._inference(_SERVER_PREFILL_TOKENS, 0) // engine.tensor_parallel
             return max(layer, logits) + _SERVER_GRAPHS
         tokens, reach = engine.prefill_tokens + engine.max_sequences, self._reach
-        gathered = 2 * max(GATHER_TOKENS, reach) * self.cached_token // self._depth
+        tokens = tokens if self._packed else max(tokens, self._longest)
+        gathered = 2 * max(GATHER_TOKENS, reach) * self._attended_token // self._depth
         masks = engine.prefill_tokens * reach * (2 + self.size)
         graphs = self._inference(tokens, 0) if engine.cuda_graphs else 0
         last_pages = 2 * engine.max_sequences * PAGE * self.cached_token  # And copies of them.
@@ -137,7 +158,9 @@ class Sizes:
     def _throughout(self, train: TrainConfig, tokens: int) -> int:
         """The bytes held throughout a micro-batch: positions, rotary tables, and any masks."""
         masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
-        return tokens * (1024 + masks)
+        # The general path has a sequence's logits whole, and then a copy and two gradients.
+        logits = 0 if self._packed else 4 * self._longest * self._vocabulary * self.size
+        return tokens * (1024 + masks + self._tower * self.size) + logits
 
     def _peaks(self, train: TrainConfig, tokens: int, entropies: bool) -> list[float]:
         """The bytes in use at each moment of a micro-batch that can be its fullest."""
@@ -182,6 +205,22 @@ class Sizes:
             backward + 2 * stream + layer + reduced * (1 + size / 4 + shard),  # The reduction.
             stream + (0 if self._lora else embeddings),  # The embeddings' gradient.
         ]
+
+
+@lru_cache(maxsize=4)
+def _layer_kinds(adapter: ModelAdapter) -> LayerKinds:
+    with stand_in(adapter) as model:
+        adapter.make_packed(model)
+        return adapter.layer_kinds(model, torch.device("cpu"))
+
+
+def _tower_activations(adapter: ModelAdapter) -> int:
+    """The values that a learning tower keeps for each token, if all tokens are of images."""
+    config = getattr(adapter.config, "vision_config", None)
+    patches = getattr(config, "spatial_merge_size", 4) ** 2
+    blocks = sum(map(len, adapter.tower_blocks(adapter.skeleton)))
+    # Each block's input, and all that one block computes.
+    return int(patches * getattr(config, "hidden_size", 0) * (blocks + 32))
 
 
 _cached_sizes = lru_cache(maxsize=4)(Sizes)

@@ -30,11 +30,13 @@ from tailrace.models.classifier import parameter_count
 from tailrace.models.config import load_config, stop_ids
 from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
+from tailrace.models.processor import has_processor
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.planning.budget import Budget, check_caches, overfull, refusal
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
-from tailrace.planning.engines import choose_transport, plan_engines
-from tailrace.planning.memory import estimate_memory, gpu_size
+from tailrace.planning.engines import check_images, choose_transport, plan_engines
+from tailrace.planning.memory import estimate_memory, gpu_size, sizes_of
+from tailrace.planning.paths import choose_path
 from tailrace.planning.placement import (
     assign_devices,
     count_gpus,
@@ -88,7 +90,9 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     recipe = request.recipe
     check_methods(recipe)
     gpus = _gpus(request, recipe)
-    adapter = adapter_for(load_config(request.folder, recipe.model.overrides))
+    trust = recipe.model.trust_remote_code
+    config = load_config(request.folder, recipe.model.overrides, trust_remote_code=trust)
+    adapter = adapter_for(config, trust)
     plan, longest_trained = _draft(request, adapter, gpus)
     check_caches(plan)
     models = recipe.reward.models().items() if request.scores or not request.remote else ()
@@ -107,7 +111,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     def replan(changes: dict[str, Any]) -> PolicyPlan:
         changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
         roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.remote)
-        lora = plan_lora(changed.lora, adapter)
+        lora = plan_lora(changed.lora, adapter, changed.train.vision)
         draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), adapter)
         if size := changes.get("cluster.gpu_memory_gb"):
             return dataclasses.replace(budget, gpu=GpuSize(size << 30, "")).fit(draft)
@@ -125,7 +129,7 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
     if gpus <= torch.cuda.device_count():
         for engine in dict.fromkeys(roles["engines"]):
             engine_class(engine.kind).check_installed(engine)
-    lora = plan_lora(recipe.lora, adapter)
+    lora = plan_lora(recipe.lora, adapter, recipe.train.vision)
     tokenizer = Tokenizer.of(recipe, request.folder)
     lengths, data = Lengths(recipe, tokenizer, adapter, request.thorough), Dataset.of(recipe)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
@@ -140,7 +144,15 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
         longest=lengths.overall,
         vocabulary=adapter.vocabulary,
         has_stored_buffers=bool(adapter.stored_buffers(adapter.skeleton)),
+        trust_remote_code=recipe.model.trust_remote_code,
+        processor=_processor(recipe, adapter, request.folder),
+        trains_vision=recipe.train.vision,
     )
+    has_images = getattr(lengths, "has_images", False)
+    check_images(recipe, has_images)
+    # An agent's tools may show images that no row has.
+    needs_images = has_images or recipe.agent.is_set or recipe.train.vision
+    model = choose_path(adapter, model, recipe.model.path, needs_images)
     epochs, steps = _duration(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     if (recipe.algorithm.length_buffer or 0) > (limit := lengths.episode_tokens or new_tokens):
@@ -176,11 +188,28 @@ def _with_cache_sizes(plan: PolicyPlan, adapter: ModelAdapter) -> PolicyPlan:
                 f"engine.tensor_parallel={ways} must divide the model's {query_heads} query heads"
             )
     # A key head is never split between an engine's GPUs.
-    token, heads = plan.memory.sequence // plan.model.longest, adapter.key_heads
-    sized = (
-        replace(e, cached_token_bytes=token // min(e.tensor_parallel, heads)) for e in plan.engines
-    )
+    sized = []
+    for engine in plan.engines:
+        token, sequence = sizes_of(adapter, plan.model).cache_bytes(engine)
+        token = max(1, token // min(engine.tensor_parallel, adapter.key_heads))
+        sized.append(replace(engine, cached_token_bytes=token, sequence_bytes=sequence))
     return replace(plan, engines=tuple(sized))
+
+
+def _processor(recipe: Recipe, adapter: ModelAdapter, folder: str) -> dict[str, Any] | None:
+    """The keywords for the model's processor, or None if it cannot be shown images."""
+    if getattr(adapter.config, "image_token_id", None) is not None and has_processor(folder):
+        can_show = all(engine_class(e.kind).abilities.images for e in recipe.engine_sets().values())
+        return recipe.model.processor if can_show else None
+    for key, value in {
+        "train.vision": recipe.train.vision,
+        "model.processor": recipe.model.processor,
+    }.items():
+        if value:
+            raise InputError(
+                f"{key} has no effect: {adapter.name} has no processor of images; unset it"
+            )
+    return None
 
 
 def _roles(recipe: Recipe, gpus: int, remote: bool) -> dict[str, Any]:

@@ -6,16 +6,15 @@ the cost grows with the length of the sequences, not with the square of the pack
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from tailrace.models.decoder import masked_attention
 from tailrace.models.devices import to_device
+from tailrace.models.packed.attention import Scoring, additive_mask, masked_attention
 from tailrace.training.packing import Pack
 
 MIN_BLOCK_TOKENS = 256
@@ -41,13 +40,13 @@ class TreeAttention:
         self._masks: dict[int, list[Tensor]] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         # Under autocast, rotary embeddings leave queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
         if len(self._sizes) > 1:
             key, value = key.index_select(2, self._seen), value.index_select(2, self._seen)
-        if window not in self._masks:
+        if (window := scoring.window) not in self._masks:
             self._masks[window] = self._make_masks(window, value.dtype)
         blocks = zip(
             query.squeeze(0).split(self._block, 1),
@@ -56,7 +55,7 @@ class TreeAttention:
             self._masks[window],
             strict=True,
         )
-        outputs = [masked_attention(q, k, v, mask, scale) for q, k, v, mask in blocks]
+        outputs = [masked_attention(q, k, v, mask, scoring) for q, k, v, mask in blocks]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
     def _make_masks(self, window: int, dtype: torch.dtype) -> list[Tensor]:
@@ -67,7 +66,7 @@ class TreeAttention:
             visible = (keys <= queries) & (queries < self._subtree_ends[keys])
             if window:
                 visible &= self._positions[queries] - self._positions[keys] < window
-            masks.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf))
+            masks.append(additive_mask(visible, dtype))
         return masks
 
 
@@ -75,6 +74,11 @@ class TreeAttention:
 def _kernel(device: str) -> Any:
     # Uncompiled, it makes the whole matrix of scores; that serves only to test the mask.
     return torch.compile(flex_attention, dynamic=True) if device == "cuda" else flex_attention
+
+
+@functools.cache
+def _capping(cap: float) -> Any:
+    return (lambda score, batch, head, query, key: torch.tanh(score / cap) * cap) if cap else None
 
 
 class FlexTreeAttention:
@@ -89,7 +93,7 @@ class FlexTreeAttention:
         self._masks: dict[int, BlockMask] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         tokens = query.shape[2]
         # Under autocast, rotary embeddings leave queries and keys in fp32.
@@ -97,11 +101,17 @@ class FlexTreeAttention:
             nn.functional.pad(each.to(value.dtype), (0, 0, 0, self._size - tokens)).contiguous()
             for each in (query, key, value)
         ]
-        if window not in self._masks:
+        if (window := scoring.window) not in self._masks:
             self._masks[window] = self.block_mask(window)
-        output: Tensor = _kernel(query.device.type)(
-            *inputs, block_mask=self._masks[window], scale=scale, enable_gqa=True
-        )
+        options = {"block_mask": self._masks[window], "scale": scoring.scale, "enable_gqa": True}
+        kernel = functools.partial(_kernel(query.device.type), score_mod=_capping(scoring.cap))
+        output: Tensor
+        if scoring.sinks is None:
+            output = kernel(*inputs, **options)
+        else:
+            # A sink only adds to the softmax's denominator, of which `lse` is the logarithm.
+            output, sums = kernel(*inputs, **options, return_aux=AuxRequest(lse=True))
+            output = output * (sums.lse - scoring.sinks[:, None]).sigmoid()[..., None].to(output)
         # Some models take a view of it, and the others would make this copy themselves.
         return output[:, :, :tokens].transpose(1, 2).contiguous()
 

@@ -65,11 +65,11 @@ class Learner:
     Every rank makes the same calls, with the same groups.
     """
 
-    def __init__(self, plan: PolicyPlan, mesh: Mesh) -> None:
+    def __init__(self, plan: PolicyPlan, mesh: Mesh, images: str = "") -> None:
         recipe = plan.recipe
         self.version = 0
         self._mesh = mesh
-        self.network = Network(plan, self._mesh)
+        self.network = Network(plan, mesh, images)
         self._plan, self._algorithm = plan, recipe.algorithm
         self._limit = plan.max_episode_tokens or plan.max_new_tokens
         self._objective = Objective(recipe.algorithm)
@@ -191,7 +191,7 @@ class Learner:
 
     def _packs(self, sequences: list[Sequence], last: bool) -> list[Pack | None]:
         """This rank's micro-batches. It leaves out sequences that can have no gradient."""
-        mesh, tokens = self._mesh, self._plan.micro_batch_tokens
+        mesh, tokens = self._mesh, self.network.max_tokens
         needed = self._left_over + [
             each for each in sequences if not self._skip or each.columns["advantages"].any()
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Probe
-from tailrace.models.adapter import PackedInputs
-from tailrace.models.decoder import Decoder
+from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import speed_up_linear_layers, to_device
-from tailrace.models.lora import is_transposed, merge, published_name
+from tailrace.models.lora import adapter_config, is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
+from tailrace.training.forward import outputs_at, packed_logits
 from tailrace.training.mesh import Mesh, Root, gather, shard
-from tailrace.training.packing import Pack, Sequence, pack
+from tailrace.training.packing import Pack
 
 T = TypeVar("T")
 
@@ -25,35 +26,50 @@ T = TypeVar("T")
 class Network:
     """Computes the log-probabilities of packed tokens, and hands out the model's weights."""
 
-    def __init__(self, plan: PolicyPlan, mesh: Mesh, *, frozen: bool = False) -> None:
+    def __init__(
+        self, plan: PolicyPlan, mesh: Mesh, images: str = "", *, frozen: bool = False
+    ) -> None:
         """Trainable weights are kept in fp32, and the rest in the precision of computation."""
         train, self._plan, self._mesh = plan.recipe.train, plan, mesh
         self._compute = getattr(torch, plan.model.dtype)
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
+        self._last_logits = lambda trials: packed_logits(self.decoder, self._attention, trials)
         self.lora = None if frozen else plan.lora
         sharded = mesh.shards is not None
         # Ranks share the files' memory, and convert one layer at a time to fp32.
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
-        self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora)
+        self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images)
+        self.max_tokens = plan.micro_batch_tokens if self.decoder.is_packed else 0
+        """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""
         if mesh.device.type == "cpu" and self._compute == torch.float32:
             speed_up_linear_layers(self.decoder.model, training=True)
         self._root = Root(self.decoder.model)
         layers = self.decoder.adapter.layers(self.decoder.model)
         if frozen:
             self._root.requires_grad_(False)
-        elif train.activation_checkpointing:
-            for layer in layers:
+        else:
+            # A tower has many patches for each token, so its activations are never kept.
+            towers = (
+                self.decoder.adapter.tower_blocks(self.decoder.model) * plan.model.trains_vision
+            )
+            for layer in chain(layers if train.activation_checkpointing else (), *towers):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:
             offload = train.offload_reference if frozen else train.offload_optimizer
             shard([*layers, self._root], mesh, self._compute, offload)
+            if plan.model.trains_vision or not self.decoder.is_packed:
+                # One rank's micro-batch may have no image, or leave an expert unused.
+                root: Any = self._root
+                root.set_reduce_scatter_unused_params(True)
         else:
-            for parameter in self.decoder.parameters().values():
+            for parameter in (each for each in self._root.parameters() if each.requires_grad):
                 parameter.data = parameter.data.float()
             self._root.to(mesh.device)
         self._infer(lambda: self.decoder.verify(self._last_logits))
-        self.parameters = self.decoder.parameters()
+        self._carried = self.decoder.parameters()
+        self.parameters = {n: e for n, e in self._carried.items() if e.requires_grad}
+        """Those that learn."""
 
     def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`."""
@@ -68,14 +84,15 @@ class Network:
         size = self.decoder.adapter.vocabulary
         ids = [(5 + 37 * index) % size for index in range(min(24, self._plan.model.context - 1))]
         prompts = [ids[:length] for length in range(len(ids), 0, -3)]
-        top = self._infer(lambda: self._last_logits(prompts)).log_softmax(-1).topk(min(20, size))
+        trials = [Trial(each) for each in prompts]
+        top = self._infer(lambda: self._last_logits(trials)).log_softmax(-1).topk(min(20, size))
         rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
         return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows])
 
     def tensors(self, merged: bool) -> dict[str, Tensor]:
-        """The plain model's parameters if `merged`, else the trainable ones. May be shards."""
+        """The plain model's parameters if `merged`, else any adapter's. May be shards."""
         if not (merged and self.lora):
-            return dict(self.parameters)
+            return dict(self._carried)
         named = self.decoder.model.named_parameters()
         return {published_name(name): each for name, each in named if not each.requires_grad}
 
@@ -87,6 +104,11 @@ class Network:
         lora, transposed = self.lora, is_transposed(self.decoder.model)
         adapter = dict(self.weights(False, torch.float32))
         return ((name, merge(name, each, adapter, lora, transposed)) for name, each in whole)
+
+    def lora_config(self, base: str) -> Any:
+        """peft's config for the adapter, over the model that is named `base`."""
+        assert self.lora
+        return adapter_config(self.lora, base, is_transposed(self.decoder.model))
 
     def _run(self, work: Callable[[], T]) -> T:
         mixed = self._compute != torch.float32
@@ -103,18 +125,6 @@ class Network:
             root.reshard()
         return result
 
-    def _hidden(self, packed: Pack) -> Tensor:
-        device = self._mesh.device
-        ids, positions = to_device(np.stack([packed.tokens, packed.positions]), device)
-        return self.decoder.hidden(PackedInputs(ids, positions), self._attention(packed, device))
-
-    def _last_logits(self, prompts: list[list[int]]) -> Tensor:
-        # Sequence `n` is given the target `n`, by which it is found again after sorting.
-        sequences = [Sequence.ending_in([*ids, n]) for n, ids in enumerate(prompts)]
-        (packed,) = pack(sequences, max_tokens=1024)
-        sources = packed.sources[np.argsort(packed.targets)].tolist()
-        return self.decoder.logits(self._hidden(packed)[sources])
-
     def _score(self, packed: Pack, with_entropy: bool) -> tuple[Tensor, Tensor]:
         """Computes logits in chunks, once per packed token however many sequences share it."""
         recipe, device = self._plan.recipe, self._mesh.device
@@ -122,7 +132,7 @@ class Network:
 
         def chunk_scores(chunk: Tensor, picks: Tensor) -> Tensor:
             rows, targets = picks
-            logits = self.decoder.logits(chunk)
+            logits = head(chunk)
             if temperature != 1:
                 logits = logits / temperature
             everything = logits.log_softmax(-1)
@@ -131,13 +141,13 @@ class Network:
                 return torch.stack([logprobs, torch.zeros_like(logprobs)])
             return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
 
-        hidden = self._hidden(packed)
         order = np.argsort(packed.sources, kind="stable")
         sources, rows = np.unique(packed.sources[order], return_inverse=True)
         # The short chunk comes first, since all but the last are computed twice.
         starts = [0, *range(len(sources) % most or most, len(sources), most)]
         sizes = np.diff([*starts, len(sources)]).tolist()
-        chunks = hidden[to_device(sources, device)].split(sizes)
+        outputs, head = outputs_at(self.decoder, self._attention, packed, sources)
+        chunks = outputs.split(sizes)
         results = []
         for start, chunk in zip(starts, chunks, strict=True):
             inside = (start <= rows) & (rows < start + len(chunk))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from tailrace.core.columns import Column
 from tailrace.core.errors import FatalError
-from tailrace.core.records import Trajectory
+from tailrace.core.records import ImageRef, Trajectory
+from tailrace.models.vision import Stretch, same_until
 
 Ints = NDArray[np.int64]
 
@@ -31,6 +32,7 @@ class Sequence:
     columns: dict[str, NDArray[Any]]
     """Values for each of those tokens: "logprobs" as sampled, "advantages", and the run's token
     columns. Each is `[trained tokens]`, or `[trained tokens, width]` if it is wider than one."""
+    images: tuple[ImageRef, ...] = ()
 
     @classmethod
     def ending_in(cls, ids: list[int]) -> "Sequence":
@@ -58,12 +60,18 @@ class Sequence:
                 raise FatalError(f"the column {column.name!r} does not cover a rollout's tokens")
             values = np.frombuffer(trajectory.column(column.name).data, column.dtype)
             arrays[column.name] = values.reshape(-1, column.width) if column.width > 1 else values
-        return cls(np.frombuffer(data, np.int32).astype(np.int64), trained, arrays)
+        ids = np.frombuffer(data, np.int32).astype(np.int64)
+        return cls(ids, trained, arrays, trajectory.all_images())
 
     @property
     def inputs(self) -> Ints:
         """The tokens that something trained depends on."""
         return self.ids[: self.trained[-1]]
+
+    @property
+    def seen_images(self) -> tuple[ImageRef, ...]:
+        """The images among those tokens."""
+        return tuple(each for each in self.images if each.start < self.trained[-1])
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +90,8 @@ class Pack:
     """The sequences' columns, joined in the order of the trained tokens."""
     sequences: list[Sequence]
     """The sequences, in that same order."""
+    stretches: list[Stretch]
+    """Where the tokens of the sequences with images lie."""
 
 
 def pack(sequences: Iterable[Sequence], max_tokens: int) -> Iterator[Pack]:
@@ -122,11 +132,10 @@ class _Sorted:
         # Big-endian bytes sort as the ids do.
         self.sequences = sorted(
             (each for each in sequences if len(each.trained)),
-            key=lambda each: each.inputs.astype(">u4").tobytes(),
+            key=lambda each: ([e.name for e in each.images], each.inputs.astype(">u4").tobytes()),
         )
-        inputs = [each.inputs for each in self.sequences]
-        self._lengths = list(map(len, inputs))
-        self._shared = [0, *(_common_prefix(*each) for each in pairwise(inputs))]
+        self._lengths = [len(each.inputs) for each in self.sequences]
+        self._shared = [0, *(_common_prefix(*each) for each in pairwise(self.sequences))]
 
     def cut(self, limit: int) -> list[range]:
         """Cuts the sequences into ranges, each as long as fits in `limit` packed tokens."""
@@ -143,9 +152,9 @@ class _Sorted:
         return _build([(self.sequences[n], self._shared[n] * (n > run[0])) for n in run])
 
 
-def _common_prefix(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
+def _common_prefix(first: Sequence, second: Sequence) -> int:
+    length = same_until(first.images, second.images, min(len(first.inputs), len(second.inputs)))
+    different = np.flatnonzero(first.ids[:length] != second.ids[:length])
     return int(different[0]) if len(different) else length
 
 
@@ -153,7 +162,7 @@ def _build(members: list[tuple[Sequence, int]]) -> Pack:
     """Lays out sequences, each given with the length of the prefix that it shares with the last."""
     size = sum(len(sequence.inputs) - shared for sequence, shared in members)
     tokens, positions, subtree_ends = np.zeros((3, size), np.int64)
-    sources = []
+    sources, stretches = [], []
     path, end = np.zeros(0, np.int64), 0
     for sequence, shared in members:
         start, end = end, end + len(sequence.inputs) - shared
@@ -161,6 +170,8 @@ def _build(members: list[tuple[Sequence, int]]) -> Pack:
         positions[start:end] = np.arange(shared, len(sequence.inputs))
         path = np.concatenate([path[:shared], np.arange(start, end)])
         subtree_ends[path] = end
+        if sequence.images:
+            stretches.append(Stretch(start, shared, len(sequence.inputs), sequence.images))
         sources.append(path[sequence.trained - 1])
     sequences = [sequence for sequence, _ in members]
     columns = {n: np.concatenate([e.columns[n] for e in sequences]) for n in sequences[0].columns}
@@ -172,4 +183,5 @@ def _build(members: list[tuple[Sequence, int]]) -> Pack:
         np.concatenate([each.ids[each.trained] for each in sequences]),
         columns,
         sequences,
+        stretches,
     )

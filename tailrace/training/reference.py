@@ -25,12 +25,12 @@ class ReferenceStage:
         if train.offload_reference:
             store = f"{launch.scratch}/reference-{plan.policy}{launch.incarnation}"
             mesh.init(store, 1, train.timeout_s)
-        self._network, self._max_tokens = Network(plan, mesh, frozen=True), plan.micro_batch_tokens
+        self._network = Network(plan, mesh, launch.images, frozen=True)
 
     def score(self, tasks: list[StageTask]) -> Iterator[StageResult]:
         for task in tasks:
             assert task.group
-            logprobs = group_logprobs(self._network, task.group, self._max_tokens)
+            logprobs = group_logprobs(self._network, task.group, self._network.max_tokens)
             yield StageResult(task.ticket, {"reference": logprobs})
 
 

@@ -66,7 +66,7 @@ class _Trainer:
         plan = self._plan = launch.plan
         self._mesh, self._config, self._run_dir = mesh, plan.recipe.run, RunDir(launch.run_dir)
         self._threads = Threads(plan.placement.threads)
-        self._learner = Learner(plan, mesh)
+        self._learner = Learner(plan, mesh, launch.images)
         self._network = self._learner.network
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}

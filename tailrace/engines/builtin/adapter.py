@@ -58,6 +58,7 @@ class BuiltinEngine(Engine):
         adapters=("collective", "shared", "file"),
         settings=("cache_tokens",),
         columns=tuple(COLUMN_MAKERS),
+        images=True,
     )
 
     def __init__(self, spec: EngineSpec) -> None:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
+from tailrace.models.packed.attention import Scoring
 
 PROGRAMS = 1024
 """With fewer tokens and heads than this, each history is split, so that the GPU is still full."""
@@ -25,7 +26,7 @@ class KernelAttention:
         self._cache, self._places = cache, (slots, positions, cache.table, cache.table.shape[1])
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         keys, values = self._cache.layers[layer]
         heads, key_size = keys.shape[2:]
@@ -39,10 +40,20 @@ class KernelAttention:
         parts = query.new_empty((tokens, query_heads, splits, size), dtype=torch.float32)
         weights = parts.new_empty(parts.shape[:-1])
         block = max(16, min(64, (16 << 10) // (max(sizes) * keys.itemsize)))
-        inputs = query, keys, values, *self._places, window or self._cache.length, scale
-        _attend[tokens, heads, splits](*inputs, parts, weights, *sizes, group, _width(group), block)
+        inputs = (
+            query,
+            keys,
+            values,
+            *self._places,
+            scoring.window or self._cache.length,
+            scoring.scale,
+        )
+        tiles = *sizes, group, _width(group), block
+        _attend[tokens, heads, splits](*inputs, parts, weights, *tiles, scoring.cap)
         output = value.new_empty((1, tokens, query_heads, size))
-        _join[tokens * query_heads,](parts, weights, output, splits, size, sizes[-1], MAX_SPLITS)
+        sinks = (weights, False) if scoring.sinks is None else (scoring.sinks, True)
+        joined = parts, weights, output, splits, *sinks, size, sizes[-1], MAX_SPLITS
+        _join[tokens, query_heads](*joined)
         return output
 
 
@@ -99,6 +110,7 @@ def _attend(
     group: tl.constexpr,
     group_width: tl.constexpr,
     block: tl.constexpr,
+    cap: tl.constexpr,
 ) -> None:
     """Attends with the query heads of one key head, over one split of one token's history.
 
@@ -127,6 +139,8 @@ def _attend(
         key = tl.load(keys + cells * key_size + k, seen & (k < key_size), 0.0)
         value = tl.load(values + cells * size + v, seen & (v < size), 0.0)
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * scale
+        if cap > 0:
+            scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # That is a tanh.
         scores = tl.where((n < stop)[None, :], scores, -1e30)
         new_top = tl.maximum(top, tl.max(scores, 1))
         odds, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -148,13 +162,19 @@ def _join(
     weights: tl.tensor,
     output: tl.tensor,
     splits: tl.tensor,
+    sinks: tl.tensor,
+    has_sinks: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
     most: tl.constexpr,
 ) -> None:
-    row, s, v = tl.program_id(0), tl.arange(0, most), tl.arange(0, width)
+    head, s, v = tl.program_id(1), tl.arange(0, most), tl.arange(0, width)
+    row = tl.program_id(0) * tl.num_programs(1) + head
     places, real = row * splits + s, s < splits
     weight = tl.load(weights + places, real, -1e30)
-    odds = tl.exp(weight - tl.max(weight, 0))
+    sink = tl.load(sinks + head).to(tl.float32) if has_sinks else -2e30
+    top = tl.maximum(tl.max(weight, 0), sink)
+    odds = tl.exp(weight - top)
+    total = tl.sum(odds, 0) + tl.exp(sink - top)
     each = tl.load(parts + places[:, None] * size + v[None], real[:, None] & (v < size)[None], 0.0)
-    tl.store(output + row * size + v, tl.sum(each * odds[:, None], 0) / tl.sum(odds, 0), v < size)
+    tl.store(output + row * size + v, tl.sum(each * odds[:, None], 0) / total, v < size)

@@ -1,26 +1,24 @@
-"""The GPU's way to decode: a paged KV cache, attention over it, and steps as CUDA graphs.
+"""The GPU's way to decode: a paged KV cache, and attention over it.
 
 A table gives each slot's pages in order. A full page never changes, so slots with a common prefix
 share it, and moving a row to another slot moves only its line of the table.
-
-A graph is recorded for each of a few numbers of tokens, and a step is padded to the next. It holds
-addresses, so each of the two weight buffers has graphs of its own, and a switch copies nothing.
 """
 
-import bisect
-import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from tailrace.engines.builtin.scheduler import Step
 from tailrace.engines.builtin.slot_cache import Shapes, alike, causal_mask
-from tailrace.models.adapter import Attention, PackedInputs
-from tailrace.models.decoder import Decoder, masked_attention
 from tailrace.models.devices import to_device
+from tailrace.models.packed.attention import (
+    Attention,
+    Scoring,
+    decoding_attention,
+    masked_attention,
+)
 
 PAGE = 16
 """Tokens in a page."""
@@ -30,10 +28,6 @@ GATHER_TOKENS = 1 << 16
 TokenAttention = Callable[["PagedCache", Tensor, Tensor, Sequence[int]], Attention]
 """Makes the attention of single tokens: from the cache, their slots and positions on the device,
 and a bound on the length of each one's history."""
-PREFILL_TOKENS = 512
-"""The largest graph has room for this many prompt tokens, beside one token for every slot."""
-MAX_PREFILL_READS = 1 << 20
-"""The kernel reads a history once for each token, so beyond this plain attention is faster."""
 
 
 def pages_for(tokens: int) -> int:
@@ -90,12 +84,14 @@ class PageTable:
 class PagedCache:
     """A paged KV cache. `layers` has each layer's keys and values, `[pages, PAGE, heads, size]`."""
 
-    def __init__(self, shapes: Shapes, slots: int, length: int, tokens: int) -> None:
+    def __init__(
+        self, shapes: Shapes, slots: int, length: int, tokens: int, device: torch.device
+    ) -> None:
         """Makes room for `tokens` in all, in sequences of up to `length`."""
         # Each slot's last page may be nearly empty.
         self.slots, self.length, pages = slots, length, 1 + pages_for(tokens) + slots
         self._table = PageTable(slots, length, pages)
-        self.device = next(iter(shapes.values()))[0].device
+        self.device = device
         self.table = to_device(self._table.lines, self.device)
         """`[slots + 1, pages of the longest sequence]`. Its address stays, for CUDA graphs."""
         self.layers: dict[int, list[Tensor]] = {layer: list(pair) for layer, pair in shapes.items()}
@@ -148,23 +144,20 @@ class GatherAttention:
         self._masks: dict[int, list[Tensor]] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         self._cache.store(layer, key, value, *self._places)
-        if window not in self._masks:
+        if (window := scoring.window) not in self._masks:
             self._masks[window] = [
-                causal_mask(positions, pages.shape[1] * PAGE, window, query.dtype)[:, None, None]
+                causal_mask(positions, pages.shape[1] * PAGE, window, query.dtype)
                 for _, pages, positions in self._batches
             ]
-        # The query heads that share a key head go in as one short sequence, so keys are read once.
-        asked = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        asked = query[0].transpose(0, 1)
         output: Tensor = asked.new_empty(*asked.shape[:-1], value.shape[-1])
         for (tokens, pages, _), mask in zip(self._batches, self._masks[window], strict=True):
             keys, values = self._cache.gather(layer, pages)
-            output[tokens] = scaled_dot_product_attention(
-                asked[tokens], keys, values, mask, scale=scale
-            )
-        return output.flatten(1, 2)[None]
+            output[tokens] = decoding_attention(asked[tokens], keys, values, mask, scoring)
+        return output[None]
 
 
 class PagedAttention:
@@ -181,12 +174,12 @@ class PagedAttention:
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        cache, outputs = self._cache, []
+        cache, window, outputs = self._cache, scoring.window, []
         if at := self._step.decoding:
             q, k, v = (each[:, :, :at] for each in (query, key, value))
-            outputs.append(self._decode(layer, q, k, v, scale, window)[0])
+            outputs.append(self._decode(layer, q, k, v, scoring)[0])
         if self._step.prefills:
             # All at once, since a prefill may share pages that an earlier one fills.
             cache.store(layer, key[:, :, at:], value[:, :, at:], *self._places)
@@ -198,70 +191,6 @@ class PagedAttention:
                 )
             keys, values = cache.gather(layer, cache.table[each.slot, :pages])
             mask = self._masks[at, window]
-            outputs.append(masked_attention(query[0, :, own], keys, values, mask, scale))
+            outputs.append(masked_attention(query[0, :, own], keys, values, mask, scoring))
             at = own.stop
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
-
-
-class Graphs:
-    """Runs the steps that have few tokens, each by replaying a graph."""
-
-    def __init__(self, decoder: Decoder, cache: PagedCache, attention: TokenAttention) -> None:
-        """Must be made before any weights are fetched, since it runs the model as a test."""
-        self._decoder, self._cache, self._attention = decoder, cache, attention
-        self._sizes = [8, 32, 64, 128]
-        while self._sizes[-1] < cache.slots + PREFILL_TOKENS:
-            self._sizes += [self._sizes[-1] * 3 // 2, self._sizes[-1] * 2]
-        # The rows are tokens, positions and slots.
-        self._inputs = torch.zeros(3, self._sizes[-1], dtype=torch.long, device=decoder.device)
-        self._inputs[2] = -1
-        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._recordable = torch.cuda.is_available() and self._never_waits()
-        if self._recordable:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def record(self, buffer: int) -> None:
-        """Records the graphs of the model's current weight buffer. Call it before any step."""
-        for size in reversed(self._sizes) if self._recordable else ():
-            graph = torch.cuda.CUDAGraph()
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                self._hidden(size)  # Kernels are compiled and chosen at their first use.
-                graph.capture_begin(self._pool)
-                self._graphs[buffer, size] = graph, self._hidden(size)
-                graph.capture_end()
-            torch.cuda.current_stream().wait_stream(self._stream)
-
-    def serves(self, step: Step) -> bool:
-        short = sum(step.positions[step.decoding :]) <= MAX_PREFILL_READS
-        return len(step.tokens) <= self._sizes[-1] and short
-
-    def hidden(self, step: Step, buffer: int) -> Tensor:
-        """Runs a step. The result, `[padded tokens, width]`, is valid until the next call."""
-        size = self._sizes[bisect.bisect_left(self._sizes, len(step.tokens))]
-        zeros = [0] * (size - len(step.tokens))
-        rows = [step.tokens + zeros, step.positions + zeros, step.slots + [-1] * len(zeros)]
-        self._inputs[:, :size] = to_device(rows, self._inputs.device)
-        if not self._recordable:
-            return self._hidden(size)
-        graph, hidden = self._graphs[buffer, size]
-        graph.replay()
-        return hidden
-
-    def _hidden(self, size: int) -> Tensor:
-        tokens, positions, slots = self._inputs[:, :size]
-        attention = self._attention(self._cache, slots, positions, [self._cache.length] * size)
-        return self._decoder.hidden(PackedInputs(tokens, positions), attention)
-
-    def _never_waits(self) -> bool:
-        """Whether the model never reads a value back, as some routers and rotary embeddings do."""
-        self._hidden(self._sizes[0])
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            self._hidden(self._sizes[0])
-        except RuntimeError as error:
-            print(f"decoding without CUDA graphs, since the model {error}", file=sys.stderr)
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return True

@@ -1,47 +1,34 @@
 """The model runner, which holds the engine's tensors: the model, its weights and its KV cache."""
 
 import os
+import sys
+from functools import partial
 
 import psutil
 import torch
-from torch import Tensor
 
 from tailrace.core.errors import InputError, RunError
-from tailrace.core.records import Sampling, WeightUpdate
+from tailrace.core.records import WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.transport import Receiver
-from tailrace.engines.builtin import paged_cache
-from tailrace.engines.builtin.messages import Draw
-from tailrace.engines.builtin.paged_cache import (
-    GatherAttention,
-    Graphs,
-    PagedAttention,
-    PagedCache,
-    TokenAttention,
+from tailrace.engines.builtin.forward import (
+    Forward,
+    GeneralForward,
+    PackedForward,
+    decoded_logits,
+    scheduler_for,
 )
+from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
-from tailrace.engines.builtin.slot_cache import Shapes, SlotAttention, SlotCache
-from tailrace.engines.protocol import EngineSpec, Request
-from tailrace.models.adapter import Attention, PackedInputs
+from tailrace.engines.protocol import EngineSpec
 from tailrace.models.decoder import Decoder
-from tailrace.models.devices import fuse_norms, speed_up_linear_layers, to_device
+from tailrace.models.devices import fuse_norms, speed_up_linear_layers
 
 CACHE_SHARE_OF_MEMORY = 0.4
 """The cache's default share of the memory that the weights and a colocated trainer leave."""
 REHEARSAL = "TAILRACE_REHEARSE_GPU"
 """With this variable set, an engine on a CPU takes the path of a GPU, for tests."""
-_PROBE_SEQUENCES = 2
-
-
-def token_attention(device: torch.device, graphs: bool) -> TokenAttention:
-    """Chooses how decoding tokens attend to a paged cache: by a kernel, or in plain torch."""
-    if graphs and device.type == "cuda":
-        # Triton comes only with a torch that is built for GPUs.
-        from tailrace.engines.builtin.kernels import KernelAttention
-
-        return KernelAttention
-    return GatherAttention
 
 
 class Runner:
@@ -50,9 +37,9 @@ class Runner:
     def __init__(self, spec: EngineSpec) -> None:
         self.version, self._spec = 0, spec
         self._device = torch.device(spec.devices[0])
-        self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora)
+        self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora, spec.images)
         self._paged = self._device.type == "cuda" or REHEARSAL in os.environ
-        self._wants_graphs = spec.engine.cuda_graphs and self._paged
+        self._wants_graphs = spec.engine.cuda_graphs and self._paged and self._decoder.is_packed
         if self._wants_graphs:
             fuse_norms(self._decoder.model)
         self._parameters = self._decoder.parameters()
@@ -67,20 +54,19 @@ class Runner:
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
-        self._graphs: Graphs | None = None
-        self._decoder.verify(self._probe)
+        with torch.inference_mode():
+            self.forward: Forward = self._packed() if self._decoder.is_packed else self._general()
 
     def scheduler(self) -> Scheduler:
         """Makes a scheduler whose steps fit this runner's cache."""
-        engine, page = self._spec.engine, paged_cache.PAGE if self._paged else 1
-        stop_ids = self._spec.model.stop_ids
-        return Scheduler(
-            engine.max_sequences, engine.prefill_tokens, stop_ids, self.cache_tokens, page
-        )
+        engine, stop_ids = self._spec.engine, self._spec.model.stop_ids
+        limits = engine.max_sequences, engine.prefill_tokens
+        return scheduler_for(self.forward, *limits, stop_ids, self.cache_tokens)
 
     def run(self, step: Step) -> list[Draw]:
         """Runs the forward pass, and draws a token for each member of each sampled row."""
-        logits = self._forward(step)
+        with torch.inference_mode():
+            logits = self.forward.logits(step)
         uniforms = [[member.draws.random() for member in row.members] for row in step.sampled]
         return draw(logits, [row.sampling for row in step.sampled], uniforms, self._spec.columns)
 
@@ -103,58 +89,43 @@ class Runner:
         self._serving, self._spare = self._spare, self._serving
         self._point_model_at(self._serving)
         self.version, self._spare_version = version, None
+        if self.forward.graphs:
+            self.forward.graphs.buffer = self._serving.data.data_ptr()
+        if self._decoder.vision:
+            self._decoder.vision.weights_changed()
 
     def _point_model_at(self, weights: FlatWeights) -> None:
         for name, parameter in self._parameters.items():
             parameter.data = weights.tensors[name]
 
-    @torch.inference_mode()
-    def _forward(self, step: Step) -> Tensor:
-        self.cache.prepare(step)
-        if self._graphs and self._graphs.serves(step):
-            hidden = self._graphs.hidden(step, self._serving.data.data_ptr())
-        else:
-            inputs = PackedInputs(*to_device([step.tokens, step.positions], self._device))
-            hidden = self._decoder.hidden(inputs, self._attention(step, inputs.positions))
-        return self._decoder.logits(hidden[to_device(step.sampled_at, self._device, torch.long)])
-
-    def _attention(self, step: Step, positions: Tensor) -> Attention:
-        if isinstance(self.cache, SlotCache):
-            return SlotAttention(self.cache, step, positions)
-        decode = token_attention(self._device, self._wants_graphs)
-        return PagedAttention(self.cache, step, positions, decode)
-
-    @torch.inference_mode()
-    def _probe(self, sequences: list[list[int]]) -> Tensor:
-        """Makes the cache, prefills all but each sequence's last token, then decodes that one."""
-        self._make_cache()
-        scheduler = Scheduler(len(sequences), prefill_tokens=64, stop_ids=(), page=paged_cache.PAGE)
-        for number, ids in enumerate(sequences):
-            scheduler.submit(number, Request(ids[:-1], 2, Sampling(), seed=0))
-        step = scheduler.schedule()
-        self._forward(step)
-        scheduler.advance(step, [(ids[-1], 0.0, {}) for ids in sequences])
-        return self._forward(scheduler.schedule())
-
-    def _make_cache(self) -> None:
-        engine, model, decoder = self._spec.engine, self._spec.model, self._decoder
+    def _packed(self) -> PackedForward:
+        decoder, engine = self._decoder, self._spec.engine
         kinds = decoder.adapter.layer_kinds(decoder.model, self._device)
-        shapes = {layer: (kind.key, kind.value) for layer, kind in kinds.items()}
-        self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(shapes)
-        slots = max(engine.max_sequences, _PROBE_SEQUENCES)
-        self.cache: SlotCache | PagedCache
-        if not self._paged:
-            self.cache = SlotCache(shapes, slots, model.longest, self.cache_tokens)
-            return
-        length = min(model.context, self.cache_tokens)
-        self.cache = PagedCache(shapes, slots, length, self.cache_tokens)
-        if self._wants_graphs:
-            self._graphs = Graphs(decoder, self.cache, token_attention(self._device, True))
+        sizes = kinds.cache_bytes(decoder.plan.longest, getattr(torch, decoder.plan.dtype).itemsize)
+        self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(*sizes)
+        room = engine.max_sequences, self.cache_tokens
+        forward = PackedForward(decoder, kinds, *room, self._paged, self._wants_graphs)
+        if forward.graphs:
             for weights in (self._spare, self._serving):
                 self._point_model_at(weights)
-                self._graphs.record(weights.data.data_ptr())
+                forward.graphs.buffer = weights.data.data_ptr()
+                forward.graphs.record()
+        decoder.verify(partial(decoded_logits, forward))
+        return forward
 
-    def _tokens_that_fit(self, shapes: Shapes) -> int:
+    def _general(self) -> GeneralForward:
+        """With the model's own cache, unless that cannot be branched or gives other results."""
+        decoder, spec = self._decoder, self._spec
+        per_token = decoder.adapter.guess_cached() * getattr(torch, spec.model.dtype).itemsize
+        self.cache_tokens = spec.engine.cache_tokens or self._tokens_that_fit(per_token, 0)
+        forward, trials = GeneralForward(decoder, use_cache=True), decoder.trials()
+        run = partial(decoded_logits, forward)
+        if reason := decoder.difference(run, trials, decoder.expected(trials)):
+            print(f"decoding without a cache, since with one {reason}", file=sys.stderr)
+            decoder.verify(partial(decoded_logits, forward := GeneralForward(decoder, False)))
+        return forward
+
+    def _tokens_that_fit(self, per_token: int, per_sequence: int) -> int:
         spec, model = self._spec, self._spec.model
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
@@ -162,13 +133,13 @@ class Runner:
             memory = psutil.virtual_memory().total
         weights = sum(each.nbytes for each in self._decoder.model.parameters())
         memory -= weights + self._spare.data.nbytes + spec.reserved_bytes
-        per_token = sum(each.nbytes for pair in shapes.values() for each in pair)
-        if (tokens := int(memory * CACHE_SHARE_OF_MEMORY) // per_token) < model.longest:
+        memory -= per_sequence * spec.engine.max_sequences
+        if (tokens := int(memory * CACHE_SHARE_OF_MEMORY) // max(per_token, 1)) < model.longest:
             raise InputError(
                 f"one sequence of {model.longest} tokens needs "
                 f"{per_token * model.longest / 2**30:.1f} GiB of KV cache, and weights leave "
                 f"{max(memory, 0) / 2**30:.1f} GiB on {self._device}; "
-                "lower rollout.max_new_tokens, or take a smaller model"
+                "lower rollout.max_new_tokens or engine.max_sequences, or take a smaller model"
             )
         # Pages take their memory at once, so no more are made than can be used.
         return min(tokens, model.cache_for(spec.engine.max_sequences)) if self._paged else tokens

@@ -16,11 +16,12 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tailrace.core.records import Sampling
+from tailrace.core.records import ImageRef, Sampling
 from tailrace.engines.builtin.messages import Draw, Event
 from tailrace.engines.protocol import End, Request
+from tailrace.models.vision import Stretch, same_until
 
 HEADROOM_TOKENS = 16
 """A request is admitted only if every running one can then still grow by this many tokens."""
@@ -49,6 +50,9 @@ class Row:
     """Whether the weights being served computed all that is cached, so new rows may reuse it."""
     stem: tuple[int, int] = (0, 0)
     """Identifies the prompt pages that all branches of a row share: (first request, tokens)."""
+    images: tuple[ImageRef, ...] = ()
+    state: Any = None
+    """On the general path, where its cache is. A branch starts with its parent's."""
 
 
 class Waiting(NamedTuple):
@@ -57,6 +61,7 @@ class Waiting(NamedTuple):
     member: Member
     tokens: list[int]
     sampling: Sampling
+    images: tuple[ImageRef, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +97,8 @@ class Step:
     sampled: list[Row] = field(default_factory=list)
     sampled_at: list[int] = field(default_factory=list)
     """For each row that is `sampled`, the index in `tokens` whose logits give its next token."""
+    stretches: list[Stretch] = field(default_factory=list)
+    """Where the tokens of the rows with images lie."""
 
     @property
     def slots(self) -> list[int]:
@@ -110,8 +117,13 @@ class Scheduler:
         stop_ids: Collection[int],
         cache_tokens: float = math.inf,
         page: int = 1,
+        reusable_tokens: float = math.inf,
     ) -> None:
-        """Rows share a prefix in cache pages of `page` tokens. With 1, each row has a copy."""
+        """Rows share a prefix in cache pages of `page` tokens. With 1, each row has a copy.
+
+        A row lends a prefix only while it has cached no more than `reusable_tokens`.
+        """
+        self._reusable_tokens = reusable_tokens
         self._cache_tokens, self._page, self._stop_ids = cache_tokens, page, frozenset(stop_ids)
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
         self._rows: list[Row] = []
@@ -138,7 +150,7 @@ class Scheduler:
     def submit(self, number: int, request: Request) -> None:
         """Queues a request, which must fit in the cache when it runs alone."""
         member = Member(number, request.max_new_tokens, random.Random(request.seed))
-        self._queue.append(Waiting(member, request.ids, request.sampling))
+        self._queue.append(Waiting(member, request.ids, request.sampling, request.images))
 
     def cancel(self, number: int) -> None:
         self._queue = deque(each for each in self._queue if each.member.request != number)
@@ -215,31 +227,32 @@ class Scheduler:
             running = ((row, member) for row in self._rows for member in row.members)
             row, member = max(running, key=lambda each: each[1].request)
             row.members.remove(member)
-            self._queue.appendleft(Waiting(member, list(row.tokens), row.sampling))
+            self._queue.appendleft(Waiting(member, list(row.tokens), row.sampling, row.images))
             if not row.members:
                 self._rows.remove(row)
 
     def _admit(self) -> None:
         """Starts queued requests while they fit. Those with equal prompts share one new row."""
-        new: dict[tuple[Sampling, tuple[int, ...]], Row] = {}
+        new: dict[Any, Row] = {}
         running, tokens = self.running, self._used_tokens
         while self._queue and running < self._max_sequences:
-            member, ids, sampling = self._queue[0]
-            row = new.get(key := (sampling, tuple(ids)))
+            member, ids, sampling, images = self._queue[0]
+            row = new.get(key := (sampling, tuple(ids), images))
             running, tokens = running + 1, tokens + len(ids) - (row.stem[1] if row else 0)
             if running > 1 and tokens + running * HEADROOM_TOKENS > self._cache_tokens:
                 break
             self._queue.popleft()
             if row is None:
                 shared = (len(ids) - 1) // self._page * self._page if self._page > 1 else 0
-                row = new[key] = Row(list(ids), sampling, [], stem=(member.request, shared))
+                stem = member.request, shared
+                row = new[key] = Row(list(ids), sampling, [], stem=stem, images=images)
             row.members.append(member)
         self._rows += new.values()
 
     def _prefill(self, step: Step, rows: list[Row]) -> None:
         """Adds the rows' uncached tokens to the step, up to its budget of prefill tokens."""
         budget = self._prefill_tokens
-        donors = [row for row in self._rows if row.current and row.cached]
+        donors = [e for e in self._rows if e.current and 0 < e.cached <= self._reusable_tokens]
         donors.sort(key=lambda row: row.tokens)
         for row in rows:
             start, donor = row.cached, None
@@ -249,7 +262,8 @@ class Scheduler:
                 for other in donors[max(at - 1, 0) : at + 1]:
                     if (shared := _shared_prefix(row, other) // self._page * self._page) > start:
                         start, donor = shared, other.slot
-                donors.insert(at, row)
+                if len(row.tokens) <= self._reusable_tokens:
+                    donors.insert(at, row)
             stop = min(len(row.tokens), start + budget)
             step.prefills.append(Prefill(row.slot, start, stop, donor))
             _add_tokens(step, row, start, stop)
@@ -260,11 +274,13 @@ class Scheduler:
 
 def _shared_prefix(row: Row, donor: Row) -> int:
     # The last token is always computed: its logits are needed.
-    limit = min(len(row.tokens) - 1, donor.cached)
+    limit = same_until(row.images, donor.images, min(len(row.tokens) - 1, donor.cached))
     return next((i for i in range(limit) if row.tokens[i] != donor.tokens[i]), limit)
 
 
 def _add_tokens(step: Step, row: Row, start: int, stop: int) -> None:
+    if row.images:
+        step.stretches.append(Stretch(len(step.tokens), start, stop, row.images))
     step.tokens += row.tokens[start:stop]
     step.positions += range(start, stop)
     row.cached = stop

@@ -11,10 +11,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from tailrace.engines.builtin.scheduler import Copy, Prefill, Step
-from tailrace.models.decoder import masked_attention
+from tailrace.models.packed.attention import (
+    Scoring,
+    additive_mask,
+    decoding_attention,
+    masked_attention,
+)
 
 BLOCK_TENSORS = 16
 """Tensors in one allocation: a row moves in few copies, and a rebuild needs little spare memory."""
@@ -33,6 +37,15 @@ def alike(shapes: Shapes) -> dict[tuple[torch.Size, torch.dtype], list[tuple[int
         for side, like in enumerate(pair):
             groups[like.shape, like.dtype].append((layer, side))
     return groups
+
+
+def lazy_zeros(like: Tensor, *shape: int) -> Tensor:
+    """Zeros of this tensor's type and device. On a CPU they take memory only once written."""
+    if like.device.type != "cpu":
+        return like.new_zeros(shape)
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=flags)
+    return torch.frombuffer(memory, dtype=like.dtype).view(shape)
 
 
 class SlotCache:
@@ -83,10 +96,7 @@ class SlotCache:
     def _allocate(self, members: list[tuple[int, int]]) -> Tensor:
         like = self._shapes[members[0][0]][members[0][1]]
         shape = (len(members), len(self.written), like.shape[0], self._length, like.shape[1])
-        # Zeros, because a masked NaN would still spoil a sum.
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-        memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=flags)
-        block = torch.frombuffer(memory, dtype=like.dtype).view(shape)
+        block = lazy_zeros(like, *shape)  # Zeros, because a masked NaN would still spoil a sum.
         for (layer, side), tensor in zip(members, block, strict=True):
             self.layers[layer][side] = tensor
         return block
@@ -103,34 +113,28 @@ class SlotAttention:
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         keys, values = self._cache.layers[layer]
         new = query[0], key[0], value[0]
         outputs = []
         if at := self._step.decoding:
-            outputs.append(self._decode(new, keys, values, scale, window))
+            outputs.append(self._decode(new, keys, values, scoring))
         for prefill in self._step.prefills:
-            outputs.append(self._prefill(prefill, at, new, keys, values, scale, window))
+            outputs.append(self._prefill(prefill, at, new, keys, values, scoring))
             at += prefill.stop - prefill.start
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
     def _decode(
-        self, new: tuple[Tensor, ...], keys: Tensor, values: Tensor, scale: float, window: int
+        self, new: tuple[Tensor, ...], keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Tensor:
         rows, length = self._step.decoding, self._decode_length
         query, key, value = (each[:, :rows].transpose(0, 1) for each in new)
         keys[self._slots, :, self._decode_positions] = key
         values[self._slots, :, self._decode_positions] = value
-        # The query heads that share a key head go in as one short sequence, so keys are read once.
-        output = scaled_dot_product_attention(
-            query.reshape(rows, keys.shape[1], -1, query.shape[-1]),
-            keys[:rows, :, :length],
-            values[:rows, :, :length],
-            attn_mask=self._mask(0, rows, length, window, query.dtype)[:, None, None],
-            scale=scale,
-        )
-        return output.reshape(rows, query.shape[1], -1)
+        mask = self._mask(0, rows, length, scoring.window, query.dtype)
+        keys, values = keys[:rows, :, :length], values[:rows, :, :length]
+        return decoding_attention(query, keys, values, mask, scoring)
 
     def _prefill(
         self,
@@ -139,8 +143,7 @@ class SlotAttention:
         new: tuple[Tensor, ...],
         keys: Tensor,
         values: Tensor,
-        scale: float,
-        window: int,
+        scoring: Scoring,
     ) -> Tensor:
         slot, start, stop = prefill.slot, prefill.start, prefill.stop
         query, key, value = (each[:, at : at + stop - start] for each in new)
@@ -148,8 +151,8 @@ class SlotAttention:
             if prefill.donor is not None:
                 stored[slot, :, :start] = stored[prefill.donor, :, :start]
             stored[slot, :, start:stop] = computed
-        mask = self._mask(at, stop - start, stop, window, query.dtype)
-        return masked_attention(query, keys[slot, :, :stop], values[slot, :, :stop], mask, scale)
+        mask = self._mask(at, stop - start, stop, scoring.window, query.dtype)
+        return masked_attention(query, keys[slot, :, :stop], values[slot, :, :stop], mask, scoring)
 
     def _mask(self, at: int, count: int, length: int, window: int, dtype: torch.dtype) -> Tensor:
         """The additive mask, `[count, length]`, of the step's tokens from `at` on."""
@@ -162,7 +165,7 @@ class SlotAttention:
 def causal_mask(positions: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:
     """The additive attention mask, `[tokens, length]`, of tokens at these positions."""
     keys = torch.arange(length, device=positions.device)
-    hidden = keys > positions[:, None]
+    visible = keys <= positions[:, None]
     if window:
-        hidden |= keys <= positions[:, None] - window
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
+        visible &= keys > positions[:, None] - window
+    return additive_mask(visible, dtype)
