@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -319,7 +320,9 @@ class Launch(Struct, frozen=True):
     @property
     def images(self) -> str:
         """The folder in which this process finds the file of each `ImageRef`."""
-        return f"{self.scratch if self.remote else self.run_dir}/images"
+        own = Path(self.run_dir)
+        run = own if self.policy == DEFAULT_POLICY else own.parents[1]
+        return f"{self.scratch if self.remote else run}/images"
 
     def of(self, policy: str) -> "Launch":
         """From the run's launch, that of the roles that serve one policy."""

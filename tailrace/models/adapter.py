@@ -80,7 +80,7 @@ class LayerKinds:
 
 
 class ModelAdapter:
-    """Describes and loads a decoder, with or without a vision tower, and runs it on packed tokens."""
+    """Describes and loads a decoder, with any vision tower, and runs it on packed tokens."""
 
     def __init__(self, config: Any, trust_remote_code: bool = False) -> None:
         self.config, self.text = config, config.get_text_config()

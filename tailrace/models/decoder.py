@@ -93,7 +93,7 @@ class Decoder:
         return self.vision.pack(tokens, positions, stretches)
 
     def call(self, ids: Tensor, images: Sequence[ImageRef], last: int, **options: Any) -> Any:
-        """Runs the whole model on `[sequences, tokens]`. Only the `last` logits are sure to exist."""
+        """Runs the whole model on `[sequences, tokens]`. It may keep only the `last` logits."""
         options |= {"logits_to_keep": last} if self._keeps_logits else {}
         with ExitStack() as stack:
             if self.vision:

@@ -45,7 +45,7 @@ class _Encoded(NamedTuple):
     """`[placeholders, layers, width]`: the embeddings, then any that Qwen3-VL adds to the output of
     its first layers."""
     grid: NDArray[np.int64] | None
-    """`[axes, tokens]`: positions from the image's start, if the model counts along several axes."""
+    """`[axes, tokens]`: positions from the image's start, if the model has several axes."""
 
 
 class Vision:

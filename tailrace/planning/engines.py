@@ -44,15 +44,6 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
     return tuple(engines)
 
 
-def check_images(recipe: Recipe, has_images: bool) -> None:
-    for key, config in recipe.engine_sets().items() if has_images else ():
-        if not engine_class(config.kind).abilities.images:
-            raise InputError(
-                f"the data has images, which {key}.kind={config.kind} does not take; "
-                "choose another engine"
-            )
-
-
 def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
     defaults = EngineSetConfig()
     for name in (*_LAUNCH_SETTINGS, "urls"):

@@ -38,14 +38,14 @@ _CPU = torch.device("cpu")
 def choose_path(
     adapter: ModelAdapter, model: ModelPlan, wanted: str | None, has_images: bool
 ) -> ModelPlan:
-    """The plan with its path. `wanted` is the recipe's; `has_images` says if the run needs them."""
+    """The plan with its path. `wanted` is the recipe's, and `has_images` is about its data."""
     if wanted == "general":
         return replace(model, path="general", path_reason="model.path asks for it")
     text_only = replace(model, processor=None)
     lengths = (each[name] for each, name in _lengths(adapter.text))
     limit = min((each for each in lengths if model.longest <= each), default=model.context)
     # A model may differ only in what this run does not need: images, or longer sequences.
-    plans = [model] if has_images or model.processor is None else [model, text_only]
+    plans = [model, text_only] if wanted and not has_images and model != text_only else [model]
     plans += [replace(each, context=limit) for each in plans if limit < model.context]
     for plan in plans:
         if not (difference := _difference(adapter, plan)):

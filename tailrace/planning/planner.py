@@ -34,7 +34,7 @@ from tailrace.models.processor import has_processor
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.planning.budget import Budget, check_caches, overfull, refusal
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
-from tailrace.planning.engines import check_images, choose_transport, plan_engines
+from tailrace.planning.engines import choose_transport, plan_engines
 from tailrace.planning.memory import estimate_memory, gpu_size, sizes_of
 from tailrace.planning.paths import choose_path
 from tailrace.planning.placement import (
@@ -134,6 +134,7 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
     lengths, data = Lengths(recipe, tokenizer, adapter, request.thorough), Dataset.of(recipe)
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
+    has_images = getattr(lengths, "has_images", False)
     model = ModelPlan(
         folder=request.folder,
         architecture=adapter.name,
@@ -145,14 +146,10 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
         vocabulary=adapter.vocabulary,
         has_stored_buffers=bool(adapter.stored_buffers(adapter.skeleton)),
         trust_remote_code=recipe.model.trust_remote_code,
-        processor=_processor(recipe, adapter, request.folder),
+        processor=_processor(recipe, adapter, request.folder, has_images),
         trains_vision=recipe.train.vision,
     )
-    has_images = getattr(lengths, "has_images", False)
-    check_images(recipe, has_images)
-    # An agent's tools may show images that no row has.
-    needs_images = has_images or recipe.agent.is_set or recipe.train.vision
-    model = choose_path(adapter, model, recipe.model.path, needs_images)
+    model = choose_path(adapter, model, recipe.model.path, has_images or recipe.train.vision)
     epochs, steps = _duration(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     if (recipe.algorithm.length_buffer or 0) > (limit := lengths.episode_tokens or new_tokens):
@@ -196,19 +193,23 @@ def _with_cache_sizes(plan: PolicyPlan, adapter: ModelAdapter) -> PolicyPlan:
     return replace(plan, engines=tuple(sized))
 
 
-def _processor(recipe: Recipe, adapter: ModelAdapter, folder: str) -> dict[str, Any] | None:
-    """The keywords for the model's processor, or None if it cannot be shown images."""
-    if getattr(adapter.config, "image_token_id", None) is not None and has_processor(folder):
-        can_show = all(engine_class(e.kind).abilities.images for e in recipe.engine_sets().values())
-        return recipe.model.processor if can_show else None
-    for key, value in {
-        "train.vision": recipe.train.vision,
-        "model.processor": recipe.model.processor,
-    }.items():
-        if value:
-            raise InputError(
-                f"{key} has no effect: {adapter.name} has no processor of images; unset it"
-            )
+def _processor(
+    recipe: Recipe, adapter: ModelAdapter, folder: str, has_images: bool
+) -> dict[str, Any] | None:
+    """The keywords for the model's processor, or None if the run can show it no images."""
+    sees = getattr(adapter.config, "image_token_id", None) is not None and has_processor(folder)
+    kinds = (each.kind for each in recipe.engine_sets().values())
+    blind = next((kind for kind in kinds if not engine_class(kind).abilities.images), None)
+    # An agent's tools may show images that no row has.
+    if sees and not blind and (has_images or recipe.agent.is_set):
+        return recipe.model.processor
+    cause = f"the engine {blind} takes no images" if blind else "the data has no images"
+    cause = cause if sees else f"{adapter.name} takes no images"
+    if has_images:
+        raise InputError(f"the data has images, but {cause}")
+    if recipe.train.vision or recipe.model.processor:
+        key = "train.vision" if recipe.train.vision else "model.processor"
+        raise InputError(f"{key} has no effect: {cause}; unset it")
     return None
 
 
