@@ -9,6 +9,7 @@ import torch
 
 from tailrace.engines.builtin import paged_cache
 from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
+from tailrace.models.packed.attention import Scoring
 from tests.support.gpu import DEVICE, ON_GPU, load_kernels
 
 pytestmark = pytest.mark.gpu
@@ -17,9 +18,11 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
 
 
 @pytest.mark.parametrize("kind", ["kernels", "torch"])
-@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize(("window", "cap", "has_sinks"), [(0, 0, False), (100, 1.5, True)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (HALF, 3e-2)])
-def test_each_token_attends_to_its_own_history(monkeypatch, kind, window, dtype, tolerance):
+def test_each_token_attends_to_its_own_history(
+    monkeypatch, kind, window, cap, has_sinks, dtype, tolerance
+):
     make = paged_cache.GatherAttention
     monkeypatch.setattr(paged_cache, "GATHER_TOKENS", 200)
     if kind == "kernels":
@@ -28,12 +31,15 @@ def test_each_token_attends_to_its_own_history(monkeypatch, kind, window, dtype,
     places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
     shapes = (6, 24), (2, 24), (2, 40)
     query, key, value = (torch.randn(1, h, 5, size).to(DEVICE, dtype) for h, size in shapes)
-    cache = PagedCache({0: (key[0, :, 0], value[0, :, 0])}, slots=3, length=2000, tokens=6000)
+    cache = PagedCache(
+        {0: (key[0, :, 0], value[0, :, 0])}, slots=3, length=2000, tokens=6000, device=key.device
+    )
     cache.table[:3] = 1 + torch.randperm(6000 // PAGE).view(3, -1)
     stored = [each.normal_().clone() for each in cache.layers[0]]
     slots, positions = torch.tensor(places, device=DEVICE).T.contiguous()
     attention = make(cache, slots, positions, [position + 1 for _, position in places])
-    output = attention(0, query, key, value, 0.3, window)[0]
+    sinks = torch.randn(6, device=DEVICE) + 3 if has_sinks else None
+    output = attention(0, query, key, value, Scoring(0.3, window, cap, sinks))[0]
 
     for n, (slot, position) in enumerate(places[:-1]):
         for old, new in zip(stored, (key, value), strict=True):
@@ -43,7 +49,11 @@ def test_each_token_attends_to_its_own_history(monkeypatch, kind, window, dtype,
             each[cache.table[slot]].flatten(0, 1)[seen].float().repeat_interleave(3, 1)
             for each in stored
         )
-        odds = (0.3 * (k * query[0, :, n]).sum(-1, keepdim=True)).softmax(0)
+        scores = 0.3 * (k * query[0, :, n]).sum(-1, keepdim=True)
+        scores = cap * (scores / cap).tanh() if cap else scores
+        odds = torch.cat([scores, sinks[None, :, None]] if has_sinks else [scores]).softmax(0)[
+            : len(v)
+        ]
         torch.testing.assert_close(output[n].float(), (odds * v).sum(0), atol=tolerance, rtol=0)
     assert output[-1].isfinite().all()
     for old, new in zip(stored, cache.layers[0], strict=True):
@@ -56,6 +66,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
 from tailrace.engines.builtin import kernels
 from tailrace.engines.builtin.paged_cache import PagedCache
+from tailrace.models.packed.attention import Scoring
 
 class Compiling:
     "Compiles a kernel for the arguments of its launch, in place of running it."
@@ -76,8 +87,10 @@ for name in ("_store", "_attend", "_join"):
 half = torch.bfloat16
 for dtype, heads, size in ((half, 16, 128), (half, 8, 256), (torch.float32, 4, 24)):
     query, key = (torch.zeros(1, each, 3, size, dtype=dtype) for each in (heads, 2))
-    cache = PagedCache({0: (key[0, :, 0],) * 2}, slots=3, length=64, tokens=64)
-    kernels.KernelAttention(cache, *torch.zeros(2, 3, dtype=torch.long))(0, query, key, key, 0.1, 0)
+    cache = PagedCache({0: (key[0, :, 0],) * 2}, slots=3, length=64, tokens=64, device=key.device)
+    scoring = Scoring(0.1, 0, 50.0, query[0, :, 0, 0]) if size == 256 else Scoring(0.1)
+    attention = kernels.KernelAttention(cache, *torch.zeros(2, 3, dtype=torch.long))
+    attention(0, query, key, key, scoring)
 """
 
 

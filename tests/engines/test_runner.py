@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin import paged_cache, runner
+from tailrace.engines.builtin import forward, graphs
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.conformance.bench import (
@@ -28,6 +28,10 @@ from tests.support.plans import plan_for, spec_for
 
 DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda", "graphs"))]
 
+FAST = ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"]
+FAST += ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_next"]
+GENERAL = ["lfm2", "bloom", "rwkv"]
+
 
 class Loop:
     def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu", cache=None):
@@ -41,7 +45,7 @@ class Loop:
             if device == "graphs" and not ON_GPU:
                 stack.enter_context(
                     patch.object(
-                        paged_cache, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
+                        graphs, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
                     )
                 )
             self.runner = Runner(spec)
@@ -66,10 +70,13 @@ class Loop:
         self.scheduler.weights_changed(recompute)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"])
+@pytest.mark.parametrize("name", FAST + GENERAL)
 @pytest.mark.parametrize("device", DEVICES)
 def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, device):
+    if name in GENERAL and device == "graphs":
+        pytest.skip("the general path has no graphs")
     rng, loop = random.Random(0), Loop(tiny(name), prefill=13, device=device)
+    assert isinstance(loop.runner.forward, forward.PackedForward) == (name in FAST)
     stem = [rng.randrange(4, 40) for _ in range(40)]
     requests = []
     for _ in range(14):
@@ -99,6 +106,39 @@ def test_common_prefixes_and_equal_answers_are_computed_once(tiny):
         loop.scheduler.submit(number, Request(ids, 4, Sampling(temperature=0), number))
     loop.run()
     assert loop.computed == 20 + 2 * 2 + 2 * 3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "lfm2"])
+def test_a_groups_prompt_is_computed_once_and_its_states_are_forked(tiny, name):
+    loop = Loop(tiny(name), stop_ids=())
+    for number in range(8):
+        loop.scheduler.submit(number, Request(list(range(4, 34)), 4, Sampling(), number))
+    loop.run()
+    assert len({tuple(each) for each in loop.tokens.values()}) > 4
+    assert loop.computed <= 30 + 8 * 3
+
+
+def test_a_sliding_layer_caches_only_its_window(tiny):
+    made = Loop(tiny("gpt_oss")).runner.forward
+    ((keys, values),) = made.states.rings.values()
+    assert keys.shape == values.shape == (8, 2, 6, 16)
+    assert len(made.cache.layers) == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "lfm2"])
+def test_no_state_outlives_a_preemption_or_a_recomputing_switch(tiny, tmp_path, name):
+    loop, prompts = Loop(tiny(name), stop_ids=(), cache=100), [[4 + n % 2] * 5 for n in range(4)]
+    new = perturbed(load_plain(tiny(name)), 1)
+    for number, prompt in enumerate(prompts):
+        loop.scheduler.submit(number, Request(prompt, 30, Sampling(), number))
+    loop.run(3)
+    loop.switch(new, tmp_path / "w", recompute=True)
+    loop.run(22)
+    assert loop.scheduler.queued
+    loop.run()
+    for number, prompt in enumerate(prompts):
+        expected = plain_logprobs(new, prompt, loop.tokens[number])
+        assert loop.logprobs[number][3:] == pytest.approx(expected[3:], abs=2e-4)
 
 
 def test_a_seed_gives_the_same_answer_in_any_batch_and_seeds_differ(tiny):
@@ -177,7 +217,7 @@ def test_a_cpus_cache_gives_back_what_ended_sequences_have_written(tiny):
         loop.scheduler.submit(2 * number, Request([4 + number], 14, Sampling(), 0))
         loop.scheduler.submit(2 * number + 1, Request([10 + number] * 60, 2, Sampling(), 0))
         loop.run(3)
-        written.append(sum(loop.runner.cache.written))
+        written.append(sum(loop.runner.forward.cache.written))
     loop.run()
     assert max(written) < 1.25 * 150 + 62 < 4 * 62 + 4
     assert written != sorted(written)
@@ -188,7 +228,7 @@ def test_a_cpus_cache_gives_back_what_ended_sequences_have_written(tiny):
 @pytest.mark.gpu
 def test_the_engine_on_its_kernels_has_the_logprobs_of_plain_transformers(tiny, monkeypatch):
     kernels = load_kernels(monkeypatch)
-    monkeypatch.setattr(runner, "token_attention", lambda *_: kernels.KernelAttention)
+    monkeypatch.setattr(forward, "token_attention", lambda *_: kernels.KernelAttention)
     monkeypatch.setattr(kernels, "PROGRAMS", 1)  # The interpreter takes its time for each.
     loop, prompt = Loop(tiny("mistral"), stop_ids=(), device="kernels"), list(range(4, 19))
     for number in range(2):

@@ -1,41 +1,55 @@
 import json
 
 import pytest
+from transformers import AutoConfig
 
 from tailrace.core.errors import InputError
-from tailrace.engines.builtin.runner import Runner
+from tailrace.core.plan import ModelPlan
 from tailrace.engines.conformance.bench import END
+from tailrace.models.adapter import adapter_for
 from tailrace.models.config import load_config
 from tailrace.models.hub import find_model
+from tailrace.planning.paths import choose_path
 from tests.support.learning import lone_learner
 from tests.support.models import make_model
-from tests.support.plans import plan_for, spec_for
+from tests.support.plans import plan_for
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "reason"),
     [
-        ("mamba", r"MambaForCausalLM \(mamba\) is not supported"),
-        ("bloom", r"BloomForCausalLM \(bloom\) is not supported: .*attention replaceable"),
-        ("gemma2", r"Gemma2ForCausalLM \(gemma2\) is not supported: it caps"),
+        ("mamba", "none of its layers can be replaced"),
+        ("lfm2", "differ from those of transformers"),
+        ("doge", "mask of its own"),
     ],
 )
-def test_an_architecture_that_cannot_be_served_is_refused_by_name(tiny, name, message):
-    with pytest.raises(InputError, match=message):
-        plan_for(tiny(name))
+def test_a_model_that_cannot_be_packed_takes_the_general_path(tiny, name, reason):
+    model = plan_for(tiny(name)).model
+    assert model.path == "general"
+    assert reason in model.path_reason
+    with pytest.raises(InputError, match=f'model.path="fast" does not serve .*{reason}'):
+        plan_for(tiny(name), model__path="fast")
 
 
-def test_position_scaling_that_depends_on_the_batch_is_refused(tiny):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
-    with pytest.raises(InputError, match="dynamic position scaling"):
-        plan_for(tiny(), model__overrides=rope)
+@pytest.mark.parametrize(("switch", "path", "context"), [(64, "fast", 64), (12, "general", 128)])
+def test_a_model_that_changes_at_some_length_is_packed_only_below_it(tiny, switch, path, context):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 2.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": switch} | factors
+    model = plan_for(tiny(), model__overrides={"rope_parameters": rope}).model
+    assert (model.path, model.context) == (path, context)
 
 
-@pytest.mark.parametrize("start", [lone_learner, lambda plan: Runner(spec_for(plan))])
-@pytest.mark.parametrize(("name", "reason"), [("bert", "differ"), ("doge", "mask of its own")])
-def test_a_model_that_only_looks_servable_is_caught_by_the_probe(tiny, start, name, reason):
-    with pytest.raises(InputError, match=rf"\({name}\) is not supported: .*{reason}"):
-        start(plan_for(tiny(name)))
+def test_the_path_of_a_model_of_billions_is_chosen_without_its_weights():
+    config = AutoConfig.for_model("qwen3_5_moe_text", num_hidden_layers=4)
+    adapter = adapter_for(config)
+    assert adapter.skeleton.num_parameters() > 4e9
+    model = ModelPlan("", "", {}, "bfloat16", (), adapter.context, 4096, adapter.vocabulary)
+    assert choose_path(adapter, model, None, has_images=False).path == "fast"
+
+
+def test_a_model_that_looks_ahead_is_refused(tiny):
+    with pytest.raises(InputError, match=r"\(bert\) is not supported: .*differ"):
+        lone_learner(plan_for(tiny("bert")))
 
 
 def test_overrides_reach_nested_and_renamed_keys(tiny):

@@ -3,6 +3,8 @@
 import json
 import tempfile
 
+from msgspec.structs import replace
+
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.planner import make_plan
@@ -32,8 +34,9 @@ def run_plan_for(model, /, **overrides):
     return make_plan(PlanRequest(loaded, str(model), thorough=True))
 
 
-def spec_for(plan, folder=None):
+def spec_for(plan, folder=None, images=""):
     """Of the first engine, for use in this process. Without a `folder` its scratch is gone."""
     with tempfile.TemporaryDirectory() as passing:
         folder = str(folder or passing)
-        return engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0)
+        spec = engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0)
+        return replace(spec, images=str(images) or spec.images)

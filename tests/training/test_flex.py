@@ -8,6 +8,7 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.memory.trace import faking
+from tailrace.models.packed.attention import Scoring
 from tailrace.training.attention import BLOCK, FlexTreeAttention, TreeAttention
 from tailrace.training.packing import Sequence, pack
 from tests.support.gpu import DEVICE, ON_GPU
@@ -29,9 +30,10 @@ def test_flex_attention_equals_the_blocked_one_and_skips_no_visible_block(window
     for seed in range(3):
         packed = tree(seed)
         query, key, value = (torch.randn(1, heads, len(packed.tokens), 16) for heads in (4, 2, 2))
+        scoring = Scoring(0.3, window, 1.5 * (seed == 1), torch.randn(4) if seed == 2 else None)
         flex = FlexTreeAttention(packed, CPU)
-        expected = TreeAttention(packed, CPU)(0, query, key, value, 0.3, window)
-        output = flex(0, query, key, value, 0.3, window)
+        expected = TreeAttention(packed, CPU)(0, query, key, value, scoring)
+        output = flex(0, query, key, value, scoring)
         torch.testing.assert_close(output, expected)
         assert output.is_contiguous()
 
@@ -58,7 +60,7 @@ def test_a_long_pack_takes_far_less_memory_than_its_square():
         ]
         with peak_memory() as peak:
             attention = FlexTreeAttention(packed, torch.device(DEVICE))
-            attention(0, *inputs, 0.125, 0).sum().backward()
+            attention(0, *inputs, Scoring(0.125)).sum().backward()
     assert 0 < peak() < 32_768**2 / 2
 
 

@@ -1,6 +1,5 @@
 """Real ranks over gloo, each a process, against plain `transformers` in this one."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -9,51 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from tailrace.core.errors import RunError
 from tailrace.engines.conformance.bench import load_plain
-from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh, gather, local
+from tailrace.training.mesh import gather, local
 from tailrace.training.packing import Sequence, share_out
 from tests.support.gpu import KIND
 from tests.support.learning import accumulate, awkward_groups, lone_learner, naive_loss
 from tests.support.plans import plan_for
-
-# A fork would inherit this process's threads, and a spawn would import torch for each rank.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["tailrace.planning.planner", "tailrace.training.trainer", "tests.support.learning"]
-)
-
-
-def _rank(work, plan, rank, folder, arguments):
-    torch.set_num_threads(1)
-    train = plan.recipe.train
-    mesh = Mesh(torch.device(plan.placement.trainers[rank]), rank, train.ranks)
-    try:
-        mesh.init(str(folder / "store"), train.shard_size or train.ranks, train.timeout_s)
-        with mesh.naming_the_missing():
-            result = work(Learner(plan, mesh), mesh, *arguments)
-    except RunError as error:
-        result = str(error)
-    torch.save(result, folder / f"result-{rank}")
-    os._exit(0)
-
-
-def on_ranks(work, plan, folder, *arguments, ranks=None):
-    """Rank 0's result. The ranks start in reverse order."""
-    ranks = reversed(range(ranks or plan.recipe.train.ranks))
-    processes = [
-        CONTEXT.Process(target=_rank, args=(work, plan, r, folder, arguments)) for r in ranks
-    ]
-    try:
-        for process in processes:
-            process.start()
-        processes[-1].join(120)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    return torch.load(folder / "result-0", weights_only=False)
+from tests.support.ranks import on_ranks
 
 
 def learn(learner, mesh, groups):

@@ -55,9 +55,9 @@ class PackedForward:
     ) -> None:
         """Makes caches for `slots` sequences with so many `tokens` in all."""
         self._decoder, model, slots = decoder, decoder.plan, max(slots, TRIAL_SLOTS)
-        self._states = SlotStates(kinds, model.longest, slots)
-        shapes = {n: each for n, each in kinds.attending.items() if n not in self._states.rings}
-        self.page, self.reusable_tokens = PAGE if paged else 1, self._states.reusable_tokens
+        self.states = SlotStates(kinds, model.longest, slots)
+        shapes = {n: each for n, each in kinds.attending.items() if n not in self.states.rings}
+        self.page, self.reusable_tokens = PAGE if paged else 1, self.states.reusable_tokens
         self.prefills_in_parts = True
         self.cache = (
             PagedCache(shapes, slots, min(model.context, tokens), tokens, decoder.device)
@@ -67,13 +67,13 @@ class PackedForward:
         self._decode = token_attention(decoder.device, graphs)
         self.graphs: Graphs | None = None
         if graphs and isinstance(self.cache, PagedCache):
-            self.graphs = Graphs(decoder, self.cache, self._states, self._decode)
+            self.graphs = Graphs(decoder, self.cache, self.states, self._decode)
 
     def logits(self, step: Step) -> Tensor:
         """`[sampled rows, vocabulary]`."""
         decoder = self._decoder
         self.cache.prepare(step)
-        self._states.prepare(step)
+        self.states.prepare(step)
         if self.graphs and self.graphs.serves(step):
             hidden = self.graphs.hidden(step)
         else:
@@ -89,7 +89,7 @@ class PackedForward:
         else:
             attention = PagedAttention(self.cache, step, positions, self._decode)
         length = max(step.positions[: step.decoding], default=0) + 1
-        mixer = StateMixer(self._states, attention, positions, step.decoding, length, step.prefills)
+        mixer = StateMixer(self.states, attention, positions, step.decoding, length, step.prefills)
         return Mixers(mixer, mixer)
 
 
