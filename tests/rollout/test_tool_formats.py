@@ -55,14 +55,12 @@ def episode(model, tmp_path):
 @pytest.mark.parametrize(
     ("asked", "written"),
     [
-        ("Write <tool_call>NAME <arg_key>K</arg_key> <arg_value>V</arg_value></tool_call>.", ""),
-        ("Write <tool_call><function=NAME><parameter=K>V</parameter></function></tool_call>.", ""),
         ("Write calls as YAML in <tool_call></tool_call>.", ""),
         ('Write JSON: <tool_call>{"tool": NAME, "args": ARGUMENTS}</tool_call>.', ""),
         ('Write <call>{"name": NAME, "parameters": ARGUMENTS}</call>.', ""),
         ("", "<tool_call>{{ f.name }}(text={{ f.arguments.text }})</tool_call>"),
-        ('"parameters": ', '<invoke>{"name": "{{ f.name }}", "args": {{ f.arguments | tojson }}}'),
-        (None, "<call>{{ f.name + '<sep>' + f.arguments }}</call>"),
+        ("", "<call>{{ f.arguments | tojson }}</call>"),
+        ("", "<call>{{ f.name }}{% for k, v in f.arguments.items() %} {{ v }}{% endfor %}</call>"),
     ],
 )
 def test_a_format_that_no_parser_reads_is_refused(episode, asked, written):

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
@@ -21,7 +22,6 @@ REASONING = {
     "<|channel|>analysis<|message|>": "<|end|>",
 }
 """The marks that open a model's reasoning, each with the mark that closes it."""
-_MARKS = re.compile("|".join(map(re.escape, [OPENING, *REASONING, *REASONING.values()])))
 _BEFORE_JSON = re.compile(r"\s*([\w.-]*)\s*(?=\{)")
 _AFTER_JSON = re.compile(rf"\s*(?:{CLOSING}|(?={OPENING})|\Z)")
 _DECODER = json.JSONDecoder()
@@ -34,62 +34,89 @@ class RawAnswer(NamedTuple):
     opened: str | None = None
     """The mark with which the prompt has already opened the reasoning, if it has."""
     has_stop_string: bool = False
+    end: str = ""
+    """The token that ended the answer, which `text` lacks."""
+    tools: Mapping[str, Mapping[str, Any]] = {}
+    """The schema of the parameters of each tool on offer."""
+    reasoning: Mapping[str, str] = REASONING
 
 
 class ParsedAnswer(NamedTuple):
-    """An answer split into its text and its calls, each a dict of `name` and `arguments`."""
+    """An answer split into its text and its calls, each with `name`, `arguments` and maybe `id`."""
 
     content: str
     calls: list[dict[str, Any]]
     malformed: bool = False
 
 
-def opened_reasoning(prompt: str) -> str | None:
+Found = tuple[list[dict[str, Any] | None], int]
+"""The calls at one place of an answer, with None for a broken one, and where they end."""
+
+
+def opened_reasoning(prompt: str, reasoning: Mapping[str, str] = REASONING) -> str | None:
     """The mark that opens the reasoning, if the prompt ends with one."""
     ending = prompt.rstrip()
-    return next((mark for mark in REASONING if ending.endswith(mark)), None)
+    return next((mark for mark in reasoning if ending.endswith(mark)), None)
+
+
+def without_last_marks(prompt: str, reasoning: Mapping[str, str]) -> str:
+    """The prompt without the marks of reasoning at its end, which a history may not repeat."""
+    marks, prompt = [*reasoning, *reasoning.values()], prompt.rstrip()
+    while mark := next((each for each in marks if prompt.endswith(each)), None):
+        prompt = prompt.removesuffix(mark).rstrip()
+    return prompt
+
+
+def scan(answer: RawAnswer, opening: str, read: Callable[[str, int], Found]) -> ParsedAnswer:
+    """Has `read` read each place that matches the pattern `opening`, outside the reasoning.
+
+    The search skips each call as a whole, so that a mark within an argument does not count.
+    """
+    text, reasoning, at = answer.text, answer.reasoning, 0
+    closing_mark, openings = reasoning.get(answer.opened or ""), re.compile(opening)
+    thinking = "|".join(map(re.escape, [*reasoning, *reasoning.values()]))
+    marks = re.compile(f"(?P<reasoning>{thinking})|{opening}")
+    found: list[tuple[int, Found]] = []
+    while at < len(text) and (mark := marks.search(text, at)):
+        at = max(mark.end(), mark.start() + 1)
+        if mark["reasoning"] is None and closing_mark:
+            # A call that is only begun here must not reach into the real one.
+            following = openings.search(text, at)
+            calls, end = read(text[: following.start() if following else None], mark.start())
+            at = end if calls and all(calls) else at
+        elif mark["reasoning"] is None:
+            calls, end = read(text, mark.start())
+            found += [(mark.start(), (calls, end))] * bool(calls)
+            at = max(at, end)
+        elif closing_mark:
+            closing_mark = None if mark[0] == closing_mark else closing_mark
+        elif mark[0] in reasoning:
+            closing_mark = reasoning[mark[0]]
+        elif mark[0] == "</think>":  # Some models leave out the opening.
+            found.clear()
+    calls = [call for _, (some, _) in found for call in some]
+    if not any(calls):
+        return ParsedAnswer(text, [], malformed=bool(calls))
+    starts, ends = [0, *(end for _, (_, end) in found)], [*(each[0] for each in found), len(text)]
+    content = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
+    return ParsedAnswer(content.rstrip(), list(filter(None, calls)), malformed=not all(calls))
 
 
 def parse_tagged(answer: RawAnswer, name_first: bool = False) -> ParsedAnswer:
-    """Finds JSON within `<tool_call>`; with `name_first`, also a name followed by JSON arguments.
-
-    The search skips each call as a whole, so that a tag within an argument does not count.
-    """
-    text, closing_mark, at = answer.text, REASONING.get(answer.opened or ""), 0
-    found: list[tuple[int, int, dict[str, Any] | None]] = []
-    while mark := _MARKS.search(text, at):
-        at = mark.end()
-        if mark[0] == OPENING:
-            call, at = _tagged_call(text, at, name_first)
-            if closing_mark:
-                continue
-            if at == mark.end():
-                body, closing, _ = text[at:].partition(CLOSING)
-                at += len(body) + len(closing)
-            found.append((mark.start(), at, call))
-        elif closing_mark:
-            closing_mark = None if mark[0] == closing_mark else closing_mark
-        elif mark[0] in REASONING:
-            closing_mark = REASONING[mark[0]]
-        elif mark[0] == "</think>":  # Some models leave out the opening.
-            found.clear()
-    calls = [call for _, _, call in found if call]
-    if not calls:
-        return ParsedAnswer(text, [], malformed=bool(found))
-    starts, ends = [0, *(end for _, end, _ in found)], [*(each[0] for each in found), len(text)]
-    content = "".join(text[start:end] for start, end in zip(starts, ends, strict=True))
-    return ParsedAnswer(content.rstrip(), calls, malformed=len(calls) < len(found))
+    """Finds JSON within `<tool_call>`; with `name_first`, also a name and JSON arguments."""
+    return scan(answer, OPENING, partial(_tagged_call, name_first))
 
 
-def _tagged_call(text: str, at: int, name_first: bool) -> tuple[dict[str, Any] | None, int]:
-    """The call that starts at `at`, and where it ends. If it is not JSON, None and `at`."""
+def _tagged_call(name_first: bool, text: str, at: int) -> Found:
+    at += len(OPENING)
     with suppress(ValueError, RecursionError):
         if (before := _BEFORE_JSON.match(text, at)) and (name_first or not before[1]):
             value, end = _DECODER.raw_decode(text, before.end())
             if after := _AFTER_JSON.match(text, end):
                 call = {"name": before[1], "arguments": value} if before[1] else value
-                return as_call(call), after.end()
-    return None, at
+                return [as_call(call)], after.end()
+    body, closing, _ = text[at:].partition(CLOSING)
+    return [None], at + len(body) + len(closing)
 
 
 def parse_json(answer: RawAnswer, special: Sequence[str] = ()) -> ParsedAnswer:
@@ -114,9 +141,9 @@ def parse_custom(find: Callable[[str], Any], answer: RawAnswer) -> ParsedAnswer:
         return ParsedAnswer(text, [])
     if start:
         opening = answer.opened or next(
-            each for each in REASONING if text.lstrip().startswith(each)
+            each for each in answer.reasoning if text.lstrip().startswith(each)
         )
-        text = ("" if answer.opened else opening) + REASONING[opening] + text[start:]
+        text = ("" if answer.opened else opening) + answer.reasoning[opening] + text[start:]
     found = find(text) or ()
     calls = list(map(as_call, [found] if isinstance(found, dict) else found))
     return ParsedAnswer(answer.text, [each for each in calls if each], malformed=not all(calls))
@@ -126,11 +153,11 @@ def answer_start(answer: RawAnswer) -> int | None:
     """Where the opening reasoning ends: 0 if there is none, and None if it is never closed."""
     text, opening, at = answer.text, answer.opened, 0
     while opening := opening or next(
-        (each for each in REASONING if text[at:].lstrip().startswith(each)), None
+        (each for each in answer.reasoning if text[at:].lstrip().startswith(each)), None
     ):
-        if (end := text.find(REASONING[opening], at)) < 0:
+        if (end := text.find(answer.reasoning[opening], at)) < 0:
             return None
-        at, opening = end + len(REASONING[opening]), None
+        at, opening = end + len(answer.reasoning[opening]), None
     return at
 
 

@@ -5,12 +5,10 @@ Templates differ in what they show, so each is probed, and what it leaves out is
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
-from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError
@@ -18,32 +16,35 @@ from tailrace.core.recipe.config import AgentConfig
 from tailrace.core.records import Prompt
 from tailrace.models.tokenizer import Formatted, Tokenizer
 from tailrace.rollout.agents import calls
-from tailrace.rollout.agents.calls import CLOSING, OPENING, ParsedAnswer, RawAnswer
+from tailrace.rollout.agents.calls import CLOSING, OPENING, RawAnswer
 from tailrace.rollout.agents.episode import Message
+from tailrace.rollout.agents.formats import choice, pieces
+from tailrace.rollout.agents.formats.choice import Format
+from tailrace.rollout.agents.formats.probe import CALL, QUESTION, RESULT, TemplateProbe, results
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.messages import as_messages
 
 _TAGGED = ("hermes", "name_first")
-"""The formats that put a call within `<tool_call>`."""
+"""The formats that put JSON within `<tool_call>`."""
 _USE_TAGS = f'\nTo use one, write\n{OPENING}{{"name": ..., "arguments": {{...}}}}{CLOSING}'
 _USE_JSON = '\nTo use one, answer with nothing but\n{"name": ..., "arguments": {...}}'
+# In the Harmony format an answer is several messages, and each has a header in plain words.
+_HEADER = re.compile(r"(?:\A(?=\s*(?:to=|<\|channel))|<\|start\|>).{0,200}?(?:<\|message\|>|\Z)")
 
-# The made-up exchange with which a template is probed.
-_NAME, _VALUE, _CONTENT, _RESULT = "probe_tool", "probe value", "probe answer", "probe result"
-_QUESTION = {"role": "user", "content": "probe question"}
-_ANSWER = {"role": "assistant", "content": _CONTENT}
-_CALL = {"name": _NAME, "arguments": {"text": _VALUE}}
-_TEXT = {"text": {"type": "string", "description": "A text."}}
-_PARAMETERS = {"type": "object", "properties": _TEXT, "required": ["text"]}
-_TOOL = {"name": _NAME, "description": "A tool.", "parameters": _PARAMETERS}
 
-# Sample calls in a template's instructions to the model.
-_EXAMPLE = re.compile(rf"{OPENING}((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
-_NO_EXAMPLE = re.compile(r"[\s.\u2026]*|\s*(and|tags?)\b.*", re.DOTALL)
-_OBJECT = re.compile(
-    r"""\s*\{(?=.*['"]name['"])(?=.*['"](arguments|parameters)['"]).*\}\s*""", re.S
-)
-_BARE_OBJECT = re.compile(rf'\w[:.]?\s+\{{"name": (?!"{_NAME})[^\n]*?"parameters": ')
+class Reading(NamedTuple):
+    """An answer in a turn with tools, split into its parts."""
+
+    said: Message
+    """The message for the agent, without its calls. It has no special tokens."""
+    calls: list[dict[str, Any]]
+    malformed: bool
+    shown: Message | None = None
+    """The message for the template, likewise. Only an answer with calls has one."""
+    reasoning: str = ""
+    """Reasoning that the template may strip from a history."""
+    as_calls: bool = False
+    """Whether the template is given the calls. Otherwise `shown` has them as they were written."""
 
 
 class Chat:
@@ -62,31 +63,71 @@ class Chat:
         return TemplateProbe(self.tokenizer)
 
     @cached_property
-    def _format(self) -> str | None:
-        return self._config.tool_format or self.probe.format
+    def _own_format(self) -> Format | None:
+        return choice.own_format(self.probe, self.tokenizer)
 
     @cached_property
-    def _parser(self) -> Callable[[RawAnswer], ParsedAnswer] | None:
+    def _parser(self) -> Format | None:
         if self._custom_parser:
-            return partial(calls.parse_custom, self._custom_parser)
-        if self._format in _TAGGED:
-            return partial(calls.parse_tagged, name_first=self._format == "name_first")
-        return partial(calls.parse_json, special=self._special) if self._format == "json" else None
+            return Format("custom", partial(calls.parse_custom, self._custom_parser))
+        given = self._config.tool_format
+        return choice.named(given, self.tokenizer) if given else self._own_format
 
     @property
+    def _format(self) -> str | None:
+        return self._parser.name if self._parser else None
+
+    @cached_property
     def is_tagged(self) -> bool:
-        """Whether a call can be recognised by its tag, even in text without special tokens."""
-        return self._format in _TAGGED and OPENING not in self._special
+        """Whether a message is the answer's plain text up to `<tool_call>`, and so can stream."""
+        marks = " ".join([OPENING, *self.probe.reasoning.values()])
+        return self._format in _TAGGED and self._without_special(marks) == marks
 
     def check_format(self, key: str) -> None:
-        """Raises InputError, naming the recipe's `key`, if this model's calls cannot be parsed."""
+        """Raises InputError, naming the recipe's `key`, unless calls and results make the trip."""
+        if self._obstacle:
+            raise InputError(f"{key}: {self._obstacle}")
+
+    @cached_property
+    def _obstacle(self) -> str | None:
         if not self.tokenizer.template:
-            raise InputError(f"{key}: tools need a model with a chat template")
+            return "tools need a model with a chat template"
         if self._parser is None:
-            raise InputError(
-                f"{key}: this model's chat template has tool calls in a form that no built-in "
-                "parser reads; set agent.tool_format to a file.py:function that finds them"
+            return (
+                "this model's chat template has tool calls in a form that Tailrace cannot read "
+                "back; set agent.tool_format to a file.py:function that finds them"
             )
+        asking = self.probe.calling(CALL)
+        if not self.probe.writes_calls:
+            asking = {"role": "assistant", "content": "A call."}
+        history = [QUESTION, asking, *results(self.probe.calling(CALL)["tool_calls"])]
+        try:
+            if RESULT in self.tokenizer.render(
+                self._with_exchanges_shown(history), self.probe.tools
+            ):
+                return None
+            problem = "it leaves the result out"
+        except ValueError as error:
+            problem = str(error)
+        return f"this model's chat template cannot show a tool's result: {problem}"
+
+    def end_of_calls(self, end_marks: Sequence[str]) -> str | None:
+        """The token with which the template ends a turn of calls, if it has one before results.
+
+        That is one of the model's `end_marks`, or else a token that only the template knows of.
+        """
+        after = self.probe.after_call
+        if found := [each for each in end_marks if each in after]:
+            return min(found, key=after.index)
+        if self._config.tool_format or not after:
+            return None
+        found = [each for each in self._special if each in after and each not in self._within_calls]
+        return min(found, key=after.index, default=None)
+
+    @cached_property
+    def _within_calls(self) -> str:
+        """The text of a turn up to its last call's arguments."""
+        return (self.probe.write(CALL, CALL) or self.probe.write(CALL)).rpartition(pieces.VALUE)[0]
 
     def tools_of(self, item: Item) -> list[dict[str, Any]]:
         """The schemas of the row's tools and the recipe's. An agent may offer others instead."""
@@ -118,27 +159,64 @@ class Chat:
                 prompt, tools = self._with_tools_in_words(prompt, tools, item), ()
         return self.tokenizer.format(prompt, tools, args)
 
-    def parse(self, answer: RawAnswer, end_mark: str) -> ParsedAnswer:
-        """Splits an answer, ended by `end_mark`, into calls and text without special tokens."""
+    def read(self, answer: RawAnswer, plain: str) -> Reading:
+        """Finds the calls in an answer, whose text without special tokens is `plain`."""
         assert self._parser is not None
+        probe, given = self.probe, answer
         # An end token that is used only after calls is part of their format.
-        ordinary = self.probe.after_answer, self.tokenizer.inner.eos_token or ""
-        if self._custom_parser and not any(each.startswith(end_mark) for each in ordinary):
-            answer = answer._replace(text=answer.text + end_mark)
-        parsed = self._parser(answer)
-        return parsed._replace(content=self._without_special(parsed.content))
-
-    def for_history(self, message: Message, written: str) -> Message:
-        """The form in which the template gets a message with calls. The model wrote `written`."""
-        # A template would take this for the end of the reasoning, and cut the text there.
-        has_tag = "</think>" in json.dumps(message["tool_calls"])
-        if not (self.probe.needs_calls or (has_tag and self.probe.writes_calls)):
-            return {"role": "assistant", "content": written}
+        ordinary = probe.after_answer, self.tokenizer.inner.eos_token or ""
+        is_call_end = not any(each.startswith(answer.end) for each in ordinary)
+        if self._custom_parser and is_call_end:
+            given = answer._replace(text=answer.text + answer.end)
+        content, found, malformed = self._parser.parse(given)
+        is_own = not self._config.tool_format
+        if not found:
+            malformed |= is_own and is_call_end and answer.end in probe.after_call
+            return Reading(self._said(answer, plain), [], malformed)
+        if len(found) > 1 and probe.needs_calls and not probe.writes_several:
+            found, malformed = found[:1], True
+        said = self._said(answer._replace(text=content), self._without_special(content))
+        if not is_own and self._own_format:
+            own = self._own_format.parse(answer)
+            if is_own := [calls.as_call(each) for each in own.calls] == found:
+                content, found = own.content, own.calls
+        fits = probe.writes_calls and (len(found) == 1 or probe.writes_several)
+        # As text, a template would take this for the end of the reasoning, and cut it there.
+        if not (probe.needs_calls or (fits and (is_own or "</think>" in json.dumps(found)))):
+            return Reading(said, found, malformed, {"content": answer.text})
         # The template writes the calls again, and the user's parser has left them in the content.
-        if self._custom_parser and (opening := self.probe.call_opening) and opening in written:
-            content = self._without_special(written.partition(opening)[0]).rstrip()
-            return message | {"content": content}
-        return message
+        if self._custom_parser and not is_own and probe.call_opening:
+            content = content.partition(probe.call_opening)[0].rstrip()
+        shown, reasoning = self._shown(answer._replace(text=content))
+        return Reading(said, found, malformed, shown, reasoning, as_calls=True)
+
+    def _said(self, answer: RawAnswer, plain: str) -> Message:
+        """Reasoning stays in the content, unless its marks are special tokens and so are lost."""
+        reasoning, closing, rest = _split(answer)
+        if self._without_special(closing) != closing:
+            return {"content": self._text_of(rest), "reasoning_content": reasoning}
+        return {"content": self._text_of(answer.text) if self._has_headers else plain}
+
+    def _shown(self, answer: RawAnswer) -> tuple[Message, str]:
+        """The text beside calls as the template takes it, and the reasoning that it may strip."""
+        probe, key = self.probe, self.probe.reasoning_key
+        reasoning, closing, rest = _split(answer)
+        text = self._text_of(rest) if probe.takes_text else ""
+        if key and reasoning and probe.takes_both:
+            return {"content": text, key: reasoning}, reasoning
+        if key and reasoning:
+            return {"content": "", key: f"{reasoning}\n\n{text}".strip()}, reasoning
+        if not (reasoning and probe.takes_text):
+            return {"content": text}, ""
+        marked = (answer.opened or "") + answer.text.removesuffix(rest) + text
+        return {"content": marked}, reasoning * (closing in self.tokenizer.template)
+
+    @cached_property
+    def _has_headers(self) -> bool:
+        return "<|message|>" in self.probe.ordinary
+
+    def _text_of(self, raw: str) -> str:
+        return self._without_special(_HEADER.sub("", raw) if self._has_headers else raw)
 
     def _without_special(self, text: str) -> str:
         for mark in self._special:
@@ -156,13 +234,24 @@ class Chat:
             if all(re.search(rf"\b{re.escape(each['name'])}\b", text) for each in functions):
                 return messages
         text = "You have these tools:\n" + "\n".join(map(json.dumps, functions))
-        text += _USE_TAGS if self._format in _TAGGED else _USE_JSON * (self._format == "json")
+        text += self._usage
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
         if self.probe.has_system:
             return [{"role": "system", "content": text}, *messages]
         return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+    @cached_property
+    def _usage(self) -> str:
+        """Tells the model how to write a call."""
+        if self._format not in ("derived", "declared"):
+            return _USE_TAGS if self._format in _TAGGED else _USE_JSON * (self._format == "json")
+        sample = self.probe.write(pieces.call("NAME", KEY="VALUE"))
+        ends = [each for each in self._special if each in self.probe.ordinary]
+        at = sample.rfind("VALUE")
+        end = min((sample.index(each, at) for each in ends if each in sample[at:]), default=None)
+        return f"\nTo use one, write\n{sample[:end].strip()}"
 
     def _with_exchanges_shown(self, messages: list[Message]) -> list[Message]:
         """Turns the calls and results that the template would leave out into message text."""
@@ -183,8 +272,10 @@ class Chat:
             if call and (knows_results or probe.needs_calls):
                 named = {"name": call["function"]["name"]} | message
                 shown.append(named | ({"tool_call_id": call["id"]} if "id" in call else {}))
-            elif knows_results:
+            elif knows_results and not probe.needs_calls:
                 shown.append(message)
+            elif shown and shown[-1]["role"] == "tool":  # Such a template has one for each call.
+                shown[-1] = shown[-1] | {"content": f"{shown[-1]['content']}\n{message['content']}"}
             elif is_in_words:
                 shown[-1]["content"] += "\n" + wrapping.format(message["content"])
             else:
@@ -200,94 +291,12 @@ class Chat:
         return {"role": message["role"], "content": message["content"] + "".join(marked)}
 
 
-class TemplateProbe:
-    """Finds out what a chat template does with tools, by having it render a made-up exchange."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._tools = [{"type": "function", "function": _TOOL}]
-        self.lists_tools = _NAME in self._render()
-        if not self.lists_tools:
-            self._tools = []
-        self._prompt = self._render()
-        called, spoken = self._exchange(_calling(_CALL)), self._exchange(_ANSWER)
-        unlisted = self._exchange(_calling(_CALL | {"name": "other_tool"}))
-        self.writes_calls = _VALUE in called or "other_tool" in unlisted
-        self.shows_results = _RESULT in spoken and _CONTENT in spoken
-        """Whether it shows a result even after a message whose call is plain text."""
-        after = _without_spaces(spoken.partition(_CONTENT)[2])
-        is_alike = self.shows_results and _without_spaces(called).endswith(after)
-        # A call in plain text cannot supply the tool's name, if the template shows it.
-        is_alike = is_alike and _NAME not in after
-        self.needs_calls = self.writes_calls and _RESULT in called and not is_alike
-        """Whether it shows a result properly only after a message with `tool_calls`."""
-        self.has_system = _CONTENT in self._render(first={"role": "system", "content": _CONTENT})
-        self.after_answer = self._render(_ANSWER, _QUESTION).partition(_CONTENT)[2].lstrip()
-        turns = [self._turn(text) for text in (called, unlisted)]
-        self.call_opening = commonprefix(turns).split("</think>")[-1].strip()  # noqa: RUF071
-        self.format = self._format(turns[0])
-        """The name of the built-in parser that reads this model's calls, if there is one."""
-
-    def as_written(self, message: Message, end_marks: Sequence[str]) -> str | None:
-        """The text that the template renders for a message with calls, up to its end token."""
-        text = self._exchange(message)
-        if not text.startswith(self._prompt):
-            return None
-        turn = text[len(self._prompt) :].partition(_RESULT)[0]
-        end = max((turn.rfind(mark) for mark in end_marks), default=-1)
-        return turn[:end] if end >= 0 else None
-
-    def _format(self, turn: str) -> str | None:
-        """Recognises the format by the calls that the template writes, or else asks for."""
-        examples = [e for e in _EXAMPLE.findall(self._prompt) if not _NO_EXAMPLE.fullmatch(e)]
-        if not all(map(_OBJECT.fullmatch, examples)):
-            return None
-        if self.writes_calls:
-            return self._format_written(turn)
-        if not self.lists_tools:
-            return "hermes"  # `Chat` asks for this format in the system prompt.
-        if OPENING in self._prompt:
-            return "hermes" if examples or "json" in self._prompt.lower() else None
-        return "json" if _BARE_OBJECT.search(self._prompt) else None
-
-    def _format_written(self, turn: str) -> str | None:
-        # A template may write several calls differently from one, or refuse them.
-        twice = self._turn(self._exchange(_calling(_CALL, _CALL)))
-        for name in _TAGGED:
-            parse = partial(calls.parse_tagged, name_first=name == "name_first")
-            one, two = parse(RawAnswer(turn)), parse(RawAnswer(twice))
-            if one.calls == [_CALL] and (_CALL in two.calls or not twice):
-                return name
-        with suppress(ValueError):
-            start = calls.answer_start(RawAnswer(turn)) or 0
-            bare = turn[start:].lstrip().removeprefix("<|python_tag|>")
-            if calls.as_call(json.JSONDecoder().raw_decode(bare)[0]) == _CALL:
-                return "json"
-        return None
-
-    def _turn(self, text: str) -> str:
-        """The part of a rendered exchange that follows the prompt."""
-        shared = commonprefix([self._prompt, text])  # noqa: RUF071
-        return text[len(re.sub(r"<[^<>\s]*\Z", "", shared)) :]
-
-    def _exchange(self, message: Message) -> str:
-        """Renders the question, this answer to it, and a result for each call."""
-        result = {"role": "tool", "name": _NAME, "content": _RESULT}
-        made = message.get("tool_calls") or _calling(_CALL)["tool_calls"]
-        return self._render(message, *(result | {"tool_call_id": each["id"]} for each in made))
-
-    def _render(self, *messages: Message, first: Message | None = None) -> str:
-        """Renders the question and these messages. Empty if the template refuses them."""
-        with suppress(ValueError):
-            history = [*filter(None, [first]), _QUESTION, *messages]
-            return self._tokenizer.render(history, self._tools)
-        return ""
-
-
-def _calling(*made: dict[str, Any]) -> Message:
-    listed = [{"id": f"call{n:05}", "type": "function", "function": c} for n, c in enumerate(made)]
-    return {"role": "assistant", "content": "", "tool_calls": listed}
-
-
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
+def _split(answer: RawAnswer) -> tuple[str, str, str]:
+    """The words of the reasoning with which an answer starts, its closing mark, and the rest."""
+    text, start = answer.text, calls.answer_start(answer)
+    if start == 0:
+        return "", "", text
+    marks = answer.reasoning
+    opening = answer.opened or next(each for each in marks if text.lstrip().startswith(each))
+    words = text[:start].strip().removeprefix(opening).removesuffix(marks[opening])
+    return words.strip(), marks[opening], "" if start is None else text[start:]

@@ -13,9 +13,10 @@ from typing import Any
 from tailrace.core.errors import shorten
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Prompt, Sample, Score, StopReason
-from tailrace.rollout.agents.calls import ParsedAnswer, RawAnswer, opened_reasoning
-from tailrace.rollout.agents.chat import Chat
+from tailrace.rollout.agents.calls import RawAnswer, as_call, opened_reasoning, without_last_marks
+from tailrace.rollout.agents.chat import Chat, Reading
 from tailrace.rollout.agents.episode import EpisodeOver, GenerateRequest, Message, Reply
+from tailrace.rollout.agents.formats.probe import without_spaces
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import MAX_CHARACTERS_PER_TOKEN
 from tailrace.rollout.data.messages import as_messages, is_message, plain_message
@@ -50,11 +51,12 @@ class Conversation:
         """The limit or error that has ended the episode."""
         self.row_template_args = item.template_args
         self._plan, self._config, self._tokenizer = plan, plan.recipe.agent, chat.tokenizer
-        self._open: dict[OpenSequence, _Turn | None] = {}
+        self._open: dict[OpenSequence, _Turn | _CallTurn | None] = {}
         """The sequences that can be continued, the latest last."""
         self._written: dict[str, Message] = {}
         """For a message with tool calls, the form in which the template is given it."""
         self._end_marks = [m for id in plan.model.stop_ids if (m := self._decode_raw([id]))]
+        self._call_ids: list[str] = []
         self._fitted: dict[str, str] = {}
         self._turns = self._spent = 0
         self._tokens: list[int] = []
@@ -102,7 +104,8 @@ class Conversation:
         self._turns += 1
         # Spent at once, so that calls which run side by side cannot exceed the limit together.
         self._spent += limit + observed
-        answer = self._new_answer(limit, request.stop)
+        call_end = self.chat.end_of_calls(self._end_marks) if parses else None
+        answer = self._new_answer(limit, request.stop, call_end)
         prompt_end = text or self._decode_raw(sequence.ids[-_PROMPT_END_TOKENS:])
         if on_answer:
             on_answer(answer)
@@ -113,10 +116,10 @@ class Conversation:
         if answer.end == "length":
             self.events["turn_cut"] += 1
             answer.end = limited_by
-        message, bad_call = self._add_answer(messages, answer, prompt_end if parses else None)
-        forms = self._register_forms(message, _prefill(messages))
-        self._open[sequence] = None if text is None else _Turn(text, forms, answer.end == "stop")
-        copied = json.loads(json.dumps(message))
+        reading = self._read(messages, answer, prompt_end, request.tools) if parses else None
+        message = self._add_answer(messages, answer, reading)
+        self._open[sequence] = self._note_turn(text, answer, reading, call_end)
+        copied, bad_call = json.loads(json.dumps(message)), bool(reading and reading.malformed)
         return Reply(self._text, answer.tokens[:], copied, self._last_end, prompt_tokens, bad_call)
 
     def fit(self, text: str) -> str:
@@ -160,9 +163,11 @@ class Conversation:
         self.ended_by = self.ended_by or reason
         return EpisodeOver(self.ended_by)
 
-    def _new_answer(self, limit: int, stop: Sequence[str]) -> Answer:
-        stops = (*self._plan.recipe.rollout.stop, *stop)
-        return Answer(self._tokenizer, self._plan.model.stop_ids, limit, stops)
+    def _new_answer(self, limit: int, stop: Sequence[str], call_end: str | None = None) -> Answer:
+        stops, ids = (*self._plan.recipe.rollout.stop, *stop), self._plan.model.stop_ids
+        if call_end and call_end not in self._end_marks:  # Or the model would make up the result.
+            ids = (*ids, self._tokenizer.inner.convert_tokens_to_ids(call_end))
+        return Answer(self._tokenizer, ids, limit, stops)
 
     def _token_limit(self, asked: int | None, length: int, observed: int) -> tuple[int, StopReason]:
         """How many tokens the answer may have, and which limit allows the fewest."""
@@ -194,14 +199,14 @@ class Conversation:
         if len(formatted.text) > self._plan.model.reach * MAX_CHARACTERS_PER_TOKEN:
             raise self._end("context")
         for sequence, turn in reversed(self._open.items()):
-            if turn and (found := _continuation(turn, formatted.text, self._end_marks)):
+            if turn and (found := turn.continuation(formatted.text, as_messages(seen))):
                 # With the end mark before it, the rest is tokenized as it is in the whole text.
                 ids = self._tokenizer.ids("".join(found))[len(self._tokenizer.ids(found[0])) :]
                 return as_messages(seen), formatted.text, sequence, ids
         return as_messages(seen), formatted.text, None, self._tokenizer.encode(formatted)
 
     def _prepare_history(self, prompt: Any) -> tuple[Prompt, Prompt]:
-        """The prompt for rewards, and for the template, which gets calls as they were written."""
+        """The prompt for rewards, and for the template, which gets the model's reasoning too."""
         if isinstance(prompt, str):
             return prompt, prompt
         if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
@@ -220,45 +225,75 @@ class Conversation:
     def _decode_raw(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, special=True)
 
-    def _add_answer(
-        self, messages: list[Message], answer: Answer, prompt: str | None
-    ) -> tuple[Message, bool]:
-        """Keeps the answer. Returns it as a message, and whether it has a malformed call.
-
-        Calls are parsed only if `prompt` is given; the end of the prompt's text is enough.
-        """
-        text, prefill = self._tokenizer.decode(answer.tokens), _prefill(messages)
+    def _split_end(self, answer: Answer) -> tuple[str, str]:
+        """The answer's text with special tokens, and apart from it the token that ended it."""
         length = len(answer.tokens) - (answer.end == "stop")
-        self._raw_text = self._decode_raw(answer.tokens[:length])
-        parsed = ParsedAnswer(prefill + text, [])
-        if prompt is not None:
-            opened = opened_reasoning(prompt.rstrip().removesuffix(prefill.strip()))
-            raw = RawAnswer(prefill + self._raw_text, opened, answer.end == "stop_string")
-            found = self.chat.parse(raw, self._decode_raw(answer.tokens[length:]))
-            parsed = found if found.calls else found._replace(content=parsed.content)
-        if parsed.malformed:
+        return self._decode_raw(answer.tokens[:length]), self._decode_raw(answer.tokens[length:])
+
+    def _read(
+        self, messages: list[Message], answer: Answer, prompt: str, tools: Sequence[Any]
+    ) -> Reading:
+        """Parses the answer's calls. Of the `prompt`, the end of its text is enough."""
+        (text, end), prefill = self._split_end(answer), _prefill(messages)
+        marks = self.chat.probe.reasoning
+        opened = opened_reasoning(prompt.rstrip().removesuffix(prefill.strip()), marks)
+        schemas = dict(map(_parameters, tools))
+        raw = RawAnswer(prefill + text, opened, answer.end == "stop_string", end, schemas, marks)
+        reading = self.chat.read(raw, prefill + self._tokenizer.decode(answer.tokens))
+        if reading.malformed:
             self.events["bad_tool_call"] += 1
-        message: Message = {"role": "assistant", "content": parsed.content}
-        if parsed.calls:
-            message["tool_calls"] = [
-                {"id": f"c{self._turns:04}{n:04}", "type": "function", "function": call}
-                for n, call in enumerate(parsed.calls)
-            ]
+        return reading
+
+    def _add_answer(
+        self, messages: list[Message], answer: Answer, reading: Reading | None
+    ) -> Message:
+        """Keeps the answer, and returns it as a message."""
+        text, self._raw_text = self._tokenizer.decode(answer.tokens), self._split_end(answer)[0]
+        said = reading.said if reading else {"content": _prefill(messages) + text}
+        message: Message = {"role": "assistant", **said}
+        if reading and reading.calls:
+            message["tool_calls"] = [self._with_id(*each) for each in enumerate(reading.calls)]
         earlier = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         self._messages, self._text = [*earlier, message], text
         self._tokens += answer.tokens
         self._last_end = answer.end or "length"
-        return message, parsed.malformed
+        return message
 
-    def _register_forms(self, message: Message, prefill: str) -> list[str]:
-        """Notes how the template must be given the answer, and returns the texts it may take."""
-        if "tool_calls" in message:
-            shown = self.chat.for_history(message, prefill + self._raw_text)
+    def _with_id(self, number: int, call: dict[str, Any]) -> dict[str, Any]:
+        """Makes an entry of `tool_calls`. An id that the model wrote is kept, if it can serve."""
+        probe, id = self.chat.probe, call.get("id")
+        entry = {"id": id, "type": "function", "function": as_call(call)}
+        is_new = isinstance(id, str) and id.isascii() and id not in self._call_ids
+        if not (
+            is_new and probe.accepts({"role": "assistant", "content": "", "tool_calls": [entry]})
+        ):
+            id = probe.call_id(call["name"], len(self._call_ids)) or f"c{self._turns:04}{number:04}"
+        self._call_ids.append(str(id))
+        return entry | {"id": id}
+
+    def _note_turn(
+        self, prompt: str | None, answer: Answer, reading: Reading | None, call_end: str | None
+    ) -> "_Turn | _CallTurn | None":
+        """Notes how the template must be given the last answer, and how to recognise it there."""
+        *earlier, message = self._messages
+        raw, end = self._split_end(answer)
+        if reading and reading.shown:
+            calls = {"tool_calls": message["tool_calls"]} if reading.as_calls else {}
+            shown = {"role": "assistant", **reading.shown, **calls}
             self._written |= dict.fromkeys(_call_keys(message), shown)
-            if "tool_calls" in shown:
-                written = None if prefill else self.chat.probe.as_written(shown, self._end_marks)
-                return [written] if written else []
-        return [self._raw_text, self._text]
+            if calls:
+                if prompt is None or call_end is None:
+                    return None
+                probe = self.chat.probe
+                # The usual end of a turn may be any end token. One that leads to results may not.
+                is_ended = end == call_end or (end and probe.after_answer.startswith(call_end))
+                stem = without_last_marks(prompt, probe.reasoning)
+                quoted = json.dumps(shown, ensure_ascii=False).count(call_end)
+                place = len(earlier), _call_keys(message)[-1]
+                return _CallTurn(stem, place, reading.reasoning, call_end, quoted, bool(is_ended))
+        if prompt is None:
+            return None
+        return _Turn(prompt, [raw, self._text], answer.end == "stop", self._end_marks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -270,24 +305,57 @@ class _Turn:
     """The ways in which the answer may be written in a history, without its end token."""
     has_end_token: bool
     """Whether the model wrote an end token, which then stands for the template's."""
+    end_marks: Sequence[str]
 
-
-def _continuation(turn: _Turn, text: str, end_marks: Sequence[str]) -> tuple[str, str] | None:
-    """What `text` adds to the turn: an end mark that its ids have, and the rest; or else None."""
-    if not text.startswith(turn.prompt):
+    def continuation(self, text: str, messages: list[Message]) -> tuple[str, str] | None:
+        """What `text` adds to the turn: an end mark that its ids have, and the rest; or None."""
+        if not text.startswith(self.prompt):
+            return None
+        for answer in self.answers:
+            if (rest := _after(answer, text[len(self.prompt) :])) is None:
+                continue
+            if not self.has_end_token:
+                return "", rest
+            for mark in self.end_marks:
+                if rest.lstrip().startswith(mark):
+                    return mark, rest.lstrip()[len(mark) :]
+            # An end mark further on would mean that the history has a longer answer.
+            if not any(mark in rest for mark in self.end_marks):
+                return "", rest
         return None
-    for answer in turn.answers:
-        if (rest := _after(answer, text[len(turn.prompt) :])) is None:
-            continue
-        if not turn.has_end_token:
-            return "", rest
-        for mark in end_marks:
-            if rest.lstrip().startswith(mark):
-                return mark, rest.lstrip()[len(mark) :]
-        # An end mark further on would mean that the history has a longer answer than the model's.
-        if not any(mark in rest for mark in end_marks):
-            return "", rest
-    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _CallTurn:
+    """A turn whose calls the template writes anew, perhaps with other spaces or another order.
+
+    So it is recognised by its message, and the model's ids stand for the template's text.
+    """
+
+    prompt: str
+    place: tuple[int, str]
+    """The index of its message in a history, and that message's key."""
+    reasoning: str
+    """If the template strips this, the model is to see the history without it."""
+    end_mark: str
+    quoted_marks: int
+    """How often the message itself spells that mark."""
+    has_end_token: bool
+
+    def continuation(self, text: str, messages: list[Message]) -> tuple[str, str] | None:
+        """As that of `_Turn`."""
+        index, key = self.place
+        if not (text.startswith(self.prompt) and index + 1 < len(messages)):
+            return None
+        if "tool_calls" not in messages[index] or _call_keys(messages[index])[-1] != key:
+            return None
+        *parts, rest = text[len(self.prompt) :].split(self.end_mark, self.quoted_marks + 1)
+        written, last = self.end_mark.join(parts), messages[index]["tool_calls"][-1]["function"]
+        if len(parts) <= self.quoted_marks or last["name"] not in written:
+            return None
+        if without_spaces(self.reasoning) not in without_spaces(written):
+            return None
+        return (self.end_mark, rest) if self.has_end_token else ("", self.end_mark + rest)
 
 
 def _after(answer: str, text: str) -> str | None:
@@ -309,6 +377,13 @@ def _is_schema(tool: Any) -> bool:
         return False
     function = tool.get("function", tool)
     return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _parameters(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A tool's name, and the schema of its parameters."""
+    function = tool.get("function", tool)
+    schema = function.get("parameters")
+    return function["name"], schema if isinstance(schema, dict) else {}
 
 
 def _prefill(messages: list[Message]) -> str:

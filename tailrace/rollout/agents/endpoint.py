@@ -109,6 +109,7 @@ class Completion:
         self._with_usage = (body.stream_options or {}).get("include_usage")
         self._is_stream, self._one_call = body.stream, body.parallel_tool_calls is False
         has_prefill = body.messages[-1].get("role") == "assistant"
+        self._has_whole_message = not has_prefill
         self._is_buffered = bool(request.tools) and (has_prefill or not chat.is_tagged)
         """Whether a stream must wait for the end, because calls look like text until then."""
         self._marks = [OPENING] if request.tools else []
@@ -176,6 +177,8 @@ class Completion:
         message, reason = self._to_wire(reply)
         if rest := (message["content"] or "")[sent:]:
             await send({"content": rest})
+        if reasoning := message.get("reasoning_content"):
+            await send({"reasoning_content": reasoning})
         for index, call in enumerate(message.get("tool_calls", ())):
             await send({"tool_calls": [call | {"index": index}]})
         await send({}, reason)
@@ -197,13 +200,14 @@ class Completion:
 
     def _to_wire(self, reply: Reply) -> tuple[Message, str]:
         if not reply.tool_calls:
-            content = _before(reply.text, self._stop)
-            return {"role": "assistant", "content": content}, "stop" if reply.finished else "length"
+            said = reply.message if self._has_whole_message else {"content": reply.text}
+            message = said | {"role": "assistant", "content": _before(said["content"], self._stop)}
+            return message, "stop" if reply.finished else "length"
         calls = []
         for call in reply.tool_calls[: 1 if self._one_call else None]:
             arguments = json.dumps(call["function"]["arguments"])
             calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-        message = {"role": "assistant", "content": reply.message["content"] or None}
+        message = reply.message | {"content": reply.message["content"] or None}
         return message | {"tool_calls": calls}, "tool_calls"
 
 

@@ -1,0 +1,1 @@
+"""Finding out how a model writes tool calls, from what its chat template renders."""
