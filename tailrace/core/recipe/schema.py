@@ -20,6 +20,8 @@ ROOT = declaration(Recipe)
 _ELSEWHERE = {
     "model.path": "model.name",
     "model_name_or_path": "model.name",
+    "model_revision": "model.revision",
+    "chat_template_path": "model.chat_template",
     "data.path": "data.train",
     "learning_rate": "train.lr",
     "batch_size": "train.groups_per_step",
@@ -159,7 +161,8 @@ def _check_values(value: Any, declared: Key, key: str) -> None:
     if not (declared.children or declared.item):
         if not _fits(value, declared.annotation):
             wanted = ", or ".join(map(_in_words, value_types(declared)))
-            raise InputError(f"{key} must be {wanted}, not {shorten(repr(value), 60)}")
+            hint = f"; did you mean {_ELSEWHERE[key]}?" if key in _ELSEWHERE else ""
+            raise InputError(f"{key} must be {wanted}, not {shorten(repr(value), 60)}{hint}")
         return
     if not isinstance(value, dict):
         example = next(recipe_keys(declared, f"{key}."), f"{key}.NAME")
