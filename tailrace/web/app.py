@@ -28,6 +28,7 @@ from tailrace.core.rundir import RunDir
 from tailrace.dataflow.activity import SHOWN_ENGINES
 from tailrace.monitoring.exporters import recent_spans
 from tailrace.web import records
+from tailrace.web.thumbnails import thumbnail
 
 MAX_REQUEST_BYTES = 2 << 20
 JobId = Annotated[int, Parameter(ge=0, le=2**62)]
@@ -114,7 +115,13 @@ def _job_routes(jobs: Jobs) -> list[Any]:
         """A few readable samples of one step."""
         return samples(RunDir(jobs.job(id).run_dir), step)
 
-    return [list_jobs, job_status, job_curves, job_timeline, job_samples]
+    @get("/jobs/{id:int}/images/{name:str}", media_type="image/png", **may_fail(404))
+    def job_image(id: JobId, name: Annotated[str, Parameter()]) -> Response[bytes]:
+        """One of a sample's `images`, scaled down if it is large."""
+        data = thumbnail(RunDir(jobs.job(id).run_dir).images, name)
+        return Response(data, media_type="image/png", headers={"x-content-type-options": "nosniff"})
+
+    return [list_jobs, job_status, job_curves, job_timeline, job_samples, job_image]
 
 
 def _server_routes(jobs: Jobs) -> list[Any]:

@@ -24,7 +24,8 @@ def daemon(tmp_path_factory):
 
 def test_every_route_but_health_and_metrics_needs_the_token(daemon):
     paths = json.loads(fetch(f"{daemon.url}/openapi.json", daemon.token)[1])["paths"]
-    routes = {(m.upper(), p.format(id=1, step=1, path="a")) for p in paths for m in paths[p]}
+    values = {"id": 1, "step": 1, "path": "a", "name": "a"}
+    routes = {(m.upper(), p.format(**values)) for p in paths for m in paths[p]}
     routes |= {("GET", "/"), ("GET", "/openapi.json"), ("GET", "/healthz/../jobs")}
     assert ("POST", "/jobs/1/cancel") in routes
     for token in (None, "wrong", daemon.token[:-1]):

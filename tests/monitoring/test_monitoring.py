@@ -8,9 +8,14 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 
+import msgspec
 import pytest
+from PIL import Image
 
-from tests.support.daemon import Daemon, fetch
+from tailrace.core.metrics import SampleLine
+from tailrace.core.rundir import RunDir
+from tailrace.web.server import RunServer
+from tests.support.daemon import Daemon, fetch, fetch_reply
 from tests.support.processes import free_port, wait_until
 from tests.support.runs import Job
 
@@ -167,3 +172,35 @@ def test_train_serves_the_dashboard_too_which_says_when_the_run_is_gone(job, pag
     assert token not in page.url
     job.process.terminate()
     expect(page.locator("#offline")).to_contain_text("does not answer")
+
+
+def test_a_samples_images_are_shown_in_order_and_fetched_once(tmp_path, page):
+    run_dir, asked = RunDir(tmp_path), []
+    run_dir.images.mkdir()
+    for name, width in (("a.png", 30), ("b.jpg", 50)):
+        Image.new("RGB", (width, 300)).save(run_dir.images / name)
+    line = SampleLine(1, 0, 0, "trained", "", [], 1.0, {}, finished=True, failure="")
+    shown = msgspec.structs.replace(line, images=["b.jpg", MARKUP, "a.png", "b.jpg"])
+    run_dir.examples.write_bytes(msgspec.json.Encoder().encode_lines([shown, line]))
+    run_dir.token.touch(0o600)
+    run_dir.token.write_text(token := "a" * 20)
+    page.on("request", lambda request: asked.append(request.url))
+    with RunServer(0, run_dir) as server:
+        page.goto(f"{server.metrics_url.removesuffix('/metrics')}/#token={token}")
+        expect(images := page.locator("img")).to_have_count(3)
+        for number, width in enumerate((50, 30, 50)):
+            expect(images.nth(number)).to_have_js_property("naturalWidth", width)
+        expect(page.locator(".images")).to_have_text(["image 2 is missing"])
+        images.first.click()
+        for _ in range(2):  # Refreshes, which leave the enlarged image as it is.
+            page.wait_for_event("request", lambda request: "/samples/" in request.url)
+        expect(images.first).to_have_js_property("height", 300)
+    assert sum(url.endswith("/images/b.jpg") for url in asked) == 1
+
+
+def test_the_daemon_gives_an_image_only_for_the_job_that_has_it(daemon):
+    (folder := RunDir(daemon.client.status(1).run_dir).images).mkdir(exist_ok=True)
+    Image.new("RGB", (8, 8)).save(folder / "a.png")
+    replies = (fetch_reply(f"{daemon.url}/jobs/{id}/images/a.png", daemon.token) for id in (1, 2))
+    kinds = [(status, headers["content-type"]) for status, headers, _ in replies]
+    assert kinds == [(200, "image/png"), (404, "application/json")]

@@ -16,6 +16,12 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def fetch(url, token=None, data=None, method=None):
     """The status and the body."""
+    status, _, body = fetch_reply(url, token, data, method)
+    return status, body.decode()
+
+
+def fetch_reply(url, token=None, data=None, method=None):
+    """The status, the headers and the body's bytes."""
     headers = {"content-type": "application/json"}
     headers |= {"authorization": f"Bearer {token}"} if token else {}
     try:
@@ -23,7 +29,7 @@ def fetch(url, token=None, data=None, method=None):
     except urllib.error.HTTPError as error:
         reply = error
     with reply:
-        return reply.status, reply.read().decode()
+        return reply.status, reply.headers, reply.read()
 
 
 class Daemon:

@@ -1,11 +1,11 @@
 // Polls the server, and keeps track of the job and step that the user has chosen.
 
 const REFRESH_MS = 1000, TIMEOUT_MS = 20000, OUTPUT_CHARACTERS = 200000;
-const state = { info: null, job: null, offset: 0, round: 0, timer: null };
+const state = { info: null, job: null, offset: 0, round: 0, timer: null, images: new Map() };
 
 class Refused extends Error {}
 
-async function ask(path) {
+async function ask(path, read = (reply) => reply.json()) {
   const token = localStorage.getItem("token") ?? "";
   if (!/^[ -~]+$/.test(token)) throw new Refused();
   const round = state.round;
@@ -14,10 +14,18 @@ async function ask(path) {
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
   if (reply.status === 401) throw new Refused();
-  const value = await reply.json();
+  const value = await (reply.ok ? read(reply) : reply.json());
   if (round !== state.round) throw new Error("a later refresh has begun");
   if (!reply.ok) throw new Error(value.detail);
   return value;
+}
+
+// An <img> cannot send the token, so it is given the picture itself.
+async function asDataUrl(reply) {
+  const reader = new FileReader();
+  reader.readAsDataURL(await reply.blob());
+  await new Promise((resolve) => (reader.onloadend = resolve));
+  return reader.result;
 }
 
 function readAddress() {
@@ -32,7 +40,7 @@ function readAddress() {
 
 function choose(id) {
   if (id === state.job) return;
-  Object.assign(state, { job: id, offset: 0 });
+  Object.assign(state, { job: id, offset: 0, images: new Map() });
   $("follow").checked = true;
   $("output").textContent = "";
 }
@@ -71,8 +79,19 @@ async function updateRun({ id, run }) {
   await Promise.all([
     ask(`jobs/${id}/curves`).then(showCurves),
     ask(`jobs/${id}/timeline?seconds=${seconds}`).then((spans) => showTimeline(spans, seconds)),
-    ask(`jobs/${id}/samples/${step}`).then(showSamples),
+    updateSamples(id, step),
   ]);
+}
+
+// Only the images of the step on show are kept, and each is fetched once.
+async function updateSamples(id, step) {
+  const { round, images: held } = state, found = await ask(`jobs/${id}/samples/${step}`);
+  const names = new Set(found.samples.flatMap((sample) => sample.images));
+  const load = (name) => ask(`jobs/${id}/images/${encodeURIComponent(name)}`, asDataUrl).catch(() => null);
+  const images = await Promise.all([...names].map(async (name) => [name, held.get(name) ?? await load(name)]));
+  if (round !== state.round) return;
+  state.images = new Map(images);
+  showSamples(found, state.images);
 }
 
 async function updateOutput({ id }) {

@@ -140,7 +140,7 @@ function showStages(run) {
 }
 
 // A version has the colour of its age at this step, as in the chart of ages.
-function showSamples({ step, samples }) {
+function showSamples({ step, samples }, images) {
   const tone = (version) => version === null ? "grey" : TONES[Math.max(0, step - 1 - version) % TONES.length];
   const name = (version) => (version === null ? "environment" : `version ${version}`);
   const versions = new Set(samples.flatMap((sample) => sample.passages.map((each) => each.version)));
@@ -158,6 +158,9 @@ function showSamples({ step, samples }) {
       html("b", {}, `reward ${number(sample.reward)} `),
       sample.state !== "trained" && html("span", { class: "pill failed" }, `dropped: ${sample.state}`),
       html("span", { class: "faint" }, ` ${notes.join(", ")}`),
+      sample.images.length > 0 && html("div", { class: "images" }, sample.images.map((file, n) => images.get(file)
+        ? html("img", { src: images.get(file), alt: `image ${n + 1}`, title: file, tabindex: 0 })
+        : html("span", { class: "faint", title: file }, `image ${n + 1} is missing`))),
       html("p", { class: "prompt" }, sample.prompt),
       html("p", {}, sample.passages.map(({ text, version, tokens }) =>
         html("span", { class: `passage ${tone(version)}`, title: `${name(version)}, ${tokens} tokens` }, text))),
