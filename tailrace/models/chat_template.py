@@ -203,6 +203,13 @@ class ChatTemplate:
         except ValueError:
             return None  # It refuses only the stand-ins, since it took the real messages.
         arrived = set(_STAND_IN.findall(text))
+        # Kimi's template writes only a call's id, which holds its name.
+        for real, probed in zip(messages, probe, strict=True):
+            for call, other in zip(
+                *(m.get("tool_calls") or () for m in (real, probed)), strict=True
+            ):
+                if f".{call['function']['name']}:" in (id := str(call.get("id"))) and id in text:
+                    arrived.add(other["function"]["name"])
         for word in (each for each in meanings if each not in arrived):
             return meanings[word]
         # An `else` of the template would give an unknown role the marks of another.

@@ -107,6 +107,15 @@ def test_a_template_that_needs_the_call_to_show_its_result_gets_it(episode, sour
     assert ("Well." in run.last_prompt, len(run.episode.trajectories)) == (True, sequences)
 
 
+def test_a_derived_format_reaches_an_agent_through_the_endpoint(episode):
+    pairs = "{% for k, v in f.arguments.items() %}<arg={{ k }}>{{ v }}</arg>{% endfor %}"
+    said = "So. [CALL]add[WITH]\n<arg=b>4</arg>\n<arg=a>3</arg></call>"
+    source = template("", "[CALL]{{ f.name }}[WITH]" + pairs + "</call>")
+    run = episode(source, said, "on_openai", args={"stream": True})
+    assert (run.observations, "".join(json.loads(run.notes[0]))) == (["7"], "So.")
+    assert (len(run.episode.trajectories), run.texts()[1]) == (1, f"{said}<|im_end|>")
+
+
 def test_a_parser_sees_special_tokens_and_the_message_has_none(episode):
     run = episode(template(""), '[CALL]add[WITH]{"a": 3, "b": 4}', parser="marked")
     assert (run.observations, run.line["info"]["content"]) == (["7"], ['add{"a": 3, "b": 4}'])

@@ -119,7 +119,7 @@ class Chat:
         after = self.probe.after_call
         if found := [each for each in end_marks if each in after]:
             return min(found, key=after.index)
-        if self._config.tool_format or not after:
+        if self._config.tool_format or not self._within_calls:
             return None
         found = [each for each in self._special if each in after and each not in self._within_calls]
         return min(found, key=after.index, default=None)
@@ -171,7 +171,7 @@ class Chat:
         content, found, malformed = self._parser.parse(given)
         is_own = not self._config.tool_format
         if not found:
-            malformed |= is_own and is_call_end and answer.end in probe.after_call
+            malformed |= is_own and is_call_end and self._ends_only_calls(answer.end)
             return Reading(self._said(answer, plain), [], malformed)
         if len(found) > 1 and probe.needs_calls and not probe.writes_several:
             found, malformed = found[:1], True
@@ -189,6 +189,10 @@ class Chat:
             content = content.partition(probe.call_opening)[0].rstrip()
         shown, reasoning = self._shown(answer._replace(text=content))
         return Reading(said, found, malformed, shown, reasoning, as_calls=True)
+
+    def _ends_only_calls(self, token: str) -> bool:
+        probe = self.probe
+        return probe.writes_calls and token in probe.after_call and token not in probe.ordinary
 
     def _said(self, answer: RawAnswer, plain: str) -> Message:
         """Reasoning stays in the content, unless its marks are special tokens and so are lost."""

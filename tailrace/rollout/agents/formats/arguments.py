@@ -34,10 +34,11 @@ class Notation(Protocol):
 
 
 def _objects(text: str, at: int) -> Iterator[tuple[dict[str, Any], int, int]]:
-    for brace in re.compile(r"\{").finditer(text, at):
+    """Each JSON object in the text, with its start and end. One may be encoded as a string."""
+    for brace in re.compile(r'\{|"(?=\{)').finditer(text, at):
         with suppress(ValueError):
             value, end = _DECODER.raw_decode(text, brace.start())
-            yield value, brace.start(), end
+            yield json.loads(value) if isinstance(value, str) else value, brace.start(), end
 
 
 class JsonCall:
@@ -120,7 +121,7 @@ class Pairs:
         self._padding = middle[len(middle.rstrip()) :], between[: skip_space(between, 0)]
         # Where nothing else parts a value from the next key, the template's white space does.
         self._gap = "" if closing or following else re.escape(between)
-        self._key = r"""[^\s<>"'][^\n<>"']{0,200}?""" if opening else p.WORD
+        self._key = p.PHRASE if opening else p.WORD
 
         def written(value: str) -> str:
             return write(p.call(**SAMPLE | {p.KEY: value}))

@@ -17,6 +17,7 @@ from tailrace.rollout.agents.formats.probe import CALL, PARAMETERS, TemplateProb
 Parser = Callable[[RawAnswer], ParsedAnswer]
 
 _TYPED = p.call(count=3, digits="007", flag=True, list=[1.5, "a"], table={"k": "v"}, text=p.VALUE)
+_CODE = p.call(text='if a < b:\n    say("it\'s", r"\\d")')
 
 # Sample calls in a template's instructions to the model.
 _EXAMPLE = re.compile(rf"{OPENING}((?:(?!{OPENING}).)*?){CLOSING}", re.DOTALL)
@@ -73,8 +74,10 @@ def _candidates(probe: TemplateProbe, tokenizer: Tokenizer) -> Iterator[Format]:
 
 
 def _reads_back(format: Format, probe: TemplateProbe, tokenizer: Tokenizer) -> bool:
-    """Whether it reads a call with each type of value, one with none, and two in a turn."""
-    trials = [[CALL], [_TYPED], [p.call()], *([[CALL, _TYPED]] if probe.writes_several else [])]
+    """Whether it reads one call and two, and, unless it is plain JSON, all kinds of values."""
+    trials = [[CALL], *([[CALL, CALL]] if probe.writes_several else [])]
+    if format.name in ("derived", "declared"):
+        trials += [[_TYPED], [_CODE], [p.call()]]
     for made in trials:
         if not (text := probe.write(*made)) and made != [CALL]:
             continue  # What the template refuses, it does not write.

@@ -7,6 +7,8 @@ calls, and after the last. The arguments are in one of the notations of `argumen
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
+from string import digits
 
 from tailrace.rollout.agents.calls import Found, ParsedAnswer, RawAnswer, as_call, scan
 from tailrace.rollout.agents.formats import pieces as p
@@ -21,6 +23,8 @@ from tailrace.rollout.agents.formats.pieces import Call, Pieces, Writer
 
 # gpt-oss orders the fields of a call's header freely, and not as its template does.
 _HARMONY_FIELDS = r"(?:[\s\w]|<\|channel\|>|<\|constrain\|>){0,80}<\|message\|>"
+_MOST_PIECES = 40
+"""Of the text before or after a call. It keeps the patterns small."""
 
 
 def grammars(write: Writer, ordinary: str = "") -> Iterator["Grammar"]:
@@ -37,7 +41,7 @@ class Grammar:
         self._notation = notation
         one = write(p.call(**SAMPLE))
         before, middle, end = self._locate(one, 0)
-        after, between = p.cut(one[end:]), None
+        after, between = p.cut(one[end:])[:_MOST_PIECES], None
         with suppress(ValueError):  # Some templates write only one call.
             two = write(p.call(**SAMPLE), p.call(p.OTHER_NAME, **SAMPLE))
             between = self._locate(two, self._locate(two, 0)[2])[0]
@@ -99,7 +103,8 @@ class Grammar:
         # A template may leave out the brackets of a call without arguments.
         if any(map(p.is_mark, self.closing)):
             fields = f"(?:{fields}|(?={p.pattern(self.closing)}))"
-        return rf"\s*+(?P<name>{p.WORD}){fields}"
+        is_enclosed = self._is_marked and middle[:1] in ([">"], ['"'])
+        return rf"\s*+(?P<name>{p.PHRASE if is_enclosed else p.WORD}){fields}"
 
     def __call__(self, answer: RawAnswer) -> ParsedAnswer:
         def read(text: str, at: int) -> Found:
@@ -120,7 +125,10 @@ class Grammar:
     def _read_call(
         self, text: str, head: re.Match[str], answer: RawAnswer
     ) -> tuple[Call | None, int]:
-        named, close = head.groupdict(), re.compile(self._close)
+        # Only one of the places for an id has matched.
+        named = {key.rstrip(digits): value for key, value in head.groupdict().items() if value}
+        close = re.compile(self._close)
+        parts: Call
         with suppress(ValueError, RecursionError):
             if "name" in named and self.closing and (empty := close.match(text, head.end())):
                 parts, at = {"arguments": {}}, head.end()
@@ -152,12 +160,13 @@ def _lead_in(leads: list[Pieces]) -> str:
     ways = [
         _tight(lead[n:]) if p.is_mark(lead[n]) else r"\A" + p.pattern(lead[n:])
         for lead in leads
-        for n in range(len(lead))
+        for n in range(len(lead))[-_MOST_PIECES:]
     ]
     return rf"(?:(?:{'|'.join(ways)})\s*+)?" if ways else ""
 
 
 def _with_id(pattern: str) -> str:
-    """Has the pattern capture the last id in it."""
-    any_id = _tight([p.ANY_ID])
-    return f"(?P<id>{any_id})".join(pattern.rsplit(any_id, 1))
+    """Has the pattern capture each id in it, as `id0`, `id1` and so on."""
+    numbers = count()
+    any_id = re.escape(_tight([p.ANY_ID]))
+    return re.sub(any_id, lambda found: f"(?P<id{next(numbers)}>{found[0]})", pattern)

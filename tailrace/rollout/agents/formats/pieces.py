@@ -20,14 +20,16 @@ ID = "probeid0"
 """With a digit more, it has the nine characters on which Mistral's templates insist."""
 
 ANY_NAME, ANY_KEY, ANY_ID = "\ue000", "\ue001", "\ue002"
-WORD = r"""[^\s<>()\[\]{}"',:=]{1,200}+"""
+WORD = r"[\w./$-]{1,200}+"
+PHRASE = r"""[^\s<>"'][^\n<>"']{0,200}?"""
+"""A name or a key between marks or quotes, which may have spaces and signs."""
 _STAND_INS = {ANY_NAME: f"{NAME}|{OTHER_NAME}", ANY_KEY: f"{KEY}|{OTHER_KEY}", ANY_ID: rf"{ID}\d"}
 _INSIDE = rf"[^\s<>{ANY_NAME}-{ANY_ID}]"
 _PIECE = re.compile(rf"<{_INSIDE}+>|<(?:(?!=){_INSIDE})*|\[/?[A-Z_]{{4,}}\]|\w+|\S")
 _WILD = {ANY_NAME: WORD, ANY_KEY: ANY_KEY, ANY_ID: r"[\w.:-]++", '"': "[\"']", "'": "[\"']"}
 
 
-def call(name: str = NAME, **arguments: Any) -> Call:
+def call(name: str = NAME, /, **arguments: Any) -> Call:
     return {"name": name, "arguments": arguments}
 
 

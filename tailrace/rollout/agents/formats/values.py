@@ -9,8 +9,8 @@ from typing import Any
 Quotes = tuple[str, str]
 """The marks that open and close a string in which nothing is escaped."""
 
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_SCALAR = re.compile(r"(?:true|false|null|none)\b|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.I | re.A)
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_SCALAR = re.compile(rf"(?:{'|'.join(_WORDS)})\b|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?", re.ASCII)
 _STRING = re.compile(r"""("{3}|'{3}|["'])((?:\\.|(?!\1)[^\\])*+)\1""", re.DOTALL)
 _ESCAPE = re.compile(r"\\(?:[xuU]((?<=x)\w{2}|(?<=u)\w{4}|(?<=U)\w{8})|(.))", re.DOTALL)
 _ESCAPED = dict(zip("ntrbf\\/\"'", "\n\t\r\b\f\\/\"'", strict=True))
@@ -36,7 +36,7 @@ def read_literal(text: str, at: int, quotes: Quotes | None = None) -> tuple[Any,
         halves = _ESCAPE.sub(_unescaped, found[2]).encode("utf-16", "surrogatepass")
         return halves.decode("utf-16"), found.end()
     if found := _SCALAR.match(text, at):
-        word = found[0].lower()
+        word = found[0]
         return _WORDS[word] if word in _WORDS else json.loads(word), found.end()
     if closing := {"[": "]", "(": ")", "{": "}"}.get(text[at : at + 1]):
         return _read_container(text, at + 1, closing, quotes)
@@ -45,6 +45,7 @@ def read_literal(text: str, at: int, quotes: Quotes | None = None) -> tuple[Any,
 
 def _read_container(text: str, at: int, closing: str, quotes: Quotes | None) -> tuple[Any, int]:
     items: list[Any] = []
+    item: Any
     while not text.startswith(closing, at := skip_space(text, at)):
         if closing == "}" and (bare := _BARE_KEY.match(text, at)):
             item, at = bare[0].strip(), bare.end()
