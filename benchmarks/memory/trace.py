@@ -93,7 +93,7 @@ def faking(config, ranks, shard_size=None):
             mesh.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
         for each in (
             warnings.catch_warnings(action="ignore"),
-            patch("tailrace.models.decoder.load_config", lambda *_: copy.deepcopy(config)),
+            patch("tailrace.models.decoder.load_config", lambda *_, **__: copy.deepcopy(config)),
             patch("tailrace.models.decoder._load", load),
             patch("tailrace.models.decoder.Decoder.verify"),
             patch("torch.nn.Module.to", _convert),

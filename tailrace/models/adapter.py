@@ -219,22 +219,6 @@ class ModelAdapter:
         stored = model.state_dict().keys()
         return {name: each for name, each in model.named_buffers() if name in stored}
 
-    @staticmethod
-    def checkpoint_tensors(live: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Views of a live model's tensors, named and split as in its checkpoint files."""
-        views = {}
-        for name, tensor in live.items():
-            stem, _, last = name.rpartition(".")
-            # transformers fuses the experts that checkpoints keep apart.
-            if stem.endswith(".experts") and last in ("gate_up_proj", "down_proj"):
-                parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
-                for number, expert in enumerate(tensor):
-                    for part, view in zip(parts, expert.chunk(len(parts)), strict=True):
-                        views[f"{stem}.{number}.{part}.weight"] = view
-            else:
-                views[name] = tensor
-        return views
-
 
 ADAPTERS: dict[str, type[ModelAdapter]] = {}
 """The families that need more than `ModelAdapter`, by the `model_type` of their config."""

@@ -6,19 +6,20 @@ path, `call` runs the whole model as `transformers` does.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import logging
 
 from tailrace.core.errors import InputError, describe
 from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.core.records import ImageRef
 from tailrace.models.adapter import ModelAdapter, PackedInputs, adapter_for
-from tailrace.models.config import load_config
+from tailrace.models.config import load_config, load_error
 from tailrace.models.devices import to_device
 from tailrace.models.lora import add_lora, published_name
 from tailrace.models.packed.attention import ATTENTION_NAME
@@ -61,7 +62,6 @@ class Decoder:
         trust = plan.trust_remote_code
         read = partial(load_config, plan.folder, plan.overrides, trust_remote_code=trust)
         self.adapter = adapter_for(model.config if model else read(), trust)
-        self.model_type: str = self.adapter.config.model_type
         self.model: Any = model or _load(self.adapter, plan, dtype)
         self._text_model, self._has_lora = self.adapter.text_model(self.model), lora is not None
         if lora:
@@ -123,6 +123,7 @@ class Decoder:
             if self.is_packed:
                 # Only eager attention is sure to apply caps and sinks.
                 self.adapter.use_attention(self._text_model, "eager")
+                stack.enter_context(quietly())
                 stack.callback(self.adapter.use_attention, self._text_model, ATTENTION_NAME)
             outputs = (self.call(to_device([ids], self.device), own, 1) for ids, own in trials)
             logits = torch.cat([each.logits[:, -1] for each in outputs])
@@ -155,6 +156,17 @@ class Decoder:
             raise self.adapter.refusal(reason + remedy)
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silences the advice of `transformers`, which in a comparison is not about the run."""
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
 def _restore(stray: Tensor, id: int, _: nn.Module, arguments: Any) -> Any:
     return arguments[0].masked_fill(stray, id) if arguments[0].shape == stray.shape else None
 
@@ -165,7 +177,7 @@ def _load(adapter: ModelAdapter, plan: ModelPlan, dtype: str | None) -> Any:
     try:
         model, report = adapter.load(plan.folder, dtype=dtype or "auto", **options)
     except Exception as error:  # Each weight format raises errors of its own.
-        raise InputError(f"model.name: cannot load {plan.folder}: {describe(error)}") from error
+        raise load_error("model.name", f"load {plan.folder}", error) from error
     # transformers would fill these at random, differently in the trainer and in each engine.
     unloaded = sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])])
     if unloaded:

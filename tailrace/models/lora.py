@@ -1,20 +1,15 @@
 """LoRA through peft: planning it, adding it to a model, and merging it into plain weights."""
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from tailrace.core.errors import InputError, describe, suggestion
+from tailrace.core.errors import InputError, suggestion
 from tailrace.core.plan import LoraPlan
 from tailrace.core.recipe.config import LoraConfig
 from tailrace.models.adapter import ModelAdapter
-from tailrace.models.hub import ADAPTER_ORIGIN, adapter_base, find_weights
 
 _PREFIX = "base_model.model."
 
@@ -84,31 +79,3 @@ def merge(
     down, up = (adapter[f"{stem}.lora_{part}.weight"].to(weight.device) for part in "AB")
     change = up.float() @ down.float() * (plan.alpha / plan.rank)
     return weight.float() + (change.T if transposed else change)
-
-
-def merge_adapter(folder: str, index: int = 0) -> bool:
-    """Merges a LoRA adapter with its base, into the folder that `find_model` made for it.
-
-    The weights are in fp32, since in bf16 much of a small change would be rounded away.
-    """
-    import peft
-
-    adapter = Path(Path(folder, ADAPTER_ORIGIN).read_text())
-    base = find_weights(adapter_base(adapter))
-    try:
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-        config = peft.PeftConfig.from_pretrained(str(adapter))
-        adapted = peft.get_peft_model(model, config)
-        report = adapted.load_adapter(str(adapter), "default", torch_device="cpu")
-        merged = adapted.merge_and_unload()
-    except Exception as error:  # Each kind of adapter raises errors of its own.
-        raise InputError(f"model.name: cannot merge {adapter}: {describe(error)}") from error
-    if misfits := [*report.missing_keys, *report.unexpected_keys]:
-        raise InputError(f"model.name: the adapter {adapter} does not fit its base at {misfits[0]}")
-    merged.generation_config = type(merged.generation_config)()  # Some are refused when saved.
-    with tempfile.TemporaryDirectory(dir=folder) as partial:
-        merged.save_pretrained(partial)
-        # The index goes last, since it marks the weights as complete.
-        for path in sorted(Path(partial).glob("model*"), key=lambda each: each.suffix == ".json"):
-            path.replace(Path(folder, path.name))
-    return True

@@ -11,6 +11,7 @@ from tailrace.core.plan import EnginePlan, GpuSize, LoraPlan, Memory, ModelPlan,
 from tailrace.core.recipe.config import TrainConfig
 from tailrace.engines.builtin.paged_cache import GATHER_TOKENS, PAGE
 from tailrace.models.adapter import LayerKinds, ModelAdapter
+from tailrace.models.decoder import quietly
 from tailrace.models.footprint import layer_groups
 from tailrace.models.packed.stand_in import stand_in
 
@@ -21,6 +22,8 @@ _ALLOWANCE = 1.02
 """A factor for the small tensors that are not counted one by one."""
 _SAMPLING_BYTES = 40
 """The bytes that each logit takes while it is sorted for top-p."""
+_SERVER_STATES = 5
+"""How many copies of its recurrent states SGLang keeps for a sequence. vLLM keeps fewer."""
 _SERVER_PREFILL_TOKENS, _SERVER_GRAPHS = 16_384, 2 << 30
 """What SGLang and vLLM prefill at once, at most, and an allowance for their CUDA graphs."""
 
@@ -110,17 +113,17 @@ class Sizes:
         self._packed, self._tower = packed, _tower_activations(adapter) * vision
         self.cached_token, self.cached_sequence = adapter.guess_cached() * self.size, 0
         """The bytes in the built-in engine's cache of each token, and of each sequence."""
-        self._attended_token = self.cached_token
+        self._attended_token, self._recurrent_states = self.cached_token, 0
         if packed:
             kinds = _layer_kinds(adapter)
             self.cached_token, self.cached_sequence = kinds.cache_bytes(longest, self.size)
-            self._attended_token = kinds.cache_bytes(0, self.size)[0]
+            self._attended_token, self._recurrent_states = kinds.cache_bytes(0, self.size)
 
     def cache_bytes(self, engine: EnginePlan) -> tuple[int, int]:
         """What a token and a sequence take in this engine. A server's windows count as whole."""
         if engine.kind == "builtin":
             return self.cached_token, self.cached_sequence
-        return self._attended_token, 0
+        return self._attended_token, _SERVER_STATES * self._recurrent_states
 
     def trainer(self, train: TrainConfig, tokens: int, entropies: bool) -> int:
         """One rank's share of the model's state, and the peak of a micro-batch on top of it."""
@@ -209,7 +212,7 @@ class Sizes:
 
 @lru_cache(maxsize=4)
 def _layer_kinds(adapter: ModelAdapter) -> LayerKinds:
-    with stand_in(adapter) as model:
+    with quietly(), stand_in(adapter) as model:
         adapter.make_packed(model)
         return adapter.layer_kinds(model, torch.device("cpu"))
 

@@ -21,7 +21,7 @@ from tailrace.core.plan import ModelPlan
 from tailrace.core.records import ImageRef
 from tailrace.engines.builtin.forward import PackedForward, decoded_logits
 from tailrace.models.adapter import ModelAdapter, adapter_for
-from tailrace.models.decoder import Decoder, Trial
+from tailrace.models.decoder import Decoder, Trial, quietly
 from tailrace.models.packed.stand_in import stand_in
 from tailrace.training.attention import TreeAttention
 from tailrace.training.forward import packed_logits
@@ -75,6 +75,7 @@ def _difference(adapter: ModelAdapter, plan: ModelPlan) -> str | None:
     plan = replace(plan, dtype="float32", trains_vision=False, longest=2 * _SHORT, path="fast")
     try:
         with (
+            quietly(),
             tempfile.TemporaryDirectory() as folder,
             stand_in(adapter_for(config, plan.trust_remote_code)) as model,
         ):

@@ -68,7 +68,7 @@ def make_plan(request: PlanRequest, index: int = 0) -> RunPlan:
     with_weights = needs_weights(recipe, request.thorough)
     for name, own in recipe.policies.items():
         try:
-            folder = str(find_model(own.model.name, with_weights=with_weights))
+            folder = str(find_model(own.model, with_weights=with_weights))
             part = replace(request, recipe=whole.of(name), folder=folder, remote=own.frozen)
             plan = _plan_one(part, whole, name)
         except InputError as error:
@@ -103,7 +103,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
 
     gpu, warnings = gpu_size(request, gpus)
     try:
-        find_model(recipe.model.name)
+        find_model(recipe.model)
     except InputError as error:
         warnings.append(f"{error}; a run will need the weights")
     budget = Budget(gpu, adapter, longest_trained, parameters and 2 * parameters + _SCORING_BYTES)

@@ -14,7 +14,7 @@ from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import Probe
 from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import speed_up_linear_layers, to_device
-from tailrace.models.lora import adapter_config, is_transposed, merge, published_name
+from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.forward import outputs_at, packed_logits
 from tailrace.training.mesh import Mesh, Root, gather, shard
@@ -104,11 +104,6 @@ class Network:
         lora, transposed = self.lora, is_transposed(self.decoder.model)
         adapter = dict(self.weights(False, torch.float32))
         return ((name, merge(name, each, adapter, lora, transposed)) for name, each in whole)
-
-    def lora_config(self, base: str) -> Any:
-        """peft's config for the adapter, over the model that is named `base`."""
-        assert self.lora
-        return adapter_config(self.lora, base, is_transposed(self.decoder.model))
 
     def _run(self, work: Callable[[], T]) -> T:
         mixed = self._compute != torch.float32

@@ -78,7 +78,7 @@ class _Trainer:
         self._link = connect(Peer("trainer", policy=plan.policy)) if mesh.rank == 0 else None
         if self._link:
             tensors = self._network.tensors(not plan.sends_adapter)
-            layout = layout_of(tensors, plan.model.dtype, self._network.decoder.model_type)
+            layout = layout_of(tensors, plan.model.dtype)
             device = mesh.device if transport_of(launch).stages_on_device else torch.device("cpu")
             self._staging_path, self._staging = create_staging(layout, device)
 

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tailrace.core.errors import InputError
 from tailrace.core.records import Sampling
 from tailrace.engines.builtin.runner import Runner
-from tailrace.engines.conformance.bench import file_update, load_plain
+from tailrace.engines.conformance.bench import load_plain
 from tailrace.engines.protocol import Request
 from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for
 from tailrace.models.config import load_config
@@ -75,19 +74,3 @@ def test_an_adapter_decides_for_the_planner_and_for_its_family_alone(tiny, monke
     with pytest.raises(InputError, match="is not supported: it is made up"):
         plan_for(tiny())
     assert type(adapter_for(load_config(str(tiny("gpt2")), {}))) is ModelAdapter
-
-
-def test_an_adapter_names_the_tensors_of_a_weight_update(tiny, monkeypatch, tmp_path):
-    class Renaming(ModelAdapter):
-        @staticmethod
-        def checkpoint_tensors(live):
-            return {f"renamed.{name}": each for name, each in live.items()}
-
-    monkeypatch.setitem(ADAPTERS, "llama", Renaming)
-    plain = load_plain(tiny())
-    update = file_update(plain, 1, tmp_path / "weights")
-    written = load_file(tmp_path / "weights" / "model.safetensors")
-    assert written.keys() == {f"renamed.{name}" for name, _ in plain.named_parameters()}
-    runner = Runner(spec_for(plan_for(tiny(), model__device="cpu")))
-    runner.fetch(update)
-    runner.switch(1)

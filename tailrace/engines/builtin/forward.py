@@ -167,7 +167,6 @@ def scheduler_for(
     return Scheduler(sequences, prefill, stop_ids, tokens, forward.page, forward.reusable_tokens)
 
 
-@torch.inference_mode()
 def decoded_logits(forward: Forward, trials: Sequence[Trial]) -> Tensor:
     """A `LastLogits`: it prefills the sequences, and decodes the last two tokens of each."""
     scheduler = scheduler_for(forward, len(trials), 1 << 62, (), math.inf)

@@ -43,7 +43,7 @@ class Runner:
         if self._wants_graphs:
             fuse_norms(self._decoder.model)
         self._parameters = self._decoder.parameters()
-        layout = layout_of(self._parameters, spec.model.dtype, self._decoder.model_type)
+        layout = layout_of(self._parameters, spec.model.dtype)
         # Straight from the host into the buffer, so that a GPU never holds a third copy.
         self._serving = FlatWeights.allocate(layout, self._device)
         self._serving.fill(self._parameters)
