@@ -360,8 +360,6 @@ class WeightLayout(Struct, frozen=True):
 
     dtype: str
     tensors: tuple[TensorInfo, ...]
-    model_type: str = ""
-    """Selects the model adapter that names the tensors for files and servers."""
     origin: Origin | None = None
     """If given, files and servers get the tensors under the names that they have there."""
 

@@ -87,6 +87,9 @@ def test_a_template_is_text_or_a_file(tmp_path):
     for given, cause in [("t.jinj", "no such file"), ("empty.jinja", "no Jinja"), (".", "direct")]:
         with pytest.raises(InputError, match=rf"model\.chat_template: .*{cause}"):
             load_recipe(RECIPE, [f"model.chat_template={given}"], tmp_path)
+    both = ("model.chat_template", "data.chat_template_args.chat_template")
+    with pytest.raises(InputError, match=r"would hide model\.chat_template"):
+        load_recipe(RECIPE, dict.fromkeys(both, TEMPLATE))
 
 
 def test_a_policy_of_another_model_inherits_nothing_that_is_about_the_first():

@@ -56,6 +56,9 @@ def _is_set(recipe: Recipe, key: str) -> bool:
 def _data(recipe: Recipe) -> Rules:
     data = recipe.data
     return {
+        "data.chat_template_args.chat_template would hide model.chat_template: unset one": (
+            bool(recipe.model.chat_template) and "chat_template" in data.chat_template_args
+        ),
         "data.train is required": not data.train and not data.mix,
         "data.train and data.mix are both set: move data.train into the mix": (
             bool(data.train and data.mix)
