@@ -121,7 +121,7 @@ class Scheduler:
     ) -> None:
         """Rows share a prefix in cache pages of `page` tokens. With 1, each row has a copy.
 
-        A row lends a prefix only while it has cached no more than `reusable_tokens`.
+        A row lends a prefix only while it has no more than `reusable_tokens`.
         """
         self._reusable_tokens = reusable_tokens
         self._cache_tokens, self._page, self._stop_ids = cache_tokens, page, frozenset(stop_ids)
@@ -249,10 +249,13 @@ class Scheduler:
             row.members.append(member)
         self._rows += new.values()
 
+    def _can_lend(self, row: Row) -> bool:
+        return row.current and len(row.tokens) <= self._reusable_tokens
+
     def _prefill(self, step: Step, rows: list[Row]) -> None:
         """Adds the rows' uncached tokens to the step, up to its budget of prefill tokens."""
         budget = self._prefill_tokens
-        donors = [e for e in self._rows if e.current and 0 < e.cached <= self._reusable_tokens]
+        donors = [row for row in self._rows if row.cached and self._can_lend(row)]
         donors.sort(key=lambda row: row.tokens)
         for row in rows:
             start, donor = row.cached, None
@@ -262,7 +265,7 @@ class Scheduler:
                 for other in donors[max(at - 1, 0) : at + 1]:
                     if (shared := _shared_prefix(row, other) // self._page * self._page) > start:
                         start, donor = shared, other.slot
-                if len(row.tokens) <= self._reusable_tokens:
+                if self._can_lend(row):
                     donors.insert(at, row)
             stop = min(len(row.tokens), start + budget)
             step.prefills.append(Prefill(row.slot, start, stop, donor))

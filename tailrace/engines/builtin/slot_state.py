@@ -43,7 +43,7 @@ class SlotStates:
         }
         """A convolution's last inputs, and the delta rule's matrices."""
         self.reusable_tokens = 0 if self.recurrent else min(windows.values(), default=math.inf)
-        """A row that has cached more than this can lend no prefix."""
+        """A row with more tokens than this can lend no prefix."""
 
     def __bool__(self) -> bool:
         return bool(self.rings or self.recurrent)
