@@ -148,7 +148,9 @@ class Groups:
                 if grown and grown.policy == policy and segment.version is not None:
                     totals.generated_tokens += len(segment.tokens.data) // 4
             elif type(each) is m.Begin:
-                store.begin(group, each.episode, each.trajectory, each.policy, each.prompt)
+                store.begin(
+                    group, each.episode, each.trajectory, each.policy, each.prompt, each.images
+                )
             elif type(each) is m.Scored:
                 left |= self._score(group, each.episode, each.outcome, each.veto)
             elif type(each) is m.Called:

@@ -99,6 +99,7 @@ class Begin(Write, frozen=True):
     trajectory: int
     policy: str
     prompt: records.Payload
+    images: tuple[records.ImageRef, ...] = ()
 
 
 class Append(Write, frozen=True):
@@ -122,7 +123,7 @@ class Called(Write, frozen=True):
 
     episode: int
     key: str
-    result: str
+    result: records.ToolResult
 
 
 class Scored(Write, frozen=True):
@@ -150,6 +151,19 @@ class Recall(Message, frozen=True):
 
 class Returned(Write, frozen=True):
     """From a worker, in answer to `Recall`: all of the group's tokens have been sent."""
+
+
+class ImageFile(Message, frozen=True):
+    """From a remote worker: a new image, before any message names it. To one: a stored image."""
+
+    name: str
+    data: bytes
+
+
+class ReadImage(Message, frozen=True):
+    """From a remote worker: asks for the `ImageFile` that a stored result of a tool names."""
+
+    name: str
 
 
 class Leave(Message, frozen=True):

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Iterator
 
 from tailrace.core.checkpoint import read_snapshot
 from tailrace.core.plan import Launch
@@ -10,12 +11,15 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.groups import PolicyStart
+from tailrace.dataflow.images import answer_read_image, write_image
 from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.weights.download import answer_read
 
 TICK_S = 0.2
 COLLECT_AFTER_OBJECTS = 100_000
 """Records form no cycles, yet at Python's default a fifth of the time goes to the collector."""
+ABOUT_FILES = frozenset([m.Read, m.ReadImage, m.ImageFile])
+"""The messages by which a remote worker reaches the run's disk."""
 
 
 def run_coordinator(launch: Launch, index: int) -> None:
@@ -33,15 +37,24 @@ def run_coordinator(launch: Launch, index: int) -> None:
         packets = hub.receive(TICK_S)
         now = time.monotonic() - origin
         for peer, messages in packets:
-            if m.Read in map(type, messages):
-                reads = (each for each in messages if isinstance(each, m.Read))
-                hub.send((peer, answer_read(run_dir.weights, each)) for each in reads)
-                messages = [each for each in messages if not isinstance(each, m.Read)]
+            if not ABOUT_FILES.isdisjoint(map(type, messages)):
+                hub.send((peer, each) for each in _serve_files(run_dir, messages))
+                messages = [each for each in messages if type(each) not in ABOUT_FILES]
             coordinator.hear(peer, messages, now)
         hub.send(coordinator.answer())
         if now - ticked_at >= TICK_S:
             ticked_at = now
             hub.send(coordinator.tick(now))
+
+
+def _serve_files(run_dir: RunDir, messages: list[m.Message]) -> Iterator[m.Message]:
+    for each in messages:
+        if isinstance(each, m.Read):
+            yield answer_read(run_dir.weights, each)
+        elif isinstance(each, m.ReadImage):
+            yield answer_read_image(run_dir.images, each)
+        elif isinstance(each, m.ImageFile):
+            write_image(run_dir.images, each.name, each.data)
 
 
 def _start_of(launch: Launch) -> PolicyStart:

@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,12 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.errors import InputError, describe, suggestion
 from tailrace.core.rundir import read_json
+from tailrace.models.config import load_error
 
+Size = tuple[int, int]
+"""An image's width and height."""
 _FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -34,16 +39,54 @@ class Processor:
             self.inner = _load(folder, trust_remote_code)
             self.mark = str(self.inner.image_token)
             """What a chat template writes for an image, and the processor then expands."""
+            self.placeholder_id: int = self.inner.image_token_ids[0]
+            self.placeholder: str = self.inner.tokenizer.convert_ids_to_tokens(self.placeholder_id)
+            """The token that takes a piece of an image. In most models it is the `mark`."""
         except Exception as error:  # transformers has no common base for its errors.
-            problem = f"cannot load the image processor of {folder}: {describe(error)[:300]}"
-            raise InputError(f"model.name: {problem}") from None
-        self._options = options
+            raise load_error("model.name", f"load the image processor of {folder}", error) from None
+        self._options, self._lock = options, threading.Lock()
+        self._expansions: dict[Size, str] = {}
+        self._sizes: dict[int, Size] = {}
 
     def inputs(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         """The model's keywords for one sequence that has only these images, `input_ids` too."""
         options = {"add_special_tokens": False, "return_tensors": "pt", **self._options}
         text = "a".join([self.mark] * len(images))  # Qwen would take neighbours for one image.
         return dict(self.inner(text=[text], images=[list(images)], **options))
+
+    def expansion(self, size: Size) -> str:
+        """The text that replaces the mark of an image of this size. May raise ValueError."""
+        if size not in self._expansions:
+            with self._lock:
+                if size not in self._expansions:
+                    self._expansions[size] = self._expand(size)
+        return self._expansions[size]
+
+    def _expand(self, size: Size) -> str:
+        try:
+            ids = self.inputs([Image.new("RGB", size)])["input_ids"][0].tolist()
+        except Exception as error:
+            what = f"an image of {size[0]} by {size[1]} pixels"
+            raise ValueError(f"the model's processor refuses {what}: {describe(error)}") from None
+        return str(self.inner.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def like(self, size: Size) -> Size:
+        """The first size seen that takes about as many tokens, so that few need be expanded."""
+        with suppress(Exception):  # A processor need not have this shortcut.
+            counts = self.inner._get_num_multimodal_tokens([size[::-1]], **self._options)
+            return self._sizes.setdefault(int(counts.num_image_tokens[0]), size)
+        return size
+
+    def check_options(self) -> None:
+        """Refuses the keywords that `transformers` would ignore, or cannot apply."""
+        known = {*self.inner.image_processor.valid_kwargs.__annotations__} - {"return_tensors"}
+        for name in self._options.keys() - known:
+            hint = suggestion(name, known) or f"; it has {', '.join(sorted(known))}"
+            raise InputError(f"model.processor.{name} is no keyword of its image processor{hint}")
+        try:
+            self.expansion((224, 224))
+        except ValueError as error:
+            raise InputError(f"model.processor: {error}") from None
 
 
 def _load(folder: str, trust_remote_code: bool) -> Any:

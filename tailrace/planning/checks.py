@@ -1,8 +1,10 @@
 """Checks made before any weights load: custom methods, template keywords and prompt lengths."""
 
 import random
+import re
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 import torch
@@ -18,7 +20,10 @@ from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, Prompts, TooLongError
+from tailrace.rollout.data.messages import IMAGE_TAG, text_of
+from tailrace.rollout.images import measured
 from tailrace.staleness.filters import Subset
 from tailrace.training.advantages import Estimator
 from tailrace.training.losses import Objective, Tokens
@@ -100,11 +105,27 @@ class Lengths:
         """Row 0 as the model reads it, on one line. Only `tailrace check` sets it."""
         self._tokenizer, self._may_wrap = tokenizer, agent.is_set or bool(recipe.data.mix)
         self._raw_row: str | None = None
+        self.has_images = False
+        """Whether a row that was read has an image."""
+        if (
+            program
+            and program.tools.with_images
+            and not tokenizer.has_vision
+            and not recipe.policies
+        ):
+            name = program.tools.with_images[0]
+            raise InputError(f"agent.tools: {name} returns an image, and the model reads only text")
+        if recipe.model.processor:
+            if not tokenizer.has_vision:
+                raise InputError("model.processor has no effect: the model has no image processor")
+            tokenizer.processor.check_options()
 
     def longest(self, data: Dataset, rows: int, new_tokens: int | None) -> int:
         """Checks the first `rows`, and returns the most tokens of a prompt with its answer."""
         limit = self._data.max_prompt_tokens
-        prompts = Prompts(data, self._chat.encode, self._context, new_tokens, limit)
+        spread = data.scan(0, rows) if self._tokenizer.has_vision else ()
+        encode = partial(self._encode, has_images=any(data[each].images for each in spread))
+        prompts = Prompts(data, encode, self._context, new_tokens, limit)
         room = min(limit or self._context, self._context - (new_tokens or 1))
         # Longest first, so that a scan that is cut short has seen the likeliest to fail.
         first = dict.fromkeys(data.longest(rows))
@@ -132,6 +153,13 @@ class Lengths:
         self.overall = max(self.overall, longest)
         return longest
 
+    def _encode(self, item: Item, has_images: bool) -> list[int]:
+        """`has_images` says that other rows of the item's dataset have."""
+        self.has_images |= has_images or bool(item.images)
+        if has_images and not item.images and IMAGE_TAG in text_of(item.prompt):
+            raise ValueError(f"the prompt has {IMAGE_TAG}, and the row has no image")
+        return self._chat.encode(measured(item, self._tokenizer, roughly=True))
+
     def _check_wrapping(self) -> None:
         if self._data.chat_template_args and not self._may_wrap:
             why = "data.chat is false" if self._data.chat is False else "they are formatted already"
@@ -145,6 +173,10 @@ class Lengths:
         item, ids = prompts[index]
         if self._every_row and not index and not self.first_prompt:
             text = repr(self._tokenizer.decode(ids, special=True))
+            if item.images:
+                one = self._tokenizer.processor.placeholder
+                runs = f"(?:{re.escape(one)}){{2,}}"
+                text = re.sub(runs, lambda run: f"{one}*{run[0].count(one)}", text)
             self.first_prompt = text if len(text) < 600 else f"{text[:300]} ... {text[-295:]}"
         if not item.is_raw:
             self._may_wrap = self._may_wrap or self._tokenizer.wraps(item.prompt)

@@ -7,10 +7,18 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.core.columns import engine_columns
-from tailrace.core.errors import shorten
+from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import RunPlan
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import EpisodeRecord, Example, Outcome, Payload, Sampling, Score
+from tailrace.core.records import (
+    EpisodeRecord,
+    Example,
+    ImageRef,
+    Outcome,
+    Payload,
+    Sampling,
+    Score,
+)
 from tailrace.engines.protocol import Engine
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
@@ -19,6 +27,8 @@ from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.program import Program, load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, Prompts
+from tailrace.rollout.data.messages import text_of
+from tailrace.rollout.images import Images, with_stored_images
 from tailrace.rollout.readable import sample_line, with_score
 from tailrace.rollout.recorder import EpisodeRecorder, Generator
 from tailrace.rollout.rewards.scoring import Classify, Rewards
@@ -34,20 +44,26 @@ class Task:
     ids: list[int]
     seed: int
     """The same for all episodes of a group."""
+    images: tuple[ImageRef, ...] = ()
 
 
 class EpisodeRunner:
     """Runs episodes, each a single answer or the user's agent, and has the rewards score them."""
 
-    def __init__(self, run: RunPlan, classify: Classify) -> None:
-        self._run, recipe = run, run.recipe
+    def __init__(self, run: RunPlan, classify: Classify, images: Images) -> None:
+        self._run, recipe, self.images = run, run.recipe, images
         program = load_program(recipe.agent)
         self._chats = {
             name: chat_of(each.recipe, each.model.folder, program if each is run.lead else None)
             for name, each in run.policies.items()
         }
         self._tokenizers = {name: each.tokenizer for name, each in self._chats.items()}
-        self.agent = Agent(program, recipe.agent) if program else None
+        self._processors = {
+            name: self._tokenizers[name].processor
+            for name, each in run.policies.items()
+            if each.model.processor is not None
+        }
+        self.agent = Agent(program, recipe.agent, images, self._processors) if program else None
         self.rewards = Rewards(recipe, classify)
 
     async def start(self) -> None:
@@ -84,6 +100,22 @@ class EpisodeRunner:
         data, limit = Dataset.of(recipe, name), recipe.data.max_prompt_tokens
         return Prompts(data, self._chats[lead.policy].encode, lead.model.context, new_tokens, limit)
 
+    async def task(self, prompts: Prompts, row: int, seed: int) -> Task:
+        """Reads a row, stores its images and tokenizes it. Raises InputError if it is unusable."""
+        item, lead = prompts.dataset[row], self._run.lead.policy
+        tokenizer, processor = self._tokenizers[lead], self._processors.get(lead)
+        try:
+            if item.images and tokenizer.processor is not processor:
+                raise ValueError(
+                    "it has an image, and none of the rows that were read before the run had; "
+                    "move a row with an image to the start"
+                )
+            names = await self.images.add(item.images, processor, item.origin)
+            ids = prompts.ids(row, item := with_stored_images(item, names, tokenizer))
+            return Task(row, item, ids, seed, tokenizer.images_in(text_of(item.prompt), ids))
+        except ValueError as error:
+            raise InputError(f"{prompts.dataset.place(row)}: {error}") from None
+
     async def play(
         self,
         task: Task,
@@ -110,7 +142,7 @@ class EpisodeRunner:
             conversations[name] = Conversation(plan, self._chats[name], task.item, own)
         if self.agent:
             return await self.agent.play(conversations, task.seed)
-        return await conversations[lead].answer_once(task.ids)
+        return await conversations[lead].answer_once(task.ids, task.images)
 
     async def _score(self, results: list[EpisodeResult], row: int) -> list[Score]:
         """A score for each. An episode that has failed is not shown to the rewards."""

@@ -12,7 +12,7 @@ from tailrace.core.records import EpisodeRecord, Outcome, Payload
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
 from tailrace.rollout.data.dataset import Dataset, TooLongError
-from tailrace.rollout.episodes import EpisodeRunner, Task
+from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.recorder import EpisodeRecorder
 from tailrace.rollout.tasks import run_together
 from tailrace.staleness.filters import lowest_reward, with_reward
@@ -84,7 +84,7 @@ class Evaluation:
                     raise RunError(f"the engine left version {version} during its evaluation")
                 self.generated_tokens += count
 
-        task = Task(index, *self._prompts[index], derive_seed(*seed))
+        task = await self._runner.task(self._prompts, index, derive_seed(*seed))
         await self._runner.play(task, recorders, scored)
         field, limit_reward = self._policy.reward_field, self._recipe.agent.limit_reward
         return [outcome_for_policy(outcomes[n], field, limit_reward) for n in numbers]

@@ -14,7 +14,7 @@ from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.metrics import EvalMetrics, SampleLine
 from tailrace.core.plan import Launch, Rescoring
 from tailrace.core.recipe.config import RewardConfig
-from tailrace.core.records import Sample, Score
+from tailrace.core.records import Prompt, Sample, Score
 from tailrace.core.rundir import RunDir, append_lines
 from tailrace.dataflow.journal import write_evaluation
 from tailrace.engines.protocol import Engine
@@ -22,8 +22,10 @@ from tailrace.models.classifier import load_classifiers
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.controller import make_engines, start_engines
 from tailrace.rollout.data.dataset import Dataset
+from tailrace.rollout.data.messages import for_rewards
 from tailrace.rollout.episodes import EpisodeRunner, chat_of
 from tailrace.rollout.evaluation import Evaluation
+from tailrace.rollout.images import Images, measured
 from tailrace.rollout.readable import PROMPT_CHARACTERS, shared_fields, with_score
 from tailrace.rollout.rewards.scoring import Classify, Rewards
 from tailrace.rollout.rewards.stage import exchange_of
@@ -37,7 +39,8 @@ def evaluate(launch: Launch, index: int) -> list[EvalMetrics]:
     plan = launch.plan
     engines = make_engines(launch, 0)
     device = (plan.placement.engines[0] or ("cpu",))[0]
-    runner = EpisodeRunner(launch.run, _local_classifier(plan.recipe.reward, device))
+    classify = _local_classifier(plan.recipe.reward, device)
+    runner = EpisodeRunner(launch.run, classify, Images(launch.images))
     return asyncio.run(_evaluate(launch, engines, runner))
 
 
@@ -109,7 +112,12 @@ class _Rescorer:
 
     def _sample(self, line: SampleLine) -> Sample:
         data = self._datasets.get(line.set)
-        item = data[line.row] if data and 0 <= line.row < len(data) else None
+        item = None
+        if data and 0 <= line.row < len(data):
+            try:
+                item = measured(data[line.row], self._chat.tokenizer)
+            except ValueError as error:
+                raise InputError(f"{data.place(line.row)}: {error}") from None
         if item is None or shorten(item.question, PROMPT_CHARACTERS) != line.prompt:
             where = f"the evaluation set {line.set}" if line.set else "data.train"
             raise InputError(f"row {line.row} of {where} is not the one that was sampled")
@@ -119,11 +127,21 @@ class _Rescorer:
             messages=line.messages,
             answer=item.answer,
             source=item.source,
-            prompt=item.prompt,
+            prompt=_as_sampled(for_rewards(item.prompt), line),
             prompt_ids=ids,
             prompt_text=self._chat.tokenizer.decode(ids, special=True),
             **shared_fields(line),
         )
+
+
+def _as_sampled(prompt: Prompt, line: SampleLine) -> Prompt:
+    """The prompt with the names that its images had in the run."""
+    if isinstance(prompt, list):
+        lists = (each["content"] for each in prompt if isinstance(each["content"], list))
+        parts = (part for each in lists for part in each if part["type"] == "image")
+        for part, name in zip(parts, line.images, strict=False):
+            part["name"] = name
+    return prompt
 
 
 def _local_classifier(config: RewardConfig, device: str) -> Classify:

@@ -80,6 +80,7 @@ def sample_line(
         failure="",
         source=sample.source,
         messages=msgspec.json.decode(msgspec.json.encode(sample.messages, enc_hook=_plain_value)),
+        images=list(dict.fromkeys(e.name for t in record.trajectories for e in t.all_images())),
         **shared_fields(sample),
     )
 

@@ -21,10 +21,12 @@ from tailrace.core.columns import Column
 from tailrace.core.plan import derive_seed
 from tailrace.core.records import (
     EpisodeRecord,
+    ImageRef,
     Payload,
     Sampling,
     Segment,
     StopReason,
+    ToolResult,
     Trajectory,
 )
 from tailrace.dataflow import messages as m
@@ -85,7 +87,12 @@ class Generator:
     """Those that the engine makes."""
 
     async def complete(
-        self, prompt: list[int], answer: Answer, seed: int, on_segment: OnSegment
+        self,
+        prompt: list[int],
+        answer: Answer,
+        seed: int,
+        on_segment: OnSegment,
+        images: tuple[ImageRef, ...] = (),
     ) -> None:
         """Generates until `answer` ends. Whenever a request ends before that, it makes another.
 
@@ -101,11 +108,13 @@ class Generator:
                     answer.limit - done,
                     self.sampling,
                     derive_seed(seed, done),
+                    images,
                 )
                 async with aclosing(self.engine.generate(request)) as chunks:
                     async for chunk in chunks:
-                        await cutter.add(chunk, answer.add(chunk.tokens))
-                        if answer.end == "stop_string":
+                        await cutter.add(chunk, taken := answer.add(chunk.tokens))
+                        # An answer may end where the engine goes on.
+                        if answer.end == "stop_string" or taken < len(chunk.tokens):
                             break
         finally:
             await cutter.cut()
@@ -146,6 +155,7 @@ class OpenSequence:
     """A trajectory that an episode is still extending: all its ids so far, prompt included."""
 
     ids: list[int]
+    images: tuple[ImageRef, ...] = ()
     number: int | None = None
     """The trajectory's index in the record, once it has one."""
     played: int = 0
@@ -200,23 +210,32 @@ class EpisodeRecorder:
         seed = derive_seed(self._seed, "policy", policy)
         return EpisodeRecorder(self.record, self._generators, seed, self._write, policy)
 
-    def open(self, ids: list[int]) -> OpenSequence:
+    def open(self, ids: list[int], images: tuple[ImageRef, ...] = ()) -> OpenSequence:
         """Begins a sequence with this prompt, reusing a stored trajectory that has the same."""
-        self._sequences.append(sequence := OpenSequence(list(ids)))
+        self._sequences.append(sequence := OpenSequence(list(ids), images))
         for number in self._unclaimed:
-            if self.record.trajectories[number].prompt == Payload.of_ids(ids):
+            stored = self.record.trajectories[number]
+            if (stored.prompt, stored.images) == (Payload.of_ids(ids), images):
                 self._unclaimed.remove(number)
                 sequence.number = number
                 break
         return sequence
 
-    def observe(self, sequence: OpenSequence, ids: list[int]) -> OpenSequence:
-        """Appends the environment's tokens. If others were stored here, begins a new sequence."""
+    def observe(
+        self, sequence: OpenSequence, ids: list[int], images: tuple[ImageRef, ...] = ()
+    ) -> OpenSequence:
+        """Appends the environment's tokens. If others were stored here, begins a new sequence.
+
+        The places of `images` count from the start of `ids`.
+        """
+        at = len(sequence.ids)
+        images = tuple(ImageRef(each.name, at + each.start, at + each.stop) for each in images)
         stored = self._not_played(sequence)[:1]
         expected = stored[0].tokens.ids() if stored and stored[0].version is None else []
-        if stored and expected != ids:
-            return self.open(sequence.ids + ids)
+        if stored and (expected, stored[0].images) != (ids, images):
+            return self.open(sequence.ids + ids, sequence.images + images)
         sequence.ids += ids
+        sequence.images += images
         sequence.played += bool(expected)
         sequence.unstored = [] if stored else sequence.unstored + ids
         return sequence
@@ -235,10 +254,11 @@ class EpisodeRecorder:
             *most, last = segment.tokens.ids()
             answer.tokens += most
             answer.add([last])
-        await self.generator.complete(sequence.ids, answer, seed, partial(self._store, sequence))
+        store = partial(self._store, sequence)
+        await self.generator.complete(sequence.ids, answer, seed, store, sequence.images)
         sequence.ids += answer.tokens
 
-    async def remember(self, key: str, result: str) -> None:
+    async def remember(self, key: str, result: ToolResult) -> None:
         """Stores a tool's result, so that a rerun need not call the tool again."""
         self.record.results[key] = result
         await self._write(m.Called, key, result)
@@ -254,11 +274,16 @@ class EpisodeRecorder:
         if sequence.number is None:
             sequence.number, prompt = len(self.record.trajectories), Payload.of_ids(sequence.ids)
             sequence.unstored = []
-            self.record.trajectories.append(Trajectory(self._policy, prompt))
-            await self._write(m.Begin, sequence.number, self._policy, prompt)
+            self.record.trajectories.append(
+                Trajectory(self._policy, prompt, images=sequence.images)
+            )
+            await self._write(m.Begin, sequence.number, self._policy, prompt, sequence.images)
         if observation := sequence.unstored:
             sequence.unstored = []
-            await self._append(sequence, Segment(0, None, Payload.of_ids(observation), None))
+            at = len(sequence.ids) - len(observation)
+            images = tuple(each for each in sequence.images if each.start >= at)
+            context = Segment(0, None, Payload.of_ids(observation), None, images=images)
+            await self._append(sequence, context)
         await self._append(sequence, segment)
 
     async def _append(self, sequence: OpenSequence, segment: Segment) -> None:

@@ -23,8 +23,9 @@ from tailrace.dataflow.bus import peer_of, start_keepalive
 from tailrace.engines.protocol import Engine, RequestError
 from tailrace.rollout.controller import EngineController, link_of, make_engines, start_engines
 from tailrace.rollout.data.dataset import Prompts, TooLongError
-from tailrace.rollout.episodes import EpisodeRunner, Task
+from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.evaluation import data_fingerprints
+from tailrace.rollout.images import Images
 from tailrace.rollout.recorder import EpisodeRecorder, Generator
 from tailrace.rollout.rewards.stage import RewardModelClient
 from tailrace.rollout.tasks import run_together, task_group
@@ -61,7 +62,8 @@ class Worker:
         links = {each.policy: link_of(launch.of(each.policy), index) for each in launch.run.trained}
         self._link = links[plan.policy]
         self._reward_models = RewardModelClient(self._link.send)
-        self._runner = runner = EpisodeRunner(launch.run, self._reward_models.classify)
+        images = Images(launch.images, self._link.send if launch.remote else None)
+        self._runner = runner = EpisodeRunner(launch.run, self._reward_models.classify, images)
         prompts = runner.prompts(None, recipe.rollout.max_new_tokens)
         for key, fingerprint in data_fingerprints(recipe, prompts.dataset).items():
             if fingerprint != plan.fingerprints[key]:
@@ -114,7 +116,7 @@ class Worker:
 
     async def _take_orders(self, controller: EngineController) -> None:
         """Obeys each order of one link in a task of its own. The tasks start in order."""
-        handlers = m.handlers_of(self, controller, self._reward_models)
+        handlers = m.handlers_of(self, controller, self._reward_models, self._runner.images)
         async with task_group() as tasks:
             while True:
                 order = await controller.link.receive()
@@ -196,5 +198,5 @@ class GroupRunner:
             for n, each in enumerate(group.episodes)
             if n not in scores
         }
-        task = Task(group.row, *self.prompts[group.row], derive_seed(seed, "group", group.id))
+        task = await self.runner.task(self.prompts, group.row, derive_seed(seed, "group", group.id))
         await self.runner.play(task, recorders, scored)

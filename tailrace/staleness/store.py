@@ -6,7 +6,17 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from tailrace.core.errors import shorten
-from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
+from tailrace.core.records import (
+    EpisodeRecord,
+    Group,
+    ImageRef,
+    Outcome,
+    Payload,
+    Score,
+    Segment,
+    ToolResult,
+    Trajectory,
+)
 
 _LIMITS = ("max_turns", "max_tokens", "context", "timeout")
 
@@ -48,10 +58,18 @@ class Store:
         ]
         return replace(self._groups[group], episodes=episodes)
 
-    def begin(self, group: int, episode: int, trajectory: int, policy: str, ids: Payload) -> None:
+    def begin(
+        self,
+        group: int,
+        episode: int,
+        trajectory: int,
+        policy: str,
+        ids: Payload,
+        images: tuple[ImageRef, ...] = (),
+    ) -> None:
         trajectories = self._groups[group].episodes[episode].trajectories
         if trajectory == len(trajectories):
-            trajectories.append(Trajectory(policy, ids))
+            trajectories.append(Trajectory(policy, ids, images=images))
         else:
             _check_resend(trajectory, len(trajectories), f"trajectory of group {group}")
 
@@ -66,7 +84,7 @@ class Store:
         record.segments.append(segment)
         return record
 
-    def remember(self, group: int, episode: int, key: str, result: str) -> None:
+    def remember(self, group: int, episode: int, key: str, result: ToolResult) -> None:
         if (record := self._groups[group].episodes[episode]).outcome is None:
             record.results[key] = result
 
@@ -101,7 +119,8 @@ class Store:
 def _joined(sequence: int, run: list[Segment]) -> Segment:
     tokens = Payload(b"".join([each.tokens.data for each in run]))
     if (version := run[0].version) is None:
-        return Segment(sequence, None, tokens, None)
+        images = tuple(image for each in run for image in each.images)
+        return Segment(sequence, None, tokens, None, images=images)
     logprobs = Payload(b"".join([e.logprobs.data for e in run if e.logprobs is not None]))
     columns = {
         name: Payload(b"".join(each.columns[name].data for each in run if name in each.columns))

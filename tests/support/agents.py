@@ -14,6 +14,7 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.wire import Codec
 from tailrace.engines.protocol import Chunk, RequestError
 from tailrace.rollout.episodes import EpisodeRunner
+from tailrace.rollout.images import Images
 from tailrace.rollout.worker import GroupRunner
 from tailrace.staleness.store import Store
 from tests.support.agent_code import SOURCE
@@ -113,7 +114,7 @@ class Speaker:
         yield Chunk([], [], self.made // 5, "interrupted")
 
 
-def play(model, engine, size=1, recall_when=None, **overrides):
+def play(model, engine, size=1, recall_when=None, images=None, **overrides):
     """Row 0 as a group, attempt after attempt. Returns it as stored, and all that was sent."""
     plan = plan_for(model, reward__workers=1, **overrides)
     store, said, codec = Store(), [], Codec()
@@ -122,8 +123,8 @@ def play(model, engine, size=1, recall_when=None, **overrides):
     async def send(message):
         said.append(message := codec.decode(codec.encode(message)))
         match message:
-            case m.Begin(_, _, episode, trajectory, policy, prompt):
-                store.begin(0, episode, trajectory, policy, prompt)
+            case m.Begin(_, _, episode, trajectory, policy, prompt, images):
+                store.begin(0, episode, trajectory, policy, prompt, images)
             case m.Append(_, _, episode, trajectory, segment):
                 assert store.append(0, episode, trajectory, segment)
             case m.Retract(_, _, episode, trajectory, kept):
@@ -134,7 +135,7 @@ def play(model, engine, size=1, recall_when=None, **overrides):
                 assert store.score(0, episode, outcome)
 
     async def main():
-        runner = EpisodeRunner(RunPlan.of(plan), classify=None)
+        runner = EpisodeRunner(RunPlan.of(plan), None, images or Images(f"{model}/images"))
         generators = runner.generators({"policy": engine})
         groups = GroupRunner(plan.recipe, runner, generators, runner.prompts(None, None), send)
 

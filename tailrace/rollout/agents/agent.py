@@ -8,8 +8,9 @@ import copy
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -17,14 +18,17 @@ from tailrace.core import usercode
 from tailrace.core.errors import TailraceError
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.config import AgentConfig
-from tailrace.core.records import Score, StopReason
+from tailrace.core.records import IMAGE_MARK, Score, StopReason, image_mark
 from tailrace.core.secrets import guard
+from tailrace.models.processor import Processor
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.endpoint import Endpoint
-from tailrace.rollout.agents.episode import Episode, EpisodeOver, GenerateRequest, Reply
-from tailrace.rollout.agents.program import Program, Tools
+from tailrace.rollout.agents.episode import Content, Episode, EpisodeOver, GenerateRequest, Reply
+from tailrace.rollout.agents.program import Program, Tools, as_content
 from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
+from tailrace.rollout.data.messages import is_image, marked, with_names
+from tailrace.rollout.images import Images
 from tailrace.rollout.readable import plain
 from tailrace.rollout.recorder import Answer
 from tailrace.rollout.rewards.styles import failed, score_of
@@ -35,8 +39,15 @@ T = TypeVar("T")
 class Agent:
     """Runs episodes with the recipe's program. `playing` counts those that are under way."""
 
-    def __init__(self, program: Program, config: AgentConfig) -> None:
-        self.playing = 0
+    def __init__(
+        self,
+        program: Program,
+        config: AgentConfig,
+        images: Images,
+        processors: Mapping[str, Processor],
+    ) -> None:
+        """`processors` has that of each policy that can be shown images."""
+        self.playing, self._images, self._processors = 0, images, processors
         guard(config.args)
         self._program, self._config, self._endpoint = program, config, Endpoint()
 
@@ -55,13 +66,16 @@ class Agent:
         main, *others = conversations.values()
         for other in others:
             other.row_template_args = {}  # They are meant for the main policy's template.
-        bridge, item = _Bridge(conversations, self._program.tools), copy.deepcopy(main.item)
-        clock = bridge.clock
+        bridge = _Bridge(conversations, self._program.tools, self._images, self._processors)
+        item, clock = copy.deepcopy(main.item), bridge.clock
+        messages = [
+            e | {"content": await self._images.for_agent(e["content"])} for e in item.messages
+        ]
         with self._endpoint.serving(bridge.generate, conversations, clock) as base_url:
             episode = Episode(
                 row=item.row,
-                prompt=item.prompt,
-                messages=copy.deepcopy(item.messages),
+                prompt=copy.deepcopy(messages) if item.images else item.prompt,
+                messages=copy.deepcopy(messages),
                 answer=item.answer,
                 seed=seed % 2**31,
                 tools=copy.deepcopy(main.chat.tools_of(item)),
@@ -141,13 +155,32 @@ def _conclude(
     return conversation.result(score, info)
 
 
+def _marked_message(message: Any, images: list[Any], processor: Processor | None) -> Any:
+    """The message with text as its content, whose images are added to `images`."""
+    content = message.get("content")
+    if isinstance(content, list) or is_image(content):
+        content = marked(content if isinstance(content, list) else [content], images)
+    # Only the model itself may write its placeholder, which is then an ordinary token.
+    if processor and isinstance(content, str) and message.get("role") != "assistant":
+        for own in (processor.mark, processor.placeholder):
+            content = content.replace(own, f"{own[0]} {own[1:]}")
+    return message | {"content": content}
+
+
 class _Bridge:
     """Serves a program's requests on the worker's event loop, where it must be created.
 
     An error of Tailrace's is put in `fault`, and the program sees only EpisodeOver.
     """
 
-    def __init__(self, conversations: dict[str, Conversation], tools: Tools) -> None:
+    def __init__(
+        self,
+        conversations: dict[str, Conversation],
+        tools: Tools,
+        images: Images,
+        processors: Mapping[str, Processor],
+    ) -> None:
+        self._images, self._processors = images, processors
         self.fault: asyncio.Future[TailraceError] = asyncio.Future()
         self._conversations, self._main = conversations, next(iter(conversations.values()))
         self._tools, self.clock = tools, EpisodeClock()
@@ -164,8 +197,10 @@ class _Bridge:
         self, request: GenerateRequest, on_answer: Callable[[Answer], None] | None = None
     ) -> Reply:
         async def answer() -> Reply:
+            with self.clock.doing("queue"):
+                prepared = replace(request, prompt=await self._with_marks(request))
             with self.clock.doing("answer"):
-                reply = await self._conversations[request.policy].generate(request, on_answer)
+                reply = await self._conversations[request.policy].generate(prepared, on_answer)
             self.clock.note_answer()
             return reply
 
@@ -189,7 +224,37 @@ class _Bridge:
             raise self._fail(error)
         return task.result()
 
-    async def call(self, name: str, arguments: Any) -> str:
+    async def _with_marks(self, request: GenerateRequest) -> Any:
+        """The request's prompt, with its images stored and marked. May raise ValueError."""
+        prompt, processor = request.prompt, self._processors.get(request.policy)
+        if not (isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)):
+            return prompt
+        images: list[Any] = []
+        messages = [_marked_message(each, images, processor) for each in prompt]
+        if not images:
+            return messages
+        if processor is None:
+            raise ValueError("the prompt has an image, and the model reads only text")
+        names = await self._images.add(images, processor)
+        messages = [
+            each | {"content": with_names(text, names)}
+            if isinstance(text := each.get("content"), str)
+            else each
+            for each in messages
+        ]
+        # The row's prompt may be text, which the program was given as a message.
+        return self._main.item.prompt if messages == self._main.item.messages else messages
+
+    async def _stored(self, content: Content) -> str:
+        """The text of a result or an observation, with its images stored and marked."""
+        if isinstance(content, str):
+            return content
+        images: list[Any] = []
+        text = marked(content, images)
+        with self.clock.doing("queue"):
+            return with_names(text, await self._images.add(images, None))
+
+    async def call(self, name: str, arguments: Any) -> Content:
         """Runs a tool, unless the record has its result from before a restart."""
         if self._closed:
             raise EpisodeOver
@@ -203,18 +268,33 @@ class _Bridge:
             CURRENT_CLOCK.set(self.clock)
             try:
                 calling = self._tools.call(name, arguments, events, self.clock)
-                result = await run_on(users_loop(), calling)
+                pieces = IMAGE_MARK.split(await self._stored(await run_on(users_loop(), calling)))
             except TailraceError as error:
                 raise self._fail(error) from None
             if self._closed:
                 raise EpisodeOver
             self._main.events.update(events)
             with self.clock.doing("queue"):
-                await recorder.remember(key, result)
-        return recorder.record.results[key]
+                await recorder.remember(key, pieces if pieces[1:] else pieces[0])
+        if isinstance(result := recorder.record.results[key], str):
+            return result
+        return await self._shown(
+            "".join(image_mark(e) if n % 2 else e for n, e in enumerate(result))
+        )
 
-    async def fit(self, text: str) -> str:
-        return self._main.fit(text)
+    async def fit(self, given: Any) -> Content:
+        try:
+            text = await self._stored(as_content(given, "the observation"))
+        except TailraceError as error:
+            raise self._fail(error) from None
+        return await self._shown(self._main.fit(text))
+
+    async def _shown(self, text: str) -> Content:
+        try:
+            with self.clock.doing("queue"):
+                return await self._images.for_agent(text)
+        except TailraceError as error:
+            raise self._fail(error) from None
 
     async def close(self) -> None:
         """Stops all generation, and returns once the tokens that were received are stored."""

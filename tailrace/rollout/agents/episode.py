@@ -8,6 +8,8 @@ from typing import Any
 from tailrace.core.records import DEFAULT_POLICY, Prompt, StopReason
 
 Message = dict[str, Any]
+Content = str | list[Any]
+"""A message's text or, if it has images, its parts in OpenAI's form."""
 
 
 class EpisodeOver(Exception):
@@ -62,8 +64,8 @@ class Episode:
     base_url: str
     """The address of this episode's OpenAI-compatible endpoint."""
     _generate: Callable[[GenerateRequest], Awaitable[Reply]] = field(repr=False)
-    _call: Callable[[str, Any], Awaitable[str]] = field(repr=False)
-    _fit: Callable[[str], Awaitable[str]] = field(repr=False)
+    _call: Callable[[str, Any], Awaitable[Content]] = field(repr=False)
+    _fit: Callable[[Any], Awaitable[Content]] = field(repr=False)
     api_key: str = "unused"
     info: dict[str, Any] = field(default_factory=dict)
     """The agent's notes, which rewards get as `sample.info`."""
@@ -92,6 +94,9 @@ class Episode:
         head = {"role": "tool", "tool_call_id": tool_call.get("id"), "name": function["name"]}
         return head | {"content": result}
 
-    async def observation(self, text: str) -> str:
-        """Cuts text to the limit and takes special tokens out, as is done for tool messages."""
+    async def observation(self, text: Any) -> Content:
+        """Cuts text to the limit and takes special tokens out, as is done for tool messages.
+
+        It also takes an image, or a list of texts and images.
+        """
         return await self._fit(text)

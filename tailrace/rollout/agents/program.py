@@ -1,6 +1,7 @@
 """What drives an episode: the user's function, an environment, or a loop over typed tools."""
 
 import asyncio
+import copy
 import inspect
 import json
 import os
@@ -22,9 +23,10 @@ from tailrace.core.errors import InputError, TailraceError, describe, shorten
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents import threads
-from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message
+from tailrace.rollout.agents.episode import Content, Episode, EpisodeOver, Message
 from tailrace.rollout.agents.python_tool import python_tool
 from tailrace.rollout.agents.threads import EpisodeClock
+from tailrace.rollout.data.images import is_image_file, is_pixels
 
 MAX_RESULT_CHARACTERS = 1 << 20
 PROGRAMS_PER_CORE = 4
@@ -33,10 +35,9 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 _SCALAR = str | int | float | None
 _ADDRESS = re.compile(r"<.* at 0x[0-9a-fA-F]+>", re.DOTALL)
 _MEDIA_PART = re.compile(r"(input_|output_)?(image|audio|video)(_url)?")
-_MEDIA_KEYS = frozenset(["data", "source", "bytes"])
-_MEDIA_LIBRARIES = ("PIL", "matplotlib")
+_MEDIA_KEYS = frozenset(["data", "source", "bytes", "base64", "image_url"])
 _OFFERED = ("row", "prompt", "messages", "answer", "base_url", "api_key", "seed")
-_UNREADABLE = {"role": "tool", "content": "Error: a call is not valid JSON with name and arguments"}
+_UNREADABLE = {"role": "tool", "content": "Error: a tool call could not be read; check its form"}
 
 
 class Tools:
@@ -63,10 +64,11 @@ class Tools:
             except (TypeError, ValueError, NameError) as error:
                 raise InputError(f"agent.tools: {given} cannot be a tool: {error}") from None
         self.schemas = [each.schema for each in self._tools.values()]
+        self.with_images = [name for name, each in self._tools.items() if each.returns_images]
 
     async def call(
         self, name: str, arguments: Any, events: Counter[str], clock: EpisodeClock
-    ) -> str:
+    ) -> Content:
         """Runs a call on the users' loop. A failure is counted, and its text is the result.
 
         Raises NotTextError for a result that the model could not read.
@@ -93,10 +95,11 @@ class Tools:
                 events["tool_timeout"] += 1
                 return f"Error: {name} took over {self._timeout_s:g} s"
 
-    async def _run(self, name: str, arguments: dict[str, Any], events: Counter[str]) -> str:
+    async def _run(self, name: str, arguments: dict[str, Any], events: Counter[str]) -> Content:
         try:
             result = await threads.call(self._tools[name].function, **arguments)
-            return shorten(as_text(result, f"the tool {name}"), MAX_RESULT_CHARACTERS)
+            content = as_content(result, f"the tool {name}")
+            return _shortened(content) if isinstance(content, str) else [*map(_shortened, content)]
         except (NotTextError, TailraceError):
             raise
         except (Exception, SystemExit) as error:
@@ -120,8 +123,9 @@ class _Tool:
             raise TypeError(f"its parameter {odd[0]} cannot be given by name")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("it yields; return its text")
-        if _is_media(hints.get("return")):
-            raise TypeError("it returns a picture, and the model reads only text")
+        if _is_from("matplotlib", hints.get("return")):
+            raise TypeError("it returns a figure; return it as a PIL image")
+        self.returns_images = _is_from("PIL", hints.get("return"))
         self._types = {each: hints[each] for each in parameters}
         text = inspect.getdoc(function) or ""
         schemas, shared = msgspec.json.schema_components(self._types.values())
@@ -159,7 +163,57 @@ def _with_type(schema: dict[str, Any]) -> dict[str, Any]:
 
 class NotTextError(ValueError):
     def __init__(self, source: str, what: str) -> None:
-        super().__init__(f"{source} gives {what}, which the model cannot read; return text")
+        super().__init__(
+            f"{source} gives {what}, which the model cannot read; "
+            "return text, a PIL image or a list of those"
+        )
+
+
+def as_content(value: Any, source: str) -> Content:
+    """A result's text or, if it has images, a list of texts and images. May raise NotTextError."""
+    if _is_image(value):
+        value = [value]
+    elif isinstance(value, dict) and any(map(_has_images, value.values())):
+        images = {key: each for key, each in value.items() if _has_images(each)}
+        rest = {key: each for key, each in value.items() if key not in images}
+        lists = (each if isinstance(each, list | tuple) else [each] for each in images.values())
+        value = [image for each in lists for image in each] + [rest] * bool(rest)
+    if not _has_images(value):
+        is_parts = isinstance(value, list) and value and all(map(_is_text_part, value))
+        return "".join(each["text"] for each in value) if is_parts else as_text(value, source)
+    # An image is copied, since an environment may go on drawing on it.
+    return [
+        copy.deepcopy(e) if _is_image(e) else e["text"] if _is_text_part(e) else as_text(e, source)
+        for e in value
+    ]
+
+
+def _is_image(value: Any) -> bool:
+    return is_pixels(value) or is_image_file(value) or "image" in (_media_type(value) or "")
+
+
+def _has_images(value: Any) -> bool:
+    return any(map(_is_image, value if isinstance(value, list | tuple) else [value]))
+
+
+def _is_text_part(value: Any) -> bool:
+    is_part = isinstance(value, dict) and value.keys() == {"type", "text"}
+    return is_part and value["type"] == "text" and isinstance(value["text"], str)
+
+
+def _media_type(value: Any) -> str | None:
+    """The type of a part of a message that holds an image, audio or video."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not (isinstance(kind, str) and _MEDIA_PART.fullmatch(kind)):
+        return None
+    is_held = kind in value or not _MEDIA_KEYS.isdisjoint(value)
+    # A search result or a folder's listing may have that type too, with a URL or a path as text.
+    is_given = isinstance(value.get("path"), os.PathLike) or str(value.get("url"))[:5] == "data:"
+    return kind if is_held or is_given else None
+
+
+def _shortened(part: Any) -> Any:
+    return shorten(part, MAX_RESULT_CHARACTERS) if isinstance(part, str) else part
 
 
 def as_text(value: Any, source: str) -> str:
@@ -174,9 +228,7 @@ def _plain(value: Any, source: str) -> Any:
     if isinstance(value, _SCALAR):
         return value
     if isinstance(value, dict):
-        kind = value.get("type")
-        is_part = isinstance(kind, str) and _MEDIA_PART.fullmatch(kind)
-        if is_part and (kind in value or not _MEDIA_KEYS.isdisjoint(value)):
+        if kind := _media_type(value):
             raise NotTextError(source, f"a part of the type {kind}")
         keys = (key if isinstance(key, _SCALAR) else str(key) for key in value)
         return {key: _plain(each, source) for key, each in zip(keys, value.values(), strict=True)}
@@ -190,15 +242,16 @@ def _plain(value: Any, source: str) -> Any:
         if len(value.shape) >= 3 and min(value.shape[-3:-1]) > 1 and "uint8" in str(value.dtype):
             raise NotTextError(source, "an array of pixels")
         return _plain(value.tolist(), source)  # Its `str` would leave out the middle.
-    if _is_media(type(value)) or _ADDRESS.fullmatch(text := str(value)):
+    is_picture = _is_from("PIL", type(value)) or _is_from("matplotlib", type(value))
+    if is_picture or _ADDRESS.fullmatch(text := str(value)):
         raise NotTextError(source, f"an object of the type {type(value).__name__}")
     return text
 
 
-def _is_media(kind: Any) -> bool:
-    """Whether a type or annotation stands for a picture."""
-    library = str(getattr(kind, "__module__", "")).partition(".")[0]
-    return library in _MEDIA_LIBRARIES or any(map(_is_media, get_args(kind)))
+def _is_from(library: str, kind: Any) -> bool:
+    """Whether a type, or one within an annotation, is that library's."""
+    package = str(getattr(kind, "__module__", "")).partition(".")[0]
+    return package == library or any(_is_from(library, each) for each in get_args(kind))
 
 
 @dataclass(frozen=True, slots=True)
@@ -274,10 +327,10 @@ async def _run_environment(make: Callable[[], Any], episode: Episode) -> None:
     environment, messages = await threads.call(make), episode.messages
     try:
         first = await _reset(environment, episode)
-        text = None if first is None else as_text(first, "the environment's reset")
+        seen = None if first is None else as_content(first, "the environment's reset")
         question = messages[-2:][0] if messages[-1]["role"] == "assistant" else messages[-1]
-        if text is not None and text != question["content"]:
-            question["content"] += f"\n\n{await episode.observation(text)}"
+        if seen is not None and seen != question["content"]:
+            question["content"] = _joined(question["content"], await episode.observation(seen))
         episode.reward, done = 0.0, False
         while not done:
             reply = await episode.generate(messages)
@@ -286,11 +339,18 @@ async def _run_environment(make: Callable[[], Any], episode: Episode) -> None:
             episode.reward += reward
             episode.info |= info
             if not done:
-                content = await episode.observation(as_text(observation, "the environment's step"))
+                seen = as_content(observation, "the environment's step")
+                content = await episode.observation(seen)
                 _extend(messages, reply.message, {"role": "user", "content": content})
     finally:
         if hasattr(environment, "close"):
             await threads.call(environment.close)
+
+
+def _joined(first: Content, second: Content) -> Content:
+    if isinstance(first, str) and isinstance(second, str):
+        return f"{first}\n\n{second}"
+    return [part for e in (first, "\n\n", second) for part in ([e] if isinstance(e, str) else e)]
 
 
 def _extend(messages: list[Message], *more: Message) -> None:

@@ -67,10 +67,16 @@ def parquet_to_arrow(path: Path, target: BinaryIO) -> None:
     try:
         source = parquet.ParquetFile(path)
         with pa.ipc.new_stream(target, source.schema_arrow) as writer:
-            for batch in source.iter_batches(4096):
+            for batch in source.iter_batches(_batch_rows(source.metadata)):
                 writer.write_batch(batch)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: cannot read it as Parquet: {describe(error)[:200]}") from None
+
+
+def _batch_rows(metadata: Any) -> int:
+    """How many rows to convert at once. Rows with images are so large that it must be few."""
+    size = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+    return int(min(4096, 1 + (64 << 20) * metadata.num_rows // max(1, size)))
 
 
 def arrow_files(name: str, source: Source) -> list[Path]:

@@ -1,23 +1,31 @@
-"""Reads a row's columns as an item: its prompt, tools, answer and source."""
+"""Reads a row's columns as an item: its prompt, images, tools, answer and source."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.core.errors import shorten
+from tailrace.core.errors import counted, shorten
 from tailrace.core.recipe.config import Source
-from tailrace.core.records import Prompt
+from tailrace.core.records import IMAGE_MARK, Prompt, image_mark
 from tailrace.rollout.data import names
 from tailrace.rollout.data.formats import plain_number
+from tailrace.rollout.data.images import RowOrigin, content_of
 from tailrace.rollout.data.messages import (
+    IMAGE_TAG,
     as_messages,
     ends_with_answer,
+    for_rewards,
+    image_column,
     media_column,
     parsed,
     read_prompt,
     read_tools,
+    text_of,
+    with_texts,
 )
 from tailrace.rollout.data.names import Row, find_answer, folded, required_column
 
@@ -42,6 +50,11 @@ class Item:
     """The row's keywords for the chat template."""
     unused: frozenset[str] = frozenset()
     """The settings, and the names in `ignore_columns`, that made no difference to this row."""
+    images: tuple[Any, ...] = ()
+    """As the row gives them, unread. The prompt's marks have their indices, until it is stored."""
+    places_images: bool = True
+    """False if the row does not say where its images go, so that they were put before its text."""
+    origin: RowOrigin | None = None
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -50,7 +63,7 @@ class Item:
     @property
     def question(self) -> str:
         """The text of the prompt's last message, for showing to a person."""
-        return str(self.messages[-1].get("content"))
+        return IMAGE_MARK.sub("[image]", str(self.messages[-1].get("content")))
 
     def tools_with(self, offered: Sequence[Any], must_run: bool) -> list[dict[str, Any]]:
         """The row's tool schemas, followed by those of `agent.tools` (`offered`) that it lacks.
@@ -80,6 +93,8 @@ class ReadOptions:
     """An answer is a spreadsheet's cell, and a built-in reward compares it as a number."""
     is_padded: bool = False
     """The format fills in nulls for the keys that a value lacks."""
+    origin: RowOrigin | None = None
+    """Where the images of the file's rows may come from."""
 
 
 def read_item(row: Any, source: Source, reading: ReadOptions) -> Item:
@@ -105,17 +120,19 @@ class _RowReader:
         """The columns that are neither ignored nor used yet, and so may be meant for the model."""
         self._unused = self._ignored - self._columns.keys()
         self._last_message: str | None = None
+        self._images: list[Any] = []
+        self._places_images = True
 
     def item(self) -> Item:
         row, source, reading = self._row, self._source, self._reading
-        prompt = self._with_system(bare := self._prompt())
-        text = "\n".join(each["content"] for each in as_messages(prompt))
+        prompt = self._with_system(bare := self._with_images(self._prompt()))
+        text = text_of(prompt)
         self._check_other_columns(text)
         tools, args = self._tools(text), self._template_args()
         is_standard = isinstance(prompt, str) and folded(self._column or "") == "prompt"
-        wants_chat = bool(source.prompt_template or tools or args)
+        wants_chat = bool(source.prompt_template or tools or args or self._images)
         is_raw = is_standard and reading.chat is None and not wants_chat
-        row.setdefault("prompt", prompt if source.system_prompt else bare)
+        row.setdefault("prompt", for_rewards(prompt if source.system_prompt else bare))
         answer = find_answer(row, self._columns, source.answer_column, self._last_message)
         if reading.wants_numbers and isinstance(answer, str):
             answer = plain_number(answer)
@@ -123,7 +140,19 @@ class _RowReader:
         if source.source_column:
             origin = required_column(row, source.source_column, "source_column")
         origin = source.name if origin is None else shorten(str(origin), 100)
-        return Item(row, prompt, answer, origin, is_raw, tools, args, frozenset(self._unused))
+        return Item(
+            row,
+            prompt,
+            answer,
+            origin,
+            is_raw,
+            tools,
+            args,
+            frozenset(self._unused),
+            tuple(self._images),
+            self._places_images,
+            reading.origin,
+        )
 
     def _prompt_column(self) -> str | None:
         if self._source.prompt_column:
@@ -153,7 +182,7 @@ class _RowReader:
                 self._unused.add("prompt_column")
             stored = self._fill_template(template, stored)
             template = None
-        prompt = read_prompt(stored, self._reading.is_padded, self._ignored)
+        prompt = read_prompt(stored, self._reading.is_padded, self._ignored, self._images)
         if isinstance(prompt, str):
             return prompt
         if self._unused:
@@ -165,6 +194,67 @@ class _RowReader:
                 raise ValueError("prompt_template is for a user's message, and there is none")
             asked[-1]["content"] = self._fill_template(template, asked[-1]["content"])
         return prompt
+
+    def _with_images(self, prompt: Prompt) -> Prompt:
+        """Puts a column's images at the prompt's placeholders, or before the first question."""
+        text = text_of(prompt)
+        column, stored = self._stored_images(text)
+        tags = text.count(IMAGE_TAG) if column else 0
+        if not (self._images or stored or tags):
+            return prompt
+        # A template, or taking off the last reply, may have left out a part.
+        shown = [self._images[int(each)] for each in IMAGE_MARK.findall(text)]
+        if len(shown) != len(self._images):
+            raise ValueError("an image of the messages would not be shown exactly once")
+        wanted = sum(each is None for each in shown)
+        if shown and (wanted == len(stored) or not (wanted or stored != shown)):
+            rest = iter(stored)
+            self._images = [next(rest) if each is None else each for each in self._images]
+            return prompt
+        # A long run of tags is a prompt that the model's processor has expanded.
+        is_expanded = stored and tags > len(stored) and IMAGE_TAG * 4 in text
+        if shown or (tags not in (0, len(stored)) and not is_expanded):
+            has = f"the column {column!r} has {counted(len(stored), 'image')}"
+            places = counted(wanted if shown else tags, "placeholder")
+            raise ValueError(
+                f"the prompt has {places} for an image, and {has if column else 'the row has none'}"
+                "; give one for each" + ", or set data.image_column" * (not column)
+            )
+        self._images, marks = stored, (image_mark(str(n)) for n in range(len(stored)))
+        if tags == len(stored):
+            return with_texts(prompt, lambda each: re.sub(IMAGE_TAG, lambda _: next(marks), each))
+        self._places_images = False
+        if isinstance(prompt, str):
+            return "".join(marks) + prompt
+        if not (asked := next((each for each in prompt if each["role"] == "user"), None)):
+            raise ValueError("the row's images are for a user's message, and there is none")
+        asked["content"] = "".join(marks) + asked["content"]
+        return prompt
+
+    def _stored_images(self, text: str) -> tuple[str | None, list[Any]]:
+        """The row's column of images, which may be empty, and the images in it."""
+        reading, stored = self._reading, None
+        if column := self._source.image_column:
+            # JSON may leave out the column in a row without images.
+            with suppress(ValueError):
+                stored = required_column(self._row, column, "image_column")
+            self._others.pop(folded(column), None)
+        elif column := image_column(
+            self._others, text, reading.has_agent or reading.has_custom_reward
+        ):
+            stored = self._others.pop(column)
+            if self._others.get("image") == stored or [self._others.get("image")] == stored:
+                del self._others["image"]
+        else:
+            usual = self._columns.keys() - self._ignored
+            column = next((each for each in ("images", "image") if each in usual), None)
+        if isinstance(stored := parsed(stored), str) and stored.startswith(("[", "{")):
+            with suppress(ValueError, SyntaxError, RecursionError):  # pandas wrote bytes into CSV.
+                stored = ast.literal_eval(stored)
+        images = map(content_of, stored if isinstance(stored, list) else [stored])
+        if not (found := [each for each in images if each is not None]):
+            self._unused.add("image_column")
+        return column, found
 
     def _with_input(self, instruction: str) -> str:
         """Appends the column `input`, since Alpaca's prompts are in two columns."""
@@ -256,8 +346,9 @@ class _RowReader:
             self._others, text, reading.has_agent or reading.has_custom_reward
         ):
             raise ValueError(
-                f"the column {column!r} has an image, audio or video, and a model is given only "
-                f'text; if it is not for the model, set data.ignore_columns=["{column}"]'
+                f"the column {column!r} has an image, audio or video, which the model would not "
+                f'see; to show an image, set data.image_column="{column}"; if it is not for the '
+                f'model, set data.ignore_columns=["{column}"]'
             )
         is_bare = self._column not in ("prompt", "messages", *names.CONVERSATIONS)
         if not is_bare or source.prompt_column or source.prompt_template or reading.has_agent:

@@ -17,6 +17,7 @@ from tailrace.core.recipe.schema import TASKS, expand
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item
 from tailrace.rollout.data.formats import ExpectedColumns, open_table
+from tailrace.rollout.data.images import ImageError, RowOrigin, check_image, read_image
 from tailrace.rollout.data.names import folded
 from tailrace.rollout.data.tables import InMemory, Table
 
@@ -27,6 +28,7 @@ _SAMPLE_ROWS = 1000
 _NUMERIC_REWARDS = ("math", "last_number")
 _CAUSES = {
     "system_prompt": "every row has a system prompt of its own",
+    "image_column": "no row has an image in it",
     "prompt_column": "the prompt_template does not fill in {prompt}",
 }
 # No tokenizer averages nearly this many, so a longer prompt is refused without tokenizing it.
@@ -60,13 +62,20 @@ class Dataset:
     large enough for every row to appear, and a part with fewer rows than numbers repeats them.
     """
 
-    def __init__(self, sources: list[Source], reading: ReadOptions) -> None:
+    def __init__(
+        self, sources: list[Source], reading: ReadOptions, may_fetch: bool = False
+    ) -> None:
         self._parts = [_Part(source, reading) for source in sources]
         not_csv = replace(reading, wants_numbers=False)
-        self._readings = dict.fromkeys(("json", "jsonl"), not_csv) | {
+        readings = dict.fromkeys(("json", "jsonl"), not_csv) | {
             "csv": reading,
             "arrow": replace(not_csv, is_padded=True),
             "built-in": replace(not_csv, chat=reading.chat is not False),
+        }
+        self._readings = {
+            table.name: replace(readings[table.kind], origin=_origin(table.name, may_fetch))
+            for part in self._parts
+            for table in part.tables
         }
         scale = max(len(part) / part.source.weight for part in self._parts)
         if len(sources) > 1 and scale * sum(each.weight for each in sources) > MAX_MIXED_ROWS:
@@ -90,7 +99,7 @@ class Dataset:
             has_custom_reward=any(":" in each for each in functions),
             wants_numbers=any(each in _NUMERIC_REWARDS for each in functions),
         )
-        return cls(sources, reading)
+        return cls(sources, reading, data.fetch_images)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -98,12 +107,20 @@ class Dataset:
     def __getitem__(self, index: int) -> Item:
         part, table, row = self._find(index)
         try:
-            return read_item(table.row(row), part.source, self._readings[table.kind])
+            return read_item(table.row(row), part.source, self._readings[table.name])
         except ValueError as error:
             raise InputError(f"{self.place(index)}: {error}") from None
 
     def __iter__(self) -> Iterator[Item]:
         return (self[index] for index in range(len(self)))
+
+    def check_images(self, index: int, item: Item) -> None:
+        """Decodes the images of the row's item, and raises InputError if one is unusable."""
+        for number, each in enumerate(item.images):
+            try:
+                check_image(read_image(each, item.origin))
+            except ImageError as error:
+                raise InputError(f"{self.place(index)}: image {number}: {error}") from None
 
     def place(self, index: int) -> str:
         """The row's file, line and number, for an error message."""
@@ -146,6 +163,10 @@ class Dataset:
         number = bisect.bisect_right(self._starts, index) - 1
         part = self._parts[number]
         return part, *part.find((index - self._starts[number]) % len(part))
+
+
+def _origin(table: str, may_fetch: bool) -> RowOrigin:
+    return RowOrigin(Path(table) if Path(table).is_dir() else Path(table).parent, may_fetch)
 
 
 def _expected_columns(source: Source, reading: ReadOptions) -> ExpectedColumns:
@@ -217,7 +238,9 @@ class Prompts:
     limit: int | None = None
 
     def __getitem__(self, index: int) -> tuple[Item, list[int]]:
-        item = self.dataset[index]
+        return (item := self.dataset[index]), self.ids(index, item)
+
+    def ids(self, index: int, item: Item) -> list[int]:
         if (size := len(str(item.prompt))) > self.context * MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(index, self._past_context(f"{size} characters"))
         try:
@@ -228,7 +251,7 @@ class Prompts:
             raise self._too_long(index, f"{len(ids)} tokens, over data.max_prompt_tokens")
         if len(ids) + (self.new_tokens or 1) > self.context:
             raise self._too_long(index, self._past_context(f"{len(ids)} tokens"))
-        return item, ids
+        return ids
 
     def _past_context(self, size: str) -> str:
         answer = f"max_new_tokens={self.new_tokens}" if self.new_tokens else "an answer"

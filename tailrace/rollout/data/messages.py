@@ -1,18 +1,19 @@
 """Converts a dataset's messages and tools to the form that chat templates read.
 
-Also finds images, audio and video, which are refused because a model is given only text.
+An image becomes a mark in its message's text. Audio and video are found, and refused.
 """
 
 import ast
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from tailrace.core.errors import shorten
-from tailrace.core.records import Prompt
+from tailrace.core.records import IMAGE_MARK, Prompt, as_parts, image_mark
+from tailrace.rollout.data.images import content_of, is_pixels
 
 Message = dict[str, Any]
 
@@ -30,7 +31,9 @@ _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
-_ONLY_TEXT = "and a model is given only text; use data without it"
+_IMAGE_PARTS = ("image", "image_url", "input_image", "output_image")
+IMAGE_TAG = "<image>"
+"""Where an image of a row's column goes in its text, in verl's files."""
 
 _MEDIA_NAME = re.compile(
     r"(?:input_|decoded_|question_)?(?:image|img|picture|photo|screenshot|video|audio)s?"
@@ -62,23 +65,75 @@ def is_message(message: Any) -> bool:
     )
 
 
-def plain_message(message: Message) -> Message:
+def plain_message(message: Message, images: list[Any] | None = None) -> Message:
     """A copy with a standard role, text content, parsed tool calls and no nulls.
 
-    Raises ValueError if part of the message is not text.
+    Its images are added to `images`, as by `marked`. Raises ValueError for other media.
     """
     plain = {key: value for key, value in message.items() if value is not None and value != []}
     role, content = _role(plain["role"]), plain.get("content", "")
     if isinstance(content, list):
-        content = "".join(map(_text_of, content))
+        content = marked(content, images)
     if key := _media_key(plain):
-        raise ValueError(f"a message has {key!r}, {_ONLY_TEXT}")
+        raise ValueError(
+            f"a message has {key!r}; a model is given only the text and images of its content"
+        )
     calls = _as_list(plain.pop("tool_calls", None)) + _as_list(plain.pop("function_call", None))
     if role == "function_call":
         role, content, calls = "assistant", "", calls + _as_list(content)
     if calls:
         plain["tool_calls"] = list(map(_tool_call, calls))
     return plain | {"role": role, "content": content}
+
+
+def is_image(part: Any) -> bool:
+    """Whether a part of a message is an image, or the placeholder of one."""
+    if not isinstance(part, dict):
+        return is_pixels(part) or isinstance(part, bytes)
+    if (kind := part.get("type")) in _TEXT_PARTS:
+        return any(content_of(part.get(each)) is not None for each in _IMAGE_PARTS)
+    return kind in _IMAGE_PARTS
+
+
+def marked(parts: Sequence[Any], images: list[Any] | None) -> str:
+    """The text of a message's parts, in which each image is a mark with its index in `images`.
+
+    It is added there as it was given, or as None if the part is only a placeholder.
+    """
+    texts = []
+    for part in parts:
+        if images is None or not is_image(part):
+            texts.append(_text_of(part))
+            continue
+        beside = part.get("text") if isinstance(part, dict) else None
+        texts += [image_mark(str(len(images))), beside if isinstance(beside, str) else ""]
+        images.append(content_of(part))
+    return "".join(texts)
+
+
+def with_texts(prompt: Prompt, change: Callable[[str], Any]) -> Prompt:
+    """A copy of the prompt in which `change` has been applied to each text, in order."""
+    if isinstance(prompt, str):
+        return str(change(prompt))
+    return [each | {"content": change(each["content"])} for each in prompt]
+
+
+def with_names(text: str, names: Sequence[str]) -> str:
+    """The text with a name in place of the index in each image's mark."""
+    return IMAGE_MARK.sub(lambda found: image_mark(names[int(found[1])]), text)
+
+
+def text_of(prompt: Prompt) -> str:
+    return "\n".join(each["content"] for each in as_messages(prompt))
+
+
+def for_rewards(prompt: Prompt) -> Prompt:
+    """The prompt without marks. A message with images has parts, and plain text only its text."""
+    if isinstance(prompt, str):
+        return IMAGE_MARK.sub("", prompt)
+    return with_texts(
+        prompt, lambda text: as_parts(text, lambda name: {"type": "image", "name": name})
+    )
 
 
 def ends_with_answer(stored: Any) -> bool:
@@ -89,8 +144,13 @@ def ends_with_answer(stored: Any) -> bool:
     return _role(str(last.get("role") or last.get("from"))) in ("assistant", "function_call")
 
 
-def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Prompt:
-    """A column's value as a prompt, without the `ignored` keys. `is_padded` drops its nulls."""
+def read_prompt(
+    stored: Any, is_padded: bool, ignored: Collection[str], images: list[Any]
+) -> Prompt:
+    """A column's value as a prompt, without the `ignored` keys. `is_padded` drops its nulls.
+
+    The images among its parts are added to `images`.
+    """
     prompt = stored
     if isinstance(prompt, str):
         if not prompt.strip():
@@ -111,7 +171,7 @@ def read_prompt(stored: Any, is_padded: bool, ignored: Collection[str]) -> Promp
             'the prompt must be text or a list of messages with "role" and "content", '
             f"not {'empty' if stored is None else shorten(repr(stored), 60)}"
         )
-    return list(map(plain_message, prompt))
+    return [plain_message(each, images) for each in prompt]
 
 
 def read_tools(stored: Any, is_padded: bool) -> list[dict[str, Any]] | None:
@@ -189,7 +249,8 @@ def _text_of(part: Any) -> str:
     kind = (_media_key(part) or part.get("type")) if isinstance(part, dict) else type(part).__name__
     if kind not in _TEXT_PARTS or not isinstance(text := part.get("text"), str):
         raise ValueError(
-            f"a message has a part that is not text ({shorten(str(kind), 40)}), {_ONLY_TEXT}"
+            f"a message has a part that is not text or an image ({shorten(str(kind), 40)}), "
+            "and a model is given only those"
         )
     return text
 
@@ -216,6 +277,12 @@ def _tool_call(stored: Any) -> dict[str, Any]:
 def _media_key(entries: Mapping[str, Any]) -> str | None:
     """The first key of a row, a message or a part that is named for media and holds some."""
     return next((k for k, v in entries.items() if _is_media_name(k) and _is_filled(v)), None)
+
+
+def image_column(row: Mapping[str, Any], text: str, has_custom_code: bool) -> str | None:
+    """The usual column of images, if it has any. See `media_column` for the arguments."""
+    usual = {name: row[name] for name in ("images", "image") if name in row}
+    return media_column(usual, text, has_custom_code)
 
 
 def media_column(row: Mapping[str, Any], text: str, has_custom_code: bool) -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -52,8 +53,14 @@ class RewardModelClient:
 
 
 def exchange_of(sample: Sample) -> Exchange:
-    prompt = sample.prompt
+    prompt, messages = sample.prompt, list(map(_without_images, sample.messages))
     if not isinstance(prompt, str):
-        prompt = "".join(f"{each['content']}\n\n" for each in prompt)
+        prompt = "".join(f"{_without_images(each)['content']}\n\n" for each in prompt)
     answer = sample.transcript or sample.text
-    return Exchange(prompt, answer, json.dumps(sample.messages, default=str))
+    return Exchange(prompt, answer, json.dumps(messages, default=str))
+
+
+def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": "".join(each.get("text", "") for each in parts)}
