@@ -77,10 +77,10 @@ class Speaker:
     holds up all for its `queued_s`.
     """
 
-    def __init__(self, folder, answers, fails_at=(), pause_s=0, queued_s=()):
+    def __init__(self, folder, answers, fails_at=(), pause_s=0, queued_s=(), end=END):
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         self.answers, self.fails_at, self.pause_s = answers, set(fails_at), pause_s
-        self.made, self.requests = 0, []
+        self.made, self.requests, self.end = 0, [], end
         self.queued_s, self.free_at = list(queued_s), 0
 
     def spell(self, text):
@@ -100,7 +100,7 @@ class Speaker:
             self.free_at = max(self.free_at, time.monotonic()) + self.queued_s.pop(0)
         await asyncio.sleep(self.free_at - time.monotonic())
         turns = self.tokenizer.decode(request.ids).split("<|im_start|>assistant\n")
-        whole = [*self.spell(self.answers[len(turns) - 2]), END]
+        whole = [*self.spell(self.answers[len(turns) - 2]), self.end]
         said = max(n for n in range(len(whole)) if n == 0 or request.ids[-n:] == whole[:n])
         for token in whole[said:][: request.max_new_tokens]:
             if self.made in self.fails_at:
