@@ -19,10 +19,11 @@ from tailrace.monitoring.exporters import check_loggers
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, UnusedSettings
+from tailrace.rollout.data.messages import as_messages, for_rewards
 from tailrace.rollout.rewards.builtin import BUILT_IN, answer_problem
 from tailrace.rollout.rewards.scoring import Rewards, parts_for, unrouted
 
-QUICK_SCAN_S = 1.0
+QUICK_SCAN_S, QUICK_IMAGES_S = 1.0, 5.0
 MAX_TRIED_SOURCES = 32
 
 
@@ -65,6 +66,8 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
         began = time.monotonic()
         for index in dataset.scan(math.inf if thorough else QUICK_SCAN_S):
             item = dataset[index]
+            if item.images and (thorough or time.monotonic() - began < QUICK_IMAGES_S):
+                dataset.check_images(index, item)
             settings.note(dataset.source_of(index), item)
             sources.add(item.source)
             parts = parts_for(recipe, item.source).values()
@@ -94,7 +97,7 @@ def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
     item = Dataset.of(recipe)[0]
     rewards = ", ".join(str(p.fn or p.model) for p in parts_for(recipe, item.source).values())
     return [
-        f"row 0    prompt {formatted or shorten(repr(item.prompt), 300)}",
+        f"row 0    prompt {formatted or shorten(repr(for_rewards(item.prompt)), 300)}",
         f"         answer {shorten(repr(item.answer), 80)}; source {item.source!r}; "
         f"reward {rewards or 'own'}",
     ]
@@ -136,10 +139,10 @@ def _made_up_sample(item: Item) -> Sample:
         tokens=list(range(3, 11)),
         finished=True,
         row=item.row,
-        messages=[*item.messages, {"role": "assistant", "content": text}],
+        messages=[*as_messages(for_rewards(item.messages)), {"role": "assistant", "content": text}],
         answer=item.answer,
         source=item.source,
-        prompt=item.prompt,
+        prompt=for_rewards(item.prompt),
         prompt_ids=list(range(3, 11)),
         prompt_text=item.question,
     )

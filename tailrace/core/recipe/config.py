@@ -105,6 +105,9 @@ class RowSettings(Section, frozen=True, kw_only=True):
     prompt_column: Annotated[Text | None, key("The prompt's column", default="by name")] = None
     answer_column: Annotated[Text | None, key("The answer's column", default="by name")] = None
     source_column: Annotated[Text | None, key("The source's column", default="by name")] = None
+    image_column: Annotated[
+        Text | None, key("The column with the row's images", default="`images` or `image`")
+    ] = None
     system_prompt: Annotated[str | None, key("Leads the prompts that have none")] = None
     prompt_template: Annotated[str | None, key("A prompt with `{column}` to fill in")] = None
     ignore_columns: Annotated[
@@ -141,6 +144,9 @@ class DataConfig(RowSettings, frozen=True):
     overlong: Annotated[
         Literal["error", "skip"], key("What to do with a longer prompt", on_resume="free")
     ] = "error"
+    fetch_images: Annotated[
+        bool, key("Download the images that rows give as URLs", on_resume="free")
+    ] = False
 
 
 class Source(RowSettings, frozen=True):

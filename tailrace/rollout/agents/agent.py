@@ -234,7 +234,7 @@ class _Bridge:
         if not images:
             return messages
         if processor is None:
-            raise ValueError("the prompt has an image, and the model reads only text")
+            raise ValueError("the prompt has an image, and the model or its engine takes only text")
         names = await self._images.add(images, processor)
         messages = [
             each | {"content": with_names(text, names)}
