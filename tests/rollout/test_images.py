@@ -175,7 +175,8 @@ def test_a_stored_image_is_upright_opaque_and_of_eight_bits():
 def expected_ids(tokenizer, messages):
     """What `transformers` makes of messages whose parts hold PIL images."""
     processor = tokenizer.processor.inner
-    return processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)[0]
+    (ids,) = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
+    return list(map(int, ids))
 
 
 def encoded(folder, rows, **keys):
@@ -283,6 +284,7 @@ def episode(model, saved, tmp_path):
         folder = model(family, template)
         run.engine = Speaker(folder, answers, end=0, **engine or {})
         keys = {f"agent__{key}": f"{tmp_path}/mine.py:{name}" for key, name in agent.items()}
+        keys = {key: [each] if key == "agent__tools" else each for key, each in keys.items()}
         keys |= {"data__train": saved({"prompt": "Q", "image": "a.png"})}
         run.tokenizer = chat_of(recipe_of(keys["data__train"], folder), str(folder)).tokenizer
         images = Images(str(tmp_path / "images"))
