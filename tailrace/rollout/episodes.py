@@ -142,7 +142,7 @@ class EpisodeRunner:
             conversations[name] = Conversation(plan, self._chats[name], task.item, own)
         if self.agent:
             return await self.agent.play(conversations, task.seed)
-        return await conversations[lead].answer_once(task.ids, *filter(None, [task.images]))
+        return await conversations[lead].answer_once(task.ids, task.images)
 
     async def _score(self, results: list[EpisodeResult], row: int) -> list[Score]:
         """A score for each. An episode that has failed is not shown to the rewards."""

@@ -75,7 +75,7 @@ def test_a_field_of_a_request_takes_effect_or_is_refused_by_name(run):
         "functions": {"functions": [{"name": "add"}]},
         "guided_regex": {"guided_regex": "a+"},
         "a tool is": {"tools": [{"type": "web_search"}]},
-        "not text": {"messages": picture},
+        "only text": {"messages": picture},
     }
     harmless = {"user": "me", "logprobs": False, "response_format": {"type": "text"}, "long": True}
     taken = [
@@ -102,14 +102,14 @@ def test_a_result_is_given_whole_as_text(run):
     assert result.line["info"]["results"] == ["café", '{"(1, 2)": 3}', str([0] * 1001)]
 
 
-@pytest.mark.parametrize("what", ["[Image()]", "b'\\x89PNG'", "[{'type': 'image', 'data': 'x'}]"])
+@pytest.mark.parametrize("what", ["[Image()]", "b'\\x89PNG'", "[{'type': 'audio', 'data': 'x'}]"])
 def test_a_result_that_is_no_text_fails_its_episode(run, what):
     result = run([tool_call("gives", what=what), "."], fn="uses_tools", tools=["gives"])
     assert "which the model cannot read; return text" in result.line["failure"]
 
 
 @pytest.mark.parametrize(
-    ("tool", "problem"), [("draws", "picture"), ("streams", "yields"), ("takes_any", "by name")]
+    ("tool", "problem"), [("draws", "an image"), ("streams", "yields"), ("takes_any", "by name")]
 )
 def test_a_function_that_cannot_give_or_take_what_a_tool_does_is_refused(run, tool, problem):
     with pytest.raises(InputError, match=problem):

@@ -123,7 +123,7 @@ def test_what_goes_wrong_with_a_tool_is_told_to_the_model_and_counted(run):
         "Error: add: a: Expected `int`, got `str`",
         "Error: KeyError: 'boom'",
         "Error: hangs took over 2 s",
-        "Error: a call is not valid JSON with name and arguments",
+        "Error: a tool call could not be read; check its form",
     ]
     counts = {"tool_call": 4, "bad_tool_call": 3, "tool_error": 1, "tool_timeout": 1}
     assert (run.outcome.events, run.outcome.score.failure) == (counts, None)

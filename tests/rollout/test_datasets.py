@@ -211,7 +211,7 @@ def test_a_file_that_is_broken_or_ambiguous_is_named(read, name, content, messag
         (b'{"riddle": "a"}', 'no "prompt" column; it has riddle'),
         (b'{"prompt": null}', "text or a list of messages"),
         (b'{"prompt": [{"role": "user"}]}', "text or a list of messages"),
-        (b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
+        (b'{"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}', "not text"),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "end with an answer"),
         (b'{"prompt": " "}', "empty"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),

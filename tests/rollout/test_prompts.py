@@ -277,13 +277,13 @@ AFTER_CALL = [said("user"), said("assistant", "Hm.", tool_calls=[CALL]), said("t
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"prompt": "Q", "images": [IMAGE]}, {"keys": OWN_REWARD}, "column 'images' has an image"),
+        ({"prompt": "Q", "images": [IMAGE]}, {"keys": OWN_REWARD}, "the model reads only text"),
         ({"prompt": "Q", "Audio URL": "https://a.b/c"}, {"keys": OWN_REWARD}, "'audio_url' has"),
         ({"prompt": "Q", "figure": IMAGE}, {}, "column 'figure' has an image"),
         ({"prompt": "<image 1> Q", "x": {"y": "a.jpg"}}, {"keys": OWN_REWARD}, "column 'x' has"),
         ({"prompt": [said("user", images=["a.png"])]}, {}, "a message has 'images'"),
-        ({"prompt": [said("user", [{"type": "video", "text": ""}])]}, {}, r"not text \(video\)"),
-        ({"prompt": [said("user", [{"text": "Q", "image": "a.png"}])]}, {}, r"not text \(image\)"),
+        ({"prompt": [said("user", [{"type": "video", "text": ""}])]}, {}, r"an image \(video\)"),
+        ({"prompt": [said("user", [{"text": "Q", "image": "a.png"}])]}, {}, "reads only text"),
         ({"prompt": [said("user", context="C")]}, {}, "leaves out the 'context' of message 0"),
         ({"prompt": [said("user", name="Ann")]}, {}, "leaves out the 'name' of message 0"),
         ({"prompt": [said("user"), said("assistant", thinking="T")]}, {}, "the 'thinking' of"),

@@ -12,14 +12,22 @@ from typing import Any
 
 from tailrace.core.errors import shorten
 from tailrace.core.plan import PolicyPlan
-from tailrace.core.records import Prompt, Sample, Score, StopReason
+from tailrace.core.records import (
+    IMAGE_MARK,
+    ImageRef,
+    Prompt,
+    Sample,
+    Score,
+    StopReason,
+    image_mark,
+)
 from tailrace.rollout.agents.calls import RawAnswer, as_call, opened_reasoning, without_last_marks
 from tailrace.rollout.agents.chat import Chat, Reading
 from tailrace.rollout.agents.episode import EpisodeOver, GenerateRequest, Message, Reply
 from tailrace.rollout.agents.formats.probe import without_spaces
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import MAX_CHARACTERS_PER_TOKEN
-from tailrace.rollout.data.messages import as_messages, is_message, plain_message
+from tailrace.rollout.data.messages import as_messages, for_rewards, is_message, plain_message
 from tailrace.rollout.recorder import Answer, EpisodeRecorder, OpenSequence
 
 CUT_MARK = "\n[cut]"
@@ -68,11 +76,11 @@ class Conversation:
     def template_args(self) -> dict[str, Any]:
         return self._plan.recipe.data.chat_template_args | self.row_template_args
 
-    async def answer_once(self, ids: list[int]) -> EpisodeResult:
+    async def answer_once(self, ids: list[int], images: tuple[ImageRef, ...]) -> EpisodeResult:
         """Runs an episode without an agent: one answer to the prompt."""
         limit = min(self.recorder.generator.max_new_tokens, self._plan.model.context - len(ids))
         answer, self._first_ids, self._turns = self._new_answer(limit, ()), ids, 1
-        await self.recorder.answer(self.recorder.open(ids), answer)
+        await self.recorder.answer(self.recorder.open(ids, images), answer)
         if await self.recorder.retract_unplayed():  # The prompt is no longer formatted as it was.
             self.events["diverged"] = 1
         self._add_answer(self.item.messages, answer, None)
@@ -92,14 +100,16 @@ class Conversation:
             raise ValueError(f"a tool is a dict such as {example}")
         if parses := bool(request.tools and not self._config.environment):
             self.chat.check_format("agent.fn")
-        messages, text, base, ids = self._tokenize(request)
+        messages, text, base, ids, images = self._tokenize(request)
         observed, prompt_tokens = (len(ids), len(base.ids) + len(ids)) if base else (0, len(ids))
         limit, limited_by = self._token_limit(wanted, prompt_tokens, observed)
         if base:
             del self._open[base]
         elif self._turns:
             self.events["new_sequence"] += 1
-        sequence = self.recorder.observe(base, ids) if base else self.recorder.open(ids)
+        sequence = (
+            self.recorder.observe(base, ids, images) if base else self.recorder.open(ids, images)
+        )
         self._first_ids = self._first_ids or ids
         self._turns += 1
         # Spent at once, so that calls which run side by side cannot exceed the limit together.
@@ -123,13 +133,20 @@ class Conversation:
         return Reply(self._text, answer.tokens[:], copied, self._last_end, prompt_tokens, bad_call)
 
     def fit(self, text: str) -> str:
-        """Cuts an observation to its limit, and takes special tokens out."""
+        """Cuts an observation's text to its limit, and takes special tokens out. Images stay."""
         if text not in self._fitted:
-            limit = self._config.max_observation_tokens
-            fitted = self._tokenizer.defang(shorten(text, limit * MAX_CHARACTERS_PER_TOKEN))
-            if len(ids := self._tokenizer.ids(fitted)) > limit:
-                self.events["observation_cut"] += 1
-                fitted = self._tokenizer.decode(ids[:limit]) + CUT_MARK
+            room, pieces = self._config.max_observation_tokens, IMAGE_MARK.split(text)
+            for at in range(0, len(pieces), 2):
+                piece = shorten(pieces[at], max(room, 1) * MAX_CHARACTERS_PER_TOKEN)
+                pieces[at] = self._tokenizer.defang(piece)
+                if room < 0:
+                    pieces[at] = ""
+                elif len(ids := self._tokenizer.ids(pieces[at])) > room:
+                    self.events["observation_cut"] += 1
+                    pieces[at] = self._tokenizer.decode(ids[:room]) + CUT_MARK
+                room -= len(ids)
+            pieces[1::2] = map(image_mark, pieces[1::2])
+            fitted = "".join(pieces)
             self._fitted[text] = self._fitted[fitted] = fitted
         return self._fitted[text]
 
@@ -142,12 +159,12 @@ class Conversation:
             tokens=self._tokens,
             finished=reason in ("stop", "stop_string"),
             row=item.row,
-            messages=self._messages,
+            messages=as_messages(for_rewards(self._messages)),
             stop_reason=reason,
             info=info,
             answer=item.answer,
             source=item.source,
-            prompt=item.prompt,
+            prompt=for_rewards(item.prompt),
             prompt_ids=self._first_ids,
             prompt_text=self._tokenizer.decode(self._first_ids, special=True),
             turns=self._turns,
@@ -183,8 +200,8 @@ class Conversation:
 
     def _tokenize(
         self, request: GenerateRequest
-    ) -> tuple[list[Message], str | None, OpenSequence | None, list[int]]:
-        """Returns the prompt's messages and text, the sequence that it continues, and new ids."""
+    ) -> tuple[list[Message], str | None, OpenSequence | None, list[int], tuple[ImageRef, ...]]:
+        """Returns the prompt's messages and text, the sequence it continues, and new ids and images."""
         prompt: Any = request.prompt
         if isinstance(prompt, list) and prompt and all(type(each) is int for each in prompt):
             if not 0 <= min(prompt) <= max(prompt) < self._plan.model.vocabulary:
@@ -192,8 +209,8 @@ class Conversation:
             messages = as_messages(self._tokenizer.decode(prompt))
             for sequence in reversed(self._open):
                 if prompt[: len(sequence.ids)] == sequence.ids:
-                    return messages, None, sequence, prompt[len(sequence.ids) :]
-            return messages, None, None, prompt
+                    return messages, None, sequence, prompt[len(sequence.ids) :], ()
+            return messages, None, None, prompt, ()
         seen, for_template = self._prepare_history(prompt)
         formatted = self.chat.format(for_template, request.tools, self.item, self.row_template_args)
         if len(formatted.text) > self._plan.model.reach * MAX_CHARACTERS_PER_TOKEN:
@@ -202,8 +219,11 @@ class Conversation:
             if turn and (found := turn.continuation(formatted.text, as_messages(seen))):
                 # With the end mark before it, the rest is tokenized as it is in the whole text.
                 ids = self._tokenizer.ids("".join(found))[len(self._tokenizer.ids(found[0])) :]
-                return as_messages(seen), formatted.text, sequence, ids
-        return as_messages(seen), formatted.text, None, self._tokenizer.encode(formatted)
+                images = self._tokenizer.images_in(found[1], ids)
+                return as_messages(seen), formatted.text, sequence, ids, images
+        ids = self._tokenizer.encode(formatted)
+        images = self._tokenizer.images_in(formatted.text, ids)
+        return as_messages(seen), formatted.text, None, ids, images
 
     def _prepare_history(self, prompt: Any) -> tuple[Prompt, Prompt]:
         """The prompt for rewards, and for the template, which gets the model's reasoning too."""
