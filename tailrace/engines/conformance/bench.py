@@ -6,23 +6,27 @@ import copy
 import json
 import shutil
 import tempfile
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tailrace.core.plan import LOOPBACK, EnginePlan, ModelPlan
 from tailrace.core.recipe.config import TransportName, WeightsConfig
-from tailrace.core.records import Probe, Sampling, WeightUpdate
+from tailrace.core.records import ImageRef, Probe, Sampling, WeightUpdate
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.engines.conformance.vision import OPTIONS, Album, write_vision_model
+from tailrace.engines.probe import image_prompts
 from tailrace.engines.protocol import End, EngineSpec, Request, engine_class
+from tailrace.models.config import auto_class
 
 PAD, START, END = 0, 1, 2
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "user", "assistant", *"abcdefghijklmnopqrstuvwxyz"]
@@ -44,6 +48,15 @@ SERVED_SHAPE = {
 T = TypeVar("T")
 CONTEXT, SLOTS, STOP_IDS = 128, 8, (END, 9)
 TIMEOUT_S = 60.0
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 128,
+    "bos_token_id": START,
+    "eos_token_id": END,
+    "pad_token_id": PAD,
+    # Large enough that a token's neighbours and position show in its log-probability.
+    "initializer_range": 0.15,
+}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
@@ -69,23 +82,22 @@ def write_model(
     pad: str = "<pad>",
 ) -> Path:
     torch.manual_seed(0)
-    settings = {
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 128,
-        "bos_token_id": START,
-        "eos_token_id": END,
-        "pad_token_id": WORDS.index(pad),
-        # Large enough that a token's neighbours and position show in its log-probability.
-        "initializer_range": 0.15,
-    }
+    settings = _COMMON | {"pad_token_id": WORDS.index(pad)}
     config = AutoConfig.for_model(architecture, **settings | dict(shape))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer(template, pad).save_pretrained(folder)
     return folder
 
 
+def write_qwen3_vl(folder: Path) -> dict[str, Any]:
+    """Writes a vision model for a `Bench`, and returns the keywords for its processor."""
+    write_vision_model(folder, _COMMON | SERVED_SHAPE)
+    return OPTIONS
+
+
 def load_plain(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
@@ -102,6 +114,10 @@ def plain_logprobs(
     model: Any, prompt: list[int], tokens: list[int], temperature: float = 1.0
 ) -> list[float]:
     logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    return _chosen(logits, tokens, temperature)
+
+
+def _chosen(logits: torch.Tensor, tokens: list[int], temperature: float) -> list[float]:
     logprobs = (logits / temperature).log_softmax(-1)
     return list(logprobs[range(len(tokens)), tokens].tolist())
 
@@ -134,12 +150,20 @@ class Bench:
     """Runs one engine on a tiny Qwen3 in fp32, whose versions differ widely from each other."""
 
     def __init__(
-        self, kind: str, device: str = "cpu", experts: bool = False, **settings: Any
+        self,
+        kind: str,
+        device: str = "cpu",
+        experts: bool = False,
+        vision: Callable[[Path], dict[str, Any]] | None = None,
+        **settings: Any,
     ) -> None:
-        """With `experts` it is a Qwen3-MoE. `settings` are fields of `EnginePlan`."""
+        """With `experts` it is a Qwen3-MoE, and with `vision` what a function like
+        `write_qwen3_vl` writes. `settings` are fields of `EnginePlan`."""
         self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
-        shape = SERVED_SHAPE | (_EXPERTS if experts else {})
-        model = write_model(self.folder / "model", "qwen3" + "_moe" * experts, shape)
+        model, shape = self.folder / "model", SERVED_SHAPE | (_EXPERTS if experts else {})
+        processor = vision(model) if vision else None
+        if not vision:
+            write_model(model, "qwen3" + "_moe" * experts, shape)
         # The model's sampling defaults, which the engine must ignore.
         defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 2.0}
         (model / "generation_config.json").write_text(json.dumps(defaults))
@@ -165,13 +189,18 @@ class Bench:
                 stop_ids=STOP_IDS,
                 context=CONTEXT,
                 longest=CONTEXT,
-                vocabulary=start.config.vocab_size,
+                vocabulary=start.config.get_text_config().vocab_size,
+                processor=processor,
+                trains_vision=bool(vision),
             ),
             devices=() if plan.url else (device,),
             weights=WeightsConfig(self.transports[-1], TIMEOUT_S),
             scratch=str(self.folder),
             log=str(self.folder / "log"),
+            images=str(self.folder / "images"),
         )
+        if vision:
+            self.album = Album(self.spec.model, self.spec.images, start.config.image_token_id)
         self.engine = engine_class(kind)(self.spec)
         self._runner = asyncio.Runner()
 
@@ -203,7 +232,7 @@ class Bench:
 
     async def load(self, version: int, transport: TransportName, verified: bool = False) -> None:
         model = self.model(version)
-        weights, probe = flat_weights(model), probe_of(model) if verified else None
+        weights, probe = flat_weights(model), self._probe(model) if verified else None
         work: list[Coroutine[Any, Any, None]] = []
         if transport == "file":
             source = file_update(model, version, self.folder / f"weights-{version % 2}").source
@@ -215,11 +244,24 @@ class Bench:
         await self.engine.switch(version)
         self.version = version
 
+    def _probe(self, model: Any) -> Probe:
+        if self.spec.model.processor is None:
+            return probe_of(model)
+        prompts, image = image_prompts(self.spec.model, self.spec.images)
+        rows = [self.album.logits(model, ids, [image])[-1].log_softmax(-1) for ids in prompts]
+        expected = [dict(enumerate(row.tolist())) for row in rows]
+        return replace(probe_of(model), with_image=Probe(prompts, expected, (image,)))
+
     async def ask(
-        self, ids: list[int], limit: int, sampling: Sampling | None = None, seed: int = 0
+        self,
+        ids: list[int],
+        limit: int,
+        sampling: Sampling | None = None,
+        seed: int = 0,
+        images: tuple[ImageRef, ...] = (),
     ) -> Answer:
         """Runs one request, and checks that the reason for its end agrees with its tokens."""
-        answer = Answer(Request(ids, limit, sampling or Sampling(), seed))
+        answer = Answer(Request(ids, limit, sampling or Sampling(), seed, images))
         async with contextlib.aclosing(self.engine.generate(answer.request)) as chunks:
             async for chunk in chunks:
                 assert answer.end is None, "a chunk came after the end"
@@ -242,9 +284,12 @@ class Bench:
         request, versions = answer.request, sorted(set(answer.versions))
         # Under "keep", later tokens attend to old keys and values, so they cannot be compared.
         for version in versions[:1] if self.spec.engine.on_update == "keep" else versions:
-            expected = plain_logprobs(
-                self.model(version), request.ids, answer.tokens, request.sampling.temperature or 1
-            )
+            model, temperature = self.model(version), request.sampling.temperature or 1
+            if request.images:
+                logits = self.album.logits(model, request.ids + answer.tokens, request.images)
+                expected = _chosen(logits[len(request.ids) - 1 : -1], answer.tokens, temperature)
+            else:
+                expected = plain_logprobs(model, request.ids, answer.tokens, temperature)
             rows = zip(answer.versions, answer.logprobs, expected, strict=True)
             gap = max(abs(got - true) for v, got, true in rows if v == version)
             assert gap < 1e-3, f"a log-probability of version {version} is off by {gap:.2g}"

@@ -14,9 +14,17 @@ from safetensors.torch import load_file, save_file
 
 from tailrace.core.errors import RunError
 from tailrace.core.recipe.config import TransportName
-from tailrace.core.records import Sampling
-from tailrace.engines.conformance.bench import CONTEXT, SLOTS, STOP_IDS, Answer, Bench, file_update
-from tailrace.engines.protocol import Request, RequestError
+from tailrace.core.records import ImageRef, Sampling
+from tailrace.engines.conformance.bench import (
+    CONTEXT,
+    SLOTS,
+    STOP_IDS,
+    Answer,
+    Bench,
+    file_update,
+    write_qwen3_vl,
+)
+from tailrace.engines.protocol import Request, RequestError, engine_class
 
 PROMPT = [1, 4, 11, 12, 5]
 
@@ -169,6 +177,54 @@ class Conformance:
             with pytest.raises(RunError, match="SIGKILL") as raised:
                 bench.run(work, deadline_s=60)
             assert not isinstance(raised.value, RequestError), "a retry could not help"
+
+    def test_images_are_read_at_their_places_and_by_each_versions_tower(self) -> None:
+        if not engine_class(self.kind).abilities.images or self.settings.get("url"):
+            pytest.skip("the engine takes no images, or it already serves another model")
+        bench = Bench(self.kind, self.device, vision=write_qwen3_vl, **self.settings)
+        with contextlib.closing(bench):
+            bench.run(bench.start())
+            check_images(bench)
+
+
+def check_images(bench: Bench) -> None:
+    """Compares answers about images with plain `transformers`, before and across updates."""
+    album, stray = bench.album, [bench.album.placeholder]
+    wide, twin, tall = album.add(0, (70, 40)), album.add(1, (70, 40)), album.add(2, (33, 60))
+    prompts = [
+        album.sequence(PROMPT),
+        album.sequence(wide, PROMPT),
+        album.sequence(twin, PROMPT),  # The same ids, so a prefix cache must tell them apart.
+        album.sequence(PROMPT, tall, tall),
+        # As in an episode in which the model sampled placeholders, and a tool then gave an image.
+        album.sequence([1], wide, [12], stray, [13], stray * 2, tall, [14], stray),
+        album.sequence(PROMPT, stray, [13]),
+    ]
+
+    async def ask_all(limit: int, copies: int = 1) -> list[Answer]:
+        asked = enumerate(prompts * copies)
+        return await asyncio.gather(
+            *(bench.ask(ids, limit, seed=n, images=images) for n, (ids, images) in asked)
+        )
+
+    async def across_an_update(transport: TransportName) -> list[Answer]:
+        before, asking = bench.engine.health().work_done, asyncio.create_task(ask_all(24, 4))
+        while bench.engine.health().work_done == before and not asking.done():
+            await asyncio.sleep(0.001)
+        await bench.update(transport)
+        return await asking
+
+    answers = bench.run(ask_all(6))
+    for transport in bench.transports:
+        answers += bench.run(across_an_update(transport)) + bench.run(ask_all(6))
+    for answer in answers:
+        bench.assert_true(answer)
+
+    ids, (image,) = prompts[1]
+    twice = ids[: image.stop] + ids[image.start :]
+    expanded_twice = ImageRef(image.name, image.start, 2 * image.stop - image.start)
+    with pytest.raises(RunError):
+        bench.run(bench.ask(twice, 1, images=(expanded_twice,)))
 
 
 def _ask_many(bench: Bench, count: int, limit: int, sampling: Sampling) -> list[Answer]:

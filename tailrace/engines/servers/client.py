@@ -154,7 +154,7 @@ class Streams:
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         if self.failure:
             raise self.failure
-        stream = _Stream(request, hash(tuple(request.ids)))
+        stream = _Stream(request, hash((tuple(request.ids), request.images)))
         # A task of its own, so that a slow reader cannot hold up an update.
         task = self._tasks[stream] = asyncio.create_task(self._serve(stream))
         task.add_done_callback(lambda _: self._tasks.pop(stream))
@@ -245,9 +245,8 @@ class Streams:
         first, made, version = stream.request, len(stream.tokens), self.version
         assert version is not None
         seed = derive_seed(first.seed, made)
-        request = Request(
-            first.ids + stream.tokens, first.max_new_tokens - made, first.sampling, seed
-        )
+        ids, left = first.ids + stream.tokens, first.max_new_tokens - made
+        request = Request(ids, left, first.sampling, seed, first.images)
         # Ids have one length, because SGLang aborts by prefix.
         call = uuid.uuid4().hex
         self._calling.add(stream)

@@ -11,14 +11,22 @@ import uuid
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
 from tailrace.core.errors import FatalError, InputError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
-from tailrace.core.records import BroadcastSource, FileSource, Probe, Sampling, WeightUpdate, Wire
+from tailrace.core.records import (
+    BroadcastSource,
+    FileSource,
+    ImageRef,
+    Probe,
+    Sampling,
+    WeightUpdate,
+    Wire,
+)
 from tailrace.dataflow.weights.broadcast import announce, installed_version
 from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
@@ -30,7 +38,9 @@ from tailrace.engines.servers.client import (
     Streams,
     Unreachable,
 )
+from tailrace.engines.servers.images import HOOKS, ServerImages
 from tailrace.engines.servers.process import ServerProcess
+from tailrace.models.config import changed_settings
 
 SPARE_CACHE_TOKENS = 256
 """Added to the planned size of the KV cache, since a server reserves a few blocks of it."""
@@ -44,6 +54,7 @@ _RESERVED_FLAGS = {
     ),
     **dict.fromkeys(("--model", "--model-path"), "set model.name"),
     "--dtype": "set model.dtype",
+    **dict.fromkeys(("--mm-process-config", "--mm-processor-kwargs"), "set model.processor"),
 }
 
 
@@ -55,6 +66,7 @@ def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities
         temperatures=temperatures,
         starts_loaded=False,
         settings=("python", "urls", "tensor_parallel", "args", "cache_tokens"),
+        images=True,
     )
 
 
@@ -66,6 +78,7 @@ class ServerEngine(Engine):
     ready_path: ClassVar[str]  # A route that answers once the server has started.
     adapter_prefix: ClassVar[str]  # What comes before the routes for LoRA adapters.
     logprob_remedy: ClassVar[str]  # How to start it for log-probabilities after temperature.
+    hook_remedy: ClassVar[str]  # How to start it with the hook that places images.
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
@@ -75,6 +88,7 @@ class ServerEngine(Engine):
         self._process = None if spec.engine.url else ServerProcess(self.name, spec)
         self._url = self._process.url if self._process else str(spec.engine.url)
         self._key = secrets.token_hex(16) if self._process else os.environ.get(KEY_VARIABLE)
+        self._images = None if spec.model.processor is None else ServerImages(spec)
         self._streams = Streams(self._call, self._abort, spec)
         self._updates = self._verified = 0
         self._adapter: str | None = None
@@ -175,6 +189,20 @@ class ServerEngine(Engine):
         if self._process:
             self._process.kill()
 
+    def _changed_settings(self) -> dict[str, Any]:
+        model = self._spec.model
+        trusted = model.trust_remote_code
+        return changed_settings(model.folder, model.overrides, trust_remote_code=trusted)
+
+    def _check_prompt(self, request: Request, seen: list[int] | None) -> None:
+        """Raises unless the prompt that the server says it read is the request's."""
+        if seen != request.ids:
+            raise RunError(
+                f"{self.name} changed a prompt with images: it read {len(seen or ())} tokens that "
+                f"differ from the {len(request.ids)} that it was sent. Start it with "
+                f"PYTHONPATH={HOOKS} and {self.hook_remedy}"
+            )
+
     async def _wait_until_ready(self, process: ServerProcess) -> None:
         limit = self._spec.engine.start_timeout_s
         with contextlib.suppress(TimeoutError):
@@ -273,8 +301,11 @@ class ServerEngine(Engine):
                 'weights.transport="collective" sends merged weights instead'
             )
 
-    async def _next_token(self, ids: list[int], sampling: Sampling) -> tuple[int, float]:
-        pieces = [each async for each in self._call(Request(ids, 1, sampling, 0), uuid.uuid4().hex)]
+    async def _next_token(
+        self, ids: list[int], sampling: Sampling, images: tuple[ImageRef, ...] = ()
+    ) -> tuple[int, float]:
+        request = Request(ids, 1, sampling, 0, images)
+        pieces = [each async for each in self._call(request, uuid.uuid4().hex)]
         for piece in pieces:
             if piece.tokens:
                 return piece.tokens[0], piece.logprobs[0]
@@ -282,7 +313,8 @@ class ServerEngine(Engine):
 
     async def _gap(self, probe: Probe) -> float:
         """The mean distance between the server's and the trainer's log-probabilities."""
-        answers = await asyncio.gather(*(self._next_token(p, Sampling(0)) for p in probe.prompts))
+        asked = (self._next_token(ids, Sampling(0), probe.images) for ids in probe.prompts)
+        answers = await asyncio.gather(*asked)
         gaps = [
             abs(logprob - expected.get(token, math.inf))
             for (token, logprob), expected in zip(answers, probe.expected, strict=True)
@@ -297,11 +329,25 @@ class ServerEngine(Engine):
                 if gap < math.inf
                 else "it gives other tokens"
             )
+            if probe.images:
+                raise self._no_images(found)
             raise FatalError(
                 f"{self.name} reported success, but does not hold version {version} of "
                 f"{self._spec.model.architecture}: {found}. It serves another model or precision, "
                 "or cannot take this one's tensors; try engine.kind=builtin"
             )
+        if probe.with_image:
+            try:
+                await self._verify(version, probe.with_image)
+            except Refused as error:
+                raise self._no_images(str(error)) from None
+
+    def _no_images(self, cause: str) -> FatalError:
+        hook = f", or start it with PYTHONPATH={HOOKS} and {self.hook_remedy}"
+        return FatalError(
+            f"{self.name} does not show images to {self._spec.model.architecture} as the trainer "
+            f"does: {cause}. Use engine.kind=builtin{'' if self._process else hook}"
+        )
 
     async def _check_logprobs(self) -> None:
         """Checks that the likeliest token's log-probability changes with the temperature."""

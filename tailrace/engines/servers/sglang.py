@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import AsyncGenerator
 from pathlib import Path
+from typing import Any
 
 from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
@@ -14,7 +15,7 @@ from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Piece, Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.models.config import changed_settings
+from tailrace.engines.servers.images import NO_HOST, hook_settings
 
 _CPU_FLAGS = (
     "--device=cpu",
@@ -37,6 +38,7 @@ class SGLangEngine(ServerEngine):
     ready_path = "/model_info"  # /health and /ready fail during a pause.
     adapter_prefix = ""
     logprob_remedy = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    hook_remedy = "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE=tailrace_sglang"
 
     def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
         spec, context = self._spec, self._context + _UNUSABLE_TOKENS
@@ -59,11 +61,13 @@ class SGLangEngine(ServerEngine):
             "--skip-server-warmup",
             "--incremental-streaming-output",
         ]
-        if changes := changed_settings(spec.model.folder, spec.model.overrides):
+        if changes := self._changed_settings():
             flags.append(f"--json-model-override-args={json.dumps(changes)}")
         if not (installed_version(spec.engine.python, "sglang") or "").startswith("0."):
             # Otherwise each flush unfreezes its heap, and garbage collection then takes a second.
             flags.append("--gc-freeze-on-idle-secs=0")
+        if spec.model.trust_remote_code:
+            flags.append("--trust-remote-code")
         if spec.lora:
             flags += ["--enable-lora", f"--max-lora-rank={spec.lora.rank}"]
             flags += ["--max-loras-per-batch=2", "--lora-target-modules", *spec.lora.targets]
@@ -83,6 +87,16 @@ class SGLangEngine(ServerEngine):
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         }
+        if images := self._images:
+            flags += [
+                f"--mm-process-config={json.dumps({'image': images.options})}",
+                f"--image-processor-backend={'pil' if images.uses_pil else 'auto'}",
+                f"--allowed-media-domains={NO_HOST}",
+                "--no-allow-local-media-files",
+            ]
+            settings |= hook_settings() | {
+                "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "tailrace_sglang"
+            }
         if self._on_cpu:
             flags += _CPU_FLAGS
             settings["SGLANG_USE_CPU_ENGINE"] = "1"
@@ -99,7 +113,7 @@ class SGLangEngine(ServerEngine):
 
     async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
         sampling = request.sampling
-        body = {
+        body: dict[str, Any] = {
             "rid": call,
             "input_ids": request.ids,
             "lora_path": self._adapter,
@@ -116,6 +130,15 @@ class SGLangEngine(ServerEngine):
                 "repetition_penalty": 1.0,
             },
         }
+        if request.images and self._images:
+            body |= {
+                "image_data": await self._images.urls(request),
+                "return_prompt_token_ids": True,
+            }
+            body["sampling_params"]["custom_params"] = {
+                "tailrace_starts": [each.start for each in request.images],
+                "tailrace_stops": [each.stop for each in request.images],
+            }
         seen = 0
         async with contextlib.aclosing(self._client.events("/generate", body)) as events:
             async for event in events:
@@ -125,6 +148,8 @@ class SGLangEngine(ServerEngine):
                 # Events are cumulative or not, as the server was started; this count always is.
                 count = meta.get("output_token_logprobs_length", seen) - seen
                 if count > 0:
+                    if request.images and not seen:
+                        self._check_prompt(request, event.get("prompt_token_ids"))
                     seen += count
                     new = meta["output_token_logprobs"][-count:]
                     logprobs = [math.nan if each[0] is None else each[0] for each in new]

@@ -12,7 +12,7 @@ from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
 from tailrace.engines.servers.client import Piece, Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
-from tailrace.models.config import changed_settings
+from tailrace.engines.servers.images import NO_HOST, hook_settings
 
 _CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')
 _CPU_SETTINGS = {
@@ -33,6 +33,7 @@ class VLLMEngine(ServerEngine):
     ready_path = "/health"
     adapter_prefix = "/v1"
     logprob_remedy = "with --logprobs-mode processed_logprobs"
+    hook_remedy = "--middleware=tailrace_vllm.PlaceImages"
 
     def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
         spec = self._spec
@@ -56,8 +57,19 @@ class VLLMEngine(ServerEngine):
             "VLLM_HOST_IP": LOOPBACK,
             "VLLM_LOOPBACK_IP": LOOPBACK,
         }
-        if changes := changed_settings(spec.model.folder, spec.model.overrides):
+        if changes := self._changed_settings():
             flags.append(f"--hf-overrides={json.dumps(changes)}")
+        if spec.model.trust_remote_code:
+            flags.append("--trust-remote-code")
+        if images := self._images:
+            options = images.options | ({"use_fast": False} if images.uses_pil else {})
+            flags += [
+                self.hook_remedy,
+                f"--mm-processor-kwargs={json.dumps(options)}",
+                '--limit-mm-per-prompt={"video":0,"audio":0}',
+                f"--allowed-media-domains={NO_HOST}",
+            ]
+            settings |= hook_settings()
         if spec.lora:
             rank = min(each for each in _LORA_RANKS if each >= spec.lora.rank)
             flags += ["--enable-lora", f"--max-lora-rank={rank}"]
@@ -89,7 +101,7 @@ class VLLMEngine(ServerEngine):
 
     async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
         sampling = request.sampling
-        body = {
+        body: dict[str, Any] = {
             "request_id": call,
             "token_ids": request.ids,
             "model": self._adapter,
@@ -105,6 +117,15 @@ class VLLMEngine(ServerEngine):
                 "detokenize": False,
             },
         }
+        if request.images and self._images:
+            urls = await self._images.urls(request)
+            spans = [(each.start, each.stop) for each in request.images]
+            body["token_ids"], body["return_token_ids"] = [self._images.mark] * len(urls), True
+            body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+            body["sampling_params"]["extra_args"] = {
+                "tailrace": {"ids": request.ids, "spans": spans}
+            }
+        unchecked = bool(request.images)
         async with contextlib.aclosing(
             self._client.events("/inference/v1/generate", body)
         ) as events:
@@ -113,6 +134,9 @@ class VLLMEngine(ServerEngine):
                     if choice["finish_reason"] == "error":
                         raise Refused("vLLM failed a request")
                     if tokens := choice["token_ids"]:
+                        if unchecked:
+                            self._check_prompt(request, event.get("prompt_token_ids"))
+                            unchecked = False
                         yield Piece(
                             tokens, [each["logprob"] for each in choice["logprobs"]["content"]]
                         )
@@ -155,4 +179,6 @@ class VLLMEngine(ServerEngine):
 
     async def _flush_and_resume(self) -> None:
         await self._client.post("/reset_prefix_cache")
+        if self._images:  # What the tower made of an image is cached apart from the prefixes.
+            await self._client.post("/reset_encoder_cache")
         await self._client.post("/resume")
