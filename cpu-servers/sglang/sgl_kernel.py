@@ -31,6 +31,16 @@ def __getattr__(name):
     return missing
 
 
+# Qwen's processor for images imports Qwen3.5, which looks these up.
+for _name in (
+    "fused_sigmoid_mul_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+):
+    setattr(torch.ops.sgl_kernel, _name, __getattr__(_name))
+
+
 def _unpinned(make):
     return functools.wraps(make)(lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs))
 

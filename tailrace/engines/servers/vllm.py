@@ -67,6 +67,8 @@ class VLLMEngine(ServerEngine):
                 self.hook_remedy,
                 f"--mm-processor-kwargs={json.dumps(options)}",
                 '--limit-mm-per-prompt={"video":0,"audio":0}',
+                # On the device it would ignore those keywords, and the processor's defaults.
+                "--no-mm-device-do-normalize",
                 f"--allowed-media-domains={NO_HOST}",
             ]
             settings |= hook_settings()
