@@ -397,6 +397,10 @@ class Probe(Struct, frozen=True):
 
     prompts: list[list[int]]
     expected: list[dict[int, float]]
+    images: tuple[ImageRef, ...] = ()
+    """Those in each of the prompts."""
+    with_image: "Probe | None" = None
+    """In a run with images: further prompts, which also test the vision tower."""
 
 
 class WeightUpdate(Struct, frozen=True):

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from tailrace.core.errors import RunError
-from tailrace.core.records import WeightUpdate
+from tailrace.core.records import Origin, WeightUpdate
 from tailrace.dataflow.weights import flat
 from tailrace.engines.conformance.bench import Bench, flat_weights, probe_of
 from tailrace.engines.servers.client import KEY_VARIABLE
@@ -62,7 +62,7 @@ class Traps:
         bench.run(bench.engine.start())
         tensors = dict(bench.model(0).named_parameters())
         del tensors["model.layers.1.self_attn.o_proj.weight"]
-        weights = flat.FlatWeights.copy_of(tensors, "float32")
+        weights = flat.FlatWeights.copy_of(tensors, "float32", Origin(bench.spec.model.folder))
         source, probe = bench.broadcaster.sources[0], probe_of(bench.model(0))
 
         async def sync():

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from tailrace.core.plan import LOOPBACK, EnginePlan, ModelPlan
 from tailrace.core.recipe.config import TransportName, WeightsConfig
-from tailrace.core.records import ImageRef, Probe, Sampling, WeightUpdate
+from tailrace.core.records import ImageRef, Origin, Probe, Sampling, WeightUpdate
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights
@@ -132,7 +132,8 @@ class Answer:
 
 
 def flat_weights(model: Any) -> FlatWeights:
-    return FlatWeights.copy_of(dict(model.named_parameters()), "float32", model.config.model_type)
+    origin = Origin(str(model.name_or_path))
+    return FlatWeights.copy_of(dict(model.named_parameters()), "float32", origin)
 
 
 def file_update(model: Any, version: int, folder: Path) -> WeightUpdate:

@@ -195,7 +195,7 @@ def check_images(bench: Bench) -> None:
         album.sequence(PROMPT),
         album.sequence(wide, PROMPT),
         album.sequence(twin, PROMPT),  # The same ids, so a prefix cache must tell them apart.
-        album.sequence(PROMPT, tall, tall),
+        album.sequence(PROMPT, tall, [11], tall),
         # As in an episode in which the model sampled placeholders, and a tool then gave an image.
         album.sequence([1], wide, [12], stray, [13], stray * 2, tall, [14], stray),
         album.sequence(PROMPT, stray, [13]),

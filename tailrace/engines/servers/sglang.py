@@ -26,6 +26,7 @@ _CPU_FLAGS = (
     "--disable-overlap-schedule",
     "--lora-backend=torch_native",
 )
+_STATE_SLOTS = 5  # How many recurrent states SGLang keeps for each running sequence.
 _UNUSABLE_TOKENS = 8  # SGLang reserves the last few positions of its context.
 
 
@@ -76,6 +77,9 @@ class SGLangEngine(ServerEngine):
             tokens = max(2 * context, spec.engine.max_sequences * spec.model.longest)
         if tokens:
             flags.append(f"--max-total-tokens={tokens + SPARE_CACHE_TOKENS}")
+        if tokens and spec.engine.sequence_bytes:
+            # Otherwise a hybrid's recurrent states would take a share of all the free memory.
+            flags.append(f"--max-mamba-cache-size={_STATE_SLOTS * spec.engine.max_sequences}")
         if tokens and not self._on_cpu:
             # Only an upper limit: it is a share of free memory, which changes as other roles load.
             flags.append("--mem-fraction-static=0.9")

@@ -79,6 +79,7 @@ class VLLMEngine(ServerEngine):
         if tokens := spec.engine.cache_tokens:
             # If it measured its memory itself, it would count what other roles allocate meanwhile.
             size = (tokens + SPARE_CACHE_TOKENS) * spec.engine.cached_token_bytes
+            size += spec.engine.max_sequences * spec.engine.sequence_bytes
             flags.append(f"--kv-cache-memory-bytes={size}")
         if tokens and not self._on_cpu:
             # With the cache's size given, this only says how much must be free for it to start.
