@@ -106,6 +106,10 @@ def checkpoints(run_dir: RunDir) -> list[Path]:
     return sorted(found, key=_number, reverse=True)
 
 
+def snapshot_files(run_dir: RunDir) -> list[Path]:
+    return [each / _STATE for each in checkpoints(run_dir)]
+
+
 def joint_checkpoints(run_dir: RunDir) -> list[Path]:
     """Like `checkpoints`, but without the newest if a policy has not published its part of it."""
     found = checkpoints(run_dir)

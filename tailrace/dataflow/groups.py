@@ -109,6 +109,10 @@ class Groups:
             for id, entry in entries
         ]
 
+    def held(self) -> list[Group]:
+        """Those in flight, and those that may be trained again."""
+        return [*(self.store[id] for id in self.ledger.entries), *self._replay.groups]
+
     def snapshot(self) -> Snapshot:
         """A copy of the state for a checkpoint, which later events do not change."""
         return Snapshot(

@@ -1,6 +1,7 @@
 """The coordinator's process: the loop that gives a `Coordinator` its socket and its clock."""
 
 import gc
+import threading
 import time
 from collections.abc import Iterator
 
@@ -11,7 +12,13 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Hub
 from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.groups import PolicyStart
-from tailrace.dataflow.images import answer_read_image, write_image
+from tailrace.dataflow.images import (
+    SWEEP_EVERY_S,
+    Sweeper,
+    answer_read_image,
+    names_in,
+    write_image,
+)
 from tailrace.dataflow.journal import Journal
 from tailrace.dataflow.weights.download import answer_read
 
@@ -33,6 +40,7 @@ def run_coordinator(launch: Launch, index: int) -> None:
     hub = Hub(launch.address)
     for endpoint in launch.endpoints:
         hub.open_endpoint(endpoint)
+    sweeper, swept_at = Sweeper(run_dir), ticked_at
     while True:
         packets = hub.receive(TICK_S)
         now = time.monotonic() - origin
@@ -45,6 +53,10 @@ def run_coordinator(launch: Launch, index: int) -> None:
         if now - ticked_at >= TICK_S:
             ticked_at = now
             hub.send(coordinator.tick(now))
+        if now - swept_at >= SWEEP_EVERY_S and run_dir.images.exists():
+            swept_at = now
+            in_use = names_in(e for policy in coordinator.policies for e in policy.groups.held())
+            threading.Thread(target=sweeper.sweep, args=[in_use], daemon=True).start()
 
 
 def _serve_files(run_dir: RunDir, messages: list[m.Message]) -> Iterator[m.Message]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
+from tailrace.core.errors import InputError
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import IMAGE_MARK, ImageRef, Prompt, as_parts, image_mark, image_size
 from tailrace.core.rundir import read_json
@@ -77,6 +78,12 @@ class Tokenizer:
         if not self.has_vision:
             raise ValueError("the model reads only text: it has no image processor")
         return self._load_processor()
+
+    @cached_property
+    def can_process_images(self) -> bool:
+        with suppress(ValueError, InputError):
+            return bool(self.processor)
+        return False
 
     @cached_property
     def image_frame(self) -> tuple[str, str]:

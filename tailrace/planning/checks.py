@@ -4,6 +4,7 @@ import random
 import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -14,7 +15,7 @@ from tailrace.core.errors import FatalError, InputError, suggestion
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.conflicts import chosen
 from tailrace.core.recipe.methods import CHOICES
-from tailrace.core.records import EpisodeRecord, Group, Outcome, Score
+from tailrace.core.records import IMAGE_MARK, EpisodeRecord, Group, Outcome, Score
 from tailrace.core.roles import columns_of
 from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.program import load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, Prompts, TooLongError
-from tailrace.rollout.data.messages import IMAGE_TAG, text_of
+from tailrace.rollout.data.messages import IMAGE_TAG, text_of, with_texts
 from tailrace.rollout.images import measured
 from tailrace.staleness.filters import Subset
 from tailrace.training.advantages import Estimator
@@ -92,7 +93,12 @@ class Lengths:
     """Tokenizes a run's prompts, to find the unusable ones and the longest sequence."""
 
     def __init__(
-        self, recipe: Recipe, tokenizer: Tokenizer, adapter: ModelAdapter, every_row: bool
+        self,
+        recipe: Recipe,
+        tokenizer: Tokenizer,
+        adapter: ModelAdapter,
+        every_row: bool,
+        is_main: bool = True,
     ) -> None:
         self._context, self._vocabulary, self.overall = adapter.context, adapter.vocabulary, 0
         self.warnings: list[str] = []
@@ -107,14 +113,12 @@ class Lengths:
         self._raw_row: str | None = None
         self.has_images = False
         """Whether a row that was read has an image."""
-        if (
-            program
-            and program.tools.with_images
-            and not tokenizer.has_vision
-            and not recipe.policies
-        ):
-            name = program.tools.with_images[0]
-            raise InputError(f"agent.tools: {name} returns an image, and the model reads only text")
+        self._skips_images = not (is_main or tokenizer.has_vision)
+        """Another policy may read only text, if the agent shows it no images."""
+        is_alone = is_main and not recipe.policies
+        for name in program.tools.with_images if program and is_alone else ():
+            if not tokenizer.has_vision:
+                raise InputError(f"agent.tools: {name} returns an image; the model reads only text")
         if recipe.model.processor:
             if not tokenizer.has_vision:
                 raise InputError("model.processor has no effect: the model has no image processor")
@@ -155,6 +159,9 @@ class Lengths:
 
     def _encode(self, item: Item, has_images: bool) -> list[int]:
         """`has_images` says that other rows of the item's dataset have."""
+        if self._skips_images:
+            prompt = with_texts(item.prompt, partial(IMAGE_MARK.sub, ""))
+            return self._chat.encode(replace(item, prompt=prompt))
         self.has_images |= has_images or bool(item.images)
         if has_images and not item.images and IMAGE_TAG in text_of(item.prompt):
             raise ValueError(f"the prompt has {IMAGE_TAG}, and the row has no image")
@@ -173,7 +180,7 @@ class Lengths:
         item, ids = prompts[index]
         if self._every_row and not index and not self.first_prompt:
             text = repr(self._tokenizer.decode(ids, special=True))
-            if item.images:
+            if item.images and self.has_images:
                 one = self._tokenizer.processor.placeholder
                 runs = f"(?:{re.escape(one)}){{2,}}"
                 text = re.sub(runs, lambda run: f"{one}*{run[0].count(one)}", text)

@@ -6,6 +6,7 @@ From then on an image is a mark in its message's text, which has the name of its
 import asyncio
 import base64
 import re
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,13 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from boltons.cacheutils import LRU
 from PIL import Image
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import IMAGE_MARK, as_parts, image_mark, image_size
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.images import name_of, write_image
+from tailrace.dataflow.images import SWEEP_EVERY_S, name_of, write_image
 from tailrace.models.processor import Processor
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.data.columns import Item
@@ -35,8 +35,8 @@ from tailrace.rollout.data.messages import IMAGE_TAG, text_of, with_names, with_
 
 T = TypeVar("T")
 THREADS = 4
-REMEMBERED = 100_000
-"""How many images are recognised again without being decoded."""
+REMEMBERED_S = 2 * SWEEP_EVERY_S
+"""For so long a stored image is only recognised. Storing it again keeps it from being swept."""
 
 
 class Images:
@@ -48,10 +48,11 @@ class Images:
         """A remote worker gives `send`, by which its files reach the run's own folder."""
         self._folder, self._send = Path(folder), send
         self._threads = ThreadPoolExecutor(THREADS, "images")
-        self._names: dict[bytes, asyncio.Future[str]] = LRU(REMEMBERED)
+        self._names: dict[bytes, asyncio.Future[str]] = {}
         """By a hash of the image as it was given."""
         self._shared: set[str] = set()
         """Those that a remote worker knows to be in the run's own folder."""
+        self._cleared_at = time.monotonic()
         self._wanted: dict[str, asyncio.Future[bytes]] = {}
 
     async def add(
@@ -61,6 +62,8 @@ class Images:
 
         `origin` is that of their row, if they are a row's. Raises ImageError.
         """
+        if time.monotonic() - self._cleared_at > REMEMBERED_S:
+            self._names, self._shared, self._cleared_at = {}, set(), time.monotonic()
         names = []
         for number, each in enumerate(given):
             try:
@@ -141,7 +144,7 @@ def with_stored_images(item: Item, names: Sequence[str], tokenizer: Tokenizer) -
     not.
     """
     text = text_of(item.prompt)
-    if not names and not (tokenizer.has_vision and tokenizer.has_special(text)):
+    if not names and not (tokenizer.has_special(text) and tokenizer.can_process_images):
         return item
     processor, prompt = (
         tokenizer.processor,

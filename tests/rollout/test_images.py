@@ -7,18 +7,29 @@ import functools
 import http.server
 import io
 import json
+import os
 import threading
+import time
 
 import pyarrow as pa
 import pytest
 from PIL import ExifTags, Image
 from pyarrow import parquet
 
+from tailrace.core.checkpoint import InFlightGroup, Snapshot, encode_snapshot
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
-from tailrace.core.records import image_mark, image_size
+from tailrace.core.records import EpisodeRecord, Group, image_mark, image_size
+from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.images import answer_read_image, write_image
+from tailrace.dataflow.images import (
+    SWEEPS_KEPT,
+    Sweeper,
+    answer_read_image,
+    name_of,
+    names_in,
+    write_image,
+)
 from tailrace.models.processor import open_image
 from tailrace.planning.preflight import check_data
 from tailrace.rollout.data.dataset import Dataset
@@ -388,3 +399,26 @@ def test_a_remote_workers_image_crosses_the_bus_once_and_another_can_get_it(tmp_
     first, second = (Images(str(tmp_path / name), send) for name in "12")
     asyncio.run(asyncio.wait_for(main(), 30))
     assert sent == [m.ImageFile, m.ReadImage]
+
+
+def test_only_old_images_that_nothing_names_are_swept(tmp_path):
+    def group_with(name):
+        return Group(0, 0, [EpisodeRecord(results={"call": ["See ", name, ""]})])
+
+    run, names = RunDir(tmp_path), [name_of(bytes(n), (1, 1), "png") for n in range(5)]
+    unused, in_flight, in_checkpoint, in_example, used_again = names
+    for name in names:
+        write_image(run.images, name, b"x")
+        os.utime(run.images / name, (0, 0))
+    (checkpoint := run.checkpoints / "0001-version-1").mkdir(parents=True)
+    snapshot = Snapshot(flights=[InFlightGroup(group_with(in_checkpoint), 0, False)])
+    (checkpoint / "state.msgpack").write_bytes(b"".join(encode_snapshot(snapshot)))
+    run.examples.write_text(json.dumps({"images": [in_example]}))
+    sweeper = Sweeper(run)
+    for _ in range(SWEEPS_KEPT):
+        sweeper.sweep(set())
+        time.sleep(0.005)
+    assert (run.images / unused).exists()
+    write_image(run.images, used_again, b"x")
+    sweeper.sweep(names_in([group_with(in_flight)]))
+    assert {each.name for each in run.images.iterdir()} == set(names) - {unused}

@@ -201,7 +201,7 @@ class Conversation:
     def _tokenize(
         self, request: GenerateRequest
     ) -> tuple[list[Message], str | None, OpenSequence | None, list[int], tuple[ImageRef, ...]]:
-        """Returns the prompt's messages and text, the sequence it continues, and new ids and images."""
+        """The prompt's messages and text, the sequence that it continues, new ids and images."""
         prompt: Any = request.prompt
         if isinstance(prompt, list) and prompt and all(type(each) is int for each in prompt):
             if not 0 <= min(prompt) <= max(prompt) < self._plan.model.vocabulary:
