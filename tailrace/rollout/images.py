@@ -127,6 +127,8 @@ def measured(item: Item, tokenizer: Tokenizer, roughly: bool = False) -> Item:
     """The item as `with_stored_images` gives it, but for counting tokens: nothing is stored."""
     names = []
     for number, each in enumerate(item.images):
+        # Only its own size has the expansion that the prompt may hold already.
+        roughly = roughly and not tokenizer.has_special(text_of(item.prompt))
         processor = tokenizer.processor
         try:
             size = upright_size(read_image(each, item.origin))

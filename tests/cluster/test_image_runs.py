@@ -1,4 +1,4 @@
-"""A whole run with images from rows and from an environment, audited with plain transformers."""
+"""A whole run with images from rows and from a tool, audited with plain transformers."""
 
 import json
 
@@ -21,7 +21,8 @@ def look(seed: int) -> Image.Image:
 
 async def agent(episode):
     reply = await episode.generate(episode.messages, tools=[])
-    seen = await episode.call({"function": {"name": "look", "arguments": {"seed": len(reply.text)}}})
+    call = {"name": "look", "arguments": {"seed": len(reply.text)}}
+    seen = await episode.call({"function": call})
     asked = {"role": "user", "content": seen["content"]}
     await episode.generate([*episode.messages, reply.message, asked], tools=[])
 """
