@@ -12,7 +12,6 @@ from tailrace.models.config import load_config
 from tailrace.models.processor import Processor, open_image
 
 _NAME = "probe.png"
-_made: dict[str, tuple[list[list[int]], ImageRef]] = {}
 
 
 def write_probe_image(folder: str) -> Path:
@@ -26,12 +25,10 @@ def write_probe_image(folder: str) -> Path:
 
 def image_prompts(model: ModelPlan, folder: str) -> tuple[list[list[int]], ImageRef]:
     """Prompts that start with one image, which is written into `folder`, and its place in them."""
-    if folder not in _made:
-        trusted = model.trust_remote_code
-        processor = Processor(model.folder, model.processor or {}, trusted)
-        ids = processor.inputs([open_image(write_probe_image(folder))])["input_ids"][0].tolist()
-        config = load_config(model.folder, model.overrides, trust_remote_code=trusted)
-        places = [place for place, id in enumerate(ids) if id == config.image_token_id]
-        prompts = [[*ids, *range(20, 20 + count)] for count in range(1, 5)]
-        _made[folder] = prompts, ImageRef(_NAME, places[0], places[-1] + 1)
-    return _made[folder]
+    trusted = model.trust_remote_code
+    processor = Processor(model.folder, model.processor or {}, trusted)
+    ids = processor.inputs([open_image(write_probe_image(folder))])["input_ids"][0].tolist()
+    config = load_config(model.folder, model.overrides, trust_remote_code=trusted)
+    places = [place for place, id in enumerate(ids) if id == config.image_token_id]
+    prompts = [[*ids, *range(20, 20 + count)] for count in range(1, 5)]
+    return prompts, ImageRef(_NAME, places[0], places[-1] + 1)

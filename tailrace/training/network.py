@@ -1,17 +1,19 @@
 """A policy's model as the trainer and the reference stage run it: whole, or in shards."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tailrace.core.plan import PolicyPlan
-from tailrace.core.records import Probe
+from tailrace.core.records import ImageRef, Probe
+from tailrace.engines.probe import image_prompts
 from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import speed_up_linear_layers, to_device
 from tailrace.models.lora import is_transposed, merge, published_name
@@ -31,7 +33,7 @@ class Network:
     ) -> None:
         """Trainable weights are kept in fp32, and the rest in the precision of computation."""
         train, self._plan, self._mesh = plan.recipe.train, plan, mesh
-        self._compute = getattr(torch, plan.model.dtype)
+        self._compute, self._images = getattr(torch, plan.model.dtype), images
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
         self._last_logits = lambda trials: packed_logits(self.decoder, self._attention, trials)
         self.lora = None if frozen else plan.lora
@@ -83,11 +85,22 @@ class Network:
         """Test prompts and their likeliest tokens, to check that an engine has these weights."""
         size = self.decoder.adapter.vocabulary
         ids = [(5 + 37 * index) % size for index in range(min(24, self._plan.model.context - 1))]
-        prompts = [ids[:length] for length in range(len(ids), 0, -3)]
-        trials = [Trial(each) for each in prompts]
-        top = self._infer(lambda: self._last_logits(trials)).log_softmax(-1).topk(min(20, size))
+        probe = self._probe([ids[:length] for length in range(len(ids), 0, -3)])
+        if self._plan.model.processor is None:
+            return probe
+        prompts, image = self._image_prompts
+        return replace(probe, with_image=self._probe(prompts, (image,)))
+
+    @cached_property
+    def _image_prompts(self) -> tuple[list[list[int]], ImageRef]:
+        return image_prompts(self._plan.model, self._images)
+
+    def _probe(self, prompts: list[list[int]], images: tuple[ImageRef, ...] = ()) -> Probe:
+        trials = [Trial(each, images) for each in prompts]
+        logprobs = self._infer(lambda: self._last_logits(trials)).log_softmax(-1)
+        top = logprobs.topk(min(20, self.decoder.adapter.vocabulary))
         rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows])
+        return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows], images)
 
     def tensors(self, merged: bool) -> dict[str, Tensor]:
         """The plain model's parameters if `merged`, else any adapter's. May be shards."""

@@ -79,7 +79,7 @@ def layout_of(
     tensors: Mapping[str, torch.Tensor], dtype: str, origin: Origin | None = None
 ) -> WeightLayout:
     infos = (TensorInfo(name, tuple(tensor.shape)) for name, tensor in tensors.items())
-    return WeightLayout(dtype, tuple(infos), origin=origin if isinstance(origin, Origin) else None)
+    return WeightLayout(dtype, tuple(infos), origin=origin)
 
 
 def _offsets(layout: WeightLayout) -> list[int]:

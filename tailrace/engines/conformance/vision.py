@@ -71,7 +71,7 @@ class Album:
     def __init__(self, model: ModelPlan, folder: str, placeholder: int) -> None:
         self.placeholder, self._folder = placeholder, Path(folder)
         self._processor = Processor(model.folder, model.processor or {}, False)
-        self._folder.mkdir()
+        self._folder.mkdir(exist_ok=True)
 
     def add(self, seed: int, size: tuple[int, int]) -> str:
         """Stores an image of noise that is partly transparent, and returns its name."""
