@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
 chaos bench-soak bench-size bench-weights bench-gsm8k bench-gpu: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 
-.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-sampling bench-bus bench-weights bench-gsm8k bench-schedule bench-plan bench-memory bench-gpu bench-size
+.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl bench-models bench-vision chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-sampling bench-bus bench-weights bench-gsm8k bench-schedule bench-plan bench-memory bench-gpu bench-size
 
 demo: .venv/installed
 	$(BIN)/tailrace train recipes/demo.toml
@@ -70,6 +70,9 @@ bench-data: .venv/installed
 bench-recipes: .venv/installed
 	$(BIN)/python -m benchmarks.learning.recipes $(ARGS)
 
+bench-vision: .venv/installed
+	$(BIN)/python -m benchmarks.learning.vision $(ARGS)
+
 bench-staleness: .venv/installed
 	$(BIN)/python -m benchmarks.learning.staleness $(ARGS)
 
@@ -78,6 +81,9 @@ bench-sampling: .venv/installed
 
 bench-trl: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.trl.compare --trl-python .venv-trl/bin/python $(ARGS)
+
+bench-models: .venv/installed .venv-trl/installed
+	$(BIN)/python -m benchmarks.trl.models --trl-python .venv-trl/bin/python $(ARGS)
 
 bench-gsm8k: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.trl.gsm8k "$(DATA)" --trl-python .venv-trl/bin/python $(ARGS)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
+from transformers.image_utils import load_image
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.rewards import lottery
@@ -35,7 +36,9 @@ def main():
     parser.add_argument("output", type=Path)
     args = parser.parse_args()
     job = json.loads(args.job.read_text())
-    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    tokenizer, processor = AutoTokenizer.from_pretrained(job["model"]), None
+    if "processor" in job:
+        processor = AutoProcessor.from_pretrained(job["model"], **job["processor"])
 
     def last_number(completions, completion_ids, answer, **_):
         rewards = []
@@ -51,6 +54,7 @@ def main():
     samples, parts = job["groups_per_step"] * job["group_size"], job.get("micro_batches", 1)
     rows = [
         {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
+        | ({"image": load_image(row["image"])} if processor else {})
         for row in job["rows"]
     ]
     on_gpu, clock = job.get("device") == "cuda", Clock()
@@ -80,9 +84,12 @@ def main():
         args=config,
         reward_funcs={"last_number": last_number, "lottery": by_lottery}[job["reward"]],
         train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer,
+        processing_class=processor or tokenizer,
         callbacks=[clock],
     )
+    if processor:  # As Tailrace does by default, it trains only the language model.
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
     clock.times.append(time.monotonic())
     trainer.train()
     trainer.save_model(str(args.output / "final"))
