@@ -113,7 +113,7 @@ class Decoder:
         special = [value for name, value in configs.items() if "token_i" in name]
         ids = [(3 + 37 * index) % self.adapter.vocabulary for index in range(64)]
         ids = [each for each in ids if each not in special]
-        sequences = ids[:10], ids[:8] + ids[10:12], ids[:2] + ids[12:15]
+        sequences = ids[:10], ids[:8] + ids[10:12], ids[:2] + ids[12:15], ids[15:25]
         return [Trial(each[-self.plan.context :]) for each in sequences]
 
     @torch.no_grad()

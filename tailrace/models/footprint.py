@@ -45,9 +45,9 @@ class LayerGroup:
     """The `count` layers of a model that have equal shapes. One of them is measured for all."""
 
     def __init__(
-        self, adapter: ModelAdapter, number: int, count: int, lora: LoraPlan | None
+        self, adapter: ModelAdapter, number: int, count: int, lora: LoraPlan | None, packed: bool
     ) -> None:
-        layer, self._number = adapter.layers(adapter.skeleton)[number], number
+        layer, self._number, self._packed = adapter.layers(adapter.skeleton)[number], number, packed
         self.count, self._adapter, self._layer = count, adapter, copy.deepcopy(layer)
         replace_delta_nets(self._layer)
         if lora and any(n.rpartition(".")[2] in lora.targets for n, _ in layer.named_modules()):
@@ -66,6 +66,8 @@ class LayerGroup:
 
     def footprint(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
         """Measures a layer. With `masters`, trainable weights are fp32 and have gradients."""
+        if not self._packed:  # Such a layer may loop over its tokens, which would take minutes.
+            return self._guess(tokens, compute)
         if (key := (tokens, compute, masters)) not in self._measured:
             try:
                 self._measured[key] = self._measure(*key)
@@ -104,11 +106,11 @@ class LayerGroup:
         return Footprint(kept, 2 * kept, kept, cached)
 
 
-def layer_groups(adapter: ModelAdapter, lora: LoraPlan | None) -> list[LayerGroup]:
+def layer_groups(adapter: ModelAdapter, lora: LoraPlan | None, packed: bool) -> list[LayerGroup]:
     layers = adapter.layers(adapter.skeleton)
     shapes = [tuple(each.shape for each in layer.parameters()) for layer in layers]
     counts = Counter(shapes).items()
-    return [LayerGroup(adapter, shapes.index(kind), n, lora) for kind, n in counts]
+    return [LayerGroup(adapter, shapes.index(kind), n, lora, packed) for kind, n in counts]
 
 
 def _inputs(

@@ -95,7 +95,7 @@ class Sizes:
         vision: bool,
     ) -> None:
         self._lora, self._longest, self._reach = bool(lora), longest, reach
-        skeleton, self._layers = adapter.skeleton, layer_groups(adapter, lora)
+        skeleton, self._layers = adapter.skeleton, layer_groups(adapter, lora, packed)
         self._largest = max(self._layers, key=lambda each: each.parameters)
         self._depth = sum(each.count for each in self._layers)
         self._compute: torch.dtype = getattr(torch, dtype)

@@ -27,7 +27,9 @@ from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import Attention
 
-TRIAL_SLOTS = 3
+TRIAL_SLOTS = 4
+BRANCHING = ("reorder_cache", "batch_select_indices")
+"""The methods by which a cache of `transformers` may repeat and drop sequences."""
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -111,9 +113,9 @@ class GeneralForward:
 
     page, reusable_tokens, prefills_in_parts, graphs = 1, 0, False, None
 
-    def __init__(self, decoder: Decoder, use_cache: bool) -> None:
-        """Without `use_cache`, each pass computes its rows from their first tokens."""
-        self._decoder, self._use_cache = decoder, use_cache
+    def __init__(self, decoder: Decoder, branching: str | None) -> None:
+        """Without one of `BRANCHING` it has no cache, and computes rows from their first tokens."""
+        self._decoder, self._branching = decoder, branching or ""
         # Qwen's vision models keep a sequence's shift of positions in themselves.
         self._shifted = [each for each in decoder.model.modules() if hasattr(each, "rope_deltas")]
         rope = getattr(decoder.adapter.text, "rope_parameters", None) or {}
@@ -141,14 +143,15 @@ class GeneralForward:
         batch = first.state[0] if first.state else _Batch({}, 0, [None] * len(self._shifted))
         if first.state and (places := [row.state[1] for row in rows]) != [*range(batch.size)]:
             for cache in batch.cache.values():
-                cache.reorder_cache(to_device(places, device))
+                getattr(cache, self._branching)(to_device(places, device))
         for module, deltas in zip(self._shifted, batch.rope_deltas, strict=True):
             module.rope_deltas = deltas
         ids = to_device([row.tokens[-1:] if row.state else row.tokens for row in rows], device)
         images = () if first.state else first.images
-        output = self._decoder.call(ids, images, 1, use_cache=self._use_cache, **batch.cache)
-        if self._use_cache:
-            name = next(each for each in _CACHE_NAMES if each in output.keys())  # noqa: SIM118
+        output = self._decoder.call(ids, images, 1, use_cache=bool(self._branching), **batch.cache)
+        if self._branching:
+            if not (name := next((each for each in _CACHE_NAMES if each in output), None)):
+                raise NotImplementedError("it returns no cache")
             batch = _Batch({name: output[name]}, len(rows), [e.rope_deltas for e in self._shifted])
             for place, row in enumerate(rows):
                 row.state = batch, place

@@ -12,6 +12,7 @@ from tailrace.core.records import WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.transport import Receiver
 from tailrace.engines.builtin.forward import (
+    BRANCHING,
     Forward,
     GeneralForward,
     PackedForward,
@@ -118,12 +119,13 @@ class Runner:
         decoder, spec = self._decoder, self._spec
         per_token = decoder.adapter.guess_cached() * getattr(torch, spec.model.dtype).itemsize
         self.cache_tokens = spec.engine.cache_tokens or self._tokens_that_fit(per_token, 0)
-        forward, trials = GeneralForward(decoder, use_cache=True), decoder.trials()
-        run = partial(decoded_logits, forward)
-        if reason := decoder.difference(run, trials, decoder.expected(trials)):
-            print(f"decoding without a cache, since with one {reason}", file=sys.stderr)
-            decoder.verify(partial(decoded_logits, forward := GeneralForward(decoder, False)))
-        return forward
+        expected = decoder.expected(trials := decoder.trials())
+        for forward in (GeneralForward(decoder, each) for each in BRANCHING):
+            run = partial(decoded_logits, forward)
+            if not (reason := decoder.difference(run, trials, expected)):
+                return forward
+        print(f"decoding without a cache, since with one {reason}", file=sys.stderr)
+        return GeneralForward(decoder, None)
 
     def _tokens_that_fit(self, per_token: int, per_sequence: int) -> int:
         spec, model = self._spec, self._spec.model
