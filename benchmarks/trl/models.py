@@ -50,7 +50,7 @@ def hybrid_job(folder, steps):
 
 def vision_job(_, steps):
     """No picture comes twice, so that only the samples of one group can share its features."""
-    steps, groups = steps or 4, 2
+    steps, groups = steps or 3, 2
     rows = draw.rows(steps, seed=0)[: steps * groups]
     return {
         "model": str(find_weights("HuggingFaceTB/SmolVLM-256M-Instruct")),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-PROMPT = "Say one word about this picture."
+PROMPT = "Say one word about this picture: its colour or its shape."
 COLOURS = {
     "Red": (215, 35, 35),
     "Green": (35, 165, 55),
