@@ -73,7 +73,8 @@ class Decoder:
         self.vision = Vision(self.adapter, self.model, plan, images) if sees else None
         self.hidden = partial(self.adapter.hidden, self.model)
         self.logits = partial(self.adapter.head, self.model)
-        self._keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        self.keywords = inspect.signature(self.model.forward).parameters.keys()
+        """Those that the whole model's forward pass names."""
         if self.is_packed:
             self.adapter.make_packed(self.model)
         elif self.adapter.setting("attn_logit_softcapping"):
@@ -94,7 +95,7 @@ class Decoder:
 
     def call(self, ids: Tensor, images: Sequence[ImageRef], last: int, **options: Any) -> Any:
         """Runs the whole model on `[sequences, tokens]`. It may keep only the `last` logits."""
-        options |= {"logits_to_keep": last} if self._keeps_logits else {}
+        options |= {"logits_to_keep": last} if "logits_to_keep" in self.keywords else {}
         with ExitStack() as stack:
             if self.vision:
                 keywords, shown = self.vision.keywords(ids, images)

@@ -93,7 +93,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     trust = recipe.model.trust_remote_code
     config = load_config(request.folder, recipe.model.overrides, trust_remote_code=trust)
     adapter = adapter_for(config, trust)
-    plan, longest_trained = _draft(request, adapter, gpus)
+    plan, longest_trained = _draft(request, adapter, gpus, policy == DEFAULT_POLICY)
     check_caches(plan)
     models = recipe.reward.models().items() if request.scores or not request.remote else ()
     parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
@@ -122,7 +122,9 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     return replace(fitted, warnings=(*fitted.warnings, *warnings))
 
 
-def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[PolicyPlan, int]:
+def _draft(
+    request: PlanRequest, adapter: ModelAdapter, gpus: int, is_main: bool
+) -> tuple[PolicyPlan, int]:
     """The plan before it is fitted to any GPUs, and the length of its longest trained sample."""
     recipe, on_cpu = request.recipe, gpus == 0
     roles = _roles(recipe, gpus, request.remote)
@@ -131,10 +133,13 @@ def _draft(request: PlanRequest, adapter: ModelAdapter, gpus: int) -> tuple[Poli
             engine_class(engine.kind).check_installed(engine)
     lora = plan_lora(recipe.lora, adapter, recipe.train.vision)
     tokenizer = Tokenizer.of(recipe, request.folder)
-    lengths, data = Lengths(recipe, tokenizer, adapter, request.thorough), Dataset.of(recipe)
+    lengths, data = (
+        Lengths(recipe, tokenizer, adapter, request.thorough, is_main),
+        Dataset.of(recipe),
+    )
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
-    has_images = getattr(lengths, "has_images", False)
+    has_images = lengths.has_images
     model = ModelPlan(
         folder=request.folder,
         architecture=adapter.name,

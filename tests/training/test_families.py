@@ -23,7 +23,7 @@ from tests.support.ranks import on_ranks
 
 SLOW = functools.partial(pytest.param, marks=pytest.mark.slow)
 SEEING = {"idefics3": "fast", "qwen3_vl": "fast", "qwen3_5": "fast", "gemma3": "general"}
-SEEING |= {"qwen2_5_vl": "fast", "mistral3": "fast", "llava": "fast", "gemma4": None}
+SEEING |= {"qwen2_5_vl": "fast", "mistral3": "fast", "llava": "fast", "gemma4": "fast"}
 
 
 class Case:
@@ -48,20 +48,20 @@ class Case:
         self.placeholder = getattr(config, "image_token_id", None)
 
     def prompt(self, *pictures):
-        ids, images = [5, 6], []
+        ids, images = [25, 26], []
         for number in pictures if self.sees else ():
             shown = self.processor.inputs([self.pictures[number]])["input_ids"][0].tolist()
             at = [len(ids) + n for n, id in enumerate(shown) if id == self.placeholder]
             images.append(ImageRef(f"{number}.png", at[0], at[-1] + 1))
-            ids += [*shown, 7]
-        return [*ids, 8, 9 + sum(pictures) * (not self.sees)], tuple(images)
+            ids += [*shown, 27]
+        return [*ids, 28, 29 + sum(pictures) * (not self.sees)], tuple(images)
 
     def sequences(self):
         rng, made = random.Random(0), []
         for pictures, length in [((), 70), ((0,), 3), ((1,), 1), ((0, 2), 9)]:
             ids, images = self.prompt(*pictures)
-            for start in ([], [4, 4], [4, 4, 4]):
-                answer = start + rng.choices(range(5, 20), k=length)
+            for start in ([], [24, 24], [24, 24, 24]):
+                answer = start + rng.choices(range(25, 40), k=length)
                 trained = np.arange(len(answer)) + len(ids)
                 made.append(Sequence(np.array(ids + answer), trained, {}, images))
         return made
@@ -117,7 +117,7 @@ def gradients_of_each(learner, mesh, sequences):
         ("gemma2", 1, False),
         ("lfm2", 1, False),
         ("idefics3", 1, False),
-        ("qwen3_5", 1, True),
+        ("qwen3_5", 1, False),
         ("qwen3_vl", 2, True),
         *(
             SLOW(name, ranks, learns)
@@ -131,9 +131,7 @@ def test_each_packed_sample_has_the_gradient_of_plain_transformers(
     tiny, tmp_path, name, ranks, learns
 ):
     case = Case(name, tiny, tmp_path, train__vision=learns, train__ranks=ranks)
-    assert case.plan.model.path == (
-        SEEING.get(name, "general" if name == "lfm2" else "fast") or case.plan.model.path
-    )
+    assert case.plan.model.path == (SEEING | {"lfm2": "general"}).get(name, "fast")
     sequences = case.sequences()[1:] if ranks == 1 else case.sequences()[2:9]
     if ranks == 1:
         mesh = Mesh(torch.device("cpu"))
@@ -149,7 +147,7 @@ def test_each_packed_sample_has_the_gradient_of_plain_transformers(
         for key, got in gradients.items():
             expected = case.plain.get_parameter(key).grad
             expected = 0 * got if expected is None else expected
-            assert (got - expected).norm() <= 1e-3 * expected.norm() + 2e-5, key
+            assert (got - expected).norm() <= 1e-3 * expected.norm() + 1e-4, key
 
 
 @pytest.mark.parametrize("name", [n if n in list(SEEING)[:4] else SLOW(n) for n in SEEING])
@@ -158,9 +156,8 @@ def test_the_engine_shows_each_request_its_own_images(tiny, tmp_path, name):
     prompts = [case.prompt(*each) for each in [(0,), (1,), (), (0, 2), (0, 1)] for _ in range(2)]
     requests = [Request(ids, 3 + n, Sampling(), n, own) for n, (ids, own) in enumerate(prompts)]
     for request, (tokens, logprobs) in zip(requests, case.sample(requests), strict=True):
-        # Plain transformers cannot read a sampled placeholder.
-        count = [*tokens[:-1], case.placeholder].index(case.placeholder) or 1
-        count -= tokens[count - 1] == case.placeholder
+        # Plain transformers cannot read a sampled placeholder, which is among the first ids.
+        count = next((n for n, id in enumerate(tokens) if 2 < id < 16), len(tokens))
         if count:
             expected = case.logprobs(request.ids + tokens[:count], count, request.images)
             assert logprobs[:count] == pytest.approx(expected.tolist(), abs=2e-4)

@@ -148,7 +148,10 @@ class GeneralForward:
             module.rope_deltas = deltas
         ids = to_device([row.tokens[-1:] if row.state else row.tokens for row in rows], device)
         images = () if first.state else first.images
-        output = self._decoder.call(ids, images, 1, use_cache=bool(self._branching), **batch.cache)
+        options = {"use_cache": bool(self._branching), **batch.cache}
+        if first.state and "position_ids" in self._decoder.keywords and not self._shifted:
+            options["position_ids"] = torch.full_like(ids, len(first.tokens) - 1)
+        output = self._decoder.call(ids, images, 1, **options)
         if self._branching:
             if not (name := next((each for each in _CACHE_NAMES if each in output), None)):
                 raise NotImplementedError("it returns no cache")
