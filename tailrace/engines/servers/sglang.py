@@ -56,6 +56,7 @@ class SGLangEngine(ServerEngine):
             f"--context-length={context}",
             f"--max-running-requests={spec.engine.max_sequences}",
             f"--random-seed={spec.seed % 2**31}",
+            f"--allowed-media-domains={NO_HOST}",
             "--grammar-backend=none",
             "--log-level-http=warning",
             "--skip-tokenizer-init",
@@ -67,6 +68,7 @@ class SGLangEngine(ServerEngine):
         if not (installed_version(spec.engine.python, "sglang") or "").startswith("0."):
             # Otherwise each flush unfreezes its heap, and garbage collection then takes a second.
             flags.append("--gc-freeze-on-idle-secs=0")
+            flags.append("--no-allow-local-media-files")
         if spec.model.trust_remote_code:
             flags.append("--trust-remote-code")
         if spec.lora:
@@ -95,8 +97,6 @@ class SGLangEngine(ServerEngine):
             flags += [
                 f"--mm-process-config={json.dumps({'image': images.options})}",
                 f"--image-processor-backend={'pil' if images.uses_pil else 'auto'}",
-                f"--allowed-media-domains={NO_HOST}",
-                "--no-allow-local-media-files",
             ]
             settings |= hook_settings() | {
                 "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "tailrace_sglang"
@@ -112,6 +112,11 @@ class SGLangEngine(ServerEngine):
             raise InputError(
                 f"SGLang at {self._url} has data or pipeline parallelism, which its weight "
                 "updates do not serve; run more engines instead"
+            )
+        if self._spec.model.trains_vision and info["version"].startswith("0."):
+            raise InputError(
+                f"train.vision needs SGLang 1.0: {info['version']} keeps what an older vision "
+                "tower made of an image"
             )
         return info["version"], info["tp_size"]
 

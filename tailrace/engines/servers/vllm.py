@@ -47,6 +47,7 @@ class VLLMEngine(ServerEngine):
             f"--max-num-seqs={spec.engine.max_sequences}",
             "--logprobs-mode=processed_logprobs",
             "--generation-config=vllm",
+            f"--allowed-media-domains={NO_HOST}",
             "--enable-scale-out",
             "--disable-uvicorn-access-log",
         ]
@@ -69,9 +70,10 @@ class VLLMEngine(ServerEngine):
                 '--limit-mm-per-prompt={"video":0,"audio":0}',
                 # On the device it would ignore those keywords, and the processor's defaults.
                 "--no-mm-device-do-normalize",
-                f"--allowed-media-domains={NO_HOST}",
             ]
             settings |= hook_settings()
+        else:
+            flags.append("--language-model-only")  # It then builds no vision tower.
         if spec.lora:
             rank = min(each for each in _LORA_RANKS if each >= spec.lora.rank)
             flags += ["--enable-lora", f"--max-lora-rank={rank}"]
