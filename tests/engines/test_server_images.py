@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tailrace.core.errors import FatalError
 from tailrace.core.plan import ModelPlan
 from tailrace.core.records import ImageRef
 from tailrace.engines.conformance.bench import Bench, load_plain
@@ -14,19 +15,36 @@ from tests.support import vision
 from tests.support.servers import PYTHONS
 
 pytestmark = [pytest.mark.servers, pytest.mark.slow, pytest.mark.timeout(1200)]
-WIDE_HEADS = {"head_dim": 64}  # The smallest that vLLM takes on a CPU.
+SHAPE = {"head_dim": 64, "intermediate_size": 64}  # The smallest that both take on a CPU.
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
 
 
-@pytest.mark.parametrize(("server", "family"), [("vllm", "idefics3")])
-def test_a_family_with_tokens_among_its_placeholders(server, family):
+def bench_of(server, family, processor):
     def write(folder):
-        vision.build(folder, family, **WIDE_HEADS)
-        return {}
+        vision.build(folder, family, **SHAPE)
+        return processor
 
-    with contextlib.closing(Bench(server, vision=write, python=PYTHONS[server])) as bench:
+    return contextlib.closing(Bench(server, vision=write, python=PYTHONS[server]))
+
+
+def test_vllm_serves_tiles_with_tokens_between_them():
+    with bench_of("vllm", "idefics3", {}) as bench:
         bench.run(bench.start())
         check_images(bench)
+
+
+def test_sglang_is_refused_a_model_that_it_runs_through_transformers():
+    refusal = pytest.raises(FatalError, match="no code of its own for this model")
+    with bench_of("sglang", "idefics3", {}) as bench, refusal:
+        bench.run(bench.start())
+
+
+def test_vllm_without_a_tower_takes_updates_that_have_one():
+    with bench_of("vllm", "idefics3", None) as bench:
+        bench.run(bench.start())
+        for transport in bench.transports:
+            bench.run(bench.update(transport))
+            bench.assert_true(bench.run(bench.ask(list(range(20, 40)), 8)))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +52,7 @@ def test_a_family_with_tokens_among_its_placeholders(server, family):
 )
 def test_both_servers_serve_a_run_with_images(new_job, tmp_path, learning):
     rope = ROPE | {"mrope_interleaved": True}
-    model = vision.build(tmp_path / "model", "qwen3_vl", **WIDE_HEADS, rope_parameters=rope)
+    model = vision.build(tmp_path / "model", "qwen3_vl", **SHAPE, rope_parameters=rope)
     job, options = new_job(model), {"size": {"shortest_edge": 1024, "longest_edge": 2048}}
     job.deadline_s = 1100
     with (job.folder / "rows.jsonl").open("w") as rows:

@@ -155,7 +155,7 @@ class Bench:
         kind: str,
         device: str = "cpu",
         experts: bool = False,
-        vision: Callable[[Path], dict[str, Any]] | None = None,
+        vision: Callable[[Path], dict[str, Any] | None] | None = None,
         **settings: Any,
     ) -> None:
         """With `experts` it is a Qwen3-MoE, and with `vision` what a function like
@@ -192,7 +192,7 @@ class Bench:
                 longest=CONTEXT,
                 vocabulary=start.config.get_text_config().vocab_size,
                 processor=processor,
-                trains_vision=bool(vision),
+                trains_vision=processor is not None,
             ),
             devices=() if plan.url else (device,),
             weights=WeightsConfig(self.transports[-1], TIMEOUT_S),
@@ -200,7 +200,7 @@ class Bench:
             log=str(self.folder / "log"),
             images=str(self.folder / "images"),
         )
-        if vision:
+        if processor is not None:
             self.album = Album(self.spec.model, self.spec.images, start.config.image_token_id)
         self.engine = engine_class(kind)(self.spec)
         self._runner = asyncio.Runner()

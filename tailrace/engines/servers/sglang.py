@@ -65,7 +65,8 @@ class SGLangEngine(ServerEngine):
         ]
         if changes := self._changed_settings():
             flags.append(f"--json-model-override-args={json.dumps(changes)}")
-        if not (installed_version(spec.engine.python, "sglang") or "").startswith("0."):
+        is_old = (installed_version(spec.engine.python, "sglang") or "").startswith("0.")
+        if not is_old:
             # Otherwise each flush unfreezes its heap, and garbage collection then takes a second.
             flags.append("--gc-freeze-on-idle-secs=0")
             flags.append("--no-allow-local-media-files")
@@ -101,6 +102,8 @@ class SGLangEngine(ServerEngine):
             settings |= hook_settings() | {
                 "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "tailrace_sglang"
             }
+        if is_old and spec.model.trains_vision:
+            settings["SGLANG_VLM_CACHE_SIZE_MB"] = "0"  # Its flush would keep encoded images.
         if self._on_cpu:
             flags += _CPU_FLAGS
             settings["SGLANG_USE_CPU_ENGINE"] = "1"
@@ -113,10 +116,10 @@ class SGLangEngine(ServerEngine):
                 f"SGLang at {self._url} has data or pipeline parallelism, which its weight "
                 "updates do not serve; run more engines instead"
             )
-        if self._spec.model.trains_vision and info["version"].startswith("0."):
+        if self._spec.model.trains_vision and not self._process and info["version"][0] == "0":
             raise InputError(
-                f"train.vision needs SGLang 1.0: {info['version']} keeps what an older vision "
-                "tower made of an image"
+                f"engine.urls: train.vision needs SGLang 1.0, since {info['version']} keeps what "
+                "an older vision tower made of an image"
             )
         return info["version"], info["tp_size"]
 

@@ -37,11 +37,6 @@ def place(output: Any, ids: list[int], spans: list[Span]) -> None:
         blocks = [output.mrope_positions[:, source] for source in sources]
         output.mrope_positions = positions = _positions(blocks, spans, len(ids))
         output.mrope_position_delta = (positions.max() + 1 - len(ids)).view(1, 1)
-    if output.token_type_ids is not None:
-        types = output.token_type_ids.new_zeros(len(ids))
-        for (start, stop), source in zip(spans, sources, strict=True):
-            types[start:stop] = output.token_type_ids[source]
-        output.token_type_ids = types
     output.input_ids = ids
     # Otherwise some models would search the ids for their images.
     output.padded_input_ids = output.build_padded_input_ids(ids, output.mm_items)
@@ -71,6 +66,11 @@ def _wrap(processor_class: Any) -> None:
         given = (getattr(request, "sampling_params", None) or {}).get("custom_params") or {}
         if "tailrace_starts" not in given or not isinstance(ids, list):
             return await plain(self, *args, **kwargs)
+        if isinstance(self, TransformersAutoMultimodalProcessor):
+            raise ValueError(
+                "it has no code of its own for this model, and would take a sampled placeholder "
+                "for an image's"
+            )
         spans = list(zip(given["tailrace_starts"], given["tailrace_stops"], strict=True))
         # With text around each mark, since SGLang finds images as runs of placeholders.
         text = "a" + f"{self.mm_tokens.image_token}a" * len(spans)
