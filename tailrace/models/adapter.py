@@ -159,7 +159,8 @@ class ModelAdapter:
     def layers(self, model: Any) -> list[nn.Module]:
         """The repeated blocks: the units of sharding, activation checkpointing and LoRA."""
         lists = (e for e in self.text_model(model).modules() if isinstance(e, nn.ModuleList))
-        return list(max(lists, key=_parameter_count))
+        largest = max(lists, key=_parameter_count)
+        return list(largest)
 
     def make_packed(self, model: Any) -> None:
         """Replaces the layers that mix tokens, as `hidden` needs."""

@@ -115,7 +115,11 @@ class Vision:
             shown[:, image.start : image.stop] = True
         shown &= ids == self.placeholder
         inputs = self._inputs(images, ids.device)
-        del inputs["input_ids"]
+        alone = inputs.pop("input_ids")
+        for name, each in inputs.items():
+            is_per_token = each.shape[:2] == alone.shape and not each.is_floating_point()
+            if is_per_token and not each.equal((alone == self.placeholder).to(each)):
+                raise NotImplementedError(f"its processor's {name} cannot be made for an answer")
         return inputs | {n: shown.long() for n in inputs if n.endswith("token_type_ids")}, shown
 
     def _inputs(self, images: Sequence[ImageRef], device: torch.device) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Sizes:
         self.learning: int = sum(each.count * each.learning for each in self._layers)
         towers = {p for each in adapter.towers(skeleton).values() for p in each.parameters()}
         self.learning += 0 if lora else self._root - sum(p.numel() for p in towers) * (not vision)
-        self._packed, self._tower = packed, _tower_activations(adapter) * vision
+        self._packed, self._tower = packed, _tower_activations(adapter) if vision else 0
         self.cached_token, self.cached_sequence = adapter.guess_cached() * self.size, 0
         """The bytes in the built-in engine's cache of each token, and of each sequence."""
         self._attended_token, self._recurrent_states = self.cached_token, 0
@@ -162,7 +162,7 @@ class Sizes:
         """The bytes held throughout a micro-batch: positions, rotary tables, and any masks."""
         masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
         # The general path has a sequence's logits whole, and then a copy and two gradients.
-        logits = 0 if self._packed else 4 * self._longest * self._vocabulary * self.size
+        logits: int = 0 if self._packed else 4 * self._longest * self._vocabulary * self.size
         return tokens * (1024 + masks + self._tower * self.size) + logits
 
     def _peaks(self, train: TrainConfig, tokens: int, entropies: bool) -> list[float]:
@@ -212,7 +212,7 @@ class Sizes:
 
 @lru_cache(maxsize=4)
 def _layer_kinds(adapter: ModelAdapter) -> LayerKinds:
-    with quietly(), stand_in(adapter) as model:
+    with quietly(), stand_in(adapter, every_layer=True) as model:
         adapter.make_packed(model)
         return adapter.layer_kinds(model, torch.device("cpu"))
 

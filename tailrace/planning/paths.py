@@ -7,7 +7,7 @@ lengths are cut down, so that short sequences show what long ones would.
 import copy
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,22 +39,28 @@ def choose_path(
     adapter: ModelAdapter, model: ModelPlan, wanted: str | None, has_images: bool
 ) -> ModelPlan:
     """The plan with its path. `wanted` is the recipe's, and `has_images` is about its data."""
-    if wanted == "general":
-        return replace(model, path="general", path_reason="model.path asks for it")
-    text_only = replace(model, processor=None)
-    lengths = (each[name] for each, name in _lengths(adapter.text))
-    limit = min((each for each in lengths if model.longest <= each), default=model.context)
-    # A model may differ only in what this run does not need: images, or longer sequences.
-    plans = [model, text_only] if wanted and not has_images and model != text_only else [model]
-    plans += [replace(each, context=limit) for each in plans if limit < model.context]
-    for plan in plans:
-        if not (difference := _difference(adapter, plan)):
-            limits = f", up to {limit:,} tokens" * (plan.context < model.context)
-            limits += ", without images" * (plan.processor != model.processor)
-            return replace(plan, path="fast", path_reason=_AGREES + limits)
+    reason = "model.path asks for it"
+    if wanted != "general":
+        lengths = (each[name] for each, name in _lengths(adapter.text))
+        limit = min((each for each in lengths if model.longest <= each), default=model.context)
+        # A model may differ only in what this run can do without: images, or longer sequences.
+        plans = [model]
+        if wanted and not has_images and model.processor is not None:
+            plans.append(replace(model, processor=None))
+        plans += [replace(each, context=limit) for each in plans if limit < model.context]
+        for plan in plans:
+            if not (reason := _on_stand_in(adapter, plan, _packed_difference)):
+                limits = f", up to {limit:,} tokens" * (plan.context < model.context)
+                limits += ", without images" * (plan.processor != model.processor)
+                return replace(plan, path_reason=_AGREES + limits)
     if wanted == "fast":
-        raise InputError(f'model.path="fast" does not serve {adapter.name}: {difference}; unset it')
-    return replace(model, path="general", path_reason=difference or "")
+        raise InputError(f'model.path="fast" does not serve {adapter.name}: {reason}; unset it')
+    model = replace(model, path="general", path_reason=reason)
+    if model.processor is None or not (problem := _on_stand_in(adapter, model, _image_difference)):
+        return model
+    if has_images:
+        raise adapter.refusal(f"with images, {problem}")
+    return replace(model, processor=None)
 
 
 def _lengths(config: Any) -> Iterator[tuple[dict[str, Any], str]]:
@@ -67,12 +73,14 @@ def _lengths(config: Any) -> Iterator[tuple[dict[str, Any], str]]:
             yield table, name
 
 
-def _difference(adapter: ModelAdapter, plan: ModelPlan) -> str | None:
-    """How the trainer's or the engine's fast path differs from `transformers`, if one does."""
+def _on_stand_in(
+    adapter: ModelAdapter, plan: ModelPlan, compare: Callable[[Decoder, list[Trial]], str | None]
+) -> str:
+    """The difference that `compare` finds, or nothing."""
     config = copy.deepcopy(adapter.config)
     for table, name in _lengths(config.get_text_config()):
         table[name] = _SHORT if table[name] < plan.context else table[name]
-    plan = replace(plan, dtype="float32", trains_vision=False, longest=2 * _SHORT, path="fast")
+    plan = replace(plan, dtype="float32", trains_vision=False, longest=2 * _SHORT)
     try:
         with (
             quietly(),
@@ -80,19 +88,28 @@ def _difference(adapter: ModelAdapter, plan: ModelPlan) -> str | None:
             stand_in(adapter_for(config, plan.trust_remote_code)) as model,
         ):
             decoder = Decoder(plan, _CPU, None, images=folder, model=model)
-            kinds = decoder.adapter.layer_kinds(model, _CPU)
             trials = _with_image(decoder, Path(folder)) if decoder.vision else decoder.trials()
-            expected = decoder.expected(trials)
-            engine = PackedForward(decoder, kinds, len(trials), plan.context)
-            ways = partial(packed_logits, decoder, TreeAttention), partial(decoded_logits, engine)
-            found = next(
-                filter(None, (decoder.difference(w, trials, expected) for w in ways)), None
-            )
-            return found and f"packed{' with images' * bool(decoder.vision)}, {found}"
+            return compare(decoder, trials) or ""
     except NotImplementedError as error:
         return str(error)
     except Exception as error:  # A model's code may raise anything at inputs that surprise it.
-        return f"packed, it raises {describe(error)[:200]}"
+        return f"its stand-in raises {describe(error)[:200]}"
+
+
+def _packed_difference(decoder: Decoder, trials: list[Trial]) -> str | None:
+    """How the trainer's or the engine's fast path differs from `transformers`."""
+    kinds, expected = decoder.adapter.layer_kinds(decoder.model, _CPU), decoder.expected(trials)
+    engine = PackedForward(decoder, kinds, len(trials), decoder.plan.context)
+    for run in partial(packed_logits, decoder, TreeAttention), partial(decoded_logits, engine):
+        if found := decoder.difference(run, trials, expected):
+            return f"when packed{' with images' * bool(decoder.vision)}, {found}"
+    return None
+
+
+def _image_difference(decoder: Decoder, trials: list[Trial]) -> str | None:
+    """Whether text after an image changes what came before it, so that it cannot be trained."""
+    run = partial(packed_logits, decoder, TreeAttention)
+    return decoder.difference(run, trials[:1], decoder.expected(trials[:1]))
 
 
 def _with_image(decoder: Decoder, folder: Path) -> list[Trial]:

@@ -105,7 +105,6 @@ class FlexTreeAttention:
             self._masks[window] = self.block_mask(window)
         options = {"block_mask": self._masks[window], "scale": scoring.scale, "enable_gqa": True}
         kernel = functools.partial(_kernel(query.device.type), score_mod=_capping(scoring.cap))
-        output: Tensor
         if scoring.sinks is None:
             output = kernel(*inputs, **options)
         else:
@@ -113,7 +112,8 @@ class FlexTreeAttention:
             output, sums = kernel(*inputs, **options, return_aux=AuxRequest(lse=True))
             output = output * (sums.lse - scoring.sinks[:, None]).sigmoid()[..., None].to(output)
         # Some models take a view of it, and the others would make this copy themselves.
-        return output[:, :, :tokens].transpose(1, 2).contiguous()
+        attended: Tensor = output[:, :, :tokens].transpose(1, 2).contiguous()
+        return attended
 
     def block_mask(self, window: int) -> BlockMask:
         """Finds the wholly and the partly visible blocks, from where their subtrees end."""

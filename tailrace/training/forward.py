@@ -43,7 +43,7 @@ def packed_logits(decoder: Decoder, attention: MakeAttention, trials: Many[Trial
         Sequence(np.array([*ids, ids[0], 0]), np.arange(2) + len(ids), {}, images)
         for ids, images in trials
     ]
-    found = {}
+    found: dict[Sequence, Tensor] = {}
     for packed in pack(sequences, 1 << 30 if decoder.is_packed else 0):
         outputs, head = outputs_at(decoder, attention, packed, packed.sources[::2])
         found |= dict(zip(packed.sequences, head(outputs), strict=True))

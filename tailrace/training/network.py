@@ -35,13 +35,13 @@ class Network:
         train, self._plan, self._mesh = plan.recipe.train, plan, mesh
         self._compute, self._images = getattr(torch, plan.model.dtype), images
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
-        self._last_logits = lambda trials: packed_logits(self.decoder, self._attention, trials)
         self.lora = None if frozen else plan.lora
         sharded = mesh.shards is not None
         # Ranks share the files' memory, and convert one layer at a time to fp32.
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
         self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images)
+        self._last_logits = partial(packed_logits, self.decoder, self._attention)
         self.max_tokens = plan.micro_batch_tokens if self.decoder.is_packed else 0
         """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""
         if mesh.device.type == "cpu" and self._compute == torch.float32:
@@ -52,9 +52,7 @@ class Network:
             self._root.requires_grad_(False)
         else:
             # A tower has many patches for each token, so its activations are never kept.
-            towers = (
-                self.decoder.adapter.tower_blocks(self.decoder.model) * plan.model.trains_vision
-            )
+            towers = self.decoder.adapter.tower_blocks(self.decoder.model)
             for layer in chain(layers if train.activation_checkpointing else (), *towers):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:

@@ -99,7 +99,7 @@ class TreeRecurrence:
             tokens = np.concatenate([np.arange(starts[run], stops[run]) for run in runs])
             rule = ChunkedDeltaRule((stops - starts)[runs].tolist(), self._device)
             waves.append(_Wave(tokens, rule, [places[each] for each in parents[runs]]))
-            places |= {run: place for place, run in enumerate(runs, len(places))}
+            places |= {run: place for place, run in enumerate(runs.tolist(), len(places))}
         return waves
 
     @cached_property

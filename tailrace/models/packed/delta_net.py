@@ -28,7 +28,7 @@ def convolve(inputs: Tensor, weight: Tensor) -> Tensor:
     """A convolution along `[..., tokens, channels]`. The first `taps - 1` tokens get no output."""
     count = inputs.shape[-2] - len(weight) + 1
     first, *others = weight.to(inputs.dtype).contiguous()
-    output = inputs.narrow(-2, 0, count) * first
+    output: Tensor = inputs.narrow(-2, 0, count) * first
     for at, tap in enumerate(others, 1):
         output = torch.addcmul(output, inputs.narrow(-2, at, count), tap)
     return output

@@ -4,9 +4,11 @@ It shows how a model computes, in seconds and without the model's files. Large w
 overlapping views of one small vector, and a product with one goes through a few dimensions only.
 """
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ _WEIGHT_AT = {_ATEN.mm: 1, _ATEN.bmm: 1, _ATEN._grouped_mm: 1, _ATEN.addmm: 2, _
 
 
 @contextmanager
-def stand_in(adapter: ModelAdapter) -> Iterator[Any]:
+def stand_in(adapter: ModelAdapter, every_layer: bool = False) -> Iterator[Any]:
     """Gives the model on the CPU in fp32. It computes without gradients, and only in this block."""
     model, random = adapter.build(), torch.Generator().manual_seed(0)
     for module in model.modules():
@@ -45,19 +47,28 @@ def stand_in(adapter: ModelAdapter) -> Iterator[Any]:
                 values = torch.randn(weight.shape, generator=random) * 0.2 + is_gain
             module._parameters[name] = nn.Parameter(values, requires_grad=False)
     for blocks in adapter.tower_blocks(model):
-        _compute_once(blocks)
+        _skip_repeats(list(blocks), (), 1)
+    if not every_layer:
+        _skip_repeats(adapter.layers(model), getattr(adapter.text, "layer_types", None) or (), 2)
     with torch.no_grad(), _LowRank(shared) if large else nullcontext():
         yield model.eval()
 
 
-def _compute_once(blocks: nn.ModuleList) -> None:
-    """Has a vision tower's blocks repeat the first one's output, since images have many patches."""
-    outputs: dict[str, Any] = {}
-    shapes = [[each.shape for each in block.parameters()] for block in blocks]
-    if all(one == other for one, other in pairwise(shapes)):
-        blocks[0].register_forward_hook(lambda _, __, output: outputs.update(first=output))
-        for block in blocks[1:]:
-            block.forward = lambda *_, **__: outputs["first"]
+def _skip_repeats(blocks: Sequence[nn.Module], kinds: Sequence[Any], most: int) -> None:
+    """Computes only the first `most` blocks of each kind. Others repeat the output before them."""
+    last: dict[str, Any] = {}
+    seen: Counter[str] = Counter()
+    for block, kind in zip_longest(blocks, kinds[: len(blocks)]):
+        settings = [
+            (name, value)
+            for module in block.modules()
+            for name, value in vars(module).items()
+            if isinstance(value, int | str) and not re.search("idx|index|layer_(id|num)", name)
+        ]
+        seen[key := repr((kind, settings, [each.shape for each in block.parameters()]))] += 1
+        if seen[key] > most:
+            block.forward = lambda *_, **__: last["output"]
+        block.register_forward_hook(lambda _, __, output: last.update(output=output))
 
 
 class _LowRank(TorchDispatchMode):
@@ -77,6 +88,8 @@ class _LowRank(TorchDispatchMode):
                 random = torch.Generator().manual_seed(size)
                 projection = torch.randn(size, min(size, RANK), generator=random)
                 self._projections[size] = projection * size**-0.5
+            if func.overloadpacket is _ATEN._grouped_mm:  # One expert stands for all.
+                return inputs @ self._projections[size] @ weight[0, :RANK]
             operands = inputs @ self._projections[size], weight[..., :RANK, :].contiguous()
             args = *args[: at - 1], *operands, *args[at + 1 :]
         return func(*args, **kwargs or {})
