@@ -18,7 +18,8 @@ Span = tuple[int, int]
 def place(output: Any, ids: list[int], spans: list[Span]) -> None:
     """Changes the processor's output for the images alone into that for the whole prompt."""
     runs = sorted(run for item in output.mm_items for run in item.offsets)
-    moved, sources = {}, []
+    moved: dict[Span, Span] = {}
+    sources = []
     for start, stop in spans:
         first = runs[0][0] if runs else len(output.input_ids)
         source = slice(first, first + stop - start)
