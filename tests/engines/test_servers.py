@@ -8,6 +8,7 @@ import aiohttp
 import psutil
 import pytest
 from aiohttp import web
+from safetensors.torch import load_file, save_file
 
 from tailrace.core.errors import RunError
 from tailrace.core.records import Origin, WeightUpdate
@@ -61,7 +62,12 @@ class Traps:
         bench = attach()
         bench.run(bench.engine.start())
         tensors = dict(bench.model(0).named_parameters())
-        del tensors["model.layers.1.self_attn.o_proj.weight"]
+        # From the source's file too, or the update would carry that copy of it.
+        stored = load_file(path := bench.folder / "model/model.safetensors")
+        for each in (tensors, stored):
+            del each["model.layers.1.self_attn.o_proj.weight"]
+        path.unlink()
+        save_file(stored, path, {"format": "pt"})
         weights = flat.FlatWeights.copy_of(tensors, "float32", Origin(bench.spec.model.folder))
         source, probe = bench.broadcaster.sources[0], probe_of(bench.model(0))
 
