@@ -111,7 +111,8 @@ class Sizes:
         towers = {p for each in adapter.towers(skeleton).values() for p in each.parameters()}
         self.learning += 0 if lora else self._root - sum(p.numel() for p in towers) * (not vision)
         self._packed, self._tower = packed, _tower_activations(adapter) if vision else 0
-        self.cached_token, self.cached_sequence = adapter.guess_cached() * self.size, 0
+        self.cached_token: int = adapter.guess_cached() * self.size
+        self.cached_sequence = 0
         """The bytes in the built-in engine's cache of each token, and of each sequence."""
         self._attended_token, self._recurrent_states = self.cached_token, 0
         if packed:

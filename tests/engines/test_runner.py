@@ -30,7 +30,7 @@ DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"]
 FAST += ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_next"]
-GENERAL = ["lfm2", "bloom", "rwkv"]
+GENERAL = ["lfm2", "bloom", pytest.param("rwkv", marks=pytest.mark.slow)]
 
 
 class Loop:

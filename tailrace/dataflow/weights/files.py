@@ -81,7 +81,9 @@ def write_weights(
         partial.mkdir(parents=True, exist_ok=True)
         name = _weights_file(partial, layout).name
         write_tensors(partial, published(layout), weights.tensors.items(), name)
-        if files := files or (layout.origin and model_files(layout.origin, layout.dtype)):
+        if layout.origin and not files:
+            files = model_files(layout.origin, layout.dtype)
+        if files:
             write_files(partial, files)
         elif config is not None:
             config.save_pretrained(str(partial))

@@ -82,7 +82,7 @@ def write_tensors(
     with ExitStack() as stack:
         places: dict[str, tuple[IO[bytes], int]] = {}
         for shard, tensors in shards.items():
-            file = stack.enter_context((folder / shard).open("wb"))
+            file: IO[bytes] = stack.enter_context((folder / shard).open("wb"))
             header, starts = _header(tensors)
             file.write(header)
             places |= {key: (file, len(header) + start) for key, start in starts.items()}

@@ -1,7 +1,7 @@
 """The forward pass of a scheduler's step: on the fast path, or on the general one."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,7 @@ from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import Attention
 
 TRIAL_SLOTS = 4
+MAX_BATCH_TOKENS = 2048
 BRANCHING = ("reorder_cache", "batch_select_indices")
 """The methods by which a cache of `transformers` may repeat and drop sequences."""
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -126,10 +127,14 @@ class GeneralForward:
     def logits(self, step: Step) -> Tensor:
         """`[sampled rows, vocabulary]`."""
         batches: dict[Any, list[Row]] = defaultdict(list)
+        counts: Counter[int] = Counter()
         for row in step.sampled:
             if row.slot >= step.decoding or len(row.tokens) - 1 == self._stale_after:
                 row.state = None
-            alike = row if row.images else len(row.tokens)
+            # Equal lengths are prefilled together, up to a limit.
+            length = len(row.tokens)
+            alike = row if row.images else (length, counts[length] // MAX_BATCH_TOKENS)
+            counts[length] += 0 if row.state else length
             batches[row.state[0] if row.state else alike].append(row)
         logits = {
             row: each

@@ -96,7 +96,8 @@ def write_qwen3_vl(folder: Path) -> dict[str, Any]:
 
 
 def load_plain(folder: Path) -> Any:
-    auto = auto_class(AutoConfig.from_pretrained(folder))
+    is_whole = Path(folder, "config.json").exists()  # A LoRA adapter has none.
+    auto: Any = auto_class(AutoConfig.from_pretrained(folder)) if is_whole else AutoModelForCausalLM
     return auto.from_pretrained(folder, attn_implementation="eager").eval()
 
 
