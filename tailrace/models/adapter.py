@@ -27,7 +27,7 @@ class PackedInputs(NamedTuple):
     positions: Tensor
     """`[tokens]`, or `[axes, tokens]` where a model lays out images on a grid."""
     embeddings: Tensor | None = None
-    """If given, the model reads these instead of looking up the ids."""
+    """If given, these replace the embeddings of the ids."""
     keywords: Mapping[str, Any] | None = None
 
 
@@ -96,6 +96,8 @@ class ModelAdapter:
         self.head_size: int = self.setting("head_dim") or self.width // self.query_heads
         self._logit_scale = self.setting("logit_scale") or 1
         self._logit_scale /= self.setting("logits_scaling") or 1
+        self._has_layer_embeddings = bool(self.setting("hidden_size_per_layer_input"))
+        """Gemma 4's small models look up the ids in every layer."""
         self._logit_cap = self.setting("final_logit_softcapping")
 
     def setting(self, name: str) -> Any:
@@ -176,6 +178,10 @@ class ModelAdapter:
         """Runs the language model without its head, and returns `[tokens, width]`."""
         ids, positions, vectors, keywords = inputs
         given = {"input_ids": ids[None]} if vectors is None else {"inputs_embeds": vectors[None]}
+        if vectors is not None and self._has_layer_embeddings:
+            given["per_layer_inputs"] = model.tailrace_text_model.get_per_layer_inputs(
+                ids[None], None
+            )
         output = model.tailrace_text_model(
             **given,
             **keywords or {},

@@ -15,7 +15,7 @@ from typing import Any
 
 import jinja2
 
-from tailrace.core.errors import describe, shorten
+from tailrace.core.errors import InputError, describe, shorten
 
 Message = dict[str, Any]
 
@@ -83,6 +83,11 @@ class ChatTemplate:
             return str(self._tokenizer.apply_chat_template(known, tokenize=False, **options))
         except Exception as error:  # A template is a program, and may raise anything.
             problem = describe(error)
+            if isinstance(error, jinja2.TemplateSyntaxError):
+                raise InputError(
+                    f"line {error.lineno} of the chat template is not valid Jinja: "
+                    f"{error.message}; correct it with model.chat_template"
+                ) from None
         # Some templates join a call's arguments to other text.
         if any("tool_calls" in each for each in known):
             with suppress(Exception):

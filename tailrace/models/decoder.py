@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.plan import LoraPlan, ModelPlan
 from tailrace.core.records import ImageRef
 from tailrace.models.adapter import ModelAdapter, PackedInputs, adapter_for
@@ -136,16 +136,18 @@ class Decoder:
     def difference(self, run: LastLogits, trials: Sequence[Trial], expected: Tensor) -> str | None:
         """Says how the caller's way to run the model differs from the `expected`, if it does."""
         try:
-            got = run(trials).float().log_softmax(-1)
+            got = run(trials).float().log_softmax(-1).view(expected.shape)
         except NotImplementedError as error:
             return str(error)
         except (InputError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # A model's code may raise anything at inputs that surprise it.
-            return describe(error)[:200]
+            return shorten(describe(error), 160)
         wanted = expected.float().log_softmax(-1)
-        gap = (got - wanted).square().mean().sqrt() if got.shape == wanted.shape else torch.inf
-        tolerance = 3e-4 if self.plan.dtype == "float32" else 0.2
+        gaps = (got - wanted).square().mean(-1).sqrt().sort(descending=True).values
+        # In bfloat16, rounding may send one sequence's token to another expert.
+        tolerance, excused = (3e-4, 0) if self.plan.dtype == "float32" else (0.2, 1)
+        gap = gaps[excused] if got.isfinite().all() else torch.inf
         if gap <= tolerance * wanted.std() + 1e-6:
             return None
         return f"its log-probabilities differ from those of transformers by {gap:.2g}"

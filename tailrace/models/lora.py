@@ -18,8 +18,8 @@ def plan_lora(config: LoraConfig, adapter: ModelAdapter, vision: bool = False) -
     """Chooses among the linear layers of the blocks, and with `vision` those of the tower."""
     if not config.rank:
         return None
-    model = adapter.skeleton
-    parts = [*adapter.layers(model), *(adapter.towers(model).values() if vision else ())]
+    towers = adapter.towers(model := adapter.skeleton)
+    parts = [*adapter.layers(model), *(towers.values() if vision else ())]
     modules = {each for part in parts for each in part.modules()}
     # A Mamba layer's kernel reads the weight of its output layer itself, so peft refuses that.
     modules -= {getattr(each, "out_proj", None) for each in modules if hasattr(each, "D")}
@@ -29,8 +29,16 @@ def plan_lora(config: LoraConfig, adapter: ModelAdapter, vision: bool = False) -
     for target in config.targets:
         if target not in known:
             hint = suggestion(target, known) or f"; it has {', '.join(known)}"
+            if any(name.endswith(f".{target}") for name in towers) and not vision:
+                hint = " outside its vision tower; set train.vision=true to adapt that"
             raise InputError(f"lora.targets: the model has no linear layer {target}{hint}")
     targets = config.targets or tuple(known)
+    in_tower = {name in towers for name, last, each in named if last in targets and each in linear}
+    if vision and len(in_tower) < 2:
+        raise InputError(
+            "with train.vision, lora.targets must name layers of both the language model and the "
+            f"vision tower; they have {', '.join(known)}"
+        )
     excluded = tuple(name for name, last, each in named if last in targets and each not in linear)
     return LoraPlan(config.rank, config.alpha or 2 * config.rank, targets, excluded)
 

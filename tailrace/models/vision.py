@@ -100,7 +100,8 @@ class Vision:
         shown = torch.zeros_like(ids, dtype=torch.bool)
         shown[to_device(np.concatenate(rows), ids.device)] = True
         # Some models have no embedding for their placeholder.
-        text = self._model.get_input_embeddings()(ids.masked_fill(shown, 0))
+        ids = ids.masked_fill(shown, self._adapter.setting("pad_token_id") or 0)
+        text = self._model.get_input_embeddings()(ids)
         vectors, *deeper = torch.cat(layers).to(text.dtype).unbind(1)
         added = {"visual_pos_masks": shown[None], "deepstack_visual_embeds": deeper}
         embeddings = text.masked_scatter(shown[:, None], vectors)

@@ -114,7 +114,8 @@ class Sizes:
         self.cached_token: int = adapter.guess_cached() * self.size
         self.cached_sequence = 0
         """The bytes in the built-in engine's cache of each token, and of each sequence."""
-        self._attended_token, self._recurrent_states = self.cached_token, 0
+        self._attended_token: int = self.cached_token
+        self._recurrent_states = 0
         if packed:
             kinds = _layer_kinds(adapter)
             self.cached_token, self.cached_sequence = kinds.cache_bytes(longest, self.size)

@@ -16,7 +16,7 @@ import torch
 from msgspec.structs import replace
 from PIL import Image
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.errors import InputError, describe, shorten
 from tailrace.core.plan import ModelPlan
 from tailrace.core.records import ImageRef
 from tailrace.engines.builtin.forward import PackedForward, decoded_logits
@@ -93,7 +93,7 @@ def _on_stand_in(
     except NotImplementedError as error:
         return str(error)
     except Exception as error:  # A model's code may raise anything at inputs that surprise it.
-        return f"its stand-in raises {describe(error)[:200]}"
+        return f"its stand-in raises {shorten(describe(error), 160)}"
 
 
 def _packed_difference(decoder: Decoder, trials: list[Trial]) -> str | None:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from tailrace.core.errors import InputError
@@ -8,6 +9,7 @@ from tailrace.core.plan import ModelPlan
 from tailrace.engines.conformance.bench import END
 from tailrace.models.adapter import adapter_for
 from tailrace.models.config import load_config
+from tailrace.models.decoder import Decoder
 from tailrace.models.hub import find_model
 from tailrace.planning.paths import choose_path
 from tests.support.learning import lone_learner
@@ -45,6 +47,22 @@ def test_the_path_of_a_model_of_billions_is_chosen_without_its_weights():
     assert adapter.skeleton.num_parameters() > 4e9
     model = ModelPlan("", "", {}, "bfloat16", (), adapter.context, 4096, adapter.vocabulary)
     assert choose_path(adapter, model, None, has_images=False).path == "fast"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wrong", "passes"),
+    [("bfloat16", 1, True), ("bfloat16", 2, False), ("float32", 1, False)],
+)
+def test_only_in_bfloat16_is_one_differing_sequence_excused(tiny, dtype, wrong, passes):
+    decoder = Decoder(plan_for(tiny(), model__dtype=dtype).model, torch.device("cpu"), dtype)
+    expected = decoder.expected(trials := decoder.trials())
+    got = torch.cat([expected[:wrong].flip(-1), expected[wrong:]])
+    assert (decoder.difference(lambda _: got, trials, expected) is None) == passes
+
+
+def test_a_broken_chat_template_is_not_blamed_on_a_row(tiny):
+    with pytest.raises(InputError, match=r"^line 2 of the chat template .*model\.chat_template"):
+        plan_for(tiny(), model__chat_template="{{ messages }}\n{% if %}")
 
 
 def test_a_model_that_looks_ahead_is_refused(tiny):

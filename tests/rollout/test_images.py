@@ -422,3 +422,11 @@ def test_only_old_images_that_nothing_names_are_swept(tmp_path):
     write_image(run.images, used_again, b"x")
     sweeper.sweep(names_in([group_with(in_flight)]))
     assert {each.name for each in run.images.iterdir()} == set(names) - {unused}
+
+
+@pytest.mark.parametrize(("name", "count"), [("imgs/a.avif", 1), ("imgs/0001", 1), ("org/task", 0)])
+def test_a_path_is_not_taken_for_a_containers_name(saved, tmp_path, name, count):
+    (tmp_path / "imgs").mkdir()
+    (tmp_path / "imgs/0001").write_bytes(A_PNG)
+    recipe = recipe_of(saved({"prompt": "Q", "image": name}), reward__fn="json:loads")
+    assert len(Dataset.of(recipe)[0].images) == count

@@ -154,7 +154,12 @@ FAMILIES = {
         "others": ["<|video|>"],
         "template": template("<|image|>"),
         "config": {
-            "text_config": _GEMMA_TEXT | {"global_head_dim": 32, "hidden_size_per_layer_input": 0},
+            "text_config": _GEMMA_TEXT
+            | {
+                "global_head_dim": 32,
+                "hidden_size_per_layer_input": 8,
+                "vocab_size_per_layer_input": 128,
+            },
             "vision_config": {
                 **{key: value for key, value in _TOWER.items() if key != "image_size"},
                 "num_key_value_heads": 2,

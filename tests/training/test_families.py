@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from tailrace.core.errors import InputError
 from tailrace.core.records import ImageRef, Sampling
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.protocol import Request
@@ -161,6 +162,15 @@ def test_the_engine_shows_each_request_its_own_images(tiny, tmp_path, name):
         if count:
             expected = case.logprobs(request.ids + tokens[:count], count, request.images)
             assert logprobs[:count] == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("targets", "learns", "words"),
+    [(["qkv"], False, "set train.vision"), (["qkv"], True, "both"), (["q_proj"], True, "both")],
+)
+def test_lora_reaches_the_tower_exactly_if_that_learns(tiny, tmp_path, targets, learns, words):
+    with pytest.raises(InputError, match=words):
+        Case("qwen3_vl", tiny, tmp_path, lora={"rank": 2, "targets": targets}, train__vision=learns)
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", SLOW("idefics3")])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tailrace.core.errors import counted, shorten
@@ -105,12 +106,16 @@ def read_item(row: Any, source: Source, reading: ReadOptions) -> Item:
     return _RowReader(row, source, reading).item()
 
 
+_HERE = Path()
+
+
 class _RowReader:
     """Builds the item of one row, and refuses the row if the model would miss a part of it."""
 
     def __init__(self, row: Row, source: Source, reading: ReadOptions) -> None:
         self._row, self._source, self._reading = row, source, reading
         self._columns = names.by_folded_name(row)
+        self._folder = reading.origin.folder if reading.origin else _HERE
         self._fields = set(map(folded, names.fields_of(source.prompt_template)))
         self._ignored = set(map(folded, source.ignore_columns or ()))
         self._column = self._prompt_column()
@@ -240,7 +245,7 @@ class _RowReader:
                 stored = required_column(self._row, column, "image_column")
             self._others.pop(folded(column), None)
         elif column := image_column(
-            self._others, text, reading.has_agent or reading.has_custom_reward
+            self._others, text, reading.has_agent or reading.has_custom_reward, self._folder
         ):
             stored = self._others.pop(column)
             if self._others.get("image") == stored or [self._others.get("image")] == stored:
@@ -343,7 +348,7 @@ class _RowReader:
         """Refuses columns that the model seems meant to see, and would not."""
         reading, source = self._reading, self._source
         if column := media_column(
-            self._others, text, reading.has_agent or reading.has_custom_reward
+            self._others, text, reading.has_agent or reading.has_custom_reward, self._folder
         ):
             raise ValueError(
                 f"the column {column!r} has an image, audio or video, which the model would not "

@@ -289,7 +289,8 @@ class UnusedSettings:
             cause = _CAUSES.get(name, f"no row has {shorten(value, 60)!r}")
             if (name, value) not in self._applied:
                 cause = "every dataset sets its own"
-            raise InputError(f"{section}.{name} has no effect: {cause}; unset it")
+            remedy = "check its spelling, or unset it" if name == "image_column" else "unset it"
+            raise InputError(f"{section}.{name} has no effect: {cause}; {remedy}")
 
 
 def _settings_of(layer: RowSettings) -> Iterator[tuple[str, str]]:

@@ -5,10 +5,12 @@ An image becomes a mark in its message's text. Audio and video are found, and re
 
 import ast
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from tailrace.core.errors import shorten
@@ -41,8 +43,8 @@ _MEDIA_NAME = re.compile(
     r"|multi_?modal_(?:data|inputs)|pixel_values"
 )
 _MEDIA_FILE = re.compile(
-    r"data:(?:image|audio|video)/|[^\n]{1,2000}\.(?:png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a"
-    r"|mp4|mov|avi|mkv|webm)(?:\?\S*)?\Z",
+    r"data:(?:image|audio|video)/|[^\n]{1,2000}\.(?:png|jpe?g|gif|webp|bmp|tiff?|avif|ppm|wav|mp3"
+    r"|flac|ogg|m4a|mp4|mov|avi|mkv|webm)(?:\?\S*)?\Z",
     re.IGNORECASE,
 )
 # A container's name, as in python:3.12 or org/task. Coding datasets call that column "image".
@@ -279,30 +281,36 @@ def _media_key(entries: Mapping[str, Any]) -> str | None:
     return next((k for k, v in entries.items() if _is_media_name(k) and _is_filled(v)), None)
 
 
-def image_column(row: Mapping[str, Any], text: str, has_custom_code: bool) -> str | None:
+def image_column(
+    row: Mapping[str, Any], text: str, has_custom_code: bool, folder: Path
+) -> str | None:
     """The usual column of images, if it has any. See `media_column` for the arguments."""
     usual = {name: row[name] for name in ("images", "image") if name in row}
-    return media_column(usual, text, has_custom_code)
+    return media_column(usual, text, has_custom_code, folder)
 
 
-def media_column(row: Mapping[str, Any], text: str, has_custom_code: bool) -> str | None:
+def media_column(
+    row: Mapping[str, Any], text: str, has_custom_code: bool, folder: Path
+) -> str | None:
     """A column of media that seems meant for the model, whose prompt is `text`.
 
     Custom code may read any column. So with it only a column named for media counts, unless the
-    prompt has a placeholder such as <image>.
+    prompt has a placeholder such as <image>. Paths start at `folder`.
     """
     is_asked_for = bool(_PLACEHOLDER.search(text))
     if has_custom_code and not is_asked_for:
-        return _media_key({key: value for key, value in row.items() if not _is_container(value)})
+        named = {key: value for key, value in row.items() if _is_media_name(key)}
+        return _media_key({k: v for k, v in named.items() if not _is_container(v, folder)})
     stored = (key for key, value in row.items() if _is_media(value, or_file=is_asked_for))
     return _media_key(row) or next(stored, None)
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: Any, folder: Path) -> bool:
     return (
         isinstance(value, str)
         and bool(_CONTAINER.fullmatch(value))
         and not _MEDIA_FILE.match(value)
+        and not os.path.isfile(folder / value)  # noqa: PTH113  (It allows a name of any length.)
     )
 
 
