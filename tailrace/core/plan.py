@@ -42,8 +42,8 @@ class ModelPlan(Struct, frozen=True):
     longest: int
     """The longest prompt and answer expected in this run."""
     vocabulary: int
-    has_stored_buffers: bool = False
-    """Whether its files hold tensors that are not parameters, which no weight update carries."""
+    has_fixed_tensors: bool = False
+    """Whether its files hold tensors that no weight update carries: buffers, or a frozen tower."""
     trust_remote_code: bool = False
     processor: dict[str, Any] | None = None
     """The keywords for its processor of images, or None if this run can show it no images."""

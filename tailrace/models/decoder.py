@@ -63,12 +63,14 @@ class Decoder:
         read = partial(load_config, plan.folder, plan.overrides, trust_remote_code=trust)
         self.adapter = adapter_for(model.config if model else read(), trust)
         self.model: Any = model or _load(self.adapter, plan, dtype)
-        self._text_model, self._has_lora = self.adapter.text_model(self.model), lora is not None
+        self._text_model = self.adapter.text_model(self.model)
+        towers = () if plan.trains_vision else self.adapter.towers(self.model).values()
+        for tower in towers:
+            tower.requires_grad_(False)
+        self.changing = {name for name, each in self.model.named_parameters() if each.requires_grad}
+        """The plain model's parameters that training can change: all but a frozen tower's."""
         if lora:
             add_lora(self.model, lora)
-        elif not plan.trains_vision:
-            for tower in self.adapter.towers(self.model).values():
-                tower.requires_grad_(False)
         sees = plan.processor is not None and images
         self.vision = Vision(self.adapter, self.model, plan, images) if sees else None
         self.hidden = partial(self.adapter.hidden, self.model)
@@ -81,9 +83,9 @@ class Decoder:
             self.adapter.use_attention(self._text_model, "eager")  # The default ignores the cap.
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """What a weight update carries, by name: the LoRA adapter, or else every parameter."""
+        """The trainable parameters, under the names by which they are sent to engines."""
         named = self.model.named_parameters()
-        return {published_name(n): e for n, e in named if e.requires_grad or not self._has_lora}
+        return {published_name(name): each for name, each in named if each.requires_grad}
 
     def inputs(self, ids: Any, positions: Any, stretches: Sequence[Stretch]) -> PackedInputs:
         """What `hidden` takes for packed tokens, of which the `stretches` belong to images."""

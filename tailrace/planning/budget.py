@@ -179,7 +179,7 @@ class Budget:
 
     def _update_bytes(self, plan: PolicyPlan) -> int:
         sizes = sizes_of(self.adapter, plan.model, plan.lora if plan.sends_adapter else None)
-        return (sizes.learning if plan.sends_adapter else sizes.parameters) * sizes.size
+        return sizes.learning * sizes.size
 
 
 def _sequences_that_fit(plan: PolicyPlan, engine: EnginePlan, key: str, free: int) -> int:

@@ -140,6 +140,7 @@ def _draft(
     longest_trained = lengths.longest(data, len(data), recipe.rollout.max_new_tokens)
     evals = [_eval_plan(name, recipe, lengths) for name in recipe.eval_sets()]
     has_images = lengths.has_images
+    has_frozen_tower = not recipe.train.vision and bool(adapter.towers(adapter.skeleton))
     model = ModelPlan(
         folder=request.folder,
         architecture=adapter.name,
@@ -149,7 +150,7 @@ def _draft(
         context=adapter.context,
         longest=lengths.overall,
         vocabulary=adapter.vocabulary,
-        has_stored_buffers=bool(adapter.stored_buffers(adapter.skeleton)),
+        has_fixed_tensors=bool(adapter.stored_buffers(adapter.skeleton)) or has_frozen_tower,
         trust_remote_code=recipe.model.trust_remote_code,
         processor=_processor(recipe, adapter, request.folder, has_images),
         trains_vision=recipe.train.vision,

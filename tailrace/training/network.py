@@ -63,13 +63,11 @@ class Network:
                 root: Any = self._root
                 root.set_reduce_scatter_unused_params(True)
         else:
-            for parameter in (each for each in self._root.parameters() if each.requires_grad):
+            for parameter in self.decoder.parameters().values():
                 parameter.data = parameter.data.float()
             self._root.to(mesh.device)
         self._infer(lambda: self.decoder.verify(self._last_logits))
-        self._carried = self.decoder.parameters()
-        self.parameters = {n: e for n, e in self._carried.items() if e.requires_grad}
-        """Those that learn."""
+        self.parameters = self.decoder.parameters()
 
     def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`."""
@@ -101,11 +99,11 @@ class Network:
         return Probe(prompts, [dict(zip(*row, strict=True)) for row in rows], images)
 
     def tensors(self, merged: bool) -> dict[str, Tensor]:
-        """The plain model's parameters if `merged`, else any adapter's. May be shards."""
+        """The trainable parameters, or if `merged` those that they change. May be shards."""
         if not (merged and self.lora):
-            return dict(self._carried)
-        named = self.decoder.model.named_parameters()
-        return {published_name(name): each for name, each in named if not each.requires_grad}
+            return dict(self.parameters)
+        named = ((published_name(n), each) for n, each in self.decoder.model.named_parameters())
+        return {name: each for name, each in named if name in self.decoder.changing}
 
     def weights(self, merged: bool, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Gathers `tensors`, in at least this precision. Every rank must read to the end."""

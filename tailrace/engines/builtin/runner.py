@@ -52,6 +52,8 @@ class Runner:
         self._decoder.model.to(self._device)
         if self._device.type == "cpu" and spec.model.dtype == "float32":
             speed_up_linear_layers(self._decoder.model, training=False)
+            for blocks in self._decoder.adapter.tower_blocks(self._decoder.model):
+                speed_up_linear_layers(blocks, training=True)  # An image is a large batch.
         self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)

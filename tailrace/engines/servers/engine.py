@@ -273,8 +273,8 @@ class ServerEngine(Engine):
             return
         await self._pause()
         # The server started with the same weights, so without erasing them a tensor that it ignores
-        # would go unnoticed. But buffers, such as a router's bias, are not sent and would be lost.
-        if erase and not self._spec.model.has_stored_buffers:
+        # would go unnoticed. But what is not sent, such as a router's bias, would be lost.
+        if erase and not self._spec.model.has_fixed_tensors:
             await self._erase()
         if isinstance(source, FileSource):
             await self._read(source.path)
