@@ -1,5 +1,6 @@
 """Using a device well: copies that do not block, memory limits, thread counts and faster layers."""
 
+import ctypes
 import math
 import os
 import time
@@ -82,6 +83,11 @@ def limit_memory(device: torch.device, limit: int | None) -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     total = torch.cuda.get_device_properties(device).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+
+
+def release_freed_memory() -> None:
+    """Returns the host memory that this process has freed, which the launcher has glibc keep."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def speed_up_linear_layers(model: nn.Module, *, training: bool) -> None:

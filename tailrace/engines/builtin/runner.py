@@ -24,7 +24,7 @@ from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec
 from tailrace.models.decoder import Decoder
-from tailrace.models.devices import fuse_norms, speed_up_linear_layers
+from tailrace.models.devices import fuse_norms, release_freed_memory, speed_up_linear_layers
 
 CACHE_SHARE_OF_MEMORY = 0.4
 """The cache's default share of the memory that the weights and a colocated trainer leave."""
@@ -59,6 +59,7 @@ class Runner:
         self._receiver = Receiver(spec.weights.timeout_s)
         with torch.inference_mode():
             self.forward: Forward = self._packed() if self._decoder.is_packed else self._general()
+        release_freed_memory()  # That of the weights as they were loaded.
 
     def scheduler(self) -> Scheduler:
         """Makes a scheduler whose steps fit this runner's cache."""
