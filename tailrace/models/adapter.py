@@ -160,9 +160,10 @@ class ModelAdapter:
 
     def layers(self, model: Any) -> list[nn.Module]:
         """The repeated blocks: the units of sharding, activation checkpointing and LoRA."""
-        lists = (e for e in self.text_model(model).modules() if isinstance(e, nn.ModuleList))
-        largest = max(lists, key=_parameter_count)
-        return list(largest)
+        text_model = self.text_model(model)
+        lists = (each for each in text_model.modules() if isinstance(each, nn.ModuleList))
+        largest = max(lists, key=_parameter_count, default=None)
+        return list(largest or [text_model])
 
     def make_packed(self, model: Any) -> None:
         """Replaces the layers that mix tokens, as `hidden` needs."""

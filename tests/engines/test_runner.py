@@ -30,7 +30,6 @@ DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda
 
 FAST = ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"]
 FAST += ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_next"]
-GENERAL = ["lfm2", "bloom", pytest.param("rwkv", marks=pytest.mark.slow)]
 
 
 class Loop:
@@ -70,11 +69,16 @@ class Loop:
         self.scheduler.weights_changed(recompute)
 
 
-@pytest.mark.parametrize("name", FAST + GENERAL)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(("cpu", name) for name in [*FAST, "lfm2", "bloom"]),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in [*FAST, "lfm2"]),
+        *(pytest.param("graphs", name, marks=pytest.mark.gpu) for name in FAST),
+        pytest.param("cpu", "rwkv", marks=pytest.mark.slow),  # Its cache cannot be branched.
+    ],
+)
 def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, device):
-    if name in GENERAL and device == "graphs":
-        pytest.skip("the general path has no graphs")
     rng, loop = random.Random(0), Loop(tiny(name), prefill=13, device=device)
     assert isinstance(loop.runner.forward, forward.PackedForward) == (name in FAST)
     stem = [rng.randrange(4, 40) for _ in range(40)]

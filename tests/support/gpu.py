@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_mask
+from torch.nn.attention.flex_attention import AuxOutput, create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -76,9 +76,13 @@ def load_kernels(monkeypatch):
     return importlib.import_module("tailrace.engines.builtin.kernels")
 
 
-def dense_flex(query, key, value, block_mask, scale, enable_gqa):
+def dense_flex(query, key, value, block_mask, scale, enable_gqa, score_mod, return_aux=None):
     """Flex attention with a backward pass, which on a CPU it lacks."""
     mask = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, device=query.device)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, scale=scale, enable_gqa=enable_gqa
+    key, value = (
+        each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
     )
+    scores = (query @ key.mT).float() * scale
+    scores = (score_mod(scores, 0, 0, 0, 0) if score_mod else scores).masked_fill(~mask, -torch.inf)
+    output = scores.softmax(-1).to(value.dtype) @ value
+    return (output, AuxOutput(lse=scores.logsumexp(-1))) if return_aux else output

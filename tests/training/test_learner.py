@@ -201,7 +201,7 @@ def test_an_adapter_learns_and_merges_as_under_plain_peft(tiny, tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "mistral"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss", "qwen3_5_text"])
 @pytest.mark.parametrize("kernel", ["flex", "blocks"])
 @pytest.mark.parametrize(("dtype", "similarity"), [("float32", 0.9999), ("bfloat16", 0.97)])
 def test_the_packed_gradient_on_cuda_is_that_of_the_cpu(
