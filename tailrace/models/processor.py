@@ -99,9 +99,24 @@ def _load(folder: str, trust_remote_code: bool) -> Any:
     if hasattr(transformers, name) and not is_remote:
         loader = _processor_class(name)
         if "video_processor" in loader.get_attributes():
-            loader = type(name, (loader,), {"check_argument_for_proper_class": lambda *_: None})
+            loader = _without_video(loader)
             absent["video_processor"] = False  # None would mean that it is to be loaded.
     return loader.from_pretrained(folder, trust_remote_code=trust_remote_code, **absent)
+
+
+def _without_video(whole: Any) -> Any:
+    """A subclass that takes False for its video processor."""
+    parts = whole.get_attributes()
+
+    def load_parts(*arguments: Any, **options: Any) -> list[Any]:
+        """Called only by earlier versions of `transformers`, which load every part."""
+        others = [each for each in parts if each != "video_processor"]
+        loader: Any = type(whole.__name__, (whole,), {"get_attributes": lambda: others})
+        loaded = iter(loader._get_arguments_from_pretrained(*arguments, **options))
+        return [each in others and next(loaded) for each in parts]
+
+    changes: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
+    return type(whole.__name__, (whole,), changes | {"_get_arguments_from_pretrained": load_parts})
 
 
 def _processor_class(name: str) -> Any:

@@ -7,6 +7,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -281,6 +282,9 @@ def test_a_template_that_writes_no_calls_is_read_by_its_example(tmp_path, exampl
     assert (calls_of(reply), model.events) == (json.dumps([SMALL]), {})
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("5.19."), reason="it keeps no groups of a close_pattern"
+)
 def test_a_response_template_reads_what_no_derived_parser_does(tmp_path):
     source = template("<call>" + JSON + " for {{ f.name }}</call>")
     with pytest.raises(InputError, match="cannot read back"):
