@@ -39,7 +39,7 @@ from tailrace.core.records import (
 )
 from tailrace.models.devices import wait_for
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh
+from tailrace.training.parallel.mesh import Mesh
 
 SAMPLES = GROUPS * GROUP_SIZE
 

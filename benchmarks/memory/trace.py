@@ -23,9 +23,9 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.models.adapter import adapter_for
 from tailrace.models.lora import plan_lora
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
+from tailrace.training.parallel.mesh import Mesh
 
 CPU = torch.device("cpu")
 

@@ -95,6 +95,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
     """The token columns that it can put in `Chunk.columns`."""
     images: bool = False
     """Whether it reads `Request.images`."""
+    sleeps: bool = False
+    """Whether it has `sleep` and `wake`, which `cluster.colocate` needs."""
 
 
 class EnginePlan(Struct, frozen=True, kw_only=True):

@@ -264,9 +264,9 @@ class EnginePool:
     def is_idle(self, index: int) -> bool:
         return not self._ledger.running_on(index) and self.versions.is_idle(index)
 
-    def move_weights(self, now: float, can_stage: bool) -> bool:
+    def move_weights(self, now: float, can_stage: bool, can_send: bool = True) -> bool:
         """Gives the sender and the engines their next orders. Returns whether to stage now."""
-        can_send = Peer("sender") not in self.membership.absent
+        can_send &= Peer("sender") not in self.membership.absent
         commands = self.versions.advance(can_stage=can_stage, can_send=can_send)
         for command in commands:
             engines = command.engines

@@ -29,7 +29,9 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...]
     """Such as "cpu" or "cuda:3"; none for a server that is already running."""
     reserved_bytes: int = 0
-    """What other roles need of the engine's device."""
+    """What other roles need of the engine's device while it is awake."""
+    colocated: bool = False
+    """Whether it takes turns with the trainer on its devices, and so will be told to `sleep`."""
     weights: WeightsConfig
     """Its `transport` is the one in use."""
     threads: int = 1
@@ -135,6 +137,12 @@ class Engine(Protocol):
 
     @abstractmethod
     def health(self) -> Health: ...
+
+    async def sleep(self) -> None:
+        """Frees its devices' memory. No request is running, and only `wake` or `close` follows."""
+
+    async def wake(self) -> None:
+        """Takes that memory back, and serves the same version as before, with an empty cache."""
 
     def pids(self) -> list[int]:
         """The processes that the engine runs on this host."""

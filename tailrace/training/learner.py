@@ -21,10 +21,10 @@ from tailrace.core.roles import columns_of
 from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
 from tailrace.training.losses import Objective, Tokens, kl
-from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.optimizer import Optimizer, rate_factor
 from tailrace.training.packing import Pack, Sequence, pack, share_out, split_off_full
+from tailrace.training.parallel.mesh import Mesh
 
 MAX_NONFINITE_IN_A_ROW = 10
 

@@ -19,8 +19,9 @@ from tailrace.models.devices import speed_up_linear_layers, to_device
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.forward import outputs_at, packed_logits
-from tailrace.training.mesh import Mesh, Root, gather, shard
 from tailrace.training.packing import Pack
+from tailrace.training.parallel.mesh import Mesh
+from tailrace.training.parallel.sharding import Root, gather, shard
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.core.recipe.config import TrainConfig
-from tailrace.training.mesh import Mesh, local
+from tailrace.training.parallel.mesh import Mesh
+from tailrace.training.parallel.sharding import local
 
 
 def rate_factor(config: TrainConfig, step: int, steps: int) -> float:

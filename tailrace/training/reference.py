@@ -9,9 +9,9 @@ from tailrace.core.plan import Launch
 from tailrace.core.records import Group, Payload
 from tailrace.dataflow.messages import StageResult, StageTask
 from tailrace.models.devices import limit_memory
-from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
+from tailrace.training.parallel.mesh import Mesh
 
 
 class ReferenceStage:

@@ -18,12 +18,12 @@ from tailrace.core.records import Group
 from tailrace.core.rundir import RunDir, append_lines, unpublished
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link, Peer, start_keepalive
-from tailrace.dataflow.weights.flat import create_staging, layout_of
-from tailrace.dataflow.weights.transport import transport_of
-from tailrace.models.devices import Threads, limit_memory, wait_for
-from tailrace.training.export import Exporter, Saver, load, sample_lines
+from tailrace.models.devices import Threads, limit_memory
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh
+from tailrace.training.output.checkpoint import Saver, load
+from tailrace.training.output.export import Exporter, sample_lines
+from tailrace.training.output.staging import Stager
+from tailrace.training.parallel.mesh import Mesh
 
 _BUSY_BYTES = 1 << 20
 
@@ -76,11 +76,7 @@ class _Trainer:
         saves = connect(Peer("trainer", mesh.rank, "saver", plan.policy))  # For the saver's thread.
         self._saver = Saver(self._run_dir, mesh, plan.recipe.checkpoint.keep, saves)
         self._link = connect(Peer("trainer", policy=plan.policy)) if mesh.rank == 0 else None
-        if self._link:
-            tensors = self._network.tensors(not plan.sends_adapter)
-            layout = layout_of(tensors, plan.model.dtype)
-            device = mesh.device if transport_of(launch).stages_on_device else torch.device("cpu")
-            self._staging_path, self._staging = create_staging(layout, device)
+        self._stager = Stager(launch, self._network, mesh, self._link)
 
     def run(self) -> None:
         self._export_if_due()
@@ -92,7 +88,7 @@ class _Trainer:
                     continue
                 case m.StageWeights(wanted, probe):
                     if wanted:
-                        self._stage(probe)
+                        self._stager.stage(self._learner.version, probe)
                     self._export_if_due()
                 case m.Save(_, healthy, folder):
                     self._saver.save(self._learner.state(), Path(folder), healthy)
@@ -129,20 +125,6 @@ class _Trainer:
         elif start_from:
             weights = {n: t for n, t in self._learner.state().items() if n.startswith("weights/")}
             load(weights, start_from, self._mesh)
-
-    def _stage(self, with_probe: bool) -> None:
-        """Copies the weights to the staging buffer. All ranks take part in gathering them."""
-        plan, version = self._plan, self._learner.version
-        dtype = getattr(torch, plan.model.dtype)
-        for name, tensor in self._network.weights(not plan.sends_adapter, dtype):
-            if self._link:
-                self._staging.tensors[name].copy_(tensor)
-        needed = with_probe or not all(each.abilities.starts_loaded for each in plan.engines)
-        # Servers are verified by a probe. Each version gets one, since a server may join at any.
-        probe = self._network.probe() if plan.recipe.weights.verify and needed else None
-        if self._link:
-            wait_for(self._staging.data.device)  # The sender cannot tell when a GPU has copied.
-            self._link.send(m.Staged(version, self._staging_path, self._staging.layout, probe))
 
     def _send(self, message: m.Message) -> None:
         if self._link:

@@ -24,8 +24,8 @@ from tailrace.core.errors import InputError
 from tailrace.core.plan import RunPlan
 from tailrace.core.rundir import RunDir, read_description
 from tailrace.engines.conformance.bench import load_plain
-from tailrace.training.export import load
-from tailrace.training.mesh import Mesh
+from tailrace.training.output.checkpoint import load
+from tailrace.training.parallel.mesh import Mesh
 from tests.support.plans import plan_for, write_rows
 from tests.support.runs import assert_logprobs_match_the_exports
 

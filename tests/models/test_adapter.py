@@ -10,9 +10,9 @@ from tailrace.engines.conformance.bench import load_plain
 from tailrace.engines.protocol import Request
 from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for
 from tailrace.models.config import load_config
-from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
+from tailrace.training.parallel.mesh import Mesh
 from tests.support.plans import plan_for, spec_for
 
 PROMPT = [5, 9, 7]

@@ -13,7 +13,7 @@ from tailrace.core.recipe.config import ModelConfig
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.models.hub import adapter_base, find_model, find_weights
 from tailrace.planning.planner import make_plan
-from tailrace.training.export import Exporter
+from tailrace.training.output.export import Exporter
 from tests.support.learning import lone_learner
 from tests.support.models import make_model
 from tests.support.plans import plan_for, run_plan_for

@@ -22,7 +22,7 @@ from tailrace.models.hub import find_weights
 from tailrace.models.published import published, stored_tensors
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.planning.merging import merge_adapter
-from tailrace.training.export import Exporter
+from tailrace.training.output.export import Exporter
 from tests.support import vision
 from tests.support.learning import lone_learner
 from tests.support.models import ARCHITECTURES, make_model

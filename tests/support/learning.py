@@ -8,7 +8,7 @@ import torch
 from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Score, Segment, Trajectory
 from tailrace.engines.conformance.bench import END, plain_logprobs
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh
+from tailrace.training.parallel.mesh import Mesh
 
 
 def episode(prompt, parts, reward):

@@ -7,7 +7,7 @@ import torch
 
 from tailrace.core.errors import RunError
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh
+from tailrace.training.parallel.mesh import Mesh
 
 # A fork would inherit this process's threads, and a spawn would import torch for each rank.
 CONTEXT = multiprocessing.get_context("forkserver")

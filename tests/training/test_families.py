@@ -16,8 +16,9 @@ from tailrace.engines.protocol import Request
 from tailrace.models.config import auto_class
 from tailrace.models.processor import Processor
 from tailrace.training.learner import Learner
-from tailrace.training.mesh import Mesh, gather
 from tailrace.training.packing import Sequence, share_out
+from tailrace.training.parallel.mesh import Mesh
+from tailrace.training.parallel.sharding import gather
 from tests.support import vision
 from tests.support.plans import plan_for, spec_for
 from tests.support.ranks import on_ranks

@@ -10,9 +10,9 @@ from tailrace.core.errors import RunError
 from tailrace.core.records import Group
 from tailrace.engines.conformance.bench import END, load_plain, perturbed
 from tailrace.training import attention
-from tailrace.training.export import Exporter
-from tailrace.training.mesh import Mesh
 from tailrace.training.network import Network
+from tailrace.training.output.export import Exporter
+from tailrace.training.parallel.mesh import Mesh
 from tailrace.training.reference import group_logprobs
 from tests.support.gpu import KIND, ON_GPU, dense_flex
 from tests.support.learning import accumulate, awkward_groups, episode, lone_learner, naive_loss

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tailrace.engines.conformance.bench import load_plain
-from tailrace.training.mesh import gather, local
 from tailrace.training.packing import Sequence, share_out
+from tailrace.training.parallel.sharding import gather, local
 from tests.support.gpu import KIND
 from tests.support.learning import accumulate, awkward_groups, lone_learner, naive_loss
 from tests.support.plans import plan_for

@@ -295,6 +295,7 @@ class TrainConfig(Section, frozen=True):
     shard_size: Annotated[
         Processes | None, key("Ranks that share one copy of the model", default="`train.ranks`")
     ] = None
+    context_parallel: Annotated[Processes, key("Ranks that share each sequence's tokens")] = 1
     timeout_s: Annotated[Seconds, key("For the ranks to meet, and for each collective")] = 600.0
     offload_optimizer: Annotated[bool, key("Master weights and optimizer in host memory")] = False
     offload_reference: Annotated[
@@ -393,6 +394,7 @@ class ClusterConfig(Section, frozen=True):
     placement_timeout_s: Annotated[Seconds, key("For Ray to find room for the roles")] = 600.0
     cpus: Annotated[Size | None, key("Cores to plan for", default="all")] = None
     gpus: Annotated[Processes | None, key("GPUs to plan for", default="all that are seen")] = None
+    colocate: Annotated[bool, key("Engines and ranks take turns on the same GPUs")] = False
     gpu_memory_gb: Annotated[
         Gibibytes | None, key("The GiB of one GPU to plan for", default="the smallest GPU's")
     ] = None

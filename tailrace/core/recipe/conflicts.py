@@ -134,6 +134,9 @@ def _training(recipe: Recipe) -> Rules:
         f"train.shard_size must divide train.ranks={train.ranks}": (
             train.ranks % (train.shard_size or 1) != 0
         ),
+        f"train.context_parallel must divide train.ranks={train.ranks}": (
+            train.ranks % train.context_parallel != 0
+        ),
     }
 
 

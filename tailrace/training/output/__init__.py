@@ -1,0 +1,1 @@
+"""What leaves the trainer: staged weights, checkpoints and exports."""

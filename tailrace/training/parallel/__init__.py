@@ -1,0 +1,1 @@
+"""Training on several ranks: their mesh, and the model's shards."""
