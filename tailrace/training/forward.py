@@ -6,15 +6,65 @@ from collections.abc import Sequence as Many
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from tailrace.core.recipe.config import Recipe
 from tailrace.models.adapter import Mixers
 from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import Attention
 from tailrace.training.packing import Ints, Pack, Sequence, pack
+from tailrace.training.parallel.mesh import Mesh
 from tailrace.training.recurrence import TreeRecurrence
 
 MakeAttention = Callable[[Pack, torch.device], Attention]
+
+
+def scores(
+    decoder: Decoder,
+    attention: MakeAttention,
+    mesh: Mesh,
+    recipe: Recipe,
+    packed: Pack,
+    with_entropy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`.
+
+    It computes logits in chunks, once per packed token however many sequences share it.
+    """
+    device = mesh.device
+    temperature, most = recipe.rollout.temperature, recipe.train.logit_chunk_tokens
+
+    def chunk_scores(chunk: Tensor, picks: Tensor) -> Tensor:
+        rows, targets = picks
+        logits = head(chunk)
+        if temperature != 1:
+            logits = logits / temperature
+        everything = logits.log_softmax(-1)
+        logprobs = everything[rows, targets]
+        if not with_entropy:
+            return torch.stack([logprobs, torch.zeros_like(logprobs)])
+        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
+
+    order = np.argsort(packed.sources, kind="stable")
+    sources, rows = np.unique(packed.sources[order], return_inverse=True)
+    # The short chunk comes first, since all but the last are computed twice.
+    starts = [0, *range(len(sources) % most or most, len(sources), most)]
+    sizes = np.diff([*starts, len(sources)]).tolist()
+    outputs, head = outputs_at(decoder, attention, packed, sources)
+    chunks = outputs.split(sizes)
+    results = []
+    for start, chunk in zip(starts, chunks, strict=True):
+        inside = (start <= rows) & (rows < start + len(chunk))
+        picks = np.stack([rows[inside] - start, packed.targets[order][inside]])
+        arguments = chunk, to_device(picks, device)
+        if start == starts[-1]:
+            # The backward pass starts with the last chunk, so that one's logits can stay.
+            results.append(chunk_scores(*arguments))
+        else:
+            results.append(checkpoint(chunk_scores, *arguments, use_reentrant=False))
+    both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
+    return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.
 
 
 def outputs_at(

@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -15,10 +14,10 @@ from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import ImageRef, Probe
 from tailrace.engines.probe import image_prompts
 from tailrace.models.decoder import Decoder, Trial
-from tailrace.models.devices import speed_up_linear_layers, to_device
+from tailrace.models.devices import speed_up_linear_layers
 from tailrace.models.lora import is_transposed, merge, published_name
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
-from tailrace.training.forward import outputs_at, packed_logits
+from tailrace.training.forward import packed_logits, scores
 from tailrace.training.packing import Pack
 from tailrace.training.parallel.mesh import Mesh
 from tailrace.training.parallel.sharding import Root, gather, shard
@@ -43,6 +42,7 @@ class Network:
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
         self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images)
         self._last_logits = partial(packed_logits, self.decoder, self._attention)
+        self._scores = partial(scores, self.decoder, self._attention, mesh, plan.recipe)
         self.max_tokens = plan.micro_batch_tokens if self.decoder.is_packed else 0
         """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""
         if mesh.device.type == "cpu" and self._compute == torch.float32:
@@ -72,11 +72,11 @@ class Network:
 
     def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`."""
-        return self._run(lambda: self._score(packed, with_entropy))
+        return self._run(lambda: self._scores(packed, with_entropy))
 
     def logprobs(self, packed: Pack) -> Tensor:
         """The log-probabilities of the trained tokens, without a gradient."""
-        return self._infer(lambda: self._score(packed, with_entropy=False))[0]
+        return self._infer(lambda: self._scores(packed))[0]
 
     def probe(self) -> Probe:
         """Test prompts and their likeliest tokens, to check that an engine has these weights."""
@@ -129,39 +129,3 @@ class Network:
             root: Any = self._root
             root.reshard()
         return result
-
-    def _score(self, packed: Pack, with_entropy: bool) -> tuple[Tensor, Tensor]:
-        """Computes logits in chunks, once per packed token however many sequences share it."""
-        recipe, device = self._plan.recipe, self._mesh.device
-        temperature, most = recipe.rollout.temperature, recipe.train.logit_chunk_tokens
-
-        def chunk_scores(chunk: Tensor, picks: Tensor) -> Tensor:
-            rows, targets = picks
-            logits = head(chunk)
-            if temperature != 1:
-                logits = logits / temperature
-            everything = logits.log_softmax(-1)
-            logprobs = everything[rows, targets]
-            if not with_entropy:
-                return torch.stack([logprobs, torch.zeros_like(logprobs)])
-            return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
-
-        order = np.argsort(packed.sources, kind="stable")
-        sources, rows = np.unique(packed.sources[order], return_inverse=True)
-        # The short chunk comes first, since all but the last are computed twice.
-        starts = [0, *range(len(sources) % most or most, len(sources), most)]
-        sizes = np.diff([*starts, len(sources)]).tolist()
-        outputs, head = outputs_at(self.decoder, self._attention, packed, sources)
-        chunks = outputs.split(sizes)
-        results = []
-        for start, chunk in zip(starts, chunks, strict=True):
-            inside = (start <= rows) & (rows < start + len(chunk))
-            picks = np.stack([rows[inside] - start, packed.targets[order][inside]])
-            arguments = chunk, to_device(picks, device)
-            if start == starts[-1]:
-                # The backward pass starts with the last chunk, so that one's logits can stay.
-                results.append(chunk_scores(*arguments))
-            else:
-                results.append(checkpoint(chunk_scores, *arguments, use_reentrant=False))
-        both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
-        return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.
