@@ -104,7 +104,8 @@ def choose_transport(
     obstacles = {name: each.obstacle(recipe, engines, gpus) for name, each in TRANSPORTS.items()}
     if transport and (obstacle := obstacles[transport]):
         raise InputError(f'weights.transport="{transport}" {obstacle}; unset it')
-    if transport is None and gpus == 1 and not obstacles["shared"] and built_in:
+    shares_gpus = gpus == 1 or recipe.cluster.colocate
+    if transport is None and shares_gpus and not obstacles["shared"] and built_in:
         transport = "shared"
     elif transport is None:
         # A running server is probably on the one GPU, although it may be on another that is hidden.

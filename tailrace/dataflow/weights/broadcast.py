@@ -152,7 +152,13 @@ class BroadcastReceiver:
                 self._group.broadcast(bucket)
 
 
+def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
+    return {"sender": 2 * flat.BUCKET_BYTES}
+
+
 def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+    if recipe.cluster.colocate:
+        return "cannot serve cluster.colocate, since NCCL refuses two ranks on one GPU"
     if gpus == 1 and not all(each.url for each in engines):
         return "needs two GPUs, since NCCL refuses two ranks on one"
     for engine in engines:

@@ -1,4 +1,8 @@
-"""The shared-memory transport: engines on the trainer's device copy its staging buffer."""
+"""The shared-memory transport: engines copy the trainer's staging buffer themselves.
+
+The buffer lies on the one device that they share with the trainer. Under `cluster.colocate` it lies
+in the host's memory, from which engines on any of its GPUs can read.
+"""
 
 import socket
 import tempfile
@@ -59,8 +63,14 @@ class SharedReceiver:
                 caller.connect(source.done)
 
 
+def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
+    return {} if recipe.cluster.colocate else {"staged weights": update_bytes}
+
+
 def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
-    if gpus > 1 or recipe.cluster.launcher != "local":
-        return "needs the trainer and the engines on one device, under the local launcher"
+    if recipe.cluster.launcher != "local":
+        return "needs the local launcher"
+    if gpus > 1 and not recipe.cluster.colocate:
+        return "needs the trainer and the engines on one device, or cluster.colocate"
     unable = (each.kind for each in engines if each.abilities.broadcast != "flat")
     return next((f"is not offered by engine.kind={kind}" for kind in unable), None)

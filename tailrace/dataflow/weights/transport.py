@@ -57,7 +57,12 @@ class Transport(NamedTuple):
     waits_for_engines: bool = True
     """The engines receive during `send`. Otherwise each reads a file in its own time."""
     stages_on_device: bool = False
-    """The staging buffer lies on the trainer's device, and not in the host's memory."""
+    """The staging buffer lies on the trainer's device, unless the engines take turns on it."""
+    gpu_load: Callable[[Recipe, int], dict[str, int]] = lambda *_: {}
+    """Given the bytes of one update, says what the transport holds on the first rank's GPU, part by
+    part. Unless that is empty, the sender also has a CUDA context there."""
+    uses_nccl: bool = False
+    """On GPUs, the sender and each engine have a communicator."""
     downloader: type[Download] | None = None
     """What the worker runs to bring the version to its own disk, before its engine fetches it."""
 
@@ -71,9 +76,19 @@ class Transport(NamedTuple):
 
 
 TRANSPORTS = {
-    "collective": Transport(broadcast.open_group, broadcast.BroadcastReceiver, broadcast.obstacle),
+    "collective": Transport(
+        broadcast.open_group,
+        broadcast.BroadcastReceiver,
+        broadcast.obstacle,
+        gpu_load=broadcast.gpu_load,
+        uses_nccl=True,
+    ),
     "shared": Transport(
-        shared.SharedSender, shared.SharedReceiver, shared.obstacle, stages_on_device=True
+        shared.SharedSender,
+        shared.SharedReceiver,
+        shared.obstacle,
+        stages_on_device=True,
+        gpu_load=shared.gpu_load,
     ),
     "file": Transport(FileSender, FileReceiver, waits_for_engines=False),
     "bus": Transport(FileSender, FileReceiver, waits_for_engines=False, downloader=Download),

@@ -20,7 +20,8 @@ class Stager:
         self._network, self._link = network, link
         if link:
             layout = layout_of(network.tensors(not plan.sends_adapter), plan.model.dtype)
-            device = mesh.device if transport_of(launch).stages_on_device else torch.device("cpu")
+            on_device = transport_of(launch).stages_on_device and not plan.recipe.cluster.colocate
+            device = mesh.device if on_device else torch.device("cpu")
             self._path, self._staging = create_staging(layout, device)
 
     def stage(self, version: int, with_probe: bool) -> None:
