@@ -35,8 +35,13 @@ class Role:
     writes: tuple[Column, ...] = ()
     """A stage's token columns. It is started only in a run that uses one of them."""
 
+    left_to_trainer: Callable[[Recipe], bool] = lambda recipe: False
+    """Whether the trainer's ranks compute those columns themselves, so that it is not started."""
+
     def columns(self, recipe: Recipe) -> list[Column]:
-        return [each for each in self.writes if each.used_if(recipe)]
+        """Those that it writes in a run of this recipe."""
+        used = [each for each in self.writes if each.used_if(recipe)]
+        return [] if self.left_to_trainer(recipe) else used
 
     def processes(self, plan: PolicyPlan) -> int:
         return 0 if self.writes and not self.columns(plan.recipe) else self.count(plan)
@@ -55,6 +60,14 @@ class StageRole(Role):
     """The remedy to suggest when the trainer waits for it."""
 
 
+def trainer_holds_reference(recipe: Recipe) -> bool:
+    """Whether the reference policy is in the trainer's ranks, and not a process of its own.
+
+    There it is sharded as the policy is, and it leaves a shared GPU when the policy does.
+    """
+    return bool(recipe.algorithm.kl_coef) and (recipe.train.ranks > 1 or recipe.cluster.colocate)
+
+
 ROLES: dict[str, Role] = {
     "coordinator": Role(
         entry="tailrace.dataflow.service:run_coordinator", per_policy=False, if_it_dies="roll_back"
@@ -70,6 +83,7 @@ ROLES: dict[str, Role] = {
         entry="tailrace.training.reference:ReferenceStage",
         title="reference",
         writes=(Column("reference", used_if=lambda recipe: recipe.algorithm.kl_coef),),
+        left_to_trainer=trainer_holds_reference,
         memory=lambda plan: plan.memory.reference,
         if_out_of_memory="lower train.micro_batch_tokens, or set train.offload_reference=true",
         if_slow="raise staleness.bound, or do without algorithm.kl_coef",
@@ -121,6 +135,12 @@ def stage_roles(plan: PolicyPlan | None = None) -> dict[str, StageRole]:
 
 def columns_of(recipe: Recipe) -> list[Column]:
     """All the token columns that a policy with this recipe uses."""
+    written = (each for role in ROLES.values() for each in role.writes)
+    return engine_columns(recipe) + [each for each in written if each.used_if(recipe)]
+
+
+def stored_columns(recipe: Recipe) -> list[Column]:
+    """The columns that come with a group: all but those that the trainer computes itself."""
     return engine_columns(recipe) + [e for role in ROLES.values() for e in role.columns(recipe)]
 
 

@@ -50,9 +50,7 @@ class Groups:
         recipe = self._recipe = plan.recipe
         self._plan, self._is_shared = plan, is_shared
         self.stages = {name: StageQueue() for name in stage_roles(plan)}
-        # A stage may have been switched on since these were trained.
-        replayable = [each for each in start.replayable if not self._next_stage(each)]
-        replayable = replayable if start.scoring in (None, plan.scoring) else []
+        replayable = list(start.replayable) if start.scoring in (None, plan.scoring) else []
         self._curriculum, self._replay = Curriculum(plan, start), Replay(recipe, replayable)
         self._subset = Subset(recipe.sampling)
         self.ledger = Ledger(
@@ -71,7 +69,11 @@ class Groups:
         self._has_rewards = start.version > 0
         self._leased: dict[int, Group] = {}
         self._replays: list[Group] | None = None
+        self._catching_up: dict[int, Group] = {}
+        """Replayable groups that wait for a stage which did not run when they were trained."""
         self._restore(start)
+        for group in replayable:
+            self._catch_up(group)
 
     def _restore(self, start: Snapshot) -> None:
         """Takes back a checkpoint's groups. Those that were leased are ready again."""
@@ -195,7 +197,8 @@ class Groups:
 
     def add_columns(self, stage: str, group: int, columns: dict[str, list[Payload]]) -> None:
         """Stores a stage's result, or ends the run if that does not fit the group's tokens."""
-        trajectories = self.store[group].trajectories()
+        replayable = self._catching_up.get(group)
+        trajectories = (replayable or self.store[group]).trajectories()
         for column in ROLES[stage].columns(self._recipe):
             arrays = columns.get(column.name, [])
             if [len(e) for e in arrays] != [e.sampled * column.width for e in trajectories]:
@@ -206,10 +209,15 @@ class Groups:
                 return
             for trajectory, values in zip(trajectories, arrays, strict=True):
                 trajectory.set_column(column.name, values)
-        self._pass_on(group)
+        if replayable:
+            self._catch_up(self._catching_up.pop(group))
+        else:
+            self._pass_on(group)
 
     def lease(self) -> m.Lease | None:
         """The next groups for the trainer, if any. Groups to train again go in the first lease."""
+        if self._catching_up:
+            return None
         version, leased, replays = self.ledger.version, {}, []
         oldest = version - self._recipe.fresh_bound
         for group in self.ledger.lease(MAX_GROUPS_PER_LEASE):
@@ -285,6 +293,12 @@ class Groups:
             if any(column.is_missing_in(e) for t in group.trajectories() for e in t.segments):
                 return stage
         return None
+
+    def _catch_up(self, group: Group) -> None:
+        """Sends a replayable group to the next stage that it needs, ahead of all new groups."""
+        if stage := self._next_stage(group):
+            self._catching_up[group.id] = group
+            self.stages[stage].add(m.StageTask(stage, group.id, group))
 
     @contextmanager
     def _users_code(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """LoRA through peft: planning it, adding it to a model, and merging it into plain weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -68,6 +69,21 @@ def add_lora(model: Any, plan: LoraPlan) -> None:
 
     peft.inject_adapter_in_model(adapter_config(plan, transposed=is_transposed(model)), model)
     model.eval()
+
+
+@contextmanager
+def without_lora(model: Any) -> Iterator[None]:
+    """Scales the adapter to nothing. Peft's own switch would also freeze it, behind FSDP's back."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = [each for each in model.modules() if isinstance(each, LoraLayer)]
+    for layer in layers:
+        layer.set_scale("default", 0)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_scale("default", 1)
 
 
 def published_name(name: str) -> str:

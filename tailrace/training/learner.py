@@ -17,7 +17,7 @@ from tailrace.core.errors import FatalError, RunError
 from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan, derive_seed
 from tailrace.core.records import EpisodeRecord, Group
-from tailrace.core.roles import columns_of
+from tailrace.core.roles import columns_of, stored_columns, trainer_holds_reference
 from tailrace.models.devices import to_device, wait_for
 from tailrace.training.advantages import Estimator, grpo
 from tailrace.training.losses import Objective, Tokens, kl
@@ -70,12 +70,17 @@ class Learner:
         self.version = 0
         self._mesh = mesh
         self.network = Network(plan, mesh, images)
+        self._scores_reference = trainer_holds_reference(recipe)
+        is_copy = self._scores_reference and not plan.lora
+        self.reference = Network(plan, mesh, images, frozen=True) if is_copy else None
+        """The starting model, unless a stage has it, or it is the policy without its adapter."""
         self._plan, self._algorithm = plan, recipe.algorithm
         self._limit = plan.max_episode_tokens or plan.max_new_tokens
         self._objective = Objective(recipe.algorithm)
         self._estimate = Estimator(recipe.algorithm, self._limit)
-        self._columns = columns_of(recipe)  # A term that reads one may apply to every sample.
-        may_skip = self._objective.ignores_zero_advantage and not self._columns
+        self._columns = stored_columns(recipe)
+        # A term that reads a column may apply to every sample.
+        may_skip = self._objective.ignores_zero_advantage and not columns_of(recipe)
         self._skip = recipe.train.skip_zero_advantage and may_skip
         self._optimizer = Optimizer(self.network.parameters.values(), recipe.train, self._mesh)
         self._sums, self._counts = _Sums(), _Counts()
@@ -208,17 +213,24 @@ class Learner:
 
     def _backward(self, packed: Pack | None, proximal: Tensor | None) -> None:
         began = time.monotonic()
+        computed = self._computed_columns(packed or _dummy())
         if packed:
-            self._loss(packed, proximal).backward()
+            self._loss(packed, proximal, computed).backward()
         else:
             # The other ranks need this one's shards, so it computes a dummy with no gradient.
             (self.network.score(_dummy())[0].sum() * 0).backward()
         self._sums.seconds += time.monotonic() - began
 
-    def _loss(self, packed: Pack, proximal: Tensor | None) -> Tensor:
+    def _computed_columns(self, packed: Pack) -> dict[str, Tensor]:
+        """The column "reference", if no stage has written it."""
+        if not self._scores_reference:
+            return {}
+        return {"reference": (self.reference or self.network).starting_logprobs(packed)}
+
+    def _loss(self, packed: Pack, proximal: Tensor | None, computed: dict[str, Tensor]) -> Tensor:
         algorithm, sums = self._algorithm, self._sums
         logprobs, entropies = self.network.score(packed, self._objective.needs_entropies)
-        tokens = self._tokens(packed, logprobs, entropies, proximal)
+        tokens = self._tokens(packed, logprobs, entropies, proximal, computed)
         losses, clipped, masked = self._objective(tokens)
         losses = losses - algorithm.entropy_coef * entropies
         if algorithm.kl_coef:
@@ -236,7 +248,12 @@ class Learner:
         return loss
 
     def _tokens(
-        self, packed: Pack, logprobs: Tensor, entropies: Tensor, proximal: Tensor | None
+        self,
+        packed: Pack,
+        logprobs: Tensor,
+        entropies: Tensor,
+        proximal: Tensor | None,
+        computed: dict[str, Tensor],
     ) -> Tokens:
         device = logprobs.device
         columns = {name: to_device(each, device) for name, each in packed.columns.items()}
@@ -256,7 +273,7 @@ class Learner:
             noise=to_device(rng.random(len(sampled), np.float32), device),
             mean_advantage=self._means[0],
             mean_sampled=self._means[1],
-            columns=columns,
+            columns=columns | computed,
         )
 
     def _rate(self) -> float:

@@ -1,6 +1,7 @@
 """A policy's model as the trainer and the reference stage run it: whole, or in shards."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -15,12 +16,12 @@ from tailrace.core.records import ImageRef, Probe
 from tailrace.engines.probe import image_prompts
 from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import speed_up_linear_layers
-from tailrace.models.lora import is_transposed, merge, published_name
+from tailrace.models.lora import is_transposed, merge, published_name, without_lora
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.forward import packed_logits, scores
 from tailrace.training.packing import Pack
 from tailrace.training.parallel.mesh import Mesh
-from tailrace.training.parallel.sharding import Root, gather, shard
+from tailrace.training.parallel.sharding import Root, gather, local, shard
 
 T = TypeVar("T")
 
@@ -36,7 +37,8 @@ class Network:
         self._compute, self._images = getattr(torch, plan.model.dtype), images
         self._attention = FlexTreeAttention if plan.attention == "flex" else TreeAttention
         self.lora = None if frozen else plan.lora
-        sharded = mesh.shards is not None
+        offload = train.offload_reference if frozen else train.offload_optimizer
+        sharded = self._is_sharded = mesh.shards is not None and (mesh.size > 1 or offload)
         # Ranks share the files' memory, and convert one layer at a time to fp32.
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
@@ -57,7 +59,6 @@ class Network:
             for layer in chain(layers if train.activation_checkpointing else (), *towers):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:
-            offload = train.offload_reference if frozen else train.offload_optimizer
             shard([*layers, self._root], mesh, self._compute, offload)
             if plan.model.trains_vision or not self.decoder.is_packed:
                 # One rank's micro-batch may have no image, or leave an expert unused.
@@ -77,6 +78,15 @@ class Network:
     def logprobs(self, packed: Pack) -> Tensor:
         """The log-probabilities of the trained tokens, without a gradient."""
         return self._infer(lambda: self._scores(packed))[0]
+
+    def starting_logprobs(self, packed: Pack) -> Tensor:
+        """`logprobs` of the starting model. The network must be frozen, or have an adapter."""
+        with without_lora(self.decoder.model) if self.lora else nullcontext():
+            return self.logprobs(packed)
+
+    def held_tensors(self) -> list[Tensor]:
+        """What it keeps between steps: this rank's part of each parameter, and the buffers."""
+        return [local(each.detach()) for each in (*self._root.parameters(), *self._root.buffers())]
 
     def probe(self) -> Probe:
         """Test prompts and their likeliest tokens, to check that an engine has these weights."""
@@ -124,8 +134,8 @@ class Network:
     @torch.no_grad()
     def _infer(self, work: Callable[[], T]) -> T:
         result = self._run(work)
-        if self._mesh.shards is not None:
-            # Only a backward pass would free the gathered weights, and a step outdates them.
+        if self._is_sharded:
+            # Only a backward pass would free the gathered weights and FSDP's notes of this pass.
             root: Any = self._root
-            root.reshard()
+            root.reset_iter_state()
         return result

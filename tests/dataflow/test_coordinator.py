@@ -189,6 +189,37 @@ def test_a_group_waits_for_the_reference_stage_whose_stall_is_named(tiny, tmp_pa
     assert "stalled in reference" in roles.coordinator.status().failure
 
 
+def test_groups_survive_resumes_that_move_the_reference_out_of_the_trainer_and_back(tiny, tmp_path):
+    keys = {"algorithm__kl_coef": 0.1, "replay__ratio": 1, "staleness__bound": 3}
+    first = Roles(tiny(), tmp_path, train__ranks=2, **keys)
+    for each in first.assigned[:4]:
+        first.complete(*each)
+    first.say(TRAINER, m.Commit(UPDATE))
+    start = first.policy.groups.snapshot()
+    assert len(start.replayable) == 2
+
+    def ids(lease):
+        return sorted(each.id for each in lease.groups), sorted(each.id for each in lease.replays)
+
+    second = Roles(tiny(), tmp_path, start=start, **keys)
+    ((_, order),) = handle(second.coordinator, REFERENCE, m.Pull(), now=1)
+    assert len(order.tasks) == 4
+    column = {"reference": [Payload.of_floats([-2, -2])] * 2}
+    for task in reversed(order.tasks):
+        assert second.policy.groups.lease() is None
+        second.say(REFERENCE, m.StageResult(task.ticket, column))
+    lease = second.policy.groups.lease()
+    assert sorted(each.id for each in lease.groups + lease.replays) == sorted(
+        assign.group.id for _, assign in first.assigned[:4]
+    )
+    trajectories = [t for each in lease.groups + lease.replays for t in each.trajectories()]
+    assert all(each.column("reference").floats() == [-2, -2] for each in trajectories)
+
+    start = second.policy.groups.snapshot()
+    third = Roles(tiny(), tmp_path, start=start, train__ranks=2, **keys)
+    assert ids(third.policy.groups.lease()) == ids(lease)
+
+
 @pytest.mark.parametrize(
     ("beats", "cause"), [(False, "no heartbeat for 20"), (True, "no token for 300")]
 )
