@@ -10,8 +10,10 @@ import os
 import re
 import shutil
 import struct
+import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,8 +30,12 @@ FORMAT = 2
 _MANIFEST, _STATE = "manifest.json", "state.msgpack"
 _MSGPACK_MAP, _MSGPACK_LIST = 0xDF, 0xDD
 PART_BYTES = 4 << 20
+_READERS = 32
+"""How many files are verified at once. Reading and summing both release the interpreter lock."""
 
 T = TypeVar("T")
+Checksums = Mapping[str, tuple[int, int]]
+"""The size and CRC-32 of each file, by name."""
 
 
 class InFlightGroup(Struct, frozen=True):
@@ -157,20 +163,28 @@ def encode_snapshot(snapshot: Snapshot) -> Iterator[bytes]:
 
 
 def publish(
-    run_dir: RunDir, folder: Path, state: Iterable[bytes], keep: int, healthy: bool
+    run_dir: RunDir,
+    folder: Path,
+    state: Iterable[bytes],
+    keep: int,
+    healthy: bool,
+    written: Checksums | None = None,
 ) -> None:
     """Adds the encoded snapshot to the tensors in `unpublished(folder)`, and publishes the folder.
 
     Only then are checkpoints beyond `keep` removed. The newest healthy one always stays, so a run
-    that keeps failing cannot push out its last good state.
+    that keeps failing cannot push out its last good state. `written` has the files that their
+    ranks have summed and synced, which are not opened again.
     """
     partial = unpublished(folder)
     with (partial / _STATE).open("wb") as file:
         file.writelines(state)
-    files = {path.name: _size_and_crc(path) for path in sorted(partial.iterdir())}
+    files = dict(written or {})
+    own = [path for path in sorted(partial.iterdir()) if path.name not in files]
+    files |= {path.name: _size_and_crc(path) for path in own}
     write_json(partial / _MANIFEST, _Manifest(FORMAT, version_of(folder), files, healthy))
     # The history files are synced too, since a resume needs them at their present lengths.
-    for path in [*partial.iterdir(), partial, *filter(Path.exists, run_dir.histories)]:
+    for path in [*own, partial / _MANIFEST, partial, *filter(Path.exists, run_dir.histories)]:
         _sync(path)
     partial.rename(folder)
     _sync(folder.parent)
@@ -202,15 +216,25 @@ def find_damage(folder: Path) -> str | None:
             if isinstance(number, int) and number > FORMAT:
                 raise InputError(f"{folder} has format {number}; upgrade Tailrace to read it")
             return f"{_MANIFEST} has no format"
-        files = msgspec.json.decode(data, type=_Manifest).files
-        for name in [_STATE, *files]:
-            if _size_and_crc(folder / Path(name).name) != files.get(name):
-                return f"{name} is not as it was written"
+        if name := _first_changed(folder, msgspec.json.decode(data, type=_Manifest).files):
+            return f"{name} is not as it was written"
     except OSError as error:
         return f"{Path(error.filename or _MANIFEST).name}: {error.strerror}"
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         return f"{_MANIFEST}: {describe(error)}"
     return None
+
+
+def _first_changed(folder: Path, files: Checksums) -> str | None:
+    """The first file that differs from its checksum. The files are read side by side."""
+    names, over = list(dict.fromkeys([_STATE, *files])), threading.Event()
+    with ThreadPoolExecutor(_READERS) as pool:
+        try:
+            found = pool.map(lambda name: _size_and_crc(folder / Path(name).name, over), names)
+            pairs = zip(names, found, strict=True)
+            return next((name for name, each in pairs if each != files.get(name)), None)
+        finally:
+            over.set()  # After a fault or Ctrl-C, the other readers give up.
 
 
 def read_snapshot(folder: str | Path | None) -> Snapshot:
@@ -245,10 +269,10 @@ def _read_state(folder: str | Path | None, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, raw: Payload(raw))
 
 
-def _size_and_crc(path: Path) -> tuple[int, int]:
+def _size_and_crc(path: Path, give_up: threading.Event | None = None) -> tuple[int, int]:
     size = checksum = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
+        while (block := file.read(1 << 22)) and not (give_up and give_up.is_set()):
             size, checksum = size + len(block), zlib.crc32(block, checksum)
     return size, checksum
 

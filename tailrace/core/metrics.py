@@ -376,6 +376,8 @@ class RunStatus(Struct, frozen=True):
     wanted_engines: int | None
     """The number of engines that a command has asked for since the previous status."""
     policies: dict[str, PolicyStatus]
+    warnings: list[str] = []
+    """All that the coordinator has warned of so far. Each is shown once."""
 
     @property
     def lead(self) -> PolicyStatus:

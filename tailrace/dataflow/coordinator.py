@@ -19,11 +19,10 @@ from tailrace.core.roles import ROLES, role_of, split_role
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.groups import PolicyStart
-from tailrace.dataflow.policy import PolicyCoordinator
-from tailrace.staleness.ledger import Assignment
+from tailrace.dataflow.policy import SAVER, PolicyCoordinator
+from tailrace.staleness.ledger import Assignment, State
+from tailrace.staleness.saves import SaveSchedule
 
-CHECKPOINT_EVERY_S = 600.0
-"""The time between checkpoints, unless `checkpoint.every` is set."""
 HAND_BACK_QUIET_S, HAND_BACK_S = 3.0, 15.0
 """A stop waits for the workers' unsent tokens until none has come for 3 s, and 15 s at most."""
 _SUSPENDED_S = 1.0
@@ -55,7 +54,8 @@ class Coordinator:
         self._last_save_sent = self._must_decide = False
         self._reporting: set[int] = set()
         """The workers heard since the last answer, whose timelines need an update."""
-        self._now = self._progress_at = self._ticked_at = self._saved_at = self._stopped_at = now
+        self._now = self._progress_at = self._ticked_at = self._stopped_at = now
+        self._saves = SaveSchedule(self._recipe.checkpoint.every, now)
 
     def hear(self, peer: Peer, messages: Sequence[m.Message], now: float) -> None:
         """Updates the state from one peer's messages, and leaves the decisions to `answer`."""
@@ -93,6 +93,7 @@ class Coordinator:
         deaf_s = pause if pause > _SUSPENDED_S else 0
         self._progress_at = min(now, self._progress_at + deaf_s)
         self._stopped_at = min(now, self._stopped_at + deaf_s)
+        self._saves.tick(now, deaf_s, self._recipe.stall_timeout_s)
         for policy in self.policies:
             policy.membership.extend_deadlines(deaf_s, now)
             policy.pool.check_heartbeats(now)
@@ -121,6 +122,7 @@ class Coordinator:
             engines=[process for each in workers.values() for process in each.greeting.processes],
             working=[index for index, each in workers.items() if each.load.work_done],
             wanted_engines=wanted,
+            warnings=list(self._saves.warnings.values()),
             policies={
                 name: each.status(self.phase, self._now, quiet_s, training)
                 for name, each in self._by_name.items()
@@ -202,6 +204,8 @@ class Coordinator:
 
     def _from_trainer(self, policy: PolicyCoordinator, peer: Peer, message: m.Message) -> None:
         _handler(policy.handlers, message)(peer, message, self._now)
+        if peer.incarnation == SAVER.incarnation:
+            self._saves.heard(self._now, message.held_s if isinstance(message, m.Saved) else 0)
         if isinstance(message, m.Saved) and message.failure:
             self._last_save_sent, self._stop = True, m.Stop(export=False)
             self._fail(message.failure, fatal=True)
@@ -243,6 +247,7 @@ class Coordinator:
         if self.phase in ("done", "stopped"):
             return
         self._share_losses()
+        self._observe_saves(waiting=False)
         if self._stop:
             self._wind_down(self._stop)
             return
@@ -321,19 +326,36 @@ class Coordinator:
             self._recall(first.ledger.rebalance())
 
     def _feed_trainers(self, first: PolicyCoordinator) -> None:
-        """Leases ready groups to the trainers, unless a checkpoint is due first."""
-        every, version = self._recipe.checkpoint.every, first.ledger.version
-        if every is None:
-            due = self._now - self._saved_at > CHECKPOINT_EVERY_S
-        else:
-            due = every > 0 and version % every == 0
-        if due and version != first.saved_version:
-            # Trainers wait for the previous checkpoint, rather than hold two copies in memory.
-            if self._trainers_are("pulling"):
-                self._save()
+        """Leases ready groups to the trainers, unless a checkpoint comes first."""
+        if self._save_first(first):
+            self._observe_saves(waiting=True)
         else:
             for policy in self.policies:
                 policy.feed_trainer()
+
+    def _save_first(self, first: PolicyCoordinator) -> bool:
+        """Starts a checkpoint that is due. Returns whether the trainers must wait for it."""
+        version = first.ledger.version
+        if version == first.saved_version or not self._saves.is_due(self._now, version):
+            return False
+        urgent = self._saves.is_urgent(self._now, version)
+        # Between two steps, the copy to the host has a whole step's passes to hide behind.
+        if self._trainers_are("pulling") and (urgent or not first.ledger.counts[State.LEASED]):
+            self._save()
+            return True
+        return urgent
+
+    def _observe_saves(self, waiting: bool) -> None:
+        """`waiting` says that no trainer gets a lease, because a checkpoint comes first."""
+        held = ("saving", "pulling") if waiting else ("saving",)
+        self._saves.observe(
+            self._now,
+            writing=any(each.activity.saving for each in self.policies),
+            holding=any(
+                each.activity.trainer in held and each.ledger.counts[State.READY]
+                for each in self.policies
+            ),
+        )
 
     def _trainers_are(self, *states: str) -> bool:
         """Whether every trainer is in one of these states, and none is writing a checkpoint."""
@@ -342,11 +364,11 @@ class Coordinator:
 
     def _save(self) -> None:
         """Checkpoints all policies at one moment, so that they agree on every group."""
-        self._saved_at = self._now
         is_further = any(policy.ledger.version != policy.saved_version for policy in self.policies)
         in_trouble = self._failure or any(policy.is_diverging for policy in self.policies)
         for policy in self.policies:
             policy.save(healthy=is_further and not in_trouble)
+        self._saves.began(self._now, max(policy.saved_version for policy in self.policies))
 
     def _finish_run(self) -> None:
         """Takes the next step of a normal end: checkpoint, export, and last evaluations."""

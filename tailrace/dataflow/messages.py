@@ -263,6 +263,7 @@ class Saved(Message, frozen=True):
     """From the trainer's checkpoint thread: the checkpoint is written, or else why it is not."""
 
     failure: str = ""
+    held_s: float = 0.0  # How long the trainer waited for the copy to the host.
 
 
 class Export(Message, frozen=True):

@@ -31,6 +31,7 @@ class Monitor:
             for each in launch.run.trained
         }
         self.lead = next(iter(self._policies.values()))
+        self._warned: set[str] = set()
         self._view = View(launch, self.lead.progress) if live else None
 
     def __enter__(self) -> Self:
@@ -60,6 +61,10 @@ class Monitor:
     def update(self, status: RunStatus, stopping: bool) -> None:
         for name, each in self._policies.items():
             each.update(status.policies[name], stopping)
+        for text in status.warnings:
+            if text not in self._warned:
+                self._warned.add(text)
+                self.warn(text)
         if self._view:
             self._view.show(status, self.lead.overview)
 
