@@ -30,6 +30,16 @@ class PackedInputs(NamedTuple):
     """If given, these replace the embeddings of the ids."""
     keywords: Mapping[str, Any] | None = None
 
+    def take(self, rows: Tensor) -> "PackedInputs":
+        """The inputs of these tokens alone."""
+        embeddings, keywords = None if self.embeddings is None else self.embeddings[rows], None
+        if self.keywords:  # Qwen3-VL's further embeddings have a row for each token of an image.
+            shown = self.keywords["visual_pos_masks"][0]
+            own = (shown.cumsum(0) - 1)[rows][shown[rows]]
+            deeper = [each[own] for each in self.keywords["deepstack_visual_embeds"]]
+            keywords = {"visual_pos_masks": shown[None, rows], "deepstack_visual_embeds": deeper}
+        return PackedInputs(self.ids[rows], self.positions[..., rows], embeddings, keywords)
+
 
 class Mixers(NamedTuple):
     """The replacements for the layers through which one token sees others."""
@@ -45,6 +55,7 @@ class LayerKinds:
         self.attending: dict[int, tuple[Tensor, Tensor]] = {}
         """One token's key and value, `[heads, size]` each."""
         self.windows: dict[int, int] = {}
+        self.query_heads: set[int] = set()
         self.recurrent: dict[int, list[Tensor]] = {}
         """One sequence's two states."""
 
@@ -67,6 +78,7 @@ class LayerKinds:
         if layer in self.attending:
             raise NotImplementedError("one of its layers attends twice")
         self.attending[layer], self.windows[layer] = (key[0, :, 0], value[0, :, 0]), scoring.window
+        self.query_heads.add(query.shape[1])
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ class Sizes:
         self._attended_token: int = self.cached_token
         self._recurrent_states = 0
         if packed:
-            kinds = _layer_kinds(adapter)
+            kinds = layer_kinds(adapter)
             self.cached_token, self.cached_sequence = kinds.cache_bytes(longest, self.size)
             self._attended_token, self._recurrent_states = kinds.cache_bytes(0, self.size)
 
@@ -213,7 +213,8 @@ class Sizes:
 
 
 @lru_cache(maxsize=4)
-def _layer_kinds(adapter: ModelAdapter) -> LayerKinds:
+def layer_kinds(adapter: ModelAdapter) -> LayerKinds:
+    """How each layer of a model on the fast path mixes tokens."""
     with quietly(), stand_in(adapter, every_layer=True) as model:
         adapter.make_packed(model)
         return adapter.layer_kinds(model, torch.device("cpu"))

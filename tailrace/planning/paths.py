@@ -5,6 +5,7 @@ lengths are cut down, so that short sequences show what long ones would.
 """
 
 import copy
+import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from tailrace.engines.builtin.forward import PackedForward, decoded_logits
 from tailrace.models.adapter import ModelAdapter, adapter_for
 from tailrace.models.decoder import Decoder, Trial, quietly
 from tailrace.models.packed.stand_in import stand_in
+from tailrace.planning.memory import layer_kinds
 from tailrace.training.attention import TreeAttention
 from tailrace.training.forward import packed_logits
 
@@ -61,6 +63,30 @@ def choose_path(
     if has_images:
         raise adapter.refusal(f"with images, {problem}")
     return replace(model, processor=None)
+
+
+def check_context_parallel(adapter: ModelAdapter, model: ModelPlan, size: int) -> None:
+    """Refuses a `train.context_parallel` of this size, if it cannot serve the model.
+
+    The fast path has shown that tokens meet only in attention and in recurrent layers.
+    """
+    if size == 1:
+        return
+    remedy = "set it to 1"
+    if model.path == "general":
+        cause = f"it runs on the general path, which splits no sequence ({model.path_reason})"
+    elif (kinds := layer_kinds(adapter)).recurrent:
+        cause = "its recurrent layers need a whole sequence on one rank"
+    elif (common := math.gcd(*kinds.query_heads)) % size:
+        heads = " and ".join(map(str, sorted(kinds.query_heads)))
+        cause = f"the ranks cannot share its {heads} query heads equally"
+        sizes = ", ".join(str(each) for each in range(1, common + 1) if common % each == 0)
+        remedy = f"take one of {sizes} that divides train.ranks"
+    else:
+        return
+    raise InputError(
+        f"train.context_parallel={size} does not serve {adapter.name}: {cause}; {remedy}"
+    )
 
 
 def _lengths(config: Any) -> Iterator[tuple[dict[str, Any], str]]:

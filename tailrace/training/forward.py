@@ -14,6 +14,7 @@ from tailrace.models.decoder import Decoder, Trial
 from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import Attention
 from tailrace.training.packing import Ints, Pack, Sequence, pack
+from tailrace.training.parallel.context import ALONE, Context
 from tailrace.training.parallel.mesh import Mesh
 from tailrace.training.recurrence import TreeRecurrence
 
@@ -31,8 +32,9 @@ def scores(
     """Log-probabilities and entropies (zeros unless asked for), each `[trained tokens]`.
 
     It computes logits in chunks, once per packed token however many sequences share it.
+    Ranks that share the pack each compute their own tokens' logits, and all return the whole.
     """
-    device = mesh.device
+    device, context = mesh.device, mesh.context
     temperature, most = recipe.rollout.temperature, recipe.train.logit_chunk_tokens
 
     def chunk_scores(chunk: Tensor, picks: Tensor) -> Tensor:
@@ -43,15 +45,18 @@ def scores(
         everything = logits.log_softmax(-1)
         logprobs = everything[rows, targets]
         if not with_entropy:
-            return torch.stack([logprobs, torch.zeros_like(logprobs)])
-        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]])
+            return torch.stack([logprobs, torch.zeros_like(logprobs)], 1)
+        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]], 1)
 
     order = np.argsort(packed.sources, kind="stable")
-    sources, rows = np.unique(packed.sources[order], return_inverse=True)
+    places, sources = context.among(packed.sources[order], len(packed.tokens))
+    order = order[places]
+    sources, rows = np.unique(sources, return_inverse=True)
+    rows = rows[: len(order)]
     # The short chunk comes first, since all but the last are computed twice.
     starts = [0, *range(len(sources) % most or most, len(sources), most)]
     sizes = np.diff([*starts, len(sources)]).tolist()
-    outputs, head = outputs_at(decoder, attention, packed, sources)
+    outputs, head = _outputs_at(decoder, attention, context, packed, sources)
     chunks = outputs.split(sizes)
     results = []
     for start, chunk in zip(starts, chunks, strict=True):
@@ -63,23 +68,22 @@ def scores(
             results.append(chunk_scores(*arguments))
         else:
             results.append(checkpoint(chunk_scores, *arguments, use_reentrant=False))
-    both = torch.cat(results, dim=1)[:, to_device(np.argsort(order), device)]
-    return both[0].clone(), both[1].clone()  # FSDP hooks its outputs, and warns of views.
+    both = context.join(torch.cat(results), order, len(packed.sources))
+    return both[:, 0].clone(), both[:, 1].clone()  # FSDP hooks its outputs, and warns of views.
 
 
-def outputs_at(
-    decoder: Decoder, attention: MakeAttention, packed: Pack, sources: Ints
+def _outputs_at(
+    decoder: Decoder, attention: MakeAttention, context: Context, packed: Pack, sources: Ints
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The outputs of these packed tokens, and the function that turns some into fp32 logits.
+    """The outputs of these tokens of the rank's stretch, and a function from some to fp32 logits.
 
     On the general path the pack must be a single sequence.
     """
     device = decoder.device
     if decoder.is_packed:
         inputs = decoder.inputs(packed.tokens, packed.positions, packed.stretches)
-        hidden = decoder.hidden(
-            inputs, Mixers(attention(packed, device), TreeRecurrence(packed, device))
-        )
+        inputs, attend = context.split(inputs, attention(packed, device))
+        hidden = decoder.hidden(inputs, Mixers(attend, TreeRecurrence(packed, device)))
         return hidden[to_device(sources, device)], decoder.logits
     (sequence,), from_end = packed.sequences, sources - len(packed.tokens)
     ids = to_device(packed.tokens[None], device)
@@ -87,7 +91,9 @@ def outputs_at(
     return logits[to_device(from_end, device)], Tensor.float
 
 
-def packed_logits(decoder: Decoder, attention: MakeAttention, trials: Many[Trial]) -> Tensor:
+def packed_logits(
+    decoder: Decoder, attention: MakeAttention, trials: Many[Trial], context: Context = ALONE
+) -> Tensor:
     """A `LastLogits`. A token follows each sequence, so that a model which looks ahead differs."""
     sequences = [
         Sequence(np.array([*ids, ids[0], 0]), np.arange(2) + len(ids), {}, images)
@@ -95,6 +101,8 @@ def packed_logits(decoder: Decoder, attention: MakeAttention, trials: Many[Trial
     ]
     found: dict[Sequence, Tensor] = {}
     for packed in pack(sequences, 1 << 30 if decoder.is_packed else 0):
-        outputs, head = outputs_at(decoder, attention, packed, packed.sources[::2])
-        found |= dict(zip(packed.sequences, head(outputs), strict=True))
+        places, sources = context.among(packed.sources[::2], len(packed.tokens))
+        outputs, head = _outputs_at(decoder, attention, context, packed, sources)
+        logits = context.join(head(outputs), places, len(packed.sequences))
+        found |= dict(zip(packed.sequences, logits, strict=True))
     return torch.stack([found[each] for each in sequences])

@@ -21,7 +21,8 @@ def _rank(work, plan, rank, folder, arguments):
     train = plan.recipe.train
     mesh = Mesh(torch.device(plan.placement.trainers[rank]), rank, train.ranks)
     try:
-        mesh.init(str(folder / "store"), train.shard_size or train.ranks, train.timeout_s)
+        shard_size = train.shard_size or train.ranks
+        mesh.init(str(folder / "store"), shard_size, train.timeout_s, train.context_parallel)
         with mesh.naming_the_missing():
             result = work(Learner(plan, mesh, str(folder)), mesh, *arguments)
     except RunError as error:
