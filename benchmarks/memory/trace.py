@@ -7,6 +7,7 @@ Torch's memory tracker counts them. The other ranks are stood in for by torch's 
 import contextlib
 import copy
 import warnings
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
@@ -56,7 +57,7 @@ def full_pack(tokens):
 
 
 @contextlib.contextmanager
-def faking(config, ranks, shard_size=None):
+def faking(config, ranks, shard_size=None, context_size=1):
     """Gives rank 0's mesh. Models that are loaded inside have this config and fake weights."""
 
     def load(adapter, _, dtype):
@@ -90,7 +91,7 @@ def faking(config, ranks, shard_size=None):
                 "fake", store=FakeStore(), world_size=ranks, rank=0
             )
             stack.callback(torch.distributed.destroy_process_group)
-            mesh.shards = torch.distributed.init_device_mesh("cpu", (shard_size or ranks,))
+            mesh.form_groups(shard_size or ranks, context_size, timedelta(minutes=10))
         for each in (
             warnings.catch_warnings(action="ignore"),
             patch("tailrace.models.decoder.load_config", lambda *_, **__: copy.deepcopy(config)),
@@ -123,7 +124,7 @@ def _convert(module, *_, dtype=None):
 def trace_trainer(config, plan):
     """The peak bytes of one rank, in a later micro-batch of a later step and in its update."""
     train, packed = plan.recipe.train, full_pack(plan.micro_batch_tokens)
-    with faking(config, train.ranks, train.shard_size) as mesh:
+    with faking(config, train.ranks, train.shard_size, train.context_parallel) as mesh:
         learner = Learner(plan, mesh)
         learner.state()  # It makes Adam's moments.
         for each in learner.network.parameters.values():
@@ -133,6 +134,8 @@ def trace_trainer(config, plan):
             tracker = FSDPMemTracker(root, adam)
         else:
             tracker = _whole_model_tracker(root, adam)
+        if learner.reference:
+            tracker.track_external(*learner.reference.held_tensors())
         with _tracking(tracker):
             learner._backward(packed, None)
             # The gradient's norm is the one value that an update reads.

@@ -5,6 +5,7 @@ holds for whatever a layer computes.
 """
 
 import copy
+import math
 import weakref
 from collections import Counter
 from contextlib import ExitStack
@@ -62,27 +63,32 @@ class LayerGroup:
         self.learning = sum(p.numel() for p in self._layer.parameters() if p.requires_grad)
         self.learning_in_matrices = sum(each.numel() for each in matrices if each.requires_grad)
         """The parameters of which autocast makes a copy."""
-        self._measured: dict[tuple[int, torch.dtype, bool], Footprint] = {}
+        self._measured: dict[tuple[int, torch.dtype, bool, int], Footprint] = {}
 
-    def footprint(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
-        """Measures a layer. With `masters`, trainable weights are fp32 and have gradients."""
+    def footprint(
+        self, tokens: int, compute: torch.dtype, masters: bool, ways: int = 1
+    ) -> Footprint:
+        """Measures a layer on one rank's `tokens`, of a pack that is split so many `ways`.
+
+        With `masters`, trainable weights are fp32 and have gradients.
+        """
         if not self._packed:  # Such a layer may loop over its tokens, which would take minutes.
             return self._guess(tokens, compute)
-        if (key := (tokens, compute, masters)) not in self._measured:
+        if (key := (tokens, compute, masters, ways)) not in self._measured:
             try:
                 self._measured[key] = self._measure(*key)
             except Exception:  # A model's code may raise anything where it needs values.
                 self._measured[key] = self._guess(tokens, compute)
         return self._measured[key]
 
-    def _measure(self, tokens: int, compute: torch.dtype, masters: bool) -> Footprint:
+    def _measure(self, tokens: int, compute: torch.dtype, masters: bool, ways: int) -> Footprint:
         for each in self._layer.parameters():
             learns = masters and each.requires_grad
             each.grad, each.data = None, each.data.to(torch.float32 if learns else compute)
             each.grad = torch.empty_like(each) if learns else None
         whole = masters and self.learning == self.parameters
         stream = torch.float32 if whole else compute
-        attention = _Mixer()
+        attention = _Mixer(ways)
         hidden, rest, options = _inputs(self._adapter, self._number, tokens, stream, attention)
 
         def forward() -> Tensor:
@@ -133,12 +139,16 @@ class _Mixer:
     """Stands in for the trainer's attention, which pads its inputs and calls a fused kernel, and
     for its recurrence on one long sequence."""
 
-    cached = 0
+    def __init__(self, ways: int) -> None:
+        self._ways, self.cached = ways, 0
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         fused: Any = _FusedAttention
+        # Trading tokens for heads changes no size, except that it may repeat the key heads.
+        if (copies := self._ways // math.gcd(self._ways, key.shape[1])) > 1:
+            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
         padded = [
             each.to(value.dtype).clone(memory_format=torch.contiguous_format)
             for each in (query, key, value)

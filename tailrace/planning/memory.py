@@ -64,11 +64,17 @@ def estimate_memory(
     train: TrainConfig,
     tokens: int,
     entropies: bool = False,
+    holds_reference: bool = False,
 ) -> Memory:
-    """Estimates each role's peak for a micro-batch of `tokens`, with or without `entropies`."""
+    """Estimates each role's peak for a micro-batch of `tokens`, with or without `entropies`.
+
+    If the trainer `holds_reference`, that is part of its figure. The other is the stage's.
+    """
     frozen, learning = (sizes_of(adapter, model, each) for each in (None, lora))
+    # With LoRA, the reference is the policy without its adapter.
+    trainer = learning.trainer(train, tokens, entropies, holds_reference and not lora)
     return Memory(
-        trainer=int(_ALLOWANCE * learning.trainer(train, tokens, entropies)),
+        trainer=int(_ALLOWANCE * trainer),
         reference=int(_ALLOWANCE * frozen.reference(train, tokens)),
         weights=frozen.parameters * frozen.size,
         sequence=frozen.cached_token * model.longest + frozen.cached_sequence,
@@ -127,18 +133,28 @@ class Sizes:
             return self.cached_token, self.cached_sequence
         return self._attended_token, _SERVER_STATES * self._recurrent_states
 
-    def trainer(self, train: TrainConfig, tokens: int, entropies: bool) -> int:
-        """One rank's share of the model's state, and the peak of a micro-batch on top of it."""
+    def trainer(self, train: TrainConfig, tokens: int, entropies: bool, reference: bool) -> int:
+        """One rank's share of the state and of any `reference`, and a micro-batch's peak on top."""
         state = self.learning * _LEARNING_BYTES + (self.parameters - self.learning) * self.size
-        state = 0 if train.offload_optimizer else state // (train.shard_size or train.ranks)
-        peak = int(max(self._peaks(train, tokens, entropies)))
-        return state + self._throughout(train, tokens) + peak
+        state = 0 if train.offload_optimizer else state
+        peaks = self._peaks(train, _own(train, tokens), entropies)
+        if reference and train.offload_reference:
+            peaks.append(self._scoring(train, tokens))
+        elif reference:  # Its pass takes less than the policy's, which follows it.
+            state += self.parameters * self.size
+        share = state // (train.shard_size or train.ranks)
+        return share + self._throughout(train, tokens) + int(max(peaks))
 
     def reference(self, train: TrainConfig, tokens: int) -> int:
-        gathered = 2 * self._root + 3 * self._largest.parameters
-        held = gathered if train.offload_reference else self.parameters
-        logits = 8 * min(tokens, train.logit_chunk_tokens) * self._vocabulary
-        return held * self.size + self._throughout(train, tokens) + self._inference(tokens, logits)
+        """The peak of the reference stage."""
+        held = 0 if train.offload_reference else self.parameters * self.size
+        return held + self._throughout(train, tokens) + self._scoring(train, tokens)
+
+    def _scoring(self, train: TrainConfig, tokens: int) -> int:
+        """The peak of the reference's pass, with the weights that it fetches from the host."""
+        fetched = (2 * self._root + 3 * self._largest.parameters) * train.offload_reference
+        logits = 8 * min(own := _own(train, tokens), train.logit_chunk_tokens) * self._vocabulary
+        return fetched * self.size + self._inference(own, logits)
 
     def engine_work(self, engine: EnginePlan) -> int:
         """What a step takes on each of an engine's GPUs, beside the weights and the KV cache."""
@@ -165,15 +181,16 @@ class Sizes:
         masks = min(tokens, self._longest) * self.size if train.attention == "blocks" else 0
         # The general path has a sequence's logits whole, and then a copy and two gradients.
         logits: int = 0 if self._packed else 4 * self._longest * self._vocabulary * self.size
-        return tokens * (1024 + masks + self._tower * self.size) + logits
+        return 1024 * _own(train, tokens) + tokens * (masks + self._tower * self.size) + logits
 
     def _peaks(self, train: TrainConfig, tokens: int, entropies: bool) -> list[float]:
-        """The bytes in use at each moment of a micro-batch that can be its fullest."""
+        """The bytes in use at each moment that can be the fullest, for a rank's own `tokens`."""
         size, sharded = self.size, train.ranks > 1 or train.offload_optimizer
         # One rank computes from its fp32 masters, of which autocast keeps copies for a pass.
         cast = size if size < 4 and not sharded else 0
         stream = tokens * self._width * (size if sharded or self._lora else 4)
-        footprints = [each.footprint(tokens, self._compute, not sharded) for each in self._layers]
+        settings = tokens, self._compute, not sharded, train.context_parallel
+        footprints = [each.footprint(*settings) for each in self._layers]
         # Blocked attention keeps a copy of its path's keys and values for each block.
         paths = 2 * footprints[0].cached if train.attention == "blocks" else 0
         training = max(each.training for each in footprints)
@@ -210,6 +227,11 @@ class Sizes:
             backward + 2 * stream + layer + reduced * (1 + size / 4 + shard),  # The reduction.
             stream + (0 if self._lora else embeddings),  # The embeddings' gradient.
         ]
+
+
+def _own(train: TrainConfig, tokens: int) -> int:
+    """How many of a micro-batch's tokens one rank computes."""
+    return -(-tokens // train.context_parallel)
 
 
 @lru_cache(maxsize=4)

@@ -97,7 +97,8 @@ def gradients_of_each(learner, mesh, sequences):
     network, found = learner.network, []
     limit = network.max_tokens and 10_000
     idle = next(share_out([Sequence.ending_in([0, 0])], 1, 0, 1))
-    packs = [each or idle for each in share_out(sequences, limit, mesh.rank, mesh.size)]
+    shares = share_out(sequences, limit, mesh.data_index, mesh.data_size)
+    packs = [each or idle for each in shares]
     for wanted in sequences:
         for packed in packs:
             if network.max_tokens or mesh.size > 1 or wanted in packed.sequences:
