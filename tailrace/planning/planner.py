@@ -36,7 +36,7 @@ from tailrace.planning.budget import Budget, check_caches, overfull, refusal
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
 from tailrace.planning.engines import choose_transport, plan_engines
 from tailrace.planning.memory import estimate_memory, gpu_size, sizes_of
-from tailrace.planning.paths import choose_path
+from tailrace.planning.paths import check_context_parallel, choose_path
 from tailrace.planning.placement import (
     assign_devices,
     count_gpus,
@@ -156,6 +156,7 @@ def _draft(
         trains_vision=recipe.train.vision,
     )
     model = choose_path(adapter, model, recipe.model.path, has_images or recipe.train.vision)
+    check_context_parallel(adapter, model, recipe.train.context_parallel)
     epochs, steps = _duration(recipe, len(data))
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     if (recipe.algorithm.length_buffer or 0) > (limit := lengths.episode_tokens or new_tokens):

@@ -153,7 +153,9 @@ class Learner:
         """Makes the next version. An update whose gradient is not finite is left out."""
         self._update()
         lr, counts, norms = self._rate(), self._counts, self._norms
-        sums = _Sums(*self._mesh.all_reduce(list(map(float, vars(self._sums).values()))))
+        totals = self._mesh.all_reduce(list(map(float, vars(self._sums).values())))
+        # Each of the ranks that shared a micro-batch has counted all of it.
+        sums = _Sums(*(each / self._mesh.context.size for each in totals))
         self._sums, self._counts, self._norms = _Sums(), _Counts(), []
         self.version += 1
         finite = [each for each in norms if each is not None]
@@ -171,7 +173,7 @@ class Learner:
             computed_tokens=int(sums.packed_tokens),
             micro_batches=int(sums.micro_batches),
             nonfinite=not sound,
-            train_s=round(sums.seconds / self._mesh.size, 3),
+            train_s=round(sums.seconds / self._mesh.data_size, 3),
             zero_advantage_groups=counts.zero_advantage_groups,
         )
 

@@ -43,7 +43,9 @@ class Network:
         dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
         self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images)
-        self._last_logits = partial(packed_logits, self.decoder, self._attention)
+        self._last_logits = partial(
+            packed_logits, self.decoder, self._attention, context=mesh.context
+        )
         self._scores = partial(scores, self.decoder, self._attention, mesh, plan.recipe)
         self.max_tokens = plan.micro_batch_tokens if self.decoder.is_packed else 0
         """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""

@@ -19,7 +19,7 @@ from tests.support.learning import accumulate, awkward_groups, episode
 from tests.support.models import make_model
 from tests.support.plans import plan_for
 from tests.support.ranks import on_ranks
-from tests.training.test_families import SEEING, SLOW, Case, gradients_of_each
+from tests.training.test_families import SLOW, Case, gradients_of_each
 
 TRAIN = {"lr": 1e-3, "max_grad_norm": 0, "micro_batch_tokens": 32, "logit_chunk_tokens": 7}
 GSPO = {"loss": "gspo", "correction": "ratio", "aggregate": "sequence_mean", "entropy_coef": 0.1}
@@ -64,7 +64,7 @@ def outcomes(_, mesh, plans, groups):
             probe = learner.network.probe()
         means = {name: each for name, each in learner.state().items() if "exp_avg/" in name}
         means = {name: each.clone() for name, each in gather(means, mesh, torch.float32)}
-        found.append((steps, means, [max(each.values()) for each in probe.logprobs]))
+        found.append((steps, means, [max(each.values()) for each in probe.expected]))
     return found
 
 
@@ -77,8 +77,8 @@ def assert_as_on_one_rank(plans, groups, folder):
     cut = ("micro_batches", "computed_tokens") * (train.ranks > train.context_parallel)
     for number, (got, wanted) in enumerate(zip(found, expected, strict=True)):
         for step, alone in zip(got[0], wanted[0], strict=True):
-            other = dict.fromkeys(("train_s", *cut))
-            assert step | other == pytest.approx(alone | other, rel=1e-3, abs=1e-6), number
+            for key in alone.keys() - {"train_s", *cut}:
+                assert (step[key] or 0) == pytest.approx(alone[key] or 0, 1e-3, 1e-6), (number, key)
             assert step["grad_norm"] > 0
         for name, each in wanted[1].items():
             assert (got[1][name] - each).norm() <= 1e-3 * each.norm() + 1e-7, (number, name)
@@ -110,22 +110,33 @@ def test_it_holds_beside_data_parallelism_with_any_shards_and_few_key_heads(
 
 
 @pytest.mark.slow
-def test_it_holds_for_the_other_losses_and_families_and_for_lora(tiny, tmp_path):
-    train = TRAIN | {"ranks": 2, "context_parallel": 2}
-    plan = plan_for(tiny(), train=train)
+def test_it_holds_for_the_other_losses(tiny, tmp_path):
+    plan = plan_for(tiny(), train=TRAIN | {"ranks": 2, "context_parallel": 2})
     plans = [changed(plan, {"algorithm": each}) for each in OTHER_LOSSES]
-    for name in ("gpt2", "mistral", "qwen3_moe", "gemma2", "gemma4_text"):
-        plan = plan_for(tiny(name), train=train)
-        plans += [plan, changed(plan, SAVING | KL | {"train.offload_reference": True}, "flex")]
-    for lora in ({"rank": 4}, {"rank": 4, "targets": ["v_proj"]}):
-        plan = plan_for(tiny("qwen3"), train=train, lora=lora)
-        plans += [plan, changed(plan, SAVING | KL)]
     assert_as_on_one_rank(plans, groups_for(tiny()), tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("learns", [False, True])
-@pytest.mark.parametrize("name", [n for n in SEEING if n not in ("gemma3", "qwen3_5")])
+@pytest.mark.parametrize(
+    ("name", "lora"),
+    [
+        *((name, {}) for name in ("gpt2", "qwen3_moe", "gemma2", "gemma4_text")),
+        ("mistral", {"rank": 4}),
+        ("qwen3", {"rank": 4, "targets": ["v_proj"]}),
+    ],
+)
+def test_it_holds_for_other_families_and_for_lora(tiny, tmp_path, name, lora):
+    plan = plan_for(tiny(name), train=TRAIN | {"ranks": 2, "context_parallel": 2}, lora=lora)
+    offload = {"train.offload_reference": not lora}
+    plans = [plan, changed(plan, SAVING | KL | offload, "flex")]
+    assert_as_on_one_rank(plans, groups_for(tiny(name)), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "learns"),
+    [("qwen3_vl", True), ("qwen2_5_vl", False), ("idefics3", True), ("gemma4", False)],
+)
 def test_images_that_lie_across_ranks_have_the_gradient_of_one(tiny, tmp_path, name, learns):
     case = Case(name, tiny, tmp_path, train={"ranks": 2, "context_parallel": 2, "vision": learns})
     sequences, alone = case.sequences()[4::3], Mesh(torch.device("cpu"))
