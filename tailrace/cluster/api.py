@@ -13,16 +13,18 @@ from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import run_planner, runnable_plan
 from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.supervisor import open_launcher, supervise
+from tailrace.core.errors import InputError, counted
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.processes import Interrupted, catching_signals
 from tailrace.core.recipe import loading
-from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.config import AutoscaleConfig, Recipe
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, write_json
 from tailrace.core.secrets import without_secrets
 from tailrace.monitoring.formatting import fit_lines, memory_lines, plan_lines
 from tailrace.monitoring.monitor import Monitor
 from tailrace.monitoring.progress import Progress
 from tailrace.monitoring.terminal import print_lines
+from tailrace.planning.placement import gpus_needed
 from tailrace.planning.preflight import check_quickly, first_row_lines
 from tailrace.web.server import RunServer
 
@@ -46,6 +48,8 @@ def check(
     loaded = loading.load_recipe(recipe, overrides)
     with ForkServer() as fork_server:
         request = PlanRequest(loaded, str(check_quickly(loaded, thorough=True)), thorough=True)
+        if loaded.cluster.launcher == "ray" and not loaded.cluster.gpu_memory_gb:
+            request = replace(request, cluster_gpus=_gpus_wanted(loaded))
         plan = run_planner(fork_server, request)
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."
@@ -142,7 +146,31 @@ def _plan_request(recipe: Recipe, stack: ExitStack) -> PlanRequest:
     from tailrace.cluster.launch.ray import attached, smallest_gpu
 
     gpus = stack.enter_context(attached(recipe.cluster.address))
+    _check_gpus_joined(recipe, gpus)
     return replace(request, cluster_gpus=gpus, cluster_gpu_bytes=smallest_gpu())
+
+
+def _gpus_wanted(recipe: Recipe) -> int:
+    """The GPUs that a run on Ray starts with. There, only `model.device` asks for CPUs."""
+    parts = [(replace(recipe, policies={}), False)]
+    parts += [(recipe.of(name), each.frozen) for name, each in recipe.policies.items()]
+    return sum(
+        gpus_needed(replace(each, autoscale=AutoscaleConfig())) - each.train.ranks * frozen
+        for each, frozen in parts
+        if each.model.device != "cpu"
+    )
+
+
+def _check_gpus_joined(recipe: Recipe, gpus: int) -> None:
+    """Refuses to plan for a cluster that lacks GPUs, which may only be slow to join it."""
+    cluster, wanted = recipe.cluster, _gpus_wanted(recipe)
+    is_described = cluster.gpus or (cluster.gpu_memory_gb and not gpus)
+    # A trainer and one engine can share a GPU.
+    if gpus < wanted and (gpus, wanted) != (1, 2) and not is_described:
+        raise InputError(
+            f"the run needs {counted(wanted, 'GPU')}, and the Ray cluster has {gpus}; set "
+            f'cluster.gpus={wanted} to wait for them to join, or model.device="cpu" to run without'
+        )
 
 
 def _write_descriptions(run_dir: RunDir, run: RunPlan, metrics_url: str, file: str | None) -> None:

@@ -92,7 +92,7 @@ def _without_training(recipe: config.Recipe) -> config.Recipe:
     return replace(
         recipe,
         lora=config.LoraConfig(),
-        train=replace(recipe.train, ranks=1, shard_size=None),
+        train=replace(recipe.train, ranks=1, shard_size=None, context_parallel=1),
         engine=_one_engine(recipe.engine),
         policies=frozen,
         weights=config.WeightsConfig("file"),

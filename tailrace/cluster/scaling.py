@@ -121,7 +121,7 @@ class _RemoteWorker:
         plan, tree = welcome.run.lead, msgspec.to_builtins(welcome.run.recipe)
         tree["engine"] |= {"count": None, "urls": (), "sets": {}}
         engine_only = {
-            "train": tree["train"] | {"ranks": 1, "shard_size": None},
+            "train": tree["train"] | {"ranks": 1, "shard_size": None, "context_parallel": 1},
             "weights": {"transport": "file"},
             "autoscale": {},
             "metrics": {},

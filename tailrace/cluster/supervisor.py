@@ -87,6 +87,12 @@ def supervise(
     run_dir, state = RunDir(launch.run_dir), SupervisorState(launch.plan, signals)
     while True:
         try:
+            for _ in launcher.place_ranks():
+                if signals:
+                    raise Interrupted(signals[0])
+        except RunError as lack:
+            raise _with_resume_hint(lack, run_dir, 0, resume_with) from None
+        try:
             return RunAttempt(launcher, launch, state, monitor).run()
         except AttemptFailed as failed:
             (error,) = failed.args
@@ -117,9 +123,9 @@ def open_launcher(
         if launch.plan.recipe.cluster.launcher == "ray":
             from tailrace.cluster.launch.ray import RayLauncher
 
-            launcher = RayLauncher(launcher, launch.run, monitor.warn)
+            launcher = RayLauncher(launcher, launch.run, monitor.warn, monitor.placing)
             cleanup.callback(launcher.close)
-            launcher.reserve(monitor.placing, queued)
+            launcher.reserve(queued)
         yield launcher
 
 

@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -32,11 +33,22 @@ def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
     for name in recipe.run.env:
         if name not in os.environ:
             raise InputError(f"run.env names {name}, which is not set; export it")
-    if recipe.cluster.launcher == "ray" and not importlib.util.find_spec("ray"):
-        raise InputError('cluster.launcher="ray" needs its package: pip install ray')
+    if recipe.cluster.launcher == "ray":
+        _check_ray()
     check_loggers(recipe.metrics)
     check_data(recipe, thorough)
     return find_model(recipe.model, with_weights=needs_weights(recipe, thorough))
+
+
+def _check_ray() -> None:
+    remedy = "pip install 'ray>=2.52' on every node"
+    if not importlib.util.find_spec("ray"):
+        raise InputError(f'cluster.launcher="ray" needs its package: {remedy}')
+    if tuple(map(int, version("ray").split(".")[:2])) < (2, 52):
+        raise InputError(
+            f"Ray {version('ray')} has no token authentication, so anyone who reaches its cluster "
+            f"can run code there: {remedy}"
+        )
 
 
 def needs_weights(recipe: Recipe, checking: bool) -> bool:

@@ -28,6 +28,7 @@ def roles_on(cluster):
     return [each for each in cluster.processes() if "tailrace.cluster" in str(each.info["cmdline"])]
 
 
+@pytest.mark.slow
 def test_a_run_on_four_nodes_outlasts_the_loss_of_an_engines_node_and_of_a_ranks(cluster, job):
     def node(role, index=0):
         pids = {(each["role"], each["index"]): each["pid"] for each in job.roles()}
@@ -100,6 +101,9 @@ def test_a_cluster_that_cannot_be_used_is_named(cluster, job):
     cluster.add("head", cpus=1)
     job.run(RAY, "cluster.placement_timeout_s=1", env=cluster.env, status=1)
     assert "the Ray cluster is too small for 2 CPUs" in job.err
+    job.recipe.write_text(job.recipe.read_text().replace('model.device = "cpu"', ""))
+    job.run(RAY, env=cluster.env, status=2)
+    assert 'has 0; set cluster.gpus=2 to wait for them to join, or model.device="cpu"' in job.err
     job.run(RAY, env=cluster.env | {"RAY_AUTH_TOKEN": "another"}, status=2)
     assert "token" in job.err.splitlines()[-1]
     cluster.remove("head")

@@ -35,6 +35,11 @@ def paced(sample):
     time.sleep(0.2)
     return varied(sample)
 
+def crawls_until_released(sample):
+    for _ in range(25):
+        time.sleep(0.02 * (not os.path.exists("released")))
+    return varied(sample)
+
 def raises_on_one_row(sample):
     return varied(sample) + 0 / (sample.row["number"] - 5)
 
@@ -87,10 +92,10 @@ class Job:
             'run.dir = "run"\n'
         )
 
-    def start(self, *overrides, command="train", env=None, stdout=None):
+    def start(self, *overrides, command="train", env=None, stdout=None, shell=()):
         with (self.folder / "out").open("w") as out, (self.folder / "err").open("w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tailrace", command, self.recipe, *overrides],
+                [*shell, sys.executable, "-m", "tailrace", command, self.recipe, *overrides],
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout or out,

@@ -41,6 +41,7 @@ class Start(Struct, frozen=True):
     role_id: RoleId
     argument: bytes
     log: str
+    variables: dict[str, str]
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -104,6 +105,7 @@ class _Server:
             os.dup2(log, 1)
             os.dup2(log, 2)
             os.close(log)
+            os.environ.update(start.variables)
             processes.name_process(start.role_id.name)
             processes.allow_fork()
             kind, function = self._roles[role]

@@ -68,11 +68,15 @@ class Launcher(Protocol):
     incarnations: dict[RoleId, str]
     """The incarnation of each role that was started and has not ended."""
 
+    def place_ranks(self) -> Iterator[None]:
+        """Finds the ranks a place before each attempt at a run, and yields while it waits."""
+        return iter(())
+
     def start(self, role_id: RoleId, launch: Launch) -> None:
         """Starts a role. In each attempt at a run, the coordinator is started first."""
 
     def kill(self, *role_ids: RoleId) -> None:
-        """Kills these roles, and returns when they and their children are gone."""
+        """Kills these roles and their children, which are gone before a replacement starts."""
 
     def faults(self, wait_s: float, engines: list[RoleProcess]) -> list[Fault]:
         """The roles that have ended or are frozen, the likeliest cause first."""
@@ -99,6 +103,8 @@ class ForkServer:
         # A socket's path has about 100 bytes at most. Only the user can enter the folder.
         parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
         self.scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
+        self.variables: dict[str, str] = {}
+        """What is added to the environment of each role that is started from now on."""
         self._log = self.scratch / "log"
         self._exits: list[Exited] = []
         ours, theirs = socket.socketpair()
@@ -123,8 +129,9 @@ class ForkServer:
         self.close()
 
     def start(self, role_id: RoleId, argument: object, log: Path | None) -> RoleProcess:
+        start = Start(role_id, msgspec.json.encode(argument), str(log or self._log), self.variables)
         with contextlib.suppress(ConnectionError):
-            self._pipe.send(Start(role_id, msgspec.json.encode(argument), str(log or self._log)))
+            self._pipe.send(start)
         while self._pipe.ready(START_TIMEOUT_S):
             if started := self._receive():
                 return RoleProcess(role_id.name, role_id.index, started.pid, socket.gethostname())
