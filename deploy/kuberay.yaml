@@ -1,5 +1,5 @@
 # Untried. A Ray cluster whose head also runs the daemon. It needs:
-#   an image `tailrace` with `pip install '.[ray]'`
+#   an image `tailrace` with `pip install '.[ray]'`, which brings Ray 2.52 or later
 #   a ReadWriteMany claim `tailrace`
 #   a secret `ray`, with a `token` from `ray get-auth-token --generate`
 # Reach the daemon with `kubectl port-forward` to port 7800 of the head.
@@ -32,7 +32,8 @@ spec:
               limits: {cpu: "4", memory: 16Gi}
           - name: daemon
             image: tailrace
-            # A driver needs a Ray node beside it. Submit with cluster.launcher=ray.
+            # A driver needs a Ray node beside it. Submit with cluster.launcher=ray, and with
+            # cluster.gpus if the job should wait for workers that have not joined yet.
             command: [bash, -c]
             args:
               - >-

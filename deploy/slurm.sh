@@ -21,5 +21,5 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
 fi
 
 # It takes the shell's place, so the signal before the time limit makes it write a checkpoint.
-# The same sbatch command then resumes.
-exec tailrace train "$@" cluster.launcher=ray
+# The same sbatch command then resumes. With cluster.gpus it waits for the other nodes to join.
+exec tailrace train "$@" cluster.launcher=ray cluster.gpus=$((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE))

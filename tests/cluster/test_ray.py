@@ -1,14 +1,20 @@
 """The Ray launcher, on a real cluster."""
 
 import contextlib
+import json
 import os
 import re
+import subprocess
+import sys
 
+import msgspec
 import pytest
 
 from tailrace.cluster.audit import audit
 from tailrace.core.rundir import RunDir
+from tests.support import ray_seats
 from tests.support.daemon import fetch
+from tests.support.plans import run_plan_for
 from tests.support.processes import addresses
 from tests.support.ray_cluster import RayCluster
 from tests.support.runs import assert_logprobs_match_the_exports
@@ -95,6 +101,34 @@ def test_jobs_queue_for_a_cluster_and_a_killed_one_frees_it(cluster, job, new_da
     assert (ended.state, ended.run.last_step.reward_mean) == ("done", 11)
     assert not audit(RunDir(ended.run_dir).path).problems
     assert not roles_on(cluster)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("colocate", [False, True])
+def test_32_ranks_and_8_servers_get_their_gpus_on_nodes_of_8(cluster, tiny, tmp_path, colocate):
+    nodes = 4 if colocate else 8
+    run = run_plan_for(
+        tiny(),
+        model__device=None,
+        train={"ranks": 32, "shard_size": 8},
+        engine={"kind": "sglang", "count": 8, "tensor_parallel": 4},
+        cluster={"launcher": "ray", "gpus": 8 * nodes, "colocate": colocate},
+    )
+    (tmp_path / "plan").write_bytes(msgspec.json.encode(run))
+    for n in range(nodes):
+        cluster.add(f"node {n}", cpus=8, gpus=8)
+    command = [sys.executable, ray_seats.__file__, "plan"]
+    output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | cluster.env, text=True)
+    assert "spans" not in output
+    places = json.loads(output.splitlines()[-1])
+    ranks = [places[f"trainer {n}"] for n in range(32)]
+    assert ranks == [[ranks[n - n % 8][0], [n % 8], 8] for n in range(32)]
+    assert places["sender 0"] == ranks[0]
+    of_ranks = [(node, gpu) for node, (gpu,), _ in ranks]
+    servers = [places[f"rollout {n}"] for n in range(8)]
+    of_servers = [(node, gpu) for node, gpus, _ in servers for gpu in gpus]
+    assert len({*of_ranks, *of_servers}) == 8 * nodes
+    assert (of_servers == of_ranks) == colocate
 
 
 def test_a_cluster_that_cannot_be_used_is_named(cluster, job):
