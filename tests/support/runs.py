@@ -17,7 +17,7 @@ from tests.support.plans import write_rows
 from tests.support.processes import marked, wait_until
 
 REWARDS = """
-import os, time
+import itertools, os, time
 
 def early_letters(sample):
     return sum(6 <= token < 12 for token in sample.tokens) / 12
@@ -35,9 +35,11 @@ def paced(sample):
     time.sleep(0.2)
     return varied(sample)
 
+calls = itertools.count()
+
 def crawls_until_released(sample):
-    for _ in range(25):
-        time.sleep(0.02 * (not os.path.exists("released")))
+    for _ in range(min(next(calls), 100)):
+        time.sleep(0.04 * (not os.path.exists("released")))
     return varied(sample)
 
 def raises_on_one_row(sample):
