@@ -189,8 +189,20 @@ def plan(
     pause_share: Annotated[
         float | None, _cost("Share of that without decoding, 0 to 1.", _DEFAULT.pause_share)
     ] = None,
+    on_update: Annotated[
+        str | None, _job("keep the KV cache at an update, or recompute it.", _DEFAULT.on_update)
+    ] = None,
+    weights_gb: Annotated[
+        float | None, _cost("Size of the model's weights, for colocation.", _DEFAULT.weights_gb)
+    ] = None,
+    host_gb_per_s: Annotated[
+        float | None, _cost("Speed between a GPU and the host.", _DEFAULT.host_gb_per_s)
+    ] = None,
+    handover_s: Annotated[
+        float | None, _option("Costs", "A colocated step's time to hand over.", "from those two")
+    ] = None,
 ) -> None:
-    """Simulate a job, and recommend how to split the GPUs and which staleness bound to set.
+    """Simulate a job, and recommend a split of the GPUs or colocation, and a staleness bound.
 
     It needs no GPU and no model. For example:
 

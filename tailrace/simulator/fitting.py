@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, pstdev
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -26,6 +26,9 @@ LATEST_GROUPS = 4096
 TOLERANCE = 0.15
 """The fit warns if its simulated throughput is further than this share from the measured one."""
 _RESOLUTION_S = 0.001
+_STATE_BYTES = 12
+"""A trained parameter's master weight and Adam's two moments."""
+_HANDOVER = ("waiting for handover", "publishing", "waiting for weights")
 _UNSIMULATED_WAITS = ("reward", "agent", "reference", "evaluation", "checkpoint")
 
 T = TypeVar("T")
@@ -36,6 +39,15 @@ _Total = Annotated[int, Meta(ge=0, le=10**15)]
 class _Engine(Struct):
     max_sequences: Size
     tensor_parallel: Processes
+    on_update: Literal["keep", "recompute"]
+
+
+class _Model(Struct):
+    dtype: str
+
+
+class _Memory(Struct):
+    weights: _Total
 
 
 class _Placement(Struct):
@@ -46,6 +58,8 @@ class _Plan(Struct):
     engines: Annotated[list[_Engine], Meta(min_length=1, max_length=1024)]
     placement: _Placement
     max_new_tokens: Count
+    model: _Model
+    memory: _Memory
 
 
 class _Description(Struct):
@@ -112,7 +126,8 @@ def fit(path: Path) -> Fit:
         )
     groups = list(deque(_lines(run_dir.groups, _Group), LATEST_GROUPS))
     notes = _caveats(recipe, plan, groups)
-    layout = Layout(recipe.train.ranks, len(plan.engines), max(0, recipe.fresh_bound))
+    bound, colocated = max(0, recipe.fresh_bound), recipe.cluster.colocate
+    layout = Layout(recipe.train.ranks, len(plan.engines), bound, colocated)
     counters = _counters(run_dir, steps, layout, notes)
     scenario = Scenario(
         groups_per_step=recipe.train.groups_per_step,
@@ -121,10 +136,14 @@ def fit(path: Path) -> Fit:
         max_new_tokens=plan.max_new_tokens,
         max_sequences=plan.engines[0].max_sequences,
         tensor_parallel=plan.engines[0].tensor_parallel,
+        on_update=plan.engines[0].on_update,
         train_tokens_per_s=_training_rate(run_dir, steps) / layout.ranks,
     )
     scenario = _with_lengths(scenario, run_dir, groups, notes)
+    scenario = _with_sizes(scenario, recipe, plan)
     scenario = _with_updates(scenario, counters, layout, notes)
+    if colocated and counters.weight_syncs:
+        scenario = replace(scenario, handover_s=_handover_s(counters, steps))
     check_size(replace(scenario, steps=1))
     short = replace(scenario, steps=min(len(steps), scenario.steps, most_steps(scenario)))
     short = _with_decoding(short, layout, _decoding_s_per_token(run_dir, counters))
@@ -226,6 +245,23 @@ def _with_lengths(
     )
 
 
+def _with_sizes(scenario: Scenario, recipe: Recipe, plan: _Plan) -> Scenario:
+    """Adds what would cross to the host and back under colocation. What is offloaded stays."""
+    train, size = recipe.train, 4 if plan.model.dtype == "float32" else 2
+    policy = 0 if train.offload_optimizer else 1 if recipe.lora.rank else _STATE_BYTES / size
+    reference = bool(recipe.algorithm.kl_coef) and not train.offload_reference
+    return replace(
+        scenario, weights_gb=plan.memory.weights / 1e9, trainer_copies=policy + reference
+    )
+
+
+def _handover_s(counters: _Counters, steps: list[_Step]) -> float:
+    """A colocated step's time in which the trainer neither computes nor waits for rollouts."""
+    trainer = counters.seconds.get("trainer", {})
+    returning_s = max(0.0, trainer.get("training", 0.0) - sum(each.train_s for each in steps))
+    return (returning_s + sum(trainer.get(each, 0.0) for each in _HANDOVER)) / (len(steps) - 1)
+
+
 def _with_updates(
     scenario: Scenario, counters: _Counters, layout: Layout, notes: list[str]
 ) -> Scenario:
@@ -237,7 +273,11 @@ def _with_updates(
         return counters.seconds.get(role, {}).get(activity, 0.0) / counters.weight_syncs
 
     publish_s, pause_s = each_update("trainer", "publishing"), each_update("engine", "updating")
-    update_s = max(each_update("sender", "sending") - publish_s, pause_s / layout.engines)
+    moving_s = each_update("sender", "sending") - publish_s
+    if layout.colocated:
+        moving_s -= each_update("trainer", "waiting for handover")
+        notes.append("The run was colocated, so a split may move its weights faster (--update-s).")
+    update_s = max(moving_s, pause_s / layout.engines)
     share = pause_s / layout.engines / update_s if update_s else 0.0
     return replace(scenario, publish_s=publish_s, update_s=update_s, pause_share=share)
 

@@ -9,7 +9,7 @@ from typing import Literal
 from tailrace.core.errors import InputError
 
 MAX_GROUPS, MAX_SEQUENCES = 65_536, 524_288
-"""The limits of one simulated run. A plan takes about 40 runs."""
+"""The limits of one simulated run. A plan takes about 45 runs."""
 
 RANGES: dict[str, tuple[float, float]] = {
     "gpus": (2, 2048),
@@ -29,6 +29,9 @@ RANGES: dict[str, tuple[float, float]] = {
     "publish_s": (0, 10**5),
     "update_s": (0, 10**5),
     "pause_share": (0, 1),
+    "weights_gb": (0, 10**5),
+    "host_gb_per_s": (0.001, 10**5),
+    "handover_s": (0, 10**5),
 }
 
 
@@ -61,6 +64,30 @@ class Scenario:
     """The time from a full buffer until the engines serve it. The trainer does not wait for it."""
     pause_share: float = 1.0
     """The part of an update in which engines do not decode."""
+    on_update: Literal["keep", "recompute"] = "keep"
+    """With "recompute", engines prefill their running answers again after each update."""
+
+    weights_gb: float = 16.0
+    """One copy of the model's weights, as an engine holds it."""
+    trainer_copies: float = 6.0
+    """What a colocated trainer takes off its GPUs, in such copies: 12 bytes a parameter to 2."""
+    host_gb_per_s: float = 10.0
+    """The speed between one GPU and the host's memory."""
+    handover_s: float | None = None
+    """Under colocation, a step's time in which neither side works. None derives it from sizes."""
+
+    def handover_on(self, ranks: int) -> float:
+        """The ranks' shards come and go side by side. One rank stages, and each engine loads."""
+        if self.handover_s is not None:
+            return self.handover_s
+        copy_s = self.weights_gb / self.host_gb_per_s
+        weights_s = max(self.publish_s, copy_s) + max(self.update_s, copy_s / self.tensor_parallel)
+        return 2 * self.trainer_copies * copy_s / ranks + weights_s
+
+    @property
+    def prefill_tokens_per_s(self) -> float:
+        """The speed of one engine. A forward pass is a third of the work of training."""
+        return 3 * self.train_tokens_per_s * self.tensor_parallel
 
     @property
     def slots(self) -> int:

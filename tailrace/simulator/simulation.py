@@ -1,10 +1,10 @@
-"""Simulating a run on the real ledger, and searching for the best split of GPUs and bound.
+"""Simulating a run on the real ledger, and searching for the best layout of GPUs and bound.
 
-The trainer takes what is ready whenever it is free. After a step it waits for the staging buffer,
-fills it and goes on, while the version moves to all engines at once.
+In a split, the trainer takes what is ready whenever it is free. After a step it waits for the
+staging buffer, fills it and goes on, while the version moves to all engines at once. Under
+colocation the two sides take turns instead, as in `dataflow.turns`.
 """
 
-import functools
 import heapq
 import itertools
 import math
@@ -57,7 +57,8 @@ class SimulatedEngine:
         """A heap: the count at which a sequence ends, that at which it began, and its group."""
         self._queue: deque[tuple[float, int]] = deque()
         self._count = self._switched_at_count = 0.0
-        self._counted_until = 0.0
+        self._counted_until = self._prefill_s = 0.0
+        self._prefill_tokens_per_s = scenario.prefill_tokens_per_s
 
     def start(self, rollout: Rollout, now: float) -> None:
         self._advance(now)
@@ -89,12 +90,20 @@ class SimulatedEngine:
         self._running = sorted(each for each in self._running if each[2] != group)
         self._refill()
 
-    def switch(self, version: int, now: float, resume_at: float) -> None:
-        """Pauses decoding until `resume_at`, and then continues with this version."""
+    def switch(self, version: int, now: float, resume_at: float, prefill: bool = False) -> None:
+        """Pauses decoding until `resume_at`, and then continues with this version.
+
+        With `prefill`, it first computes the running sequences' keys and values again.
+        """
         self._advance(now)
+        unfinished_s = min(self._prefill_s, self._counted_until - now)
+        tokens = sum(self._count - began for _, began, _ in self._running) if prefill else 0
+        self._prefill_s = tokens / self._prefill_tokens_per_s
+        self.busy_s += self._prefill_s - unfinished_s
         for _, began, group in self._running:
             self._credit(self._rollouts[group], began)
-        self.version, self._switched_at_count, self._counted_until = version, self._count, resume_at
+        self.version, self._switched_at_count = version, self._count
+        self._counted_until = resume_at + self._prefill_s
         self._refill()
 
     def _advance(self, now: float) -> None:
@@ -125,6 +134,7 @@ class Layout:
     ranks: int
     engines: int
     bound: int
+    colocated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +161,7 @@ def simulate(scenario: Scenario, layout: Layout, lengths: Lengths) -> Forecast:
         steps=scenario.steps,
         mask=scenario.straggler == "mask",
     )
-    return Simulation(scenario, layout, lengths, ledger).run()
+    return (Turns if layout.colocated else Simulation)(scenario, layout, lengths, ledger).run()
 
 
 class Simulation:
@@ -236,7 +246,14 @@ class Simulation:
         ledger = self._ledger
         if not (self._trainer_is_free and (groups := ledger.lease(MAX_GROUPS_PER_LEASE))):
             return
-        computed = 0.0
+        self._trainer_is_free = False
+        self._after(
+            self._train(groups), self._commit if ledger.step_is_whole else self._free_trainer
+        )
+
+    def _train(self, groups: list[int]) -> float:
+        """Counts the groups' tokens by their age, and returns the time that training takes."""
+        ledger, computed = self._ledger, 0.0
         for group in groups:
             for version, tokens in self._rollouts.pop(group).tokens.items():
                 computed, age = computed + tokens, ledger.version - version
@@ -245,14 +262,15 @@ class Simulation:
                 else:
                     self._ages[age] = self._ages.get(age, 0.0) + tokens
         seconds = computed / (self._scenario.train_tokens_per_s * self._layout.ranks)
-        self._trainer_is_free, self._training_s = False, self._training_s + seconds
-        self._after(seconds, self._commit if ledger.step_is_whole else self._free_trainer)
+        self._training_s += seconds
+        return seconds
 
     def _free_trainer(self) -> None:
         self._trainer_is_free = True
 
     def _commit(self) -> None:
         self._ledger.commit()
+        self._assign()  # A group that has gone stale makes new work for the engines.
         self._publish()
 
     def _publish(self) -> None:
@@ -271,10 +289,13 @@ class Simulation:
         self._after(self._scenario.update_s - pause_s, partial(self._pause, version, pause_s))
 
     def _pause(self, version: int, seconds: float) -> None:
-        for index, engine in enumerate(self._engines):
-            engine.switch(version, self._now, self._now + seconds)
-            self._schedule_end(index)
+        self._switch_engines(version, seconds, self._scenario.on_update == "recompute")
         self._after(seconds, partial(self._switched, version))
+
+    def _switch_engines(self, version: int, pause_s: float, prefill: bool) -> None:
+        for index, engine in enumerate(self._engines):
+            engine.switch(version, self._now, self._now + pause_s, prefill)
+            self._schedule_end(index)
 
     def _switched(self, version: int) -> None:
         for index in range(len(self._engines)):
@@ -282,6 +303,35 @@ class Simulation:
         self._buffer_is_free = True
         if self._awaits_buffer:
             self._publish()
+
+
+class Turns(Simulation):
+    """Colocation. The engines generate until a step is whole, and sleep while it is trained.
+
+    After the handover they serve the new version, and prefill the interrupted answers again.
+    """
+
+    _step_s = 0.0
+
+    def _feed_trainer(self) -> None:
+        ledger = self._ledger
+        while self._trainer_is_free and (groups := ledger.lease(MAX_GROUPS_PER_LEASE)):
+            self._step_s += self._train(groups)
+            if ledger.step_is_whole:
+                self._switch_engines(ledger.version, math.inf, prefill=False)
+                self._after(self._step_s, self._commit)
+                self._trainer_is_free, self._step_s = False, 0.0
+
+    def _publish(self) -> None:
+        if self._ledger.needs_engines:
+            self._after(self._scenario.handover_on(self._layout.ranks), self._wake)
+        else:
+            self._free_trainer()
+
+    def _wake(self) -> None:
+        self._switch_engines(self._ledger.version, 0.0, prefill=True)
+        self._switched(self._ledger.version)
+        self._free_trainer()
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,10 +352,27 @@ def advise(scenario: Scenario, options: list[tuple[int, int]], max_bound: int, s
         tried.append(simulate(scenario, Layout(ranks, engines, bound), lengths))
         return tried[-1]
 
-    bounds = [*(each for each in BOUNDS if each < max_bound), max_bound]
-    best = [best_split(options, functools.partial(forecast, bound)) for bound in bounds]
-    enough = FAST_ENOUGH * max(each.tokens_per_s for each in best)
-    return Advice(next(each for each in best if each.tokens_per_s >= enough), best, tried)
+    best = [best_split(options, partial(forecast, bound)) for bound in _bounds(max_bound)]
+    return Advice(_fast_enough(best), best, tried)
+
+
+def advise_colocation(scenario: Scenario, gpus: int, max_bound: int, seed: int) -> Advice | None:
+    """The same with all GPUs in turns; None if a run cannot have so many ranks or engines."""
+    engines, lengths = gpus // scenario.tensor_parallel, Lengths(scenario, seed)
+    if gpus > MAX_RANKS or not 0 < engines <= MAX_ENGINES:
+        return None
+    layouts = (Layout(gpus, engines, bound, colocated=True) for bound in _bounds(max_bound))
+    best = [simulate(scenario, each, lengths) for each in layouts]
+    return Advice(_fast_enough(best), best, best)
+
+
+def _bounds(highest: int) -> list[int]:
+    return [*(each for each in BOUNDS if each < highest), highest]
+
+
+def _fast_enough(by_bound: list[Forecast]) -> Forecast:
+    enough = FAST_ENOUGH * max(each.tokens_per_s for each in by_bound)
+    return next(each for each in by_bound if each.tokens_per_s >= enough)
 
 
 def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tuple[int, int]]:
@@ -317,9 +384,12 @@ def splits(gpus: int, tensor_parallel: int = 1, min_ranks: int = 1) -> list[tupl
         if grown and ranks <= MAX_RANKS:
             kept.append((ranks, engines))
     if not kept:
+        turns = f"; they can take turns, with cluster.colocate=true train.ranks={gpus}"
         raise InputError(
             f"--gpus {gpus} cannot be split into {min_ranks} to {MAX_RANKS:,} ranks (--min-ranks) "
             f"and engines of {tensor_parallel} each (--tensor-parallel)"
+            + turns
+            * (max(min_ranks, tensor_parallel) <= gpus <= MAX_RANKS)
         )
     return kept
 

@@ -16,6 +16,7 @@ from tailrace.simulator.simulation import (
     Rollout,
     SimulatedEngine,
     advise,
+    advise_colocation,
     best_split,
     simulate,
     splits,
@@ -86,6 +87,42 @@ def test_a_run_takes_the_time_worked_by_hand(bound, changes, seconds):
     assert seen.trainer_busy == approx(8 / seconds)
 
 
+def test_an_engine_that_drops_its_cache_prefills_its_running_answers_again():
+    # The second starts at 0 too. At 11 it has 11 tokens, which take 11 / 30 s.
+    lengths, job = [[10], [20], [1]], replace(UNEVEN, steps=3)
+    kept, dropped = (forecast(replace(job, on_update=e), 1, lengths) for e in ("keep", "recompute"))
+    assert dropped.seconds - kept.seconds == approx(11 / 30)
+
+
+@pytest.mark.parametrize(
+    ("bound", "seconds", "worst_age"),
+    [
+        # Nothing is under way at a turn, and the last version is not handed over.
+        (0, (10 + 1) + 3 + (25 + 2.5) + 3 + (5 + 0.5), 0),
+        # The second has 10 tokens at the first turn. The third overtakes it, and waits at its
+        # deadline. Then the engines have nothing left, so two steps are trained in one turn.
+        (1, (10 + 1) + 3 + (10 / 30 + 15) + 2.5 + 0.5, 1),
+    ],
+)
+def test_colocated_turns_take_the_time_worked_by_hand(bound, seconds, worst_age):
+    job = replace(UNEVEN, steps=3, handover_s=3, update_s=100)
+    seen = simulate(job, Layout(1, 1, bound, colocated=True), [[10], [25], [5]])
+    assert (seen.seconds, seen.trainer_busy) == approx((seconds, 4 / seconds))
+    assert seen.worst_age == worst_age
+
+
+def test_a_handover_follows_from_the_bytes_that_cross_to_the_host():
+    # 393 GB out and in over 32 links, then 65.5 GB over one, and a quarter of it over each.
+    job = Scenario(weights_gb=65.5, tensor_parallel=4, update_s=0)
+    assert job.handover_on(32) == approx((2 * 393 / 32 + 65.5 + 65.5 / 4) / 10)
+
+
+def test_colocation_uses_every_gpu_on_both_sides_if_a_run_can():
+    advice = advise_colocation(replace(EVEN, tensor_parallel=2), 9, max_bound=1, seed=0)
+    assert [each.layout for each in advice.best] == [Layout(9, 4, n, True) for n in (0, 1)]
+    assert advise_colocation(EVEN, 2048, max_bound=1, seed=0) is None
+
+
 def test_the_trainer_waits_for_a_straggler_at_the_bound():
     # Steps end at 11, 49.5 (the straggler), 50.5 and 60.5.
     seen = forecast(UNEVEN, 1, STRAGGLER)
@@ -129,9 +166,11 @@ def test_any_job_ends_within_its_bound_and_wait_trains_every_token():
             publish_s=pick([0, 5]),
             update_s=pick([0, 100]),
             pause_share=pick([0, 0.5, 1]),
+            on_update=pick(["keep", "recompute"]),
         )
-        layout, lengths = Layout(1, pick([1, 2, 9]), pick([0, 1, 4])), Lengths(job, seed)
-        seen = simulate(job, layout, lengths)
+        layout = Layout(1, pick([1, 2, 9]), pick([0, 1, 4]), colocated=seed % 3 == 0)
+        seen = simulate(job, layout, lengths := Lengths(job, seed))
+        assert seen.engines_busy + seen.trainer_busy * layout.colocated <= 1 + 1e-9
         assert seen.worst_age <= layout.bound
         if job.straggler == "wait":
             made = sum(sum(lengths[group]) for group in range(job.steps * job.groups_per_step))

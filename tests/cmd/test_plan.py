@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,24 @@ def test_its_overrides_are_keys_of_a_recipe(plan, tmp_path):
     assert (recipe.train.ranks, recipe.engine.count) == (3, 1)
     assert recipe.staleness.bound == answer["recommended"]["bound"]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "verdict", "layout"),
+    [
+        ("--max-bound 0 --sequence-ms 20", "Colocation beats the best split", (True, 4, 4)),
+        ("--handover-s 1000", "A split beats colocation by", (False, 1, 3)),
+    ],
+)
+def test_it_says_whether_colocation_wins_and_how_to_set_the_winner(plan, words, verdict, layout):
+    words = [*SMALL, "--no-plot", *words.split()]
+    said, answer = plan(*words).stdout, json.loads(plan(*words, "--json").stdout)
+    speeds = sorted(each["recommended"]["tokens_per_s"] for each in (answer, answer["colocation"]))
+    assert re.search(f"{verdict}.* {speeds[1] / speeds[0] - 1:.0%}\\.", said)
+    assert answer["colocation"]["wins"] == layout[0]
+    least = {"model": {"name": "m"}, "data": {"train": "arithmetic"}, "reward": {"fn": "exact"}}
+    recipe = load_recipe(least | {"cluster": {"colocate": True}}, said.splitlines()[-1].split())
+    assert (recipe.cluster.colocate, recipe.train.ranks, recipe.engine.count) == layout
 
 
 def test_it_says_when_a_step_is_too_small_for_the_gpus(plan):
@@ -114,6 +133,27 @@ def test_a_fit_that_misses_its_own_run_says_so_and_names_the_wait(run, waited_s)
         assert any(words in each for each in seen.notes) == bool(waited_s)
 
 
+def test_a_colocated_run_is_simulated_in_turns_with_its_own_handover(run):
+    """Each step decodes for 0.9 s and trains for 0.1, and two handovers take 3 s together."""
+    description = json.loads((run / "run.json").read_text())
+    description["plan"]["recipe"]["staleness"]["bound"] = 0
+    description["plan"]["recipe"]["cluster"]["colocate"] = True
+    write_json(run / "run.json", description)
+    for name in ("metrics.jsonl", "groups.jsonl"):
+        (run / name).unlink()
+    step = {"trained_tokens": 20, "masked_tokens": 0, "generated_tokens": 20, "train_s": 0.1}
+    append_lines(run / "metrics.jsonl", [step | {"step_s": 2}] * 3)
+    group = {"group": 0, "state": "committed", "rewards": [0, 1], "tokens_by_version": {"0": 10}}
+    append_lines(run / "groups.jsonl", [group | {"engine": 0}])
+    trainer = {"training": 1.3, "waiting for handover": 1, "waiting for weights": 1}
+    seconds = {"trainer": trainer, "engine": {"generating": 2.7}}
+    counters = {"generated_tokens": 60, "weight_syncs": 2, "seconds": seconds}
+    write_json(run / "status.json", {"counters": counters})
+    seen = fit(run)
+    assert (seen.layout.colocated, seen.scenario.handover_s) == (True, approx(1.5))
+    assert seen.simulated_tokens_per_s == approx(seen.measured_tokens_per_s, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -125,6 +165,9 @@ def test_a_fit_that_misses_its_own_run_says_so_and_names_the_wait(run, waited_s)
         ("--max-bound -1", "--max-bound must be"),
         ("--groups-per-step 65536", "lower --steps to 1"),
         ("--tensor-parallel 4", "--gpus 4 cannot be split"),
+        ("--min-ranks 4", "they can take turns, with cluster.colocate=true train.ranks=4"),
+        ("--on-update drop", "keep or recompute"),
+        ("--handover-s 1 --weights-gb 2", "no effect with --handover-s"),
         ("--straggler drop", "wait or mask"),
         ("--plot plan.txt", "ends in .png"),
         ("--plot nowhere/plan.png", "cannot be written"),
