@@ -408,7 +408,8 @@ class WeightUpdate(Struct, frozen=True):
 
     version: int
     layout: WeightLayout
-    checksum: int
+    checksum: int | None
+    """None if it is not known yet, and follows the weights in their broadcast."""
     source: Source
     probe: Probe | None = None
     """For an engine that cannot compare the checksum."""

@@ -14,12 +14,14 @@ from tailrace.core.roles import stage_roles
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.groups import Groups, PolicyStart
-from tailrace.staleness.versions import Versions
+from tailrace.staleness.versions import Command, Versions
 
 _SILENT_S = 5.0
 _NO_LOAD = m.Heartbeat(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 Post = Callable[[Peer, m.Message], None]
 MAX_FAILED_FETCHES = 3
+_PROBES = 2
+"""A server is verified at its first versions only, and a probe costs the trainer a forward pass."""
 _DEPARTURES = {m.Leave: "was asked to end by a signal", m.Gap: "lost a message on the bus"}
 
 
@@ -141,6 +143,12 @@ class EnginePool:
         self.membership = Membership(len(plan.engines), incarnation, plan.recipe.cluster)
         self.versions = Versions({each.name: each.every for each in plan.evals}, snapshot)
         self.staged: m.Staged | None = None
+        self.stage_order = m.StageWeights(True)
+        """The trainer's order, once `move_weights` has said to stage."""
+        self._unprobed = {n for n, each in enumerate(plan.engines) if each.abilities.starts_loaded}
+        has_servers = len(self._unprobed) < len(plan.engines)
+        # In the engines' turn, the trainer could not make a probe for a server that is replaced.
+        self.versions.always_probes = has_servers and plan.recipe.cluster.colocate
         self._groups, self._ledger, self._journal, self._post = groups, groups.ledger, journal, post
         self._send_began = 0.0
         self.crowding = ""
@@ -155,13 +163,20 @@ class EnginePool:
     def _worker_ready(self, peer: Peer, message: m.WorkerReady, now: float) -> None:
         self.membership.arrived(peer, message, now)
         engine, version = peer.number, message.version
-        self.versions.joined(engine, message.audience, message.has_spare_buffer, version)
+        probes = _PROBES if version is None and engine not in self._unprobed else 0
+        self.versions.joined(engine, message.audience, message.has_spare_buffer, version, probes)
         if version is not None:
             self._ledger.engine_joined(engine, version, message.slots)
 
     @m.handles(m.SenderReady)
     def _sender_ready(self, peer: Peer, message: m.SenderReady, now: float) -> None:
         self.membership.arrived(peer, message, now)
+        self.versions.streams = message.streams
+
+    @m.handles(m.Streaming)
+    def _streaming(self, peer: Peer, message: m.Streaming, now: float) -> None:
+        if command := self.versions.streaming():
+            self._send(command, message.staged, now, message.stream)
 
     @m.handles(m.Heartbeat)
     def _heartbeat(self, peer: Peer, load: m.Heartbeat, now: float) -> bool:
@@ -271,15 +286,23 @@ class EnginePool:
         for command in commands:
             engines = command.engines
             match command.kind:
+                case "stage":
+                    how = command.probe, bool(engines), command.keep
+                    self.stage_order = m.StageWeights(True, *how)
                 case "send":
                     assert self.staged is not None
-                    self._send_began = now
-                    audience = self.versions.engines[engines[0]].audience
-                    ranks = {n: self.membership.workers[n].greeting.ranks for n in engines}
-                    which = {n: self.membership.address("rollout", n).incarnation for n in engines}
-                    self.tell("sender", 0, m.Send(self.staged, audience, ranks, which))
+                    self._send(command, self.staged, now)
                 case "switch":
                     self.tell("rollout", engines[0], m.Switch(command.version))
                 case "evaluate":
                     self.tell("rollout", engines[0], m.Evaluate(command.version, command.sets))
         return any(command.kind == "stage" for command in commands)
+
+    def _send(
+        self, command: Command, staged: m.Staged, now: float, stream: m.Stream | None = None
+    ) -> None:
+        self._send_began, engines = now, command.engines
+        audience = self.versions.engines[engines[0]].audience
+        ranks = {n: self.membership.workers[n].greeting.ranks for n in engines}
+        which = {n: self.membership.address("rollout", n).incarnation for n in engines}
+        self.tell("sender", 0, m.Send(staged, audience, ranks, which, stream))

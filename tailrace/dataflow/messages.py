@@ -235,7 +235,9 @@ class StageWeights(Message, frozen=True):
     """To the trainer: if the weights are `wanted`, the staging buffer is free; copy them there."""
 
     wanted: bool
-    probe: bool = False  # A server has joined, so make a probe even if the plan has no server.
+    probe: bool = False  # A server has yet to be verified.
+    stream: bool = False  # Engines are ready, so pass the weights on as they are gathered.
+    keep: bool = True  # Leave all of them in the staging buffer too.
 
 
 class Staged(Message, frozen=True):
@@ -245,6 +247,21 @@ class Staged(Message, frozen=True):
     path: str
     layout: records.WeightLayout
     probe: records.Probe | None
+    checksum: int = 0
+
+
+class Stream(Struct, frozen=True):
+    """Where the sender finds a version while it is gathered; see `weights/staging.py`."""
+
+    ring: str
+    pipes: str
+
+
+class Streaming(Message, frozen=True):
+    """From the trainer: it begins to gather. `staged` follows on its own, with its checksum."""
+
+    staged: Staged
+    stream: Stream
 
 
 class Save(Message, frozen=True):
@@ -290,6 +307,8 @@ class Halted(Message, frozen=True):
 class SenderReady(Message, frozen=True):
     """From the sender: it has started, and can be given a `Send`."""
 
+    streams: bool = False  # It can send a version while the trainer gathers it.
+
 
 class Send(Message, frozen=True):
     """To the sender: deliver the staged version to these engines, which are of one audience."""
@@ -298,6 +317,7 @@ class Send(Message, frozen=True):
     audience: str | None
     engines: dict[int, int]  # Each engine's number of ranks.
     incarnations: dict[int, str]  # An engine that was replaced needs a new broadcast group.
+    stream: Stream | None = None
 
 
 class Fetch(Message, frozen=True):

@@ -148,12 +148,7 @@ class PolicyCoordinator:
         staging = self.pool.move_weights(now, can_stage=wanted and free)
         if staging or (state == "committed" and not wanted):
             self.activity.trainer = "exported" if state == "exported" else "publishing"
-            remotes = (
-                e for n, e in self.membership.workers.items() if n >= self.membership.own_engines
-            )
-            self._post(
-                TRAINER, m.StageWeights(staging, any(e.greeting.version is None for e in remotes))
-            )
+            self._post(TRAINER, self.pool.stage_order if staging else m.StageWeights(False))
 
     def feed_stages(self) -> None:
         for name, queue in self.groups.stages.items():

@@ -1,8 +1,10 @@
 """Decides when a version moves from the trainer to the engines, and when it is evaluated.
 
-A version passes through the one staging buffer, and is sent to each audience: the engines that
-receive together. An engine holds it as its spare until it is told to switch. An engine that comes
-late, or whose fetch failed, is sent whatever the buffer holds.
+A version is sent to each audience: the engines that receive together. The largest audience that is
+ready gets it as a stream, while the trainer gathers it. If any other engine needs it, or it is to
+be evaluated, it is also kept in the one staging buffer, and sent from there afterwards. An engine
+holds it as its spare until it is told to switch. An engine that comes late, or whose fetch failed,
+is sent what the buffer holds; if that is of no use to it, the trainer stages again.
 
 One engine evaluates, and is pinned to its version meanwhile. It goes on fetching, so that the
 others are not held up, but does not switch. An engine without a spare buffer serves whatever it
@@ -29,6 +31,9 @@ class Command:
     version: int
     engines: tuple[int, ...] = ()
     sets: tuple[str, ...] = ()
+    keep: bool = True
+    """Whether to stage into the buffer. A "stage" with `engines` also streams to those."""
+    probe: bool = False
 
 
 @dataclass(slots=True)
@@ -40,6 +45,8 @@ class EngineVersions:
     has_spare_buffer: bool
     serving: int | None
     offered: int
+    probes: int = 0
+    """How many more of the versions that it switches to must come with a probe."""
     spare: int | None = None
     busy: Busy | None = None
     failures: int = 0
@@ -55,7 +62,13 @@ class Versions:
         """How many engines are in each state."""
         # Kept up to date, like `busy`, so that a decision need not look at every engine.
         self._behind: set[int] = set()
+        self._unserved: set[int] = set()
+        """The engines that lack the staged version, and cannot get it from the buffer."""
         self._switchable: set[int] = set()
+        self.streams = False
+        """Whether the sender can take a stream."""
+        self.always_probes = False
+        """Whether a version has a probe although no engine needs one yet."""
         self.evaluator: int | None = None
         self.evaluating: set[str] = set()
         self.evaluated_version = 0
@@ -65,6 +78,7 @@ class Versions:
         """The last version that was evaluated on each set."""
         self._intervals, self._latest = intervals, start.version
         self._staged, self._filling = -1, False
+        self._kept = self._probed = False
         self._sends: deque[Command] = deque()
         self._due: dict[int, set[str]] = {}
         for version, names in start.evaluations_due.items():
@@ -74,10 +88,12 @@ class Versions:
 
     # Events
 
-    def joined(self, engine: int, audience: str | None, spare: bool, serving: int | None) -> None:
+    def joined(
+        self, engine: int, audience: str | None, spare: bool, serving: int | None, probes: int = 0
+    ) -> None:
         """`spare` says whether it has a spare buffer."""
         offered = -1 if serving is None else serving
-        self.engines[engine] = EngineVersions(audience, spare, serving, offered)
+        self.engines[engine] = EngineVersions(audience, spare, serving, offered, probes)
         self.busy[None] += 1
         self._set(engine, None)
 
@@ -85,8 +101,8 @@ class Versions:
         """Forgets an engine, and returns whether the sender is waiting for it."""
         if state := self.engines.pop(engine, None):
             self.busy[state.busy] -= 1
-        self._behind.discard(engine)
-        self._switchable.discard(engine)
+        for index in (self._behind, self._unserved, self._switchable):
+            index.discard(engine)
         if engine == self.evaluator:
             unfinished, self.evaluator, self.evaluating = self.evaluating, None, set()
             self._schedule(self.evaluated_version, unfinished)
@@ -106,6 +122,10 @@ class Versions:
             n for n, every in self._intervals.items() if last or (every and version % every == 0)
         }
         self._schedule(version, due - self.evaluating if version == self.evaluated_version else due)
+
+    def streaming(self) -> Command | None:
+        """Notes that the stream begins. Returns its "send", unless the sender has left since."""
+        return self._sends[0] if self._sends else None
 
     def staged(self) -> None:
         self._filling = False
@@ -134,7 +154,7 @@ class Versions:
 
     def switched(self, engine: int, version: int) -> None:
         state = self.engines[engine]
-        state.serving, state.spare = version, None
+        state.serving, state.spare, state.probes = version, None, max(0, state.probes - 1)
         self._set(engine, None)
 
     def evaluated(self, name: str) -> None:
@@ -157,8 +177,10 @@ class Versions:
 
     def wants_staging(self, generating: bool) -> bool:
         """Whether an engine has a use for the trainer's weights."""
-        useful = self._staged < self._latest and (generating or bool(self._due))
-        return useful and any(each.offered < self._latest for each in self.engines.values())
+        if not (generating or self._due):
+            return False
+        newer, engines = self._staged < self._latest, self.engines.values()
+        return bool(self._unserved) or (newer and any(e.offered < self._latest for e in engines))
 
     def is_idle(self, engine: int) -> bool:
         """Whether the engine can leave without disturbing an update or an evaluation."""
@@ -177,10 +199,20 @@ class Versions:
             self.evaluator = max(self.engines, default=None)
         commands = [*self._evaluate(), *self._switch(), *(self._send() if can_send else [])]
         if can_stage and self._buffer_is_free():
-            self._filling, self._staged = True, self._latest
-            self._behind = {n for n, each in self.engines.items() if each.offered < self._staged}
-            commands.append(Command("stage", self._staged))
+            commands.append(self._stage(self.streams and can_send))
         return commands
+
+    def _stage(self, stream: bool) -> Command:
+        self._filling, self._staged = True, self._latest
+        self._probed = self.always_probes or any(each.probes for each in self.engines.values())
+        self._behind = {n for n, each in self.engines.items() if each.offered < self._staged}
+        self._unserved.clear()
+        ready = [each for each in self._ready() if stream and self.engines[each[0]].audience]
+        if first := max(ready, key=len, default=()):
+            self._order(first)
+        # Where one server is new, more are probably starting.
+        self._kept = not first or bool(self._behind) or self._staged in self._due or self._probed
+        return Command("stage", self._staged, first, keep=self._kept, probe=self._probed)
 
     def _set(self, index: int, busy: Busy | None) -> None:
         """Sets an engine's state. Call it after any change to an engine, to update the indexes."""
@@ -188,7 +220,10 @@ class Versions:
         self.busy[engine.busy] -= 1
         self.busy[busy] += 1
         engine.busy = busy
-        (self._behind.add if engine.offered < self._staged else self._behind.discard)(index)
+        lacks = engine.offered < self._staged
+        usable = self._kept and (self._probed or not engine.probes)
+        (self._behind.add if lacks and usable else self._behind.discard)(index)
+        (self._unserved.add if lacks and not usable else self._unserved.discard)(index)
         can_switch = engine.spare is not None and busy is None
         (self._switchable.add if can_switch else self._switchable.discard)(index)
 
@@ -226,22 +261,28 @@ class Versions:
         return commands
 
     def _send(self) -> list[Command]:
+        return [] if self._filling else [self._order(members) for members in self._ready()]
+
+    def _ready(self) -> list[tuple[int, ...]]:
+        """The audiences that lack the staged version, and can receive it now."""
         audiences: dict[tuple[str | None, bool], list[int]] = defaultdict(list)
-        for index in [] if self._filling else sorted(self._behind):
+        for index in sorted(self._behind):
             engine = self.engines[index]
             alone = index == self.evaluator and not engine.has_spare_buffer
             if not self._is_pinned(index):
                 audiences[engine.audience, alone and bool(self._intervals)].append(index)
-        commands = []
-        for members in audiences.values():
-            engines = [self.engines[index] for index in members]
-            if all(each.busy is None and each.spare not in self._due for each in engines):
-                for index, engine in zip(members, engines, strict=True):
-                    engine.spare, engine.offered = None, self._staged
-                    self._set(index, "awaiting")
-                commands.append(Command("send", self._staged, tuple(members)))
-        self._sends += commands
-        return commands
+
+        def has_room(index: int) -> bool:
+            return self.engines[index].busy is None and self.engines[index].spare not in self._due
+
+        return [tuple(members) for members in audiences.values() if all(map(has_room, members))]
+
+    def _order(self, members: tuple[int, ...]) -> Command:
+        for index in members:
+            self.engines[index].spare, self.engines[index].offered = None, self._staged
+            self._set(index, "awaiting")
+        self._sends.append(Command("send", self._staged, members))
+        return self._sends[-1]
 
     def _is_pinned(self, index: int) -> bool:
         """Whether the engine must not fetch, since it evaluates and has no spare buffer."""

@@ -86,9 +86,9 @@ class _Trainer:
                 case m.Lease():
                     order = self._train(order)
                     continue
-                case m.StageWeights(wanted, probe):
+                case m.StageWeights(wanted):
                     if wanted:
-                        self._stager.stage(self._learner.version, probe)
+                        self._stager.stage(self._learner.version, order)
                     self._export_if_due()
                 case m.Save(_, healthy, folder):
                     self._saver.save(self._learner.state(), Path(folder), healthy)

@@ -13,7 +13,8 @@ from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import download, flat
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
-from tailrace.dataflow.weights.flat import FlatWeights, create_staging, layout_of
+from tailrace.dataflow.weights.flat import FlatWeights, layout_of
+from tailrace.dataflow.weights.memory import create_shared
 from tailrace.dataflow.weights.transport import TRANSPORTS, Receiver
 from tailrace.engines import Abilities
 from tests.support.gpu import DEVICE
@@ -38,11 +39,11 @@ def as_file(sent, path):
 
 def open_sender(name, plan, folder, layout):
     """The sending end for engines 0 and 1, and its staging buffer. Engine 1 is not in the plan."""
-    path, staging = create_staging(layout, CPU)
+    path, data = create_shared(flat.size_of(layout), CPU)
     audience = TRANSPORTS[name].audience(plan.engines[0].abilities)
     order = m.Send(m.Staged(1, path, layout, None), audience, {0: 1, 1: 1}, {0: "", 1: ""})
     launch = Launch(RunPlan.of(plan), "", str(folder), str(folder), 0)
-    return TRANSPORTS[name].sender(launch, order), staging
+    return TRANSPORTS[name].sender(launch, order), FlatWeights(layout, data)
 
 
 class Engine:
@@ -68,26 +69,26 @@ class Engine:
 def test_each_transport_delivers_every_version_exactly_and_detects_damage(
     name, tiny, tmp_path_factory, monkeypatch
 ):
-    monkeypatch.setattr(flat, "BUCKET_BYTES", 8192)
+    monkeypatch.setitem(flat.PIECE_BYTES, "cpu", 8192)
     monkeypatch.setattr(download, "PART_BYTES", 5000)
     folder, trained = tmp_path_factory.mktemp("t"), weights("bfloat16")
-    sender, staging = open_sender(name, plan_for(tiny()), folder, trained.layout)
+    sender, staged = open_sender(name, plan_for(tiny()), folder, trained.layout)
     engines = [Engine(TRANSPORTS[name], folder, index) for index in range(2)]
 
     def deliver(version, checksum):
-        sources = sender.offer(version, staging)
-        updates = [WeightUpdate(version, staging.layout, checksum, sources[n]) for n in range(2)]
+        sources = sender.offer(version, staged)
+        updates = [WeightUpdate(version, staged.layout, checksum, sources[n]) for n in range(2)]
         with ThreadPoolExecutor() as pool:
             fetches = list(map(pool.submit, [each.fetch for each in engines], updates))
-            sender.send(staging)
+            sender.send(staged)
         return [each.exception() for each in fetches]
 
     for version in (1, 2, 3):
         trained.tensors["a"][version] += 1
-        staging.fill(trained.tensors)
+        staged.fill(trained.tensors)
         assert deliver(version, trained.checksum()) == [None, None]
         assert all(torch.equal(each.weights.data, trained.data) for each in engines)
-    staging.tensors["b"][0] += 1
+    staged.tensors["b"][0] += 1
     for error in deliver(4, trained.checksum()):
         assert isinstance(error, RunError)
         assert "version 4 arrived damaged" in str(error)
@@ -118,8 +119,8 @@ def test_only_a_server_in_a_broadcast_serves_what_it_receives(
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_broadcast_reaches_every_engine_in_buckets_over_loopback(dtype, monkeypatch):
-    monkeypatch.setattr(flat, "BUCKET_BYTES", 8192)
+def test_a_broadcast_reaches_every_engine_in_pieces_over_loopback(dtype, monkeypatch):
+    monkeypatch.setitem(flat.PIECE_BYTES, "cpu", 8192)
     sender = Broadcaster("flat", {0: 1, 1: 1}, CPU, 30, LOOPBACK)
     receivers = {index: Receiver(30) for index in (1, 0)}
     for version in (1, 2):
@@ -142,14 +143,14 @@ def test_a_broadcast_reaches_every_engine_in_buckets_over_loopback(dtype, monkey
 def test_shared_weights_are_lent_until_every_engine_has_copied_them(tiny, tmp_path):
     sent, target = weights(), weights(fill=False)
     plan = plan_for(tiny(), weights__timeout_s=0.3)
-    sender, staging = open_sender("shared", plan, tmp_path, sent.layout)
-    staging.fill(sent.tensors)
-    sources = sender.offer(1, staging)
+    sender, staged = open_sender("shared", plan, tmp_path, sent.layout)
+    staged.fill(sent.tensors)
+    sources = sender.offer(1, staged)
     Receiver(1).fetch(WeightUpdate(1, sent.layout, sent.checksum(), sources[0]), target)
     assert torch.equal(target.data, sent.data)
     with pytest.raises(RunError, match="engine 1 did not copy"):
-        sender.send(staging)
-    staging.tensors["b"][0] += 1
+        sender.send(staged)
+    staged.tensors["b"][0] += 1
     with pytest.raises(RunError, match="checksum"):
         Receiver(1).fetch(WeightUpdate(1, sent.layout, sent.checksum(), sources[1]), target)
 
@@ -194,5 +195,5 @@ def test_each_wire_sets_up_nccl_and_sends(wire):
     sender, sent = Broadcaster(wire, {}, torch.device(DEVICE), 60, LOOPBACK), weights("bfloat16")
     sender.send(sent)
     tensor = torch.arange(4.0, device=DEVICE)
-    sender._group.broadcast(tensor)
+    sender._group.start(tensor)()
     assert tensor.tolist() == [0, 1, 2, 3]

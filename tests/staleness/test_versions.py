@@ -4,12 +4,44 @@ from tailrace.core.checkpoint import Snapshot
 from tailrace.staleness.versions import Versions
 
 
-def make_versions(engines, intervals):
+def make_versions(engines, intervals, streams=False):
     """`engines` are (audience, the version it starts with)."""
     versions = Versions(intervals, Snapshot())
+    versions.streams = streams
     for index, (audience, serving) in enumerate(engines):
-        versions.joined(index, audience, audience not in ("sglang", "vllm"), serving)
+        join(versions, index, audience, serving)
     return versions
+
+
+def join(versions, index, audience, serving=None):
+    probes = 2 * (serving is None)
+    versions.joined(index, audience, audience not in ("sglang", "vllm"), serving, probes)
+
+
+def settle(versions):
+    """Obeys until nothing moves, except in evaluating. Returns the stagings and sends, in words."""
+    done = []
+    while commands := versions.advance(can_stage=versions.wants_staging(generating=True)):
+        for command in commands:
+            how = "buffer"
+            if command.kind == "stage":
+                done.append(f"stage {command.version}{' keep' * command.keep}")
+                done[-1] += " probe" * command.probe
+                command, how = versions.streaming() or command, "stream"
+                versions.staged()
+            if command.kind == "send":
+                done.append(f"{how} to {' '.join(map(str, command.engines))}")
+                versions.sent()
+                for engine in command.engines:
+                    versions.fetched(engine, command.version)
+            elif command.kind == "switch":
+                versions.switched(*command.engines, command.version)
+    return done
+
+
+def step(versions, version):
+    versions.published(version, last=False)
+    return settle(versions)
 
 
 def play(seed):
@@ -21,16 +53,18 @@ def play(seed):
     )
     kinds, steps = rng.choices(choices, k=rng.randint(1, 4)), rng.randint(1, 9)
     intervals = {"often": rng.randint(1, 3), "ends": 0}
-    versions = make_versions(kinds, intervals)
+    versions = make_versions(kinds, intervals, streams=rng.random() < 0.7)
     serving = [-1 if version is None else 0 for _, version in kinds]
     spare, evaluated = [None] * len(kinds), []
     waiting = versions.wants_staging(generating=True)
     pending = [] if waiting else [("train", 1, None)]
     while True:
         for command in versions.advance(can_stage=waiting):
+            if command.kind == "stage":
+                waiting, staged = False, command
             if command.kind == "send":
+                assert (staged.version, staged.keep) == (command.version, True)
                 pending += [("fetch", command.version, engine) for engine in command.engines]
-            waiting &= command.kind != "stage"
             who = command.sets or command.engines[:1] or [None]
             pending += [(command.kind, command.version, each) for each in who]
         if files:
@@ -43,6 +77,12 @@ def play(seed):
             waiting = versions.wants_staging(generating=True)
         elif kind == "stage":
             assert not any(each[0] == "send" for each in pending)
+            if staged.engines:
+                assert versions.streaming().engines == staged.engines
+                pending += [
+                    ("send", version, None),
+                    *(("fetch", version, n) for n in staged.engines),
+                ]
             versions.staged()
             pending += [("train", version + 1, None)] * (version < steps)
         elif kind == "send":
@@ -73,27 +113,46 @@ def test_every_due_version_is_evaluated_once_on_a_pinned_engine_and_nothing_dead
 
 
 def test_a_server_that_evaluates_holds_up_no_other_and_then_gets_the_newest_version():
-    versions, sends = make_versions([("sglang", None)] * 2, {"long": 0}), []
-
-    def settle():
-        while commands := versions.advance(can_stage=versions.wants_staging(generating=True)):
-            for command in commands:
-                if command.kind == "stage":
-                    versions.staged()
-                elif command.kind == "send":
-                    sends.append((command.version, *command.engines))
-                    versions.sent()
-                    versions.fetched(*command.engines, command.version)
-                elif command.kind == "switch":
-                    versions.switched(*command.engines, command.version)
-
+    versions = make_versions([("sglang", None)] * 3, {"long": 0}, streams=True)
+    assert settle(versions) == ["stage 0 keep probe", "stream to 0 1", "buffer to 2"]
     for version in (1, 2, 3):
-        settle()
-        versions.published(version, last=False)
-    settle()
+        assert step(versions, version) == [f"stage {version} keep probe", "stream to 0 1"]
     versions.evaluated("long")
-    settle()
-    assert sends == [(0, 0), (0, 1), (1, 0), (2, 0), (3, 0), (3, 1)]
+    assert settle(versions) == ["buffer to 2"]
+    assert step(versions, 4) == ["stage 4 keep", "stream to 0 1", "buffer to 2"]
+
+
+def test_a_version_is_kept_and_probed_only_for_an_engine_that_needs_it():
+    versions = make_versions([("vllm", None)] * 2, {}, streams=True)
+    assert settle(versions) == ["stage 0 keep probe", "stream to 0 1"]
+    assert step(versions, 1) == ["stage 1 keep probe", "stream to 0 1"]
+    assert step(versions, 2) == ["stage 2", "stream to 0 1"]
+    join(versions, 2, None, 0)
+    assert settle(versions) == ["stage 2 keep", "buffer to 2"]
+    join(versions, 3, "vllm")
+    assert settle(versions) == ["stage 2 keep probe", "stream to 3"]
+    assert step(versions, 3) == ["stage 3 keep probe", "stream to 0 1 3", "buffer to 2"]
+
+
+def test_a_stream_whose_sender_is_lost_is_staged_again():
+    versions = make_versions([("flat", 0)], {}, streams=True)
+    versions.published(1, last=False)
+    (command,) = versions.advance(can_stage=True)
+    assert (command.engines, command.keep) == ((0,), False)
+    versions.sender_left()
+    assert versions.streaming() is None
+    assert settle(versions) == [], "the trainer is still gathering"
+    versions.staged()
+    assert settle(versions) == ["stage 1", "stream to 0"]
+
+
+def test_a_version_that_cannot_be_sent_yet_waits_whole_in_the_buffer():
+    versions = make_versions([("flat", 0)], {}, streams=True)
+    versions.published(1, last=False)
+    (command,) = versions.advance(can_stage=True, can_send=False)
+    assert (command.engines, command.keep) == ((), True)
+    versions.staged()
+    assert settle(versions) == ["buffer to 0"]
 
 
 def test_a_version_that_no_engine_needs_is_not_sent():

@@ -130,10 +130,11 @@ class Worker(Role):
 class Sender(Role):
     def __init__(self, world, peer):
         super().__init__(world, peer)
-        self.say(m.SenderReady())
+        self.say(m.SenderReady(streams=self.rng.random() < 0.7))
 
     def hears(self, order):
-        version, weights = self.world.staging[self.peer.policy]
+        version, weights, kept = self.world.staging[self.peer.policy]
+        assert kept or order.stream, "the staging buffer is not whole"
         assert version == order.staged.version, "the staging buffer was overwritten"
         for engine in order.engines:
             self.say(m.Fetch(engine, WeightUpdate(version, LAYOUT, weights, FileSource(""))))
@@ -187,8 +188,11 @@ class Trainer(Role):
                     self.say(m.Commit(UPDATE))
                     return
             case m.StageWeights(True):
-                world.staging[self.peer.policy] = version, self.history[-1][0]
-                self.say(m.Staged(version, "", LAYOUT, None))
+                world.staging[self.peer.policy] = version, self.history[-1][0], order.keep
+                staged = m.Staged(version, "", LAYOUT, None)
+                if order.stream:
+                    self.say(m.Streaming(staged, m.Stream("", "")))
+                self.say(staged)
             case m.Save():
                 assert order.version == version
                 self.tasks.append(self.save(order, list(self.history)))

@@ -3,7 +3,7 @@
 Each kind of engine has its own protocol, its `Wire`, and so a broadcast group of its own:
 
     wire     the group               what is broadcast
-    flat     a torch group           the flat buffer, in buckets of equal size
+    flat     a torch group           the flat buffer in pieces, and then its checksum
     sglang   a named torch group     buckets of whole tensors, without gaps
     vllm     a bare NCCL group       one tensor at a time
 """
@@ -14,7 +14,7 @@ import re
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_int, c_size_t, c_void_p
 from datetime import timedelta
@@ -32,7 +32,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import BroadcastSource
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import flat
-from tailrace.dataflow.weights.flat import FlatWeights, server_buckets
+from tailrace.dataflow.weights.flat import Checksum, FlatWeights, piece_bytes, server_buckets
 
 SGLANG_GROUP = "tailrace"
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
@@ -80,13 +80,14 @@ class Broadcaster:
         self._group: _TorchGroup | _BareGroup | None = None
 
     def offer(self, version: int, weights: FlatWeights) -> dict[int, BroadcastSource]:
+        weights.prepare(self._device)  # A server pauses as soon as it hears of the offer.
         return self.sources
 
     def send(self, weights: FlatWeights) -> None:
         with _failing_as(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
             self._group = self._group or self._form_group()
-            for part in self._parts(weights):
-                self._group.broadcast(part)
+            for _ in _overlapped(self._group, self._parts(weights)):
+                pass
 
     def _form_group(self) -> "_TorchGroup | _BareGroup":
         keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
@@ -108,14 +109,29 @@ class Broadcaster:
 
     def _parts(self, weights: FlatWeights) -> Iterator[Tensor]:
         if self._wire == "flat":
-            yield from (bucket.to(self._device) for bucket in weights.data.split(flat.BUCKET_BYTES))
+            yield from weights.pieces(self._device)
+            yield torch.tensor([weights.checksum()], device=self._device)
             return
-        for bucket in server_buckets(weights):
-            tensors = [each.to(self._device).contiguous() for each in bucket.values()]
+        for bucket in server_buckets(weights, self._device):
+            tensors = [each.reshape(-1).view(torch.uint8) for each in bucket.values()]
             if self._wire == "sglang":
-                yield torch.cat([each.flatten().view(torch.uint8) for each in tensors])
+                yield torch.cat(tensors) if len(tensors) > 1 else tensors[0]
             else:
                 yield from tensors
+
+
+def _overlapped(group: "_TorchGroup | _BareGroup", parts: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Broadcasts each part, and yields it once that is done. The next is on the wire by then."""
+    before = None
+    for part in parts:
+        started = part, group.start(part)
+        if before:
+            before[1]()
+            yield before[0]
+        before = started
+    if before:
+        before[1]()
+        yield before[0]
 
 
 def open_group(launch: Launch, order: m.Send) -> Broadcaster:
@@ -147,9 +163,14 @@ class BroadcastReceiver:
                 host, size = address_towards(source.host), source.world_size
                 self._group = _TorchGroup(store, source.rank, size, device, limit, host)
             self._joined = source
+        checksum, expected = Checksum(), into.data.new_zeros(1, dtype=torch.int64)
+        parts = [*into.data.split(piece_bytes(into.data.device)), expected]
         with _failing_as("receiving the weight broadcast"):
-            for bucket in into.data.split(flat.BUCKET_BYTES):
-                self._group.broadcast(bucket)
+            for part in _overlapped(self._group, parts):
+                if part is not expected:
+                    checksum.add(part)
+        if checksum.value() != expected.item():
+            raise RunError("the weight broadcast arrived damaged: its checksum differs")
 
 
 def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
@@ -220,8 +241,12 @@ class _TorchGroup:
             options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
             self._backend = dist.ProcessGroupGloo(store, rank, size, options)
 
+    def start(self, tensor: Tensor) -> Callable[[], object]:
+        """Begins a broadcast, and returns a function that waits for it."""
+        return functools.partial(self._backend.broadcast(tensor, 0).wait, self._limit)
+
     def broadcast(self, tensor: Tensor) -> None:
-        self._backend.broadcast(tensor, 0).wait(self._limit)
+        self.start(tensor)()
 
 
 class _UniqueId(ctypes.Structure):
@@ -257,16 +282,19 @@ class _BareGroup:
     """
 
     def __init__(self, nccl_id: bytes, size: int, device: torch.device) -> None:
-        self._stream, self._communicator = torch.cuda.current_stream(device), c_void_p()
+        self._stream, self._communicator = torch.cuda.Stream(device), c_void_p()
         first = torch.zeros(1, device=device)
         unique_id = _UniqueId.from_buffer_copy(nccl_id)
         _call("ncclCommInitRank", ctypes.byref(self._communicator), size, unique_id, 0)
-        self._run("ncclAllReduce", first, 1, _NCCL_FLOAT32, _NCCL_SUM)  # vLLM's workers begin so.
+        # vLLM's workers begin so.
+        self._run("ncclAllReduce", first, 1, _NCCL_FLOAT32, _NCCL_SUM).synchronize()
 
-    def broadcast(self, tensor: Tensor) -> None:
-        self._run("ncclBroadcast", tensor, tensor.nbytes, _NCCL_UINT8, 0)
+    def start(self, tensor: Tensor) -> Callable[[], object]:
+        return self._run("ncclBroadcast", tensor, tensor.nbytes, _NCCL_UINT8, 0).synchronize
 
-    def _run(self, name: str, tensor: Tensor, *arguments: int) -> None:
+    def _run(self, name: str, tensor: Tensor, *arguments: int) -> torch.Event:
+        """Queues a collective on a stream of its own, so that the next bucket is made meanwhile."""
         address = tensor.data_ptr()
+        self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
         _call(name, address, address, *arguments, self._communicator, self._stream.cuda_stream)
-        self._stream.synchronize()
+        return self._stream.record_event()

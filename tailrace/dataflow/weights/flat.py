@@ -1,48 +1,48 @@
-"""A model's weights in one flat buffer, which other processes can map, and views of it by name.
+"""A model's weights in one flat buffer, views of it by name, and the parts that it travels in.
 
-On the host the staging buffer has no name in any file system, so it is freed with the last process
-that uses it, and a container's small /dev/shm does not limit it. On a GPU its path holds the
-driver's IPC handle.
+A **piece** is a stretch of the buffer of a fixed size, which may cut through tensors. A **bucket**
+is a run of whole tensors.
 """
 
 import contextlib
-import ctypes
 import math
 import mmap
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import accumulate, chain
-from types import SimpleNamespace
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tailrace.core.errors import RunError, describe
+from tailrace.core.errors import RunError
 from tailrace.core.records import Origin, TensorInfo, WeightLayout
 from tailrace.models.published import published
 
 BUCKET_BYTES = 256 << 20
+PIECE_BYTES = {"cuda": 128 << 20, "cpu": 4 << 20}
+"""On a CPU, a piece stays in the cache between being written, summed and sent."""
 _ALIGN_ELEMENTS = 64
 _CHECKSUM_BLOCK_BYTES = 8192
-_ON_GPU = "cuda-ipc:"
+_CPU = torch.device("cpu")
 
 
 class FlatWeights:
-    """Weights in one vector of bytes, `data`, whose gaps stay zero. `tensors` are views of it."""
+    """Weights in one vector of bytes, `data`, whose gaps stay zero."""
 
     def __init__(self, layout: WeightLayout, data: torch.Tensor) -> None:
         self.layout, self.data = layout, data
-        values = data.view(_dtype(layout))
-        self.tensors = {
-            info.name: values[start : start + math.prod(info.shape)].view(info.shape)
-            for info, start in zip(layout.tensors, _offsets(layout)[:-1], strict=True)
-        }
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Views of `data`, by name."""
+        values, places = self.data.view(_dtype(self.layout)), _places(self.layout)
+        return {info.name: _shaped(values[start:end], info) for info, start, end in places}
 
     @classmethod
     def allocate(cls, layout: WeightLayout, device: torch.device) -> "FlatWeights":
-        size = _size_of(layout)
+        size = size_of(layout)
         if device.type != "cpu":
             return cls(layout, torch.zeros(size, dtype=torch.uint8, device=device))
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -56,7 +56,7 @@ class FlatWeights:
         cls, tensors: Mapping[str, torch.Tensor], dtype: str, origin: Origin | None = None
     ) -> "FlatWeights":
         """Copies these tensors into a new buffer on the CPU."""
-        weights = cls.allocate(layout_of(tensors, dtype, origin), torch.device("cpu"))
+        weights = cls.allocate(layout_of(tensors, dtype, origin), _CPU)
         weights.fill(tensors)
         return weights
 
@@ -70,9 +70,65 @@ class FlatWeights:
             view.copy_(tensors[name])
 
     def checksum(self) -> int:
-        """A CRC of the sums of 8 KiB blocks: as fast as memory, and computed where the data is."""
-        sums = self.data.view(torch.int64).view(-1, _CHECKSUM_BLOCK_BYTES // 8).sum(dim=1)
-        return zlib.crc32(sums.cpu().numpy().tobytes())
+        checksum = Checksum()
+        checksum.add(self.data)
+        return checksum.value()
+
+    def prepare(self, device: torch.device) -> None:
+        """Returns when `pieces` can flow."""
+
+    def pieces(self, device: torch.device) -> Iterator[Tensor]:
+        """The buffer in pieces on the device. Each holds until two more have been asked for."""
+        return (each.to(device, non_blocking=True) for each in self.data.split(piece_bytes(device)))
+
+
+class Checksum:
+    """A CRC of the sums of 8 KiB blocks: as fast as memory, and computed where the data is."""
+
+    def __init__(self) -> None:
+        self._sums: list[Tensor] = []
+
+    def add(self, piece: Tensor) -> None:
+        self._sums.append(piece.view(torch.int64).view(-1, _CHECKSUM_BLOCK_BYTES // 8).sum(dim=1))
+
+    def value(self) -> int:
+        return zlib.crc32(torch.cat(self._sums).cpu().numpy().tobytes())
+
+
+class Spool:
+    """Reads a series of vectors as if they were one, to turn tensors into pieces and back."""
+
+    def __init__(self, vectors: Iterator[Tensor]) -> None:
+        self._vectors, self._rest = vectors, torch.empty(0)
+
+    @classmethod
+    def of_tensors(cls, layout: WeightLayout, tensors: Iterable[tuple[str, Tensor]]) -> "Spool":
+        """The values of the flat buffer, gaps included, from the layout's tensors in its order."""
+
+        def vectors() -> Iterator[Tensor]:
+            for (info, start, end), (name, tensor) in zip(_places(layout), tensors, strict=True):
+                assert (name, tuple(tensor.shape)) == (info.name, info.shape), name
+                yield tensor.reshape(-1)
+                if gap := end - start - tensor.numel():
+                    yield tensor.new_zeros(gap)
+
+        return cls(vectors())
+
+    def read_into(self, target: Tensor) -> None:
+        while wanted := target.numel():
+            while not self._rest.numel():
+                self._rest = next(self._vectors)
+            count = min(wanted, self._rest.numel())
+            target[:count].copy_(self._rest[:count])
+            target, self._rest = target[count:], self._rest[count:]
+
+    def finish(self) -> None:
+        """Lets the source run to its end."""
+        assert not any(each.numel() for each in self._vectors)
+
+
+def piece_bytes(device: torch.device) -> int:
+    return PIECE_BYTES[device.type]
 
 
 def layout_of(
@@ -88,63 +144,21 @@ def _offsets(layout: WeightLayout) -> list[int]:
     return [_ALIGN_ELEMENTS * each for each in accumulate(counts, initial=0)]
 
 
-def _size_of(layout: WeightLayout) -> int:
+def size_of(layout: WeightLayout) -> int:
     """The buffer's size in bytes, which is a whole number of checksum blocks."""
     used = _offsets(layout)[-1] * _dtype(layout).itemsize
     return math.ceil(used / _CHECKSUM_BLOCK_BYTES) * _CHECKSUM_BLOCK_BYTES
 
 
-class _IpcHandle(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_ubyte * 64),)
+def _places(layout: WeightLayout) -> Iterator[tuple[TensorInfo, int, int]]:
+    """Each tensor with its start, in elements, and the end of the gap after it."""
+    starts = _offsets(layout)[:-1]
+    ends = [*starts[1:], size_of(layout) // _dtype(layout).itemsize]
+    return zip(layout.tensors, starts, ends, strict=True)
 
 
-def create_staging(layout: WeightLayout, device: torch.device) -> tuple[str, FlatWeights]:
-    """Returns a staging buffer that lasts as long as this process, and the path to map it by."""
-    if device.type == "cpu":
-        descriptor = os.memfd_create("tailrace-staging")
-        os.ftruncate(descriptor, _size_of(layout))
-        path = f"/proc/{os.getpid()}/fd/{descriptor}"
-        return path, map_staging(layout, path, device)
-    # Not from torch's allocator, since under some of its settings that memory cannot be shared.
-    address, handle = ctypes.c_uint64(), _IpcHandle()
-    _driver(device, "cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(_size_of(layout)))
-    _driver(device, "cuIpcGetMemHandle", ctypes.byref(handle), address)
-    weights = _at_address(address.value, layout, device)
-    weights.data.zero_()
-    return _ON_GPU + bytes(handle).hex(), weights
-
-
-def map_staging(layout: WeightLayout, path: str, device: torch.device) -> FlatWeights:
-    """Maps the staging buffer. `device` is the trainer's, as this process numbers it."""
-    if path.startswith(_ON_GPU):
-        address = ctypes.c_uint64()
-        handle = _IpcHandle.from_buffer_copy(bytes.fromhex(path.removeprefix(_ON_GPU)))
-        _driver(device, "cuIpcOpenMemHandle_v2", ctypes.byref(address), handle, 1)
-        return _at_address(address.value, layout, device)
-    try:
-        data = torch.from_file(path, shared=True, size=_size_of(layout), dtype=torch.uint8)
-    except RuntimeError as error:
-        raise RunError(f"cannot map the trainer's weights: {describe(error)}") from error
-    return FlatWeights(layout, data)
-
-
-def _at_address(address: int, layout: WeightLayout, device: torch.device) -> FlatWeights:
-    array = {"shape": (_size_of(layout),), "typestr": "|u1", "data": (address, False), "version": 2}
-    memory = SimpleNamespace(__cuda_array_interface__=array)
-    return FlatWeights(layout, torch.as_tensor(memory, device=device))
-
-
-def _driver(device: torch.device, name: str, *arguments: object) -> None:
-    library = ctypes.CDLL("libcuda.so.1")
-    torch.cuda.set_device(device)
-    torch.cuda.synchronize()  # It gives this thread the device's context.
-    if status := getattr(library, name)(*arguments):
-        text = ctypes.c_char_p()
-        library.cuGetErrorString(status, ctypes.byref(text))
-        raise RunError(
-            f"cannot share the weights on {device}: {(text.value or b'').decode()} ({name}); "
-            'set weights.transport="file"'
-        )
+def _shaped(values: Tensor, info: TensorInfo) -> Tensor:
+    return values[: math.prod(info.shape)].view(info.shape)
 
 
 def in_buckets(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -165,11 +179,34 @@ def batched(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dic
         yield bucket
 
 
-def server_buckets(weights: FlatWeights) -> Iterator[dict[str, Tensor]]:
-    """The buckets of a broadcast to servers, with the tensors as the model's files have them."""
-    parameters = published(weights.layout).convert(weights.tensors.items())
-    fixed = ((name, each.to(_dtype(weights.layout))) for name, each in _fixed(weights.layout))
+def server_buckets(
+    weights: FlatWeights, device: torch.device = _CPU
+) -> Iterator[dict[str, Tensor]]:
+    """The buckets of a broadcast to servers, with the tensors as the model's files have them.
+
+    A server compares no checksum, so the last bucket comes only if that of the pieces is right.
+    """
+    layout = weights.layout
+    parameters = published(layout).convert(_tensors_in_pieces(weights, device))
+    fixed = ((name, each.to(device, _dtype(layout))) for name, each in _fixed(layout))
     return batched(chain(parameters, fixed), BUCKET_BYTES)
+
+
+def _tensors_in_pieces(weights: FlatWeights, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    dtype, checksum = _dtype(weights.layout), Checksum()
+
+    def vectors() -> Iterator[Tensor]:
+        for piece in weights.pieces(device):
+            checksum.add(piece)
+            yield piece.view(dtype)
+        if checksum.value() != weights.checksum():
+            raise RunError("the weights changed while they were sent: their checksum differs")
+
+    values = Spool(vectors())
+    for info, start, end in _places(weights.layout):
+        values.read_into(padded := torch.empty(end - start, dtype=dtype, device=device))
+        yield info.name, _shaped(padded, info)
+    values.finish()
 
 
 def announced_buckets(layout: WeightLayout) -> Iterator[tuple[list[str], list[list[int]]]]:

@@ -9,12 +9,15 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 
+from torch import Tensor
+
 from tailrace.core.errors import RunError
 from tailrace.core.plan import EnginePlan, Launch
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import SharedSource
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.weights.flat import FlatWeights, map_staging
+from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.memory import map_shared, pin
 from tailrace.models.devices import wait_for
 
 
@@ -49,13 +52,14 @@ class SharedReceiver:
     """Copies the staging buffer, and then tells the sender so by connecting to its socket."""
 
     def __init__(self) -> None:
-        self._mapped: dict[str, FlatWeights] = {}
+        self._mapped: dict[str, Tensor] = {}
 
     def receive(self, source: SharedSource, into: FlatWeights, timeout_s: float) -> None:
         try:
             if (path := source.path) not in self._mapped:
-                self._mapped = {path: map_staging(into.layout, path, into.data.device)}
-            into.data.copy_(self._mapped[path].data)
+                self._mapped[path] = map_shared(path, len(into.data), into.data.device)
+                pin(self._mapped[path], into.data.device)
+            into.data.copy_(self._mapped[path])
             wait_for(into.data.device)  # Other processes cannot tell when a GPU has copied.
         finally:
             # If the sender has gone, the checksum tells whether the copy is whole.

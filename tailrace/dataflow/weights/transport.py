@@ -1,21 +1,24 @@
 """How a new version of the weights gets from the trainer to the engines, in four steps.
 
-1. Stage. The trainer copies its weights into the staging buffer (`flat.py`), and goes on training.
+1. Stage. The trainer gathers its weights, hands them to the sender (`staging.py`), and goes on.
 2. Send. The sender, a process of its own (`run_sender`), offers each engine a `Source`, which says
    where to get the version, and then delivers it. The trainer cannot stage again until it has.
+   A broadcast begins with the first piece that is gathered, so these two steps overlap.
 3. Verify. The built-in engine receives into a spare buffer while it decodes, and compares names,
    shapes and a checksum (`Receiver`). A server cannot, so it must answer a few prompts as the
    trainer does (`engines/servers/engine.py`).
 4. Switch. The engine serves the new version, and stamps its next tokens with it.
 
 The coordinator orders these steps (`staleness/versions.py`), but knows no transport. Each worker
-tells it two facts: the engine's `audience`, and whether it `has_spare_buffer`.
+tells it two facts: the engine's `audience`, and whether it `has_spare_buffer`. The sender tells it
+whether it `streams`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from msgspec.structs import replace
 
 from tailrace.core.errors import RunError
 from tailrace.core.plan import Abilities, EnginePlan, Launch, PolicyPlan
@@ -26,7 +29,8 @@ from tailrace.dataflow.bus import Link, peer_of
 from tailrace.dataflow.weights import broadcast, shared
 from tailrace.dataflow.weights.download import Download
 from tailrace.dataflow.weights.files import FileReceiver, FileSender
-from tailrace.dataflow.weights.flat import FlatWeights, map_staging
+from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.dataflow.weights.staging import StagedWeights, StreamedWeights
 from tailrace.models.published import origin_of
 
 
@@ -56,6 +60,8 @@ class Transport(NamedTuple):
     """Given a run's engines and its number of GPUs, says why it cannot be used, if it cannot."""
     waits_for_engines: bool = True
     """The engines receive during `send`. Otherwise each reads a file in its own time."""
+    streams: bool = False
+    """Its sender reads only `pieces`, so it can begin while the trainer gathers."""
     stages_on_device: bool = False
     """The staging buffer lies on the trainer's device, unless the engines take turns on it."""
     gpu_load: Callable[[Recipe, int], dict[str, int]] = lambda *_: {}
@@ -80,6 +86,7 @@ TRANSPORTS = {
         broadcast.open_group,
         broadcast.BroadcastReceiver,
         broadcast.obstacle,
+        streams=True,
         gpu_load=broadcast.gpu_load,
         uses_nccl=True,
     ),
@@ -113,23 +120,26 @@ def run_sender(launch: Launch, index: int) -> None:
     link = Link(launch.address, peer_of(launch, "sender", index), key=launch.key)
     device = torch.device(launch.plan.placement.trainers[0])
     ends: dict[frozenset[tuple[int, str]], SendingEnd] = {}
-    weights: FlatWeights | None = None
-    origin = update_origin(launch.plan)
-    link.send(m.SenderReady())
+    origin, timeout_s = update_origin(launch.plan), launch.plan.recipe.weights.timeout_s
+    link.send(m.SenderReady(transport_of(launch).streams))
     while True:
         order = link.receive()
         assert isinstance(order, m.Send)
         staged, members = order.staged, frozenset(order.incarnations.items())
-        weights = weights or map_staging(staged.layout, staged.path, device).named_as(origin)
         if members not in ends:
             # An engine belongs to one end at a time.
             ends = {old: ends[old] for old in ends if order.engines.keys().isdisjoint(dict(old))}
             transport = transport_of(launch) if order.audience else TRANSPORTS["file"]
             ends[members] = transport.sender(launch, order)
-        sources = ends[members].offer(staged.version, weights)
-        checksum = weights.checksum()
-        for engine, source in sources.items():
-            update = WeightUpdate(staged.version, weights.layout, checksum, source, staged.probe)
+        staged = replace(staged, layout=replace(staged.layout, origin=origin))
+        weights = (
+            StreamedWeights(staged, order.stream, device, timeout_s)
+            if order.stream
+            else StagedWeights(staged, device)
+        )
+        checksum = None if order.stream else staged.checksum
+        for engine, source in ends[members].offer(staged.version, weights).items():
+            update = WeightUpdate(staged.version, staged.layout, checksum, source, staged.probe)
             link.send(m.Fetch(engine, update))
         ends[members].send(weights)
         link.send(m.Sent())
@@ -148,7 +158,7 @@ class Receiver:
             raise RunError(_difference(into.layout, update.layout))
         end = self._ends[str(update.source.__struct_config__.tag)]
         end.receive(update.source, into.named_as(update.layout.origin), self._timeout_s)
-        if into.checksum() != update.checksum:
+        if update.checksum is not None and into.checksum() != update.checksum:
             raise RunError(f"version {update.version} arrived damaged: its checksum differs")
 
 

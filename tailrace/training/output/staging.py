@@ -1,39 +1,43 @@
 """The trainer's side of a weight update: it gathers the weights, and hands them to the sender."""
 
+from collections import deque
+
 import torch
+from msgspec.structs import replace
 
 from tailrace.core.plan import Launch
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Link
-from tailrace.dataflow.weights.flat import create_staging, layout_of
+from tailrace.dataflow.weights.flat import layout_of
+from tailrace.dataflow.weights.staging import Ring, Staging
 from tailrace.dataflow.weights.transport import transport_of
-from tailrace.models.devices import wait_for
 from tailrace.training.network import Network
 from tailrace.training.parallel.mesh import Mesh
 
 
 class Stager:
-    """Fills the staging buffer. Only rank 0 has a `link`, and a buffer."""
+    """Stages each version as it is ordered to. Only rank 0 has a `link`, a buffer and a ring."""
 
     def __init__(self, launch: Launch, network: Network, mesh: Mesh, link: Link | None) -> None:
         plan = self._plan = launch.plan
         self._network, self._link = network, link
         if link:
             layout = layout_of(network.tensors(not plan.sends_adapter), plan.model.dtype)
-            on_device = transport_of(launch).stages_on_device and not plan.recipe.cluster.colocate
-            device = mesh.device if on_device else torch.device("cpu")
-            self._path, self._staging = create_staging(layout, device)
+            transport = transport_of(launch)
+            on_device = transport.stages_on_device and not plan.recipe.cluster.colocate
+            self._staging = Staging(layout, mesh.device, on_device)
+            self._ring = Ring(layout, mesh.device, launch.scratch) if transport.streams else None
 
-    def stage(self, version: int, with_probe: bool) -> None:
-        """Copies the weights to the staging buffer. All ranks take part in gathering them."""
+    def stage(self, version: int, order: m.StageWeights) -> None:
+        """All ranks take part, in making the probe and in gathering the weights."""
         plan = self._plan
-        dtype = getattr(torch, plan.model.dtype)
-        for name, tensor in self._network.weights(not plan.sends_adapter, dtype):
-            if self._link:
-                self._staging.tensors[name].copy_(tensor)
-        needed = with_probe or not all(each.abilities.starts_loaded for each in plan.engines)
-        # Servers are verified by a probe. Each version gets one, since a server may join at any.
-        probe = self._network.probe() if plan.recipe.weights.verify and needed else None
-        if self._link:
-            wait_for(self._staging.data.device)  # The sender cannot tell when a GPU has copied.
-            self._link.send(m.Staged(version, self._path, self._staging.layout, probe))
+        # First, since the engines get it with the offer, before any weights.
+        probe = self._network.probe() if order.probe and plan.recipe.weights.verify else None
+        tensors = self._network.weights(not plan.sends_adapter, getattr(torch, plan.model.dtype))
+        if not self._link:
+            deque(tensors, maxlen=0)
+            return
+        staged = m.Staged(version, self._staging.path, self._staging.layout, probe)
+        if ring := self._ring if order.stream else None:
+            self._link.send(m.Streaming(staged, m.Stream(ring.path, ring.open())))
+        self._link.send(replace(staged, checksum=self._staging.fill(tensors, ring, order.keep)))
