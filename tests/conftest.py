@@ -12,7 +12,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 
-from tailrace.engines.builtin.runner import REHEARSAL
+from tailrace.models.devices import REHEARSAL
 from tests.support.daemon import Daemon
 from tests.support.gpu import ON_GPU
 from tests.support.models import make_model

@@ -19,7 +19,7 @@ import torch
 from benchmarks.gpu.job import ON_GPU, prepare
 from benchmarks.report import parser_of, report
 from tailrace.core.processes import kill_descendants
-from tailrace.engines.builtin.runner import REHEARSAL
+from tailrace.models.devices import REHEARSAL
 
 TOTAL_S = 195
 # The trainer goes first, since the whole job then finds its attention kernel compiled.

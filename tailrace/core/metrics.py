@@ -294,7 +294,7 @@ class Span(Struct, frozen=True):
 
 
 def is_waiting(activity: str) -> bool:
-    return activity == "idle" or activity.startswith("waiting")
+    return activity in ("idle", "asleep") or activity.startswith("waiting")
 
 
 class RoleProcess(Struct, frozen=True):

@@ -215,6 +215,11 @@ class PolicyPlan(Struct, frozen=True):
     scoring: int = 0
     """The fingerprint of all the code and models that decide on a score."""
 
+    @property
+    def is_colocated(self) -> bool:
+        """Whether its engines take turns with a trainer. Those of `join` and `eval` have none."""
+        return self.recipe.cluster.colocate and bool(self.placement.trainers)
+
     def with_engine(self, index: int, devices: tuple[str, ...] | None = None) -> "PolicyPlan":
         """The plan for one worker. An engine that was added later is like the first."""
         like = index if index < len(self.engines) else 0

@@ -13,6 +13,7 @@ from tailrace.core.errors import counted
 from tailrace.core.metrics import Seconds, Span
 from tailrace.dataflow.engine_pool import Membership
 from tailrace.dataflow.stages import StageQueue
+from tailrace.dataflow.turns import Turns
 from tailrace.staleness.ledger import Ledger, State
 from tailrace.staleness.versions import Versions
 
@@ -32,8 +33,17 @@ class Activity:
     membership: Membership
     stages: dict[str, StageQueue]
     """The queues of the scoring stages that whole groups wait for."""
+    turns: Turns | None = None
+    """Under colocation, who has the GPUs."""
     trainer: _TrainerWork | _TrainerWait = "loading"
     saving: bool = False
+
+    @property
+    def trainer_state(self) -> str:
+        """`trainer`, except that a colocated one does not work until it has the GPUs."""
+        if not self.turns or self.turns.trainer_has_gpus or self.trainer == "exported":
+            return self.trainer
+        return "handover" if self.turns.is_changing else "pulling"
 
 
 def describe_stages(activity: Activity, ledger: Ledger, versions: Versions) -> dict[str, str]:
@@ -62,24 +72,28 @@ def blocking_stage(activity: Activity, versions: Versions) -> str:
     """The part of the pipeline that the others wait for, when nothing moves."""
     membership = activity.membership
     decoding = membership.requests > 0
-    if membership.absent and not decoding:
+    is_trainers_turn = activity.turns and activity.turns.is_trainers
+    if membership.absent and not (decoding or is_trainers_turn):
         return "rollout"
-    if activity.trainer not in ("pulling", "committed", "exported"):
-        return "trainer"
+    if activity.trainer_state not in ("pulling", "committed", "exported"):
+        # A handover waits for the side that has the GPUs.
+        return "trainer" if is_trainers_turn or not activity.turns else "rollout"
     if membership.silent:
         # A silent worker's last report is out of date, and a weight update waits for it too.
         return "rollout"
-    work = {"checkpoint": activity.saving, "reward": membership.scoring, "agent": membership.acting}
-    if not decoding and (busy := [name for name, has in (work | activity.stages).items() if has]):
-        return busy[0]
-    if versions.evaluating:
-        return "evaluation"
-    return "weights" if versions.moving is not None and not decoding else "rollout"
+    is_moving = versions.moving is not None
+    work = {"reward": membership.scoring, "agent": membership.acting} | activity.stages
+    work |= {"evaluation": versions.evaluating, "weights": is_moving, "checkpoint": activity.saving}
+    if not decoding and (busy := [name for name, has in work.items() if has]):
+        # Colocated agents are held until the update is done.
+        return "weights" if activity.turns and is_moving else busy[0]
+    return "evaluation" if versions.evaluating else "rollout"
 
 
 def _trainer_activity(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     """The trainer's activity for the timeline. A wait names its cause."""
-    if activity.trainer == "pulling":
+    state = activity.trainer_state
+    if state == "pulling":
         stage = blocking_stage(activity, versions)
         if stage == "rollout" and ledger.counts[State.READY]:
             stage = "straggler"
@@ -87,11 +101,13 @@ def _trainer_activity(activity: Activity, ledger: Ledger, versions: Versions) ->
     # The staging buffer keeps a version until the evaluating engine has room for it.
     held_up_by = "evaluation" if versions.evaluating and versions.moving is None else "weights"
     waits = {"committed": f"waiting for {held_up_by}", "exported": "idle"}
-    return waits.get(activity.trainer, activity.trainer)
+    return "waiting for handover" if state == "handover" else waits.get(state, state)
 
 
 def _engine_activity(activity: Activity, versions: Versions, index: int) -> str:
     engine = versions.engines[index]
+    if activity.turns and activity.turns.is_asleep(index):
+        return "asleep"
     if engine.busy == "switching" or (engine.busy == "fetching" and not engine.has_spare_buffer):
         return "updating"
     if not activity.membership.workers[index].has_requests:
@@ -102,6 +118,10 @@ def _engine_activity(activity: Activity, versions: Versions, index: int) -> str:
 def _rollout(activity: Activity, ledger: Ledger, versions: Versions) -> str:
     if silent := activity.membership.silent:
         return f"no heartbeat from {_engines(silent)}"
+    if activity.turns and activity.turns.is_trainers:
+        return "waiting for the trainer to leave the GPUs"
+    if activity.trainer_state == "handover":
+        return "leaving the GPUs to the trainer"
     if groups := ledger.counts[State.GENERATING] - sum(map(len, activity.stages.values())):
         where = _engines({index for index in versions.engines if ledger.running_on(index)})
         return f"generating {counted(groups, 'group')} on {where}"
@@ -136,7 +156,8 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
         "halting": "stopping",
         "exporting": f"exporting version {ledger.version}",
         "exported": "done",
-    }[activity.trainer]
+        "handover": "handing the GPUs over",
+    }[activity.trainer_state]
 
 
 def _weights(versions: Versions) -> str:

@@ -241,6 +241,11 @@ class Coordinator:
     def _advance(self) -> None:
         """Makes every decision that the present state allows."""
         self._must_decide = False
+        self._decide()
+        for policy in self.policies if self.phase not in ("done", "stopped") else ():
+            policy.take_turns(self._engines_are_needed(), self._stop is not None)
+
+    def _decide(self) -> None:
         for policy in self.policies:
             if policy.groups.failure:
                 self._fail(policy.groups.failure, fatal=True)
@@ -253,6 +258,9 @@ class Coordinator:
             return
         if self.phase == "starting":
             if any(policy.membership.absent for policy in self.policies):
+                for policy in self.policies:
+                    if policy.turns and policy.turns.is_trainers:
+                        policy.move_weights(self._now, needed=True)
                 return
             self.phase = "running"
             for policy in self.policies:
@@ -300,9 +308,14 @@ class Coordinator:
             for index in policy.versions.engines or [0]
         )
 
+    def _engines_are_needed(self) -> bool:
+        """Whether they may have more to generate. Any policy's evaluation needs all policies."""
+        if self.phase == "starting" or (len(self.policies) > 1 and self._lead.plan.evals):
+            return True
+        return any(policy.ledger.needs_engines for policy in self.policies)
+
     def _move_weights(self, over: bool) -> None:
-        needed = any(policy.ledger.needs_engines for policy in self.policies)
-        needed |= len(self.policies) > 1 and bool(self._lead.plan.evals)
+        needed = self._engines_are_needed()
         for policy in self.policies:
             if over:
                 policy.versions.published(policy.ledger.version, last=True)
@@ -338,6 +351,8 @@ class Coordinator:
         version = first.ledger.version
         if version == first.saved_version or not self._saves.is_due(self._now, version):
             return False
+        if self._recipe.checkpoint.every is None and first.turns and not first.turns.is_trainers:
+            return False  # A timed one waits for the trainer's next turn.
         urgent = self._saves.is_urgent(self._now, version)
         # Between two steps, the copy to the host has a whole step's passes to hide behind.
         if self._trainers_are("pulling") and (urgent or not first.ledger.counts[State.LEASED]):

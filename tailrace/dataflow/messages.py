@@ -369,6 +369,30 @@ class Switched(Message, frozen=True):
     version: int
 
 
+# Colocation
+
+
+class Sleep(Message, frozen=True):
+    """To the trainer or a worker: its turn is over, so free the GPUs' memory."""
+
+
+class Asleep(Message, frozen=True):
+    """From the trainer or a worker: it has left the GPUs. A new worker begins with this."""
+
+
+class Wake(Message, frozen=True):
+    """To a worker: its engine may take the GPUs. It generates once it serves this version."""
+
+    version: int
+
+
+def needs_device(order: Message | None) -> bool:
+    """Whether a colocated trainer must have its turn for this order. It only keeps early leases."""
+    return (
+        order.last if isinstance(order, Lease) else isinstance(order, StageWeights | Save | Export)
+    )
+
+
 # The supervisor, and commands such as `tailrace join`
 
 

@@ -13,8 +13,9 @@ from tailrace.dataflow.activity import Activity, Timeline, blocking_stage, descr
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.engine_pool import EnginePool, Post
 from tailrace.dataflow.groups import Groups, PolicyStart
+from tailrace.dataflow.turns import TRAINER, Turns
 
-TRAINER, SAVER = Peer("trainer"), Peer("trainer", incarnation="saver")
+SAVER = Peer("trainer", incarnation="saver")
 
 
 class PolicyCoordinator:
@@ -31,11 +32,11 @@ class PolicyCoordinator:
         self.pool = EnginePool(start, self.groups, incarnation, self._post)
         self.ledger = self.groups.ledger
         self.membership, self.versions = self.pool.membership, self.pool.versions
-        self.handlers = m.handlers_of(self, self.pool)
+        self.turns = Turns(self.pool, self._post) if self.plan.is_colocated else None
+        self.handlers = m.handlers_of(self, self.pool, self.turns)
         queues = self.groups.stages.items()
-        self.activity = Activity(
-            self.membership, {name: e for name, e in queues if ROLES[name].writes}
-        )
+        scoring = {name: each for name, each in queues if ROLES[name].writes}
+        self.activity = Activity(self.membership, scoring, self.turns)
         seconds = self.journal.totals.seconds
         self.timeline = Timeline(self.activity, self.ledger, self.versions, seconds)
         self.saved_version = snapshot.version
@@ -144,11 +145,21 @@ class PolicyCoordinator:
         `StageWeights`, which is held back until the staging buffer is free.
         """
         state, wanted = self.activity.trainer, self.versions.wants_staging(needed)
+        if self.turns:
+            # Staged in the trainer's turn, even if no engine has started yet.
+            wanted = (needed or bool(self.versions.due)) and not self._is_staged()
         free = state in ("committed", "pulling", "exported")
-        staging = self.pool.move_weights(now, can_stage=wanted and free)
+        can_send = not self.turns or self.turns.can_send
+        staging = self.pool.move_weights(now, wanted and free, can_send)
         if staging or (state == "committed" and not wanted):
             self.activity.trainer = "exported" if state == "exported" else "publishing"
-            self._post(TRAINER, self.pool.stage_order if staging else m.StageWeights(False))
+            self._order(self.pool.stage_order if staging else m.StageWeights(False))
+
+    def take_turns(self, needed: bool, is_stopping: bool) -> None:
+        """Under colocation, hands the GPUs over if it is time. Call it after all other orders."""
+        if self.turns:
+            is_idle = self.activity.trainer in ("pulling", "exported") and self._is_staged()
+            self.turns.advance(is_idle and (needed or bool(self.versions.due)), is_stopping)
 
     def feed_stages(self) -> None:
         for name, queue in self.groups.stages.items():
@@ -157,9 +168,11 @@ class PolicyCoordinator:
 
     def feed_trainer(self) -> None:
         free = self.activity.trainer == "pulling" and not self.ledger.done
+        if self.turns and not self.turns.is_settled:
+            return  # The engines have a version to take, or to evaluate, before the next step.
         if free and (lease := self.groups.lease()):
             self.activity.trainer = "training"
-            self._post(TRAINER, lease)
+            self._order(lease)
 
     def save(self, healthy: bool) -> None:
         """Takes a snapshot, and has the trainer write it out together with its weights."""
@@ -169,16 +182,25 @@ class PolicyCoordinator:
         self.saved_version, self.activity.saving = snapshot.version, True
         # The pulls of a halted trainer are ignored, so it would stay "saving" for ever.
         self.activity.trainer = "pulling" if self._halt_sent else "saving"
-        self._post(TRAINER, m.Save(snapshot.version, healthy))
+        self._order(m.Save(snapshot.version, healthy))
 
     def export(self, final: bool) -> None:
         self.activity.trainer = "exporting"
-        self._post(TRAINER, m.Export(final))
+        self._order(m.Export(final))
 
     def halt(self) -> None:
         if not self._halt_sent:
             self._halt_sent, self.activity.trainer = True, "halting"
-            self._post(TRAINER, m.Halt())
+            self._order(m.Halt())
+
+    def _is_staged(self) -> bool:
+        return self.pool.staged is not None and self.pool.staged.version == self.ledger.version
+
+    def _order(self, message: m.Message) -> None:
+        if self.turns:
+            self.turns.order(message)
+        else:
+            self._post(TRAINER, message)
 
     def _post(self, peer: Peer, message: m.Message) -> None:
         self._post_to_any(peer._replace(policy=self.plan.policy), message)

@@ -106,7 +106,8 @@ class Engine(Protocol):
     abilities: ClassVar[Abilities] = Abilities()
 
     def __init__(self, spec: EngineSpec) -> None:
-        """Called in a new process, before its event loop starts."""
+        """Called in a new process, before its event loop starts. If `spec.colocated`, it must
+        leave its devices alone until `start`."""
 
     @classmethod
     def check_installed(cls, engine: EnginePlan) -> None:

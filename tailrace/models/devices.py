@@ -18,6 +18,8 @@ MIN_TRAINING_WEIGHTS = 1 << 16
 KEPT_PLANS = 64
 """Enough oneDNN plans for one micro-batch's shapes. The default of 1,024 costs gigabytes."""
 MAX_DECODING_TOKENS = 128
+REHEARSAL = "TAILRACE_REHEARSE_GPU"
+"""With this variable set, a role on a CPU takes the path of a GPU, for tests."""
 _VECTOR = 8
 
 
@@ -86,7 +88,8 @@ def limit_memory(device: torch.device, limit: int | None) -> None:
 
 
 def release_freed_memory() -> None:
-    """Returns the host memory that this process has freed, which the launcher has glibc keep."""
+    """Returns the memory that this process has freed, which glibc and torch would keep."""
+    torch.cuda.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
 
 

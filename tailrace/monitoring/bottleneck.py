@@ -108,6 +108,8 @@ def limit_of(shares: Shares) -> Bottleneck:
         waits[name] += shares.of("trainer", activity)
     cause = max(waits, key=waits.__getitem__)
     share = f"{waits[cause]:.0%}"
+    if shares.of("engine", "asleep") and (cause == "rollout" or training > waits[cause]):
+        return _limit_of_turns(shares)
     if training > BUSY:
         fewer = ", or run fewer engines" if busy < BUSY else ""
         return Bottleneck(
@@ -128,4 +130,22 @@ def limit_of(shares: Shares) -> Bottleneck:
         "staleness",
         f"The staleness bound is the bottleneck: the trainer waits {share} of the time, and the "
         f"engines {1 - busy:.0%}; raise staleness.bound.",
+    )
+
+
+def _limit_of_turns(shares: Shares) -> Bottleneck:
+    """Under colocation one side always waits for the other, so the longest turn is the limit."""
+    training = shares.of("trainer", "training")
+    generating = sum(shares.of("trainer", f"waiting for {e}") for e in ("rollout", "straggler"))
+    handovers = ("waiting for handover", "waiting for weights", "publishing")
+    handing = sum(shares.of("trainer", each) for each in handovers)
+    _, stage, remedy = max(
+        (generating, "rollout", "raise staleness.bound, or see `tailrace plan` for a split"),
+        (training, "trainer", "raise train.ranks"),
+        (handing, "weights", "raise train.groups_per_step, or unset cluster.colocate"),
+    )
+    return Bottleneck(
+        stage,
+        f"Engines and trainer take turns: generating takes {generating:.0%} of the time, training "
+        f"{training:.0%} and handing over {handing:.0%}; {remedy}.",
     )

@@ -47,6 +47,7 @@ def _settings_lines(plan: PolicyPlan, checking: bool) -> list[str]:
         pairs = zip(plan.engines, placement.engines, strict=True)
         places = [place for e, on in pairs if e.kind == kind for place in on or [str(e.url)]]
         roles.append(f"{count} x {kind} engine on {_listed(places)}")
+    roles += ["taking turns"] * plan.is_colocated
     sent = "adapter" if plan.sends_adapter else "merged weights" if plan.lora else "weights"
     files, agent = (name for each in recipe.train_sources() for name in each.files), recipe.agent
     rewards = (str(each.fn or each.model) for each in recipe.reward.all_parts().values())

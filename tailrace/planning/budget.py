@@ -1,50 +1,40 @@
-"""Fitting a job into its GPUs' memory, or refusing it with overrides that would make it fit.
+"""Fitting a job into its GPUs' memory.
 
 Each GPU's load is the sum of the roles on it, and must leave `GPU_MARGIN` of the GPU free.
 """
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
 
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
-from tailrace.core.plan import GPU_MARGIN, EnginePlan, GpuSize, PolicyPlan
+from tailrace.core.plan import EnginePlan, GpuSize, PolicyPlan
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import DEFAULT_POLICY
-from tailrace.core.roles import stage_memory
-from tailrace.dataflow.weights.flat import BUCKET_BYTES
+from tailrace.core.roles import stage_memory, trainer_holds_reference
+from tailrace.dataflow.weights.transport import TRANSPORTS
 from tailrace.models.adapter import ModelAdapter
-from tailrace.monitoring.formatting import load_text, settings_text
 from tailrace.planning.memory import estimate_memory, sizes_of
-from tailrace.planning.placement import gpus_needed
 from tailrace.training.losses import Objective
 
 CONTEXT_BYTES = 1 << 30
 """What CUDA and its libraries take for each process on a GPU, and NCCL as much again."""
-SHARED, TRAINER = "the GPU", "a trainer's GPU"
+SLEEPING_BYTES = 1 << 30
+"""What a sleeping trainer or engine keeps beside that, such as graphs and workspaces."""
+SHARED, TRAINER, TRAINERS_TURN = "the GPU", "a trainer's GPU", "a GPU in the trainer's turn"
 """Keys of `Memory.loads`. The others are the engines' GPUs."""
 _CHOICES = (
     *((tokens, False) for tokens in (16_384, 8192, 4096)),
     *((tokens, True) for tokens in (16_384, 8192, 4096, 2048, 1024)),
 )
-"""Micro-batches and checkpointing, fastest first. Checkpointing costs a third more computation,
-and below 4,096 tokens launching the kernels costs more than that."""
+"""Tokens on each rank and checkpointing, fastest first. Checkpointing costs a third more
+computation, and below 4,096 tokens launching the kernels costs more than that."""
 _ENOUGH_TOKENS = 8192
 """A larger micro-batch gains little, so it is chosen only if it costs the engine no cache."""
 _SHARE_FLAGS = ("--mem-fraction-static", "--gpu-memory-utilization")
 
 Load = dict[str, int]
-Changes = dict[str, Any]
-Replan = Callable[[Changes], PolicyPlan]
-"""Fits one policy with these keys of its recipe changed. It raises InputError if they conflict."""
-_MAX_RANKS, _MAX_TENSOR_PARALLEL = 1024, 8
-_LORA, _OFFLOAD = {"lora.rank": 16}, {"train.offload_optimizer": True}
-_GPUS = "cluster.gpus"
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,8 @@ class Budget:
     def fit(self, plan: PolicyPlan) -> PolicyPlan:
         """The fastest plan that fits, or else the smallest. `overfull` tells which it is."""
         fitted = self._fastest(plan)
-        optional = plan.placement.transport == "shared" and not plan.recipe.weights.transport
+        on_device = TRANSPORTS[plan.placement.transport].stages_on_device and not plan.is_colocated
+        optional = on_device and not plan.recipe.weights.transport
         if optional and overfull(fitted):
             # Files spare the GPU one copy of the weights.
             return self._fastest(replace(plan, placement=replace(plan.placement, transport="file")))
@@ -85,8 +76,9 @@ class Budget:
 
     def _choices(self, recipe: Recipe) -> list[tuple[int, bool]]:
         tokens, given = recipe.train.micro_batch_tokens, recipe.train.activation_checkpointing
+        sharing = recipe.train.context_parallel
         choices = (
-            (tokens or max(usual, self.longest_trained), on if given is None else given)
+            (tokens or max(usual * sharing, self.longest_trained), on if given is None else given)
             for usual, on in _CHOICES
         )
         return list(dict.fromkeys(choices))
@@ -97,12 +89,18 @@ class Budget:
         recipe = replace(given, train=replace(given.train, activation_checkpointing=checkpointing))
         entropies = Objective(recipe.algorithm).needs_entropies
         memory = estimate_memory(
-            self.adapter, plan.model, plan.lora, recipe.train, tokens, entropies
+            self.adapter,
+            plan.model,
+            plan.lora,
+            recipe.train,
+            tokens,
+            entropies,
+            trainer_holds_reference(recipe),
         )
         plan = replace(plan, recipe=recipe, memory=memory, micro_batch_tokens=tokens)
         loads, chosen = dict[str, Load](), dict[str, int | bool]()
         if placement.trainers:
-            loads[TRAINER] = self._trainer_load(plan)
+            loads[TRAINERS_TURN if plan.is_colocated else TRAINER] = self._trainer_load(plan)
             if given.train.micro_batch_tokens is None:
                 chosen["train.micro_batch_tokens"] = tokens
             if given.train.activation_checkpointing is None:
@@ -111,12 +109,14 @@ class Budget:
         engines = list(plan.engines)
         for number, key in enumerate(_engine_sections(recipe)):
             if devices := placement.engines[number]:
-                shares = devices[0] in placement.trainers
+                shares = devices[0] in placement.trainers and not plan.is_colocated
                 others = loads.pop(TRAINER) if shares else {}
+                if plan.is_colocated:
+                    others = self._sleeping_trainer(plan)
                 if not placement.trainers and number == 0 and self.reward_models:
                     others = {"reward models": self.reward_models}
                 engines[number], load = self._fit_engine(plan, engines[number], key, others)
-                loads[SHARED if shares else engines_gpu(key)] = load
+                loads[SHARED if shares else engines_gpu(key, plan.is_colocated)] = load
                 for name in ("cache_tokens", "max_sequences"):
                     if (value := getattr(engines[number], name)) != getattr(
                         plan.engines[number], name
@@ -127,19 +127,27 @@ class Budget:
 
     def _trainer_load(self, plan: PolicyPlan) -> Load:
         """The load of the fuller of the first rank's GPU (with the sender) and the last rank's."""
-        memory, train, transport = plan.memory, plan.recipe.train, plan.placement.transport
-        own = {"trainer": memory.trainer, "CUDA": CONTEXT_BYTES * (1 + (train.ranks > 1))}
-        first: Load = {}
-        if transport == "shared":
-            first = {"staged weights": self._update_bytes(plan), "CUDA": CONTEXT_BYTES}
-        elif transport == "collective":
-            first = {"sender": 2 * BUCKET_BYTES, "CUDA": 2 * CONTEXT_BYTES}
-        last = stage_memory(plan)
-        last |= {"reward models": self.reward_models} if self.reward_models else {}
-        last["CUDA"] = CONTEXT_BYTES * len(last)
-        if train.ranks == 1:
+        transport = TRANSPORTS[plan.placement.transport]
+        if first := transport.gpu_load(plan.recipe, self._update_bytes(plan)):
+            first["CUDA"] = CONTEXT_BYTES * (1 + transport.uses_nccl)
+        own = {"trainer": plan.memory.trainer, "CUDA": _context(plan.recipe.train.ranks)}
+        if plan.is_colocated:
+            engine = max(_context(each.tensor_parallel) for each in plan.engines)
+            own = _total(own, {"sleeping engine": SLEEPING_BYTES, "CUDA": engine})
+        last = self._stages(plan)
+        if plan.recipe.train.ranks == 1:
             return _total(own, first, last)
         return max(_total(own, first), _total(own, last), key=lambda load: sum(load.values()))
+
+    def _stages(self, plan: PolicyPlan) -> Load:
+        load = stage_memory(plan)
+        load |= {"reward models": self.reward_models} if self.reward_models else {}
+        return load | {"CUDA": CONTEXT_BYTES * len(load)}
+
+    def _sleeping_trainer(self, plan: PolicyPlan) -> Load:
+        """What stays on a GPU in the engines' turn. Reward models never sleep."""
+        left = {"sleeping trainer": SLEEPING_BYTES, "CUDA": _context(plan.recipe.train.ranks)}
+        return _total(left, self._stages(plan))
 
     def _fit_engine(
         self, plan: PolicyPlan, engine: EnginePlan, key: str, others: Load
@@ -151,8 +159,8 @@ class Budget:
         if engine.kind == "builtin":
             held += self._update_bytes(plan)  # Its spare buffer.
         held += self._update_bytes(plan) * plan.sends_adapter
-        nccl = plan.placement.transport == "collective" or engine.tensor_parallel > 1
-        own = {name: held + sizes.engine_work(engine), "CUDA": CONTEXT_BYTES * (1 + nccl)}
+        peers = engine.tensor_parallel + TRANSPORTS[plan.placement.transport].uses_nccl
+        own = {name: held + sizes.engine_work(engine), "CUDA": _context(peers)}
         load = _total(others, own)
 
         token = engine.cached_token_bytes
@@ -180,6 +188,11 @@ class Budget:
     def _update_bytes(self, plan: PolicyPlan) -> int:
         sizes = sizes_of(self.adapter, plan.model, plan.lora if plan.sends_adapter else None)
         return sizes.learning * sizes.size
+
+
+def _context(processes: int) -> int:
+    """CUDA's memory in each of so many processes that work together, by NCCL if there are two."""
+    return CONTEXT_BYTES * (1 + (processes > 1))
 
 
 def _sequences_that_fit(plan: PolicyPlan, engine: EnginePlan, key: str, free: int) -> int:
@@ -218,9 +231,11 @@ def _engine_sections(recipe: Recipe) -> list[str]:
     return [key for key, each in sets for _ in range(len(each.urls) or each.count or 1)]
 
 
-def engines_gpu(key: str) -> str:
+def engines_gpu(key: str, colocated: bool = False) -> str:
     """The key in `Memory.loads` for the engines that this section of the recipe configures."""
-    return "an engine's GPU" if key == "engine" else f"a GPU of {key}"
+    if key != "engine":
+        return f"a GPU of {key}"
+    return "a GPU in the engines' turn" if colocated else "an engine's GPU"
 
 
 def split_share(args: Sequence[str]) -> tuple[float | None, list[str]]:
@@ -242,120 +257,3 @@ def _total(*loads: Load) -> Load:
     """Adds up loads part by part, with CUDA's part last."""
     parts = sorted(dict.fromkeys(n for each in loads for n in each), key=lambda n: n == "CUDA")
     return {name: sum(each.get(name, 0) for each in loads) for name in parts}
-
-
-def refusal(whole: Recipe, policy: str, gpus: int, plan: PolicyPlan, replan: Replan) -> InputError:
-    """Builds the error for a policy whose smallest `plan` does not fit the run's `gpus`."""
-    gpu, where = plan.memory.gpu, overfull(plan)
-    assert gpu is not None and where is not None
-    given = whole if policy == DEFAULT_POLICY else whole.of(policy)
-    methods: list[Changes] = [{}]
-    if plan.placement.trainers:
-        offload = _OFFLOAD | ({"train.offload_reference": True} if given.algorithm.kl_coef else {})
-        methods += [offload] if plan.lora else [_LORA, offload, _LORA | offload]
-    found: list[Changes] = []
-    for method in methods:
-        if (changes := _search(given, method, replan)) and changes not in found:
-            found.append(changes)
-    found.sort(key=lambda each: each.get(_GPUS, 0))
-    remedies = [settings_text(_in_whole(whole, policy, gpus, each)) for each in found]
-    if larger := _larger_gpu(plan, replan):
-        remedies.append(f"GPUs of {larger:,} GiB")
-    advice = f"It fits with {'; or with '.join(remedies)}." if remedies else "Take a smaller model."
-    offloads_all = ("train.offload_optimizer" in e and "lora.rank" not in e for e in found)
-    if any(offloads_all) and not plan.lora:
-        # In fp32: the weights, their gradients and Adam's two moments.
-        host = plan.memory.weights * (4 if plan.model.dtype == "float32" else 8)
-        advice += f" Offloading takes {host / 2**30:,.0f} GiB of host memory."
-    return InputError(
-        f"the job does not fit: {where} would hold {load_text(plan.memory.loads[where])}, and one "
-        f"of {gpu.bytes / 2**30:.4g} GiB ({gpu.source}) has {gpu.usable / 2**30:.1f} to use. "
-        f"{advice}"
-    )
-
-
-def _search(given: Recipe, method: Changes, replan: Replan) -> Changes | None:
-    """Finds changes that fit: `method`, the fewest extra GPUs, and the user's sizes lowered."""
-    unset, changes = _unset_sizes(given), dict(method)
-    try:
-        while where := overfull(plan := replan(changes | unset)):
-            if not (more := _more_gpus(plan, where)):
-                return None
-            changes |= more
-        changes |= {key: plan.memory.chosen.get(key, value) for key, value in unset.items()}
-        # Drop each change that the job fits without.
-        for key in [*unset, *method]:
-            fewer = {name: value for name, value in changes.items() if name != key}
-            changes = changes if overfull(replan(fewer)) else fewer
-    except InputError:
-        return None
-    return changes
-
-
-def _unset_sizes(recipe: Recipe) -> Changes:
-    """The changes that unset every size that the user has set, so that Tailrace chooses it."""
-    sizes: Changes = {
-        "train.micro_batch_tokens": recipe.train.micro_batch_tokens,
-        "train.activation_checkpointing": recipe.train.activation_checkpointing,
-    }
-    arguments: Changes = {}
-    for key, engines in recipe.engine_sets().items():
-        sizes[f"{key}.cache_tokens"] = engines.cache_tokens
-        share, others = split_share(engines.args)
-        arguments |= {f"{key}.args": others} if share else {}
-    return {key: None for key, value in sizes.items() if value is not None} | arguments
-
-
-def _more_gpus(plan: PolicyPlan, where: str) -> Changes | None:
-    """The next change that spreads the load of the GPU that is too full."""
-    recipe = plan.recipe
-    needed, ranks = gpus_needed(recipe), recipe.train.ranks
-    if where == SHARED:
-        return {_GPUS: 2} | ({"weights.transport": None} if recipe.weights.transport else {})
-    if where == TRAINER:
-        if recipe.train.shard_size not in (None, ranks):
-            return {"train.shard_size": ranks}
-        more = {"train.ranks": 2 * ranks, _GPUS: needed + ranks}
-        more |= {"train.shard_size": 2 * ranks} if recipe.train.shard_size else {}
-        return more if 2 * ranks <= _MAX_RANKS else None
-    key, engines = next(e for e in recipe.engine_sets().items() if engines_gpu(e[0]) == where)
-    if engines.kind == "builtin":
-        return {f"{key}.kind": "sglang"}  # It holds one copy of the weights, and can split that.
-    if (ways := engines.tensor_parallel) >= _MAX_TENSOR_PARALLEL:
-        return None
-    return {f"{key}.tensor_parallel": 2 * ways, _GPUS: needed + ways * (engines.count or 1)}
-
-
-def _larger_gpu(plan: PolicyPlan, replan: Replan) -> int | None:
-    """The GPU size in GiB that fits. It takes rounds, since a server's share grows with it."""
-    for _ in range(20):
-        most = max(sum(each.values()) for each in plan.memory.loads.values())
-        size = math.ceil(most / (1 - GPU_MARGIN) / 2**30)
-        try:
-            plan = replan({"cluster.gpu_memory_gb": size})
-        except InputError:
-            return None
-        if not overfull(plan):
-            return size
-    return None
-
-
-def _in_whole(whole: Recipe, policy: str, gpus: int, changes: Changes) -> Changes:
-    """One policy's changes as overrides of the run's recipe, which leave the others as they are."""
-    own = {key: value for key, value in changes.items() if key != _GPUS}
-    alone = whole.of(policy) if policy != DEFAULT_POLICY else replace(whole, policies={})
-    needed = changes.get(_GPUS, gpus_needed(alone)) + gpus_needed(whole) - gpus_needed(alone)
-    more = {_GPUS: needed} if _GPUS in changes and needed > gpus else {}
-    if policy != DEFAULT_POLICY:
-        return {f"policies.{policy}.{key}": value for key, value in own.items()} | more
-    # The other policies would inherit the changes, so their current values are pinned.
-    kept = {
-        f"policies.{name}.{key}": reduce(_child, key.split("."), other)
-        for name, other in whole.policies.items()
-        for key in own
-    }
-    return own | kept | more
-
-
-def _child(section: Any, name: str) -> Any:
-    return section.get(name) if isinstance(section, dict) else getattr(section, name, None)

@@ -25,7 +25,8 @@ def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
                 "run without"
             )
         needed = gpus_needed(recipe)
-        return 1 if needed == 2 else needed  # A trainer and one engine can share a GPU.
+        # A trainer and one engine can share a GPU.
+        return 1 if needed == 2 and not recipe.cluster.colocate else needed
     if wanted and wanted > visible and not checking:
         remedy = "lower it" if visible else 'set model.device="cpu" to run without'
         raise InputError(f"cluster.gpus={wanted}, but torch sees {visible}; {remedy}")
@@ -35,23 +36,32 @@ def count_gpus(recipe: Recipe, visible: int, checking: bool) -> int:
 
 
 def assign_devices(
-    ranks: int, engines: Sequence[EnginePlan], gpus: int
+    ranks: int, engines: Sequence[EnginePlan], gpus: int, colocate: bool = False
 ) -> tuple[Devices, tuple[Devices, ...]]:
-    """Gives the trainer the first GPUs and the engines the next. A single GPU is shared."""
+    """Gives the trainer the first GPUs, and the engines the next or, to `colocate`, the same.
+
+    A single GPU is always shared.
+    """
+    if colocate and ranks and (unable := [e.kind for e in engines if not e.abilities.sleeps]):
+        raise InputError(
+            f"cluster.colocate needs engines that can free their memory, and {unable[0]} cannot; "
+            "unset it, or choose another engine.kind"
+        )
     needs = [0 if each.url else each.tensor_parallel for each in engines]
     if gpus == 0:
         if max(needs) > 1:
             raise InputError("engine.tensor_parallel must be 1 without GPUs")
         return ("cpu",) * ranks, tuple(("cpu",) * need for need in needs)
-    if gpus == ranks == sum(needs) == 1:
-        return ("cuda:0",), tuple(("cuda:0",) * need for need in needs)
-    if ranks + sum(needs) > gpus:
+    first = 0 if colocate or gpus == ranks == sum(needs) == 1 else ranks
+    if (needed := max(ranks, first + sum(needs))) > gpus:
+        turns = ", or set cluster.colocate=true" if max(ranks, sum(needs)) <= gpus else ""
         raise InputError(
-            f"the run needs {ranks + sum(needs)} GPUs and has {gpus}: {ranks} for train.ranks and "
-            f"{sum(needs)} for engine.count times engine.tensor_parallel; lower one of them"
+            f"the run needs {needed} GPUs and has {gpus}: {ranks} for train.ranks and "
+            f"{sum(needs)} for engine.count times engine.tensor_parallel; lower one of them{turns}"
         )
-    free = (f"cuda:{index}" for index in range(gpus))
-    return tuple(islice(free, ranks)), tuple(tuple(islice(free, need)) for need in needs)
+    names = [f"cuda:{index}" for index in range(needed)]
+    free = iter(names[first:])
+    return tuple(names[:ranks]), tuple(tuple(islice(free, need)) for need in needs)
 
 
 def on_gpus(plan: PolicyPlan) -> int:
@@ -82,24 +92,26 @@ def _shifted(offset: int, devices: Devices) -> Devices:
     return tuple(e if e == "cpu" else f"cuda:{int(e.split(':')[1]) + offset}" for e in devices)
 
 
-def gpus_needed(recipe: Recipe) -> int:
+def gpus_needed(recipe: Recipe, frozen: bool = False) -> int:
     """The GPUs for all trainers and engines, including those that the autoscaler may add."""
     sets, planned = recipe.engine_sets().values(), recipe.engine_count()
     engines = sum((each.count or 1) * each.tensor_parallel for each in sets if not each.urls)
     added = (recipe.autoscale.max_engines or planned) - planned
     others = sum(
-        gpus_needed(recipe.of(name)) - policy.train.ranks * policy.frozen
+        gpus_needed(recipe.of(name), policy.frozen)
         for name, policy in recipe.policies.items()
         if policy.model.device != "cpu"
     )
-    return recipe.train.ranks + engines + added * recipe.engine.tensor_parallel + others
+    ranks = 0 if frozen else recipe.train.ranks
+    own = max(ranks, engines) if recipe.cluster.colocate else ranks + engines
+    return own + added * recipe.engine.tensor_parallel + others
 
 
 def engine_limit(recipe: Recipe, gpus: int, spare: int, cores: int) -> int:
     """The most engines that the run can be scaled to."""
     planned, wanted = recipe.engine_count(), recipe.autoscale.max_engines or 0
     elastic = recipe.cluster.launcher == "ray" and not recipe.cluster.gpus and gpus != 1
-    if recipe.engine.urls:
+    if recipe.engine.urls or (recipe.cluster.colocate and gpus):
         return planned
     if elastic or not gpus:
         return MAX_ENGINES if elastic else max(planned, wanted, 4 * cores)

@@ -23,7 +23,7 @@ from tailrace.core.processes import available_cores
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.records import DEFAULT_POLICY, Sampling
-from tailrace.core.roles import stage_memory
+from tailrace.core.roles import stage_memory, trainer_holds_reference
 from tailrace.engines.protocol import engine_class
 from tailrace.models.adapter import ModelAdapter, adapter_for
 from tailrace.models.classifier import parameter_count
@@ -32,7 +32,7 @@ from tailrace.models.hub import find_model
 from tailrace.models.lora import plan_lora
 from tailrace.models.processor import has_processor
 from tailrace.models.tokenizer import Tokenizer
-from tailrace.planning.budget import Budget, check_caches, overfull, refusal
+from tailrace.planning.budget import Budget, check_caches, overfull
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
 from tailrace.planning.engines import choose_transport, plan_engines
 from tailrace.planning.memory import estimate_memory, gpu_size, sizes_of
@@ -46,6 +46,7 @@ from tailrace.planning.placement import (
     threads_each,
 )
 from tailrace.planning.preflight import check_reward, needs_weights
+from tailrace.planning.remedies import refusal
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.evaluation import data_fingerprints
 
@@ -111,6 +112,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     def replan(changes: dict[str, Any]) -> PolicyPlan:
         changed = load_recipe(to_builtins(replace(recipe, policies={})), changes)
         roles = _roles(changed, max(gpus, changes.get("cluster.gpus", 0)), request.remote)
+        check_context_parallel(adapter, plan.model, changed.train.context_parallel)
         lora = plan_lora(changed.lora, adapter, changed.train.vision)
         draft = _with_cache_sizes(replace(plan, recipe=changed, lora=lora, **roles), adapter)
         if size := changes.get("cluster.gpu_memory_gb"):
@@ -166,7 +168,14 @@ def _draft(
         recipe=recipe,
         model=model,
         lora=lora,
-        memory=estimate_memory(adapter, model, lora, recipe.train, tokens),
+        memory=estimate_memory(
+            adapter,
+            model,
+            lora,
+            recipe.train,
+            tokens,
+            holds_reference=trainer_holds_reference(recipe),
+        ),
         warnings=tuple(lengths.warnings),
         evals=tuple(evals),
         fingerprints=data_fingerprints(recipe, data),
@@ -223,7 +232,8 @@ def _processor(
 def _roles(recipe: Recipe, gpus: int, remote: bool) -> dict[str, Any]:
     """The fields of a plan that say where its roles run, and how weights pass between them."""
     engines = plan_engines(recipe, on_cpu=gpus == 0)
-    trainers, devices = assign_devices(0 if remote else recipe.train.ranks, engines, gpus)
+    ranks = 0 if remote else recipe.train.ranks
+    trainers, devices = assign_devices(ranks, engines, gpus, recipe.cluster.colocate)
     transport, sends_adapter = choose_transport(recipe, engines, gpus)
     cluster, cores = recipe.cluster, recipe.cluster.cpus or available_cores()
     threads = 1 if cluster.launcher == "ray" else threads_each(cores, len(trainers + engines))

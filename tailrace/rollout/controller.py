@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import torch
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from tailrace.models.published import origin_of
 from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.evaluation import Evaluation
 from tailrace.rollout.tasks import run_together
+from tailrace.rollout.turns import TurnTaker
 
 REPORT_EVERY_S = 0.25
 POLLS_PER_REPORT = 10
@@ -55,12 +57,25 @@ class EngineController:
         self._download = downloader(link.send, folder) if downloader else None
         self._evaluations = {e.name: Evaluation(plan, e, runner, engines) for e in plan.evals}
         self._reported_eval_tokens = 0
+        # With `start_from`, version 0 is not what the engine has loaded from the model's folder.
+        loaded = abilities.starts_loaded and not plan.recipe.checkpoint.start_from
+        self._first_version = 0 if loaded else None
+        self._turns = self._engine if isinstance(self._engine, TurnTaker) else None
+
+    @property
+    def is_holding_requests(self) -> bool:
+        return self._turns is not None and self._turns.is_holding
+
+    async def await_turn(self) -> None:
+        """Returns when the engine may start, which a colocated one may not beside the trainer."""
+        if self._turns:
+            await self.link.send(m.Asleep())
+            order = await self.link.receive()
+            assert isinstance(order, m.Wake)
+            self._turns.started(self._first_version, order.version)
 
     async def greet(self, processes: list[RoleProcess]) -> None:
-        recipe = self._plan.recipe
-        # With `start_from`, version 0 is not what the engine has loaded from the model's folder.
-        loaded = self._settings.abilities.starts_loaded and not recipe.checkpoint.start_from
-        version, ranks = 0 if loaded else None, self._engine.ranks()
+        version, ranks = self._first_version, self._engine.ranks()
         slots = self._slots(self._engine.health())
         await self.link.send(
             m.WorkerReady(slots, processes, version, self._audience, ranks, self._has_spare_buffer)
@@ -95,6 +110,17 @@ class EngineController:
     async def _switch(self, order: m.Switch) -> None:
         await self._engine.switch(order.version)
         await self.link.send(m.Switched(order.version))
+
+    @m.handles(m.Sleep)
+    async def _sleep(self, order: m.Sleep) -> None:
+        await self._engine.sleep()
+        await self.link.send(self._load())
+        await self.link.send(m.Asleep())
+
+    @m.handles(m.Wake)
+    async def _wake(self, order: m.Wake) -> None:
+        assert self._turns
+        await self._turns.wake_for(order.version)
 
     @m.handles(m.Evaluate)
     async def _evaluate(self, order: m.Evaluate) -> None:
@@ -142,10 +168,11 @@ class EngineController:
 
 def make_engines(launch: Launch, index: int) -> dict[str, Engine]:
     """Makes the worker's engine of each policy. Call it before the event loop starts."""
-    return {
-        name: engine_class(plan.engines[index].kind)(engine_spec(launch.of(name), index))
-        for name, plan in launch.run.policies.items()
-    }
+    engines = {}
+    for name, plan in launch.run.policies.items():
+        engine = engine_class(plan.engines[index].kind)(engine_spec(launch.of(name), index))
+        engines[name] = cast(Engine, TurnTaker(engine)) if plan.is_colocated else engine
+    return engines
 
 
 async def start_engines(launch: Launch, index: int, engines: dict[str, Engine]) -> None:
@@ -173,6 +200,7 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
         lora=plan.lora if plan.sends_adapter else None,
         devices=placement.engines[index],
         reserved_bytes=others if shared else 0,
+        colocated=plan.is_colocated,
         weights=replace(plan.recipe.weights, transport=placement.transport),
         threads=placement.threads,
         seed=derive_seed(plan.recipe.run.seed, "engine", index),

@@ -69,7 +69,8 @@ class Worker:
             if fingerprint != plan.fingerprints[key]:
                 raise InputError(f"{key} has other contents than when the run began; restore it")
         generators = runner.generators(engines)
-        self._groups = GroupRunner(recipe, runner, generators, prompts, self._link.send)
+        send = self._link.send
+        self._groups = GroupRunner(recipe, runner, generators, prompts, send, self._is_held)
         self._controllers = [
             EngineController(launch.of(n), index, each, runner, engines)
             for n, each in links.items()
@@ -98,9 +99,13 @@ class Worker:
         await asyncio.sleep(_AWAIT_KILL_S)
         raise KilledError("it was asked to end by a signal")
 
+    def _is_held(self) -> bool:
+        return any(each.is_holding_requests for each in self._controllers)
+
     async def _serve(self) -> None:
         engines, machine = self._engines.values(), socket.gethostname()
         try:
+            await run_together(each.await_turn() for each in self._controllers)
             starting = start_engines(self._launch, self._index, self._engines)
             await run_together([starting, self._runner.start()])
             pids = (pid for each in engines for pid in each.pids())
@@ -150,13 +155,15 @@ class GroupRunner:
     generators: dict[str, Generator]
     prompts: Prompts
     send: Callable[[m.Message], Awaitable[None]]
+    is_held: Callable[[], bool] = bool
+    """Whether a colocated trainer has the GPUs. That time does not count against a group."""
 
     async def run(self, assign: m.Assign) -> None:
         """Finishes the group's unscored episodes, or tells the coordinator why it could not."""
         abandon = partial(m.Abandon, assign.group.id, assign.attempt)
         timeout_s = self.recipe.rollout.timeout_s
         try:
-            async with time_limit(timeout_s):
+            async with time_limit(timeout_s, self.is_held):
                 await self._run_episodes(assign)
         except TooLongError as error:
             if self.recipe.data.overlong != "skip":

@@ -24,6 +24,7 @@ from tailrace.training.output.checkpoint import Saver, load
 from tailrace.training.output.export import Exporter, sample_lines
 from tailrace.training.output.staging import Stager
 from tailrace.training.parallel.mesh import Mesh
+from tailrace.training.parking import Parking
 
 _BUSY_BYTES = 1 << 20
 
@@ -35,9 +36,10 @@ def run_trainer(launch: Launch, index: int) -> None:
     if index == 0:
         peer = Peer("trainer", 0, "keepalive", launch.plan.policy)
         start_keepalive(launch, peer, launch.plan.recipe.stall_timeout_s / 20, _activity_check())
-    if train.ranks > 1 or train.offload_optimizer:
+    offloads = train.offload_optimizer or (train.offload_reference and launch.plan.is_colocated)
+    if train.ranks > 1 or offloads:
         store = f"{launch.shared or launch.scratch}/trainer-{launch.plan.policy}"
-        mesh.init(store, train.shard_size or train.ranks, train.timeout_s)
+        mesh.init(store, train.shard_size or train.ranks, train.timeout_s, train.context_parallel)
     with mesh.naming_the_missing():
         _Trainer(launch, mesh).run()
 
@@ -71,6 +73,9 @@ class _Trainer:
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}
         self._groups: list[Group] = []
+        self._parking = Parking(mesh.device)
+        self._early: list[m.Lease] = []
+        """Under colocation, the leases that came before the trainer's turn."""
         self._restore(launch)
         connect = partial(Link, launch.address, key=launch.key)
         saves = connect(Peer("trainer", mesh.rank, "saver", plan.policy))  # For the saver's thread.
@@ -82,9 +87,17 @@ class _Trainer:
         self._export_if_due()
         order = self._ask(m.Pull())
         while True:
+            if m.needs_device(order):
+                self._parking.restore()
             match order:
+                case m.Lease() if self._plan.is_colocated and not order.last:
+                    self._early.append(order)
                 case m.Lease():
-                    order = self._train(order)
+                    order = self._train(self._with_early(order))
+                    continue
+                case m.Sleep():
+                    self._sleep()
+                    order = self._ask(m.Asleep())  # Its last `Pull` still stands.
                     continue
                 case m.StageWeights(wanted):
                     if wanted:
@@ -98,6 +111,20 @@ class _Trainer:
                 case m.Halt():
                     self._send(m.Halted())
             order = self._ask(m.Pull())
+
+    def _with_early(self, lease: m.Lease) -> m.Lease:
+        leases, self._early = [*self._early, lease], []
+        groups = [group for each in leases for group in each.groups]
+        return replace(lease, groups=groups, replays=[e for each in leases for e in each.replays])
+
+    def _sleep(self) -> None:
+        """Leaves the GPU to the engines, and returns once all ranks have."""
+        self._saver.wait_for_copy()
+        tensors = [*self._learner.state().values(), *self._network.held_tensors()]
+        if reference := self._learner.reference:
+            tensors += reference.held_tensors()
+        self._parking.park(tensors)
+        self._mesh.all_reduce([0.0])
 
     def _train(self, lease: m.Lease) -> m.Message | None:
         """Trains on a lease, steps if it is the step's last, and returns the next order."""

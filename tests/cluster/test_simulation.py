@@ -8,6 +8,7 @@ from tailrace.cluster.audit import audit
 from tailrace.dataflow import groups
 from tailrace.dataflow.bus import Channel
 from tailrace.dataflow.engine_pool import Membership
+from tailrace.dataflow.turns import Turns
 from tailrace.staleness import curriculum
 from tailrace.staleness.ledger import Ledger
 from tests.support.plans import plan_for
@@ -24,7 +25,7 @@ def base(tiny):
 def test_the_promises_hold_under_crashes_zombies_and_a_bad_network(base, block):
     met = sum((simulate(base, seed) for seed in range(250 * block, 250 * block + 250)), Counter())
     kinds = ("crash", "stop", "given up", "lost", "twice", "early", "masked", "rolled back")
-    assert all(met[kind] for kind in (*kinds, "replayed"))
+    assert all(met[kind] for kind in (*kinds, "replayed", "handover"))
 
 
 def _ignore_gaps(self, frames):
@@ -41,6 +42,7 @@ PLANTED = {
     ),
     "files are not cut back": (resume.os, "truncate", lambda *_: None),
     "a group is replayed for too long": (curriculum, "_oldest", lambda _: 99),
+    "the trainer does not wait for its turn": (Turns, "trainer_has_gpus", True),
     "zombies are heard": (Membership, "knows", lambda *_: True),
     "a lost message goes unnoticed": (Channel, "unpack", _ignore_gaps),
 }

@@ -55,16 +55,37 @@ class Worker(Role):
         loaded = self.wire != "sglang"
         self.version, self.weights, self.spare = (0, 0, None) if loaded else (None, None, None)
         self.made, self.running = 0, {}
+        self.on_gpu, self.awaited = not world.plan.is_colocated, 0
         self.hosts = {peer.policy: self}
         for other in world.run_plan.trained[1:] if peer.policy == DEFAULT_POLICY else ():
             self.hosts[other.policy] = Worker(world, peer._replace(policy=other.policy))
-        self.say(m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire, 1, loaded))
+        greeting = m.WorkerReady(self.rng.randint(1, 4), [], self.version, self.wire, 1, loaded)
+        self.unsaid = None if self.on_gpu else greeting
+        self.say(greeting if self.on_gpu else m.Asleep())
 
     def beat(self):
-        self.say(heartbeat(len(self.running), 0, 0, self.made, 0, 0))
+        if not self.unsaid:
+            self.say(heartbeat(len(self.running), 0, 0, self.made, 0, 0))
+
+    @property
+    def is_held(self):
+        return not self.on_gpu or self.version is None or self.version < self.awaited
 
     def hears(self, message):
+        if not self.on_gpu and isinstance(message, m.Fetch | m.Switch):
+            assert isinstance(message, m.Fetch) and self.world.coordinator._stop, "it is asleep"
+            return
         match message:
+            case m.Wake(version):
+                assert not self.on_gpu
+                self.on_gpu, self.awaited = True, version
+                self.world.check_turns(self.peer.policy)
+                if self.unsaid:
+                    self.say(self.unsaid)
+                    self.unsaid = None
+            case m.Sleep():
+                self.on_gpu = False
+                self.say(m.Asleep())
             case m.Assign(group, attempt):
                 self.running[group.id, attempt] = task = self.generate(group, attempt)
                 self.tasks.append(task)
@@ -94,6 +115,8 @@ class Worker(Role):
     def evaluate(self, version, sets):
         for name in sets:
             yield from range(self.rng.randint(1, 6))
+            while self.world.plan.is_colocated and self.is_held:
+                yield
             assert self.version == version, "the evaluator was not pinned"
             result = {each.name: 0 for each in fields(EvalMetrics) if each.required}
             result |= {"name": name, "version": version, "sampling": Sampling(), "examples": []}
@@ -110,6 +133,8 @@ class Worker(Role):
                 self.say(m.Begin(*head, policy, Payload.of_ids([group.row])))
                 for at in range(stored, self.world.length(group.id, number)):
                     yield
+                    while self.world.plan.is_colocated and host.is_held:
+                        yield
                     values = Payload.of_ids([host.weights]), Payload.of_floats([at])
                     self.say(m.Append(*head, Segment(at, host.version, *values)))
                     self.made += 1
@@ -169,13 +194,21 @@ class Trainer(Role):
         """`history` has, for each version, the id of its weights and the groups that made it."""
         super().__init__(world, Peer("trainer", policy=plan.policy))
         self.plan, self.run_dir = plan, world.run_dir.of(plan.policy)
-        self.history, self.groups = list(history), []
+        self.history, self.groups, self.on_gpu = list(history), [], True
         self.saver = Saver(world, self.peer._replace(incarnation="saver"))
         self.say(m.Pull())
 
     def hears(self, order):
         version, world = len(self.history) - 1, self.world
+        if m.needs_device(order):
+            self.on_gpu = True
+            world.check_turns(self.peer.policy)
         match order:
+            case m.Sleep():
+                self.on_gpu = False
+                world.faults["handover"] += 1
+                self.say(m.Asleep())
+                return
             case m.Lease(_, groups, last, replays):
                 assert order.version == version
                 earlier = {group for _, trained in self.history for group in trained}
@@ -220,7 +253,7 @@ class Trainer(Role):
                 assert 0 <= version - made_by <= recipe.staleness.bound, "the bound is broken"
                 assert weights == self.history[made_by][0], "a rolled-back token is trained"
                 trained += episode.reward is not None
-            if recipe.algorithm.kl_coef:
+            if recipe.algorithm.kl_coef and not self.plan.is_colocated:
                 assert each.column("reference").floats() == [
                     x for x in each.logprobs() if x is not None
                 ]

@@ -121,6 +121,13 @@ class World:
         (policy,) = (each for each in self.coordinator.policies if each.plan.policy == peer.policy)
         return not policy.membership.knows(peer)
 
+    def check_turns(self, policy):
+        """A colocated trainer and a planned engine never hold the GPUs at once."""
+        (trainer,) = (each for each in self.trainers if each.plan.policy == policy)
+        for peer, role in self.roles.items() if self.plan.is_colocated and trainer.on_gpu else ():
+            if peer.policy == policy and isinstance(role, Worker) and role.on_gpu:
+                assert peer.number >= len(self.plan.engines) or self.is_replaced(peer)
+
     def act(self):
         role = self.rng.choice(list(self.roles.values()))
         role.flush()
@@ -206,6 +213,8 @@ def _peer(place, incarnation):
 
 def policies(base, rng):
     """A plan, which may have a second policy with a bound and a pace of its own."""
+    cluster = replace(base.recipe.cluster, colocate=rng.random() < 0.3)
+    base = replace(base, recipe=replace(base.recipe, cluster=cluster))
     plan = vary(base, rng)
     if plan.recipe.sampling != SamplingConfig() or rng.random() < 0.2:
         return RunPlan.of(plan)

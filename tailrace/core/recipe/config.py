@@ -327,7 +327,11 @@ class EngineSetConfig(Section, frozen=True):
     kind: Annotated[Text, key("`builtin`, `sglang`, `vllm`, or an installed adapter")] = "builtin"
     count: Annotated[
         Processes | None,
-        key("Rollout workers, each with an engine", default="1, or one a URL", on_join=False),
+        key(
+            "Rollout workers, each with an engine",
+            default="1; or one a URL; or with `cluster.colocate`, all that fit on the ranks' GPUs",
+            on_join=False,
+        ),
     ] = None
     on_update: Annotated[
         OnUpdate | None,
@@ -557,6 +561,8 @@ class Recipe(Section, frozen=True):
     def engine_sets(self) -> dict[str, EngineSetConfig]:
         """Every set of engines, by the prefix of its keys. The `engine` section is the first."""
         first = EngineSetConfig(*astuple(self.engine)[:-1])
+        if self.cluster.colocate and not (first.count or first.urls or self.engine.sets):
+            first = replace(first, count=max(1, self.train.ranks // first.tensor_parallel))
         return {"engine": first} | {f"engine.sets.{n}": s for n, s in self.engine.sets.items()}
 
     def engine_count(self) -> int:

@@ -142,6 +142,7 @@ def _training(recipe: Recipe) -> Rules:
 
 def _cluster(recipe: Recipe) -> Rules:
     autoscale, engines = recipe.autoscale, recipe.engine_count()
+    engine_gpus = sum((e.count or 1) * e.tensor_parallel for e in recipe.engine_sets().values())
     return {
         "cluster.listen must be HOST:PORT, as in 10.0.0.5:7700; port 0 is any free one": (
             not re.fullmatch(r"[\w.-]+:\d{1,5}", recipe.cluster.listen)
@@ -155,6 +156,20 @@ def _cluster(recipe: Recipe) -> Rules:
         ),
         "autoscale.max_engines cannot add to the running servers of engine.urls; unset it": (
             bool(autoscale.max_engines and recipe.engine.urls)
+        ),
+        "cluster.colocate cannot put the running servers of engine.urls to sleep; unset one": (
+            recipe.cluster.colocate and any(each.urls for each in recipe.engine_sets().values())
+        ),
+        "with cluster.colocate the trainer always waits for the engines, so autoscale.max_engines "
+        "would add them without end; unset one": (
+            recipe.cluster.colocate and bool(autoscale.max_engines)
+        ),
+        "on Ray, cluster.colocate needs a single policy whose engines take at most the GPUs of "
+        "train.ranks; change those, or unset it": (
+            recipe.cluster.colocate
+            and recipe.cluster.launcher == "ray"
+            and recipe.model.device != "cpu"
+            and (bool(recipe.policies) or engine_gpus > recipe.train.ranks)
         ),
         'run.env lists only the names of variables, as in ["HF_TOKEN"]; set them in the shell': (
             not all(re.fullmatch(VARIABLE, name) for name in recipe.run.env)

@@ -59,6 +59,7 @@ class BuiltinEngine(Engine):
         settings=("cache_tokens",),
         columns=tuple(COLUMN_MAKERS),
         images=True,
+        sleeps=True,
     )
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -82,7 +83,7 @@ class BuiltinEngine(Engine):
             self._connection, m.Reply
         )
         self._reader = asyncio.create_task(self._read())
-        await self._ask("start", None)
+        await self._ask("start", m.Wake() if self._spec.colocated else None)
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         if self._failure:
@@ -121,6 +122,12 @@ class BuiltinEngine(Engine):
 
     async def switch(self, version: int) -> None:
         await self._ask("switch", m.Switch(version))
+
+    async def sleep(self) -> None:
+        await self._ask("sleep", m.Sleep())
+
+    async def wake(self) -> None:
+        await self._ask("wake", m.Wake())
 
     def health(self) -> Health:
         return self._health
@@ -188,6 +195,8 @@ def run_engine(spec: EngineSpec, connection: socket.socket, parent: int) -> None
     processes.name_process("engine")
     pipe: processes.Pipe[m.Command] = processes.Pipe(connection, m.Command)
     try:
+        if spec.colocated:
+            pipe.receive()  # The trainer may hold the GPU until `start`.
         _Loop(spec, pipe).run()
     except EOFError:
         return
@@ -235,6 +244,12 @@ class _Loop:
                 threading.Thread(target=self._answer, args=arguments, daemon=True).start()
             case m.Switch(version):
                 self._answer("switch", lambda: self._switch(version))
+            case m.Sleep():
+                self._runner.sleep()
+                self._pipe.send(m.Done("sleep"))
+            case m.Wake():
+                self._runner.wake()
+                self._pipe.send(m.Done("wake"))
 
     def _switch(self, version: int) -> None:
         began = time.monotonic()

@@ -34,6 +34,14 @@ class Switch(_Message, frozen=True):
     version: int
 
 
+class Sleep(_Message, frozen=True):
+    pass
+
+
+class Wake(_Message, frozen=True):
+    pass
+
+
 class Event(Struct, frozen=True, array_like=True):
     """A request's next token, its end, or both."""
 
@@ -58,7 +66,7 @@ class Started(_Message, frozen=True):
 
 
 class Done(_Message, frozen=True):
-    """The answer to the start, a fetch or a switch."""
+    """The answer to the start, a fetch, a switch, a sleep or a wake."""
 
     action: str
     failure: Failure | None = None
@@ -68,5 +76,5 @@ class Died(_Message, frozen=True):
     failure: Failure
 
 
-Command = Submit | Cancel | Interrupt | Fetch | Switch
+Command = Submit | Cancel | Interrupt | Fetch | Switch | Sleep | Wake
 Reply = Started | Progress | Done | Died

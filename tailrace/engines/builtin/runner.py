@@ -1,5 +1,6 @@
 """The model runner, which holds the engine's tensors: the model, its weights and its KV cache."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -24,12 +25,15 @@ from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.builtin.scheduler import Scheduler, Step
 from tailrace.engines.protocol import EngineSpec
 from tailrace.models.decoder import Decoder
-from tailrace.models.devices import fuse_norms, release_freed_memory, speed_up_linear_layers
+from tailrace.models.devices import (
+    REHEARSAL,
+    fuse_norms,
+    release_freed_memory,
+    speed_up_linear_layers,
+)
 
 CACHE_SHARE_OF_MEMORY = 0.4
-"""The cache's default share of the memory that the weights and a colocated trainer leave."""
-REHEARSAL = "TAILRACE_REHEARSE_GPU"
-"""With this variable set, an engine on a CPU takes the path of a GPU, for tests."""
+"""The cache's default share of the memory that the weights and a trainer beside them leave."""
 
 
 class Runner:
@@ -44,21 +48,17 @@ class Runner:
         if self._wants_graphs:
             fuse_norms(self._decoder.model)
         self._parameters = self._decoder.parameters()
-        layout = layout_of(self._parameters, spec.model.dtype)
-        # Straight from the host into the buffer, so that a GPU never holds a third copy.
-        self._serving = FlatWeights.allocate(layout, self._device)
-        self._serving.fill(self._parameters)
-        self._point_model_at(self._serving)
-        self._decoder.model.to(self._device)
         if self._device.type == "cpu" and spec.model.dtype == "float32":
             speed_up_linear_layers(self._decoder.model, training=False)
             for blocks in self._decoder.adapter.tower_blocks(self._decoder.model):
                 speed_up_linear_layers(blocks, training=True)  # An image is a large batch.
-        self._spare = FlatWeights.allocate(layout, self._device)
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
+        self._place_weights()
         with torch.inference_mode():
             self.forward: Forward = self._packed() if self._decoder.is_packed else self._general()
+            if self._decoder.is_packed:
+                self._decoder.verify(partial(decoded_logits, self.forward))
         release_freed_memory()  # That of the weights as they were loaded.
 
     def scheduler(self) -> Scheduler:
@@ -98,6 +98,31 @@ class Runner:
         if self._decoder.vision:
             self._decoder.vision.weights_changed()
 
+    def sleep(self) -> None:
+        """Moves the weights to the host, and frees the spare buffer, the cache and the graphs."""
+        self._decoder.model.cpu()
+        self._spare_version = None
+        del self._serving, self._spare
+        if self._decoder.is_packed:
+            del self.forward
+        gc.collect()
+        release_freed_memory()
+
+    def wake(self) -> None:
+        self._place_weights()
+        if self._decoder.is_packed:
+            with torch.inference_mode():
+                self.forward = self._packed()
+
+    def _place_weights(self) -> None:
+        layout = layout_of(self._parameters, self._spec.model.dtype)
+        # Straight from the host into the buffer, so that a GPU never holds a third copy.
+        self._serving = FlatWeights.allocate(layout, self._device)
+        self._serving.fill(self._parameters)
+        self._point_model_at(self._serving)
+        self._decoder.model.to(self._device)
+        self._spare = FlatWeights.allocate(layout, self._device)
+
     def _point_model_at(self, weights: FlatWeights) -> None:
         for name, parameter in self._parameters.items():
             parameter.data = weights.tensors[name]
@@ -114,7 +139,6 @@ class Runner:
                 self._point_model_at(weights)
                 forward.graphs.buffer = weights.data.data_ptr()
                 forward.graphs.record()
-        decoder.verify(partial(decoded_logits, forward))
         return forward
 
     def _general(self) -> GeneralForward:
