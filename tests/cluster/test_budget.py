@@ -18,6 +18,7 @@ from tailrace.engines.protocol import engine_class
 from tailrace.planning.memory import gpu_size
 from tailrace.planning.planner import make_plan
 from tests.support.plans import spec_for
+from tests.support.runs import slow
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for the servers")
 GIB = 2**30
@@ -63,6 +64,29 @@ def fullest_gib(fitted):
 def test_each_recipe_for_gpus_fits_80_gb_with_a_tenth_to_spare(job, recipe, model):
     assert model in load_recipe(recipe, job(model)[1:]).model.name
     assert fullest_gib(plan(recipe, *job(model), "cluster.gpu_memory_gb=80")) <= 72
+
+
+REASONING = [("math-8b-8gpu", "Qwen3-8B"), ("math-32b-64gpu", "Qwen3-32B")]
+
+
+@pytest.mark.parametrize(("recipe", "model"), REASONING)
+def test_a_recipe_for_long_answers_fits_its_model_its_gpus_and_its_servers_caches(
+    job, recipe, model
+):
+    assert model in load_recipe(recipe, job(model)[1:]).model.name
+    fitted = plan(recipe, *job(model), "cluster.gpu_memory_gb=80")
+    given, engine, placement = fitted.recipe, fitted.engines[0], fitted.placement
+    assert fullest_gib(fitted) <= 72
+    assert len({*placement.trainers}.union(*placement.engines)) == given.cluster.gpus
+    assert given.data.max_prompt_tokens + fitted.max_new_tokens <= fitted.model.context
+    cache = max(load.get("KV cache", 0) for load in fitted.memory.loads.values())
+    assert cache / engine.cached_token_bytes > engine.max_sequences * fitted.max_new_tokens / 3
+
+
+@pytest.mark.parametrize(("recipe", "model"), [slow(*REASONING[0]), REASONING[1]])
+def test_a_recipe_for_long_answers_passes_the_check_on_any_machine(job, recipe, model, capsys):
+    tailrace.check(recipe, job(model))
+    assert "are in order" in capsys.readouterr().out
 
 
 def test_the_check_says_what_it_chose_and_for_which_gpus(job, capsys):
