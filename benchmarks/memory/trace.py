@@ -95,7 +95,8 @@ def faking(config, ranks, shard_size=None, context_size=1):
         for each in (
             warnings.catch_warnings(action="ignore"),
             patch("tailrace.models.decoder.load_config", lambda *_, **__: copy.deepcopy(config)),
-            patch("tailrace.models.decoder._load", load),
+            patch("tailrace.models.decoder.load_model", load),
+            patch("tailrace.training.network.ShardLoader.build", staticmethod(load)),
             patch("tailrace.models.decoder.Decoder.verify"),
             patch("torch.nn.Module.to", _convert),
             patch("tailrace.training.network.speed_up_linear_layers"),

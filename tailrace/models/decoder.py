@@ -21,7 +21,7 @@ from tailrace.core.records import ImageRef
 from tailrace.models.adapter import ModelAdapter, PackedInputs, adapter_for
 from tailrace.models.config import load_config, load_error
 from tailrace.models.devices import to_device
-from tailrace.models.lora import add_lora, published_name
+from tailrace.models.lora import add_lora_on_host, published_name
 from tailrace.models.packed.attention import ATTENTION_NAME
 from tailrace.models.vision import Stretch, Vision
 
@@ -48,11 +48,13 @@ class Decoder:
         lora: LoraPlan | None = None,
         images: str = "",
         model: Any = None,
+        load: Callable[[ModelAdapter, ModelPlan, str | None], Any] | None = None,
     ) -> None:
-        """Loads the model on the host, for the caller to move to `device` whole or in shards.
+        """Loads the model on the host, for the caller to move to `device`.
 
         Without a `dtype`, the weights keep the files' precision and share the files' memory.
-        `images` is the folder of the run's images. A given `model` is used instead of the files.
+        `images` is the folder of the run's images. A given `model` is used instead of the files,
+        and a given `load` instead of `load_model`.
         """
         self.plan, self.device, self.is_packed = plan, device, plan.path == "fast"
         if device.type == "cuda":
@@ -62,7 +64,8 @@ class Decoder:
         trust = plan.trust_remote_code
         read = partial(load_config, plan.folder, plan.overrides, trust_remote_code=trust)
         self.adapter = adapter_for(model.config if model else read(), trust)
-        self.model: Any = model or _load(self.adapter, plan, dtype)
+        with torch.random.fork_rng(devices=[]):  # An adapter starts the same after any `load`.
+            self.model: Any = model or (load or load_model)(self.adapter, plan, dtype)
         self._text_model = self.adapter.text_model(self.model)
         towers = () if plan.trains_vision else self.adapter.towers(self.model).values()
         for tower in towers:
@@ -70,7 +73,7 @@ class Decoder:
         self.changing = {name for name, each in self.model.named_parameters() if each.requires_grad}
         """The plain model's parameters that training can change: all but a frozen tower's."""
         if lora:
-            add_lora(self.model, lora)
+            add_lora_on_host(self.model, lora)
         sees = plan.processor is not None and images
         self.vision = Vision(self.adapter, self.model, plan, images) if sees else None
         self.hidden = partial(self.adapter.hidden, self.model)
@@ -176,9 +179,10 @@ def _restore(stray: Tensor, id: int, _: nn.Module, arguments: Any) -> Any:
     return arguments[0].masked_fill(stray, id) if arguments[0].shape == stray.shape else None
 
 
-def _load(adapter: ModelAdapter, plan: ModelPlan, dtype: str | None) -> Any:
+def load_model(adapter: ModelAdapter, plan: ModelPlan, dtype: str | None, **options: Any) -> Any:
+    """The model from its files, which must fit it. The `options` are for `from_pretrained`."""
     adapter.config.dtype = None  # "auto" then asks the files, which a config may misdescribe.
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         model, report = adapter.load(plan.folder, dtype=dtype or "auto", **options)
     except Exception as error:  # Each weight format raises errors of its own.

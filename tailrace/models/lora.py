@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils import swap_tensors
 from transformers.pytorch_utils import Conv1D
 
 from tailrace.core.errors import InputError, suggestion
@@ -69,6 +70,21 @@ def add_lora(model: Any, plan: LoraPlan) -> None:
 
     peft.inject_adapter_in_model(adapter_config(plan, transposed=is_transposed(model)), model)
     model.eval()
+
+
+def add_lora_on_host(model: Any, plan: LoraPlan) -> None:
+    """`add_lora`, with an adapter that has its values even if the model is on the meta device.
+
+    Peft puts an adapter where its layer is. So it is shown stand-ins, of a single value each.
+    """
+    hollow = [each.requires_grad_(False) for each in model.parameters() if each.is_meta]
+    stand_ins = [each.new_empty((), device="cpu").expand(each.shape) for each in hollow]
+    pairs = list(zip(hollow, (nn.Parameter(each, False) for each in stand_ins), strict=True))
+    for pair in pairs:
+        swap_tensors(*pair)
+    add_lora(model, plan)
+    for pair in pairs:
+        swap_tensors(*pair)
 
 
 @contextmanager

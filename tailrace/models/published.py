@@ -20,14 +20,15 @@ from transformers.modeling_utils import load_state_dict
 
 from tailrace.core.plan import ModelPlan
 from tailrace.core.records import Origin, WeightLayout
-from tailrace.models.config import auto_class, load_config
+from tailrace.models.adapter import adapter_for
+from tailrace.models.config import load_config
 from tailrace.models.hub import weight_files
 
 Named = Iterator[tuple[str, Tensor]]
 
 
 @dataclass
-class _Link:
+class Link:
     """Tensors of the files that together become one tensor of the loaded model, or a few."""
 
     live: list[str]
@@ -39,6 +40,16 @@ class _Link:
     def names(self) -> list[str]:
         return [name for names in self.stored.values() for name in names]
 
+    def load(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The live tensors, from those that `read` gives by their names in the files."""
+        if self.converter is None:
+            return {self.live[0]: read(self.names()[0])}
+        converter = copy.deepcopy(self.converter)
+        for pattern, names in self.stored.items():
+            for name in names:
+                converter.add_tensor(self.live[0], name, pattern, read(name))
+        return _convert(model, converter, self.live[0])
+
 
 class Published:
     """Converts between a loaded ("live") model's parameters and the tensors of its files."""
@@ -48,17 +59,17 @@ class Published:
     ) -> None:
         """Of `live` and `model`, only the shapes are used. `stored` is what the files hold."""
         self._model, self._stored_shapes = model, {n: each.shape for n, each in stored.items()}
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, Link] = {}
         self.fixed: dict[str, Tensor] = {}
         """The files' buffers, and what the class does not load. Training does not change them."""
         named = dict(model.named_parameters(remove_duplicate=False)) if stored else {}
         tied = {id(each): name for name, each in named.items() if name in live}
-        for link in _links(model, stored) if stored else ():
+        for link in links_of(model, stored) if stored else ():
             link.live = [n if n in live else tied.get(id(named.get(n)), n) for n in link.live]
             if live.keys().isdisjoint(link.live):
                 self.fixed |= {name: stored[name] for name in link.names()}
             elif link.converter is None:
-                known = self._links.setdefault(link.live[0], _Link(link.live))
+                known = self._links.setdefault(link.live[0], Link(link.live))
                 known.stored.setdefault("", []).extend(link.names())
             elif self._is_reversible(link, live):
                 self._links |= dict.fromkeys(link.live, link)
@@ -85,9 +96,9 @@ class Published:
             if not link or link.converter is None:
                 yield name, read(link.names()[0] if link else name)
             elif name == link.live[0]:
-                yield from _load(self._model, link, read).items()
+                yield from link.load(self._model, read).items()
 
-    def _reverse(self, link: _Link, live: Mapping[str, Tensor]) -> Named:
+    def _reverse(self, link: Link, live: Mapping[str, Tensor]) -> Named:
         reverse, first = link.converter.reverse_transform(), link.live[0]
         for operation in reverse.operations:
             # It transposes only what has the wrong shape, which a live tensor never has.
@@ -102,7 +113,7 @@ class Published:
             ours = sorted((name for name in made if patterns[name] == pattern), key=dot_natural_key)
             yield from zip(names, (made[name] for name in ours), strict=True)
 
-    def _is_reversible(self, link: _Link, live: Mapping[str, Tensor]) -> bool:
+    def _is_reversible(self, link: Link, live: Mapping[str, Tensor]) -> bool:
         """A conversion may lose something, as when it cuts off padding. Live names then stay."""
         try:
             made = self._reverse(link, {name: live[name].to("meta") for name in link.live})
@@ -144,44 +155,34 @@ def stored_tensors(folder: Path) -> dict[str, Tensor]:
 def _skeleton(origin: Origin, overrides: Mapping[str, Any]) -> Any:
     trusted = origin.trust_remote_code
     config = load_config(origin.folder, overrides, trust_remote_code=trusted)
-    with torch.device("meta"):
-        return auto_class(config).from_config(config, trust_remote_code=trusted)
+    return adapter_for(config, trusted).build()
 
 
 def _loaded(model: Any, stored: Mapping[str, Tensor]) -> set[str]:
     known = model.state_dict()
     return {
-        name for each in _links(model, stored) if each.live[0] in known for name in each.names()
+        name for each in links_of(model, stored) if each.live[0] in known for name in each.names()
     }
 
 
-def _links(model: Any, stored: Mapping[str, Tensor]) -> Collection[_Link]:
+def links_of(model: Any, stored: Mapping[str, Tensor]) -> Collection[Link]:
     """Finds what each stored tensor becomes, by the steps that `from_pretrained` takes."""
     rules, known = get_model_conversion_mapping(model), model.state_dict()
     converters = [each for each in rules if isinstance(each, WeightConverter)]
     renamings: list[Any] = [each for each in rules if not isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    prefix, links = model.base_model_prefix, dict[str, _Link]()
+    prefix, links = model.base_model_prefix, dict[str, Link]()
     for name in sorted(stored, key=dot_natural_key):
         live, pattern = rename_source_key(name, renamings, converters, prefix, known)
         if live not in known and name in known:
             live, pattern = name, None
         converter = by_pattern[pattern] if pattern and live in known else None
-        link = links.setdefault(live, _Link([live], converter))
+        link = links.setdefault(live, Link([live], converter))
         link.stored.setdefault(pattern or "", []).append(name)
     for link in links.values():
         if link.converter and len(link.converter.target_patterns) > 1:
-            link.live = list(_load(model, link, lambda name: stored[name].to("meta")))
+            link.live = list(link.load(model, lambda name: stored[name].to("meta")))
     return links.values()
-
-
-def _load(model: Any, link: _Link, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-    """Runs a link's converter forwards."""
-    converter = copy.deepcopy(link.converter)
-    for pattern, names in link.stored.items():
-        for name in names:
-            converter.add_tensor(link.live[0], name, pattern, read(name))
-    return _convert(model, converter, link.live[0])
 
 
 def _convert(model: Any, converter: Any, name: str) -> dict[str, Tensor]:

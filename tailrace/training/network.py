@@ -20,6 +20,7 @@ from tailrace.models.lora import is_transposed, merge, published_name, without_l
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.forward import packed_logits, scores
 from tailrace.training.packing import Pack
+from tailrace.training.parallel.loading import ShardLoader
 from tailrace.training.parallel.mesh import Mesh
 from tailrace.training.parallel.sharding import Root, gather, local, shard
 
@@ -39,10 +40,11 @@ class Network:
         self.lora = None if frozen else plan.lora
         offload = train.offload_reference if frozen else train.offload_optimizer
         sharded = self._is_sharded = mesh.shards is not None and (mesh.size > 1 or offload)
-        # Ranks share the files' memory, and convert one layer at a time to fp32.
-        dtype = plan.model.dtype if frozen or self.lora else None if sharded else "float32"
+        dtype = plan.model.dtype if frozen or self.lora else "float32"
+        loader = ShardLoader()
+        load = loader.build if sharded else None
         torch.manual_seed(plan.recipe.run.seed)  # Every rank must make the same LoRA adapter.
-        self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images)
+        self.decoder = Decoder(plan.model, mesh.device, dtype, self.lora, images, load=load)
         self._last_logits = partial(
             packed_logits, self.decoder, self._attention, context=mesh.context
         )
@@ -61,7 +63,11 @@ class Network:
             for layer in chain(layers if train.activation_checkpointing else (), *towers):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if sharded:
+            for each in self._root.parameters() if dtype != plan.model.dtype else ():
+                if not each.requires_grad:
+                    each.data = each.data.to(self._compute)  # A frozen tower needs no more.
             shard([*layers, self._root], mesh, self._compute, offload)
+            loader.fill(self._root, torch.device("cpu") if offload else mesh.device)
             if plan.model.trains_vision or not self.decoder.is_packed:
                 # One rank's micro-batch may have no image, or leave an expert unused.
                 root: Any = self._root
