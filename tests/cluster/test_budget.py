@@ -18,7 +18,6 @@ from tailrace.engines.protocol import engine_class
 from tailrace.planning.memory import gpu_size
 from tailrace.planning.planner import make_plan
 from tests.support.plans import spec_for
-from tests.support.runs import slow
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for the servers")
 GIB = 2**30
@@ -83,7 +82,8 @@ def test_a_recipe_for_long_answers_fits_its_model_its_gpus_and_its_servers_cache
     assert cache / engine.cached_token_bytes > engine.max_sequences * fitted.max_new_tokens / 3
 
 
-@pytest.mark.parametrize(("recipe", "model"), [slow(*REASONING[0]), REASONING[1]])
+@pytest.mark.cluster
+@pytest.mark.parametrize(("recipe", "model"), REASONING)
 def test_a_recipe_for_long_answers_passes_the_check_on_any_machine(job, recipe, model, capsys):
     tailrace.check(recipe, job(model))
     assert "are in order" in capsys.readouterr().out
