@@ -423,7 +423,9 @@ class AutoscaleConfig(Section, frozen=True):
 
 
 class CheckpointConfig(Section, frozen=True):
-    every: Annotated[Natural | None, key("Steps between saves", default="ten minutes")] = None
+    every: Annotated[
+        Natural | None, key("Steps between saves", default="[timed](recovery.md#checkpoints)")
+    ] = None
     keep: Annotated[Natural, key("How many checkpoints stay; 0 is all")] = 2
     start_from: Annotated[
         Text | None,
