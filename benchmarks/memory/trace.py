@@ -138,7 +138,9 @@ def trace_trainer(config, plan):
         if learner.reference:
             tracker.track_external(*learner.reference.held_tensors())
         with _tracking(tracker):
-            learner._backward(packed, None)
+            reference = learner._computed_columns(packed)
+            tracker.reset_mod_stats()  # It refuses a second pass otherwise. The peak is kept.
+            learner._loss(packed, None, reference).backward()
             # The gradient's norm is the one value that an update reads.
             with patch("torch._subclasses.fake_tensor.FakeTensor.item", lambda _: 1.0):
                 learner._update()

@@ -28,7 +28,7 @@ SAVING = {"train.activation_checkpointing": True, "train.offload_optimizer": Tru
 NOISY = {"loss": "clip_cov", "cov_share": 0.2, "cov_range": [1e-3, 9], "masks": ["high_entropy"]}
 OTHER_LOSSES = [
     *({"loss": each} for each in ("cispo", "gppo", "bapo", "kl_cov")),
-    {"loss": "dapo", "correction": "icepop", "masks": ["sequence", "m2po"]},
+    {"correction": "icepop", "masks": ["sequence", "m2po"], "sequence_range": [0.8, 1.25]},
     {"loss": f"{__name__}:whitened", "normalize_batch": True},
 ]
 
