@@ -2,7 +2,8 @@
 
 It needs no GPU and no weights. `ratio` is the estimate over the trace, in the case where that is
 furthest from 1. The first cases have the settings of the recipe `math-32b-64gpu`, with its
-reference model, and `fits` says whether they fit a GPU of 80 GB. The last line of output is one JSON object.
+reference model, and `fits` says whether they fit a GPU of 80 GB.
+The last line of output is one JSON object.
 """
 
 import itertools

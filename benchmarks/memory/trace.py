@@ -136,7 +136,11 @@ def trace_trainer(config, plan):
         else:
             tracker = _whole_model_tracker(root, adam)
         if learner.reference:
-            tracker.track_external(*learner.reference.held_tensors())
+            # FSDP's tracker has a `track_external` too, which does nothing.
+            track = (
+                tracker.track_inputs if train.ranks > 1 else lambda e: tracker.track_external(*e)
+            )
+            track(learner.reference.held_tensors())
         with _tracking(tracker):
             reference = learner._computed_columns(packed)
             tracker.reset_mod_stats()  # It refuses a second pass otherwise. The peak is kept.
