@@ -1,52 +1,39 @@
-"""What the adapters of all servers share: starting or attaching, updating, verifying, watching."""
+"""What the adapters of all servers share: starting or attaching, updating, sleeping, watching."""
 
 import asyncio
 import contextlib
-import math
+import logging
 import os
 import re
 import secrets
 import sys
-import uuid
+import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
-from tailrace.core.errors import FatalError, InputError, RunError, TailraceError
+from tailrace.core.errors import InputError, RunError, TailraceError
 from tailrace.core.plan import Abilities, EnginePlan
-from tailrace.core.records import (
-    BroadcastSource,
-    FileSource,
-    ImageRef,
-    Probe,
-    Sampling,
-    WeightUpdate,
-    Wire,
-)
+from tailrace.core.records import BroadcastSource, FileSource, Probe, WeightUpdate, Wire
 from tailrace.dataflow.weights.broadcast import announce, installed_version
 from tailrace.dataflow.weights.files import check_weights, write_noise_adapter
 from tailrace.engines.protocol import Chunk, Engine, EngineSpec, Health, Request, RequestError
-from tailrace.engines.servers.client import (
-    KEY_VARIABLE,
-    Piece,
-    Refused,
-    ServerClient,
-    Streams,
-    Unreachable,
-)
-from tailrace.engines.servers.images import HOOKS, ServerImages
+from tailrace.engines.servers.client import KEY_VARIABLE, Refused, ServerClient, Unreachable
+from tailrace.engines.servers.images import ServerImages
 from tailrace.engines.servers.process import ServerProcess
+from tailrace.engines.servers.streams import Piece, Streams, new_label
+from tailrace.engines.servers.verification import Verifier
 from tailrace.models.config import changed_settings
 
 SPARE_CACHE_TOKENS = 256
 """Added to the planned size of the KV cache, since a server reserves a few blocks of it."""
 _POLL_S = 0.25
 _PING_S = 2.0
-_PROBE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}
+_PROBE_PATIENCE = 0.2  # The share of `weights.timeout_s` for which a probe waits for room.
 _RESERVED_FLAGS = {
     **dict.fromkeys(("--host", "--port"), "Tailrace chooses the address"),
     **dict.fromkeys(
@@ -59,14 +46,17 @@ _RESERVED_FLAGS = {
 
 
 def server_abilities(wire: Wire, temperatures: tuple[float, float]) -> Abilities:
-    # No on_update="keep": tokens would have no known version, and old prefixes would be reused.
     return Abilities(
+        on_update=("keep", "recompute"),
+        # A call is bound to the adapter with which it began.
+        keeps_with_adapter=False,
         broadcast=wire,
         adapters=("file",),
         temperatures=temperatures,
         starts_loaded=False,
         settings=("python", "urls", "tensor_parallel", "args", "cache_tokens"),
         images=True,
+        sleeps=True,
     )
 
 
@@ -90,7 +80,10 @@ class ServerEngine(Engine):
         self._key = secrets.token_hex(16) if self._process else os.environ.get(KEY_VARIABLE)
         self._images = None if spec.model.processor is None else ServerImages(spec)
         self._streams = Streams(self._call, self._abort, spec)
-        self._updates = self._verified = 0
+        self._verifier = Verifier(self.name, self._call, spec, self.hook_remedy)
+        self._keeps = spec.engine.on_update == "keep"
+        self._verified, self._paused_s = 0, 0.0
+        self._asleep: contextlib.AsyncExitStack | None = None
         self._adapter: str | None = None
         self._joined: BroadcastSource | None = None
         self._spare: WeightUpdate | None = None
@@ -122,6 +115,8 @@ class ServerEngine(Engine):
 
     async def start(self) -> None:
         self._client = ServerClient(self.name, self._url, self._key, self._spec.weights.timeout_s)
+        if self._spec.colocated and not self._process:
+            raise InputError("cluster.colocate needs servers that Tailrace starts: unset engine.urls")
         if self._process:
             self._process.start(*self._command(self._process.port))
             await self._wait_until_ready(self._process)
@@ -135,6 +130,11 @@ class ServerEngine(Engine):
                 f"engine.urls: no usable {self.name} at {self._url}: {cause}"
             ) from None
         self._check_version(version, self._url)
+        if self._keeps and (why := await self._cannot_keep()):
+            if self._spec.engine.must_keep:
+                raise InputError(f'engine.on_update="keep": {why}; or set it to "recompute"')
+            self._keeps = False
+            self._warn(f"each update will prefill the running answers again: {why}")
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         request.check(self._spec.model.context)
@@ -148,7 +148,24 @@ class ServerEngine(Engine):
             raise
 
     async def interrupt(self) -> None:
-        await self._streams.interrupt()
+        self._streams.give_up()
+        if self._streams.version is not None and not self._asleep:
+            async with self._streams.stopped():
+                pass
+
+    async def sleep(self) -> None:
+        if not self._asleep:
+            self._asleep = contextlib.AsyncExitStack()
+            async with self._lost_on_error():
+                await self._asleep.enter_async_context(self._streams.stopped())
+                await self._release_memory()
+
+    async def wake(self) -> None:
+        if self._asleep:
+            async with self._lost_on_error():
+                await self._take_memory()
+            asleep, self._asleep = self._asleep, None
+            await asleep.aclose()
 
     async def fetch(self, update: WeightUpdate) -> None:
         self._spare = None
@@ -166,7 +183,7 @@ class ServerEngine(Engine):
             raise RunError(f"version {version} cannot be served: it has not wholly arrived")
 
     def health(self) -> Health:
-        engine, health = self._spec.engine, self._streams.health()
+        engine, health = self._spec.engine, replace(self._streams.health(), paused_s=self._paused_s)
         if not engine.cache_tokens:
             return health
         fitting = engine.cache_tokens / (self._streams.mean_length() or self._spec.model.longest)
@@ -194,14 +211,8 @@ class ServerEngine(Engine):
         trusted = model.trust_remote_code
         return changed_settings(model.folder, model.overrides, trust_remote_code=trusted)
 
-    def _check_prompt(self, request: Request, seen: list[int] | None) -> None:
-        """Raises unless the prompt that the server says it read is the request's."""
-        if seen != request.ids:
-            raise RunError(
-                f"{self.name} changed a prompt with images: it read {len(seen or ())} tokens that "
-                f"differ from the {len(request.ids)} that it was sent. Start it with "
-                f"PYTHONPATH={HOOKS} and {self.hook_remedy}"
-            )
+    def _warn(self, text: str) -> None:
+        logging.getLogger(__name__).warning("warning: %s", text)
 
     async def _wait_until_ready(self, process: ServerProcess) -> None:
         limit = self._spec.engine.start_timeout_s
@@ -238,10 +249,19 @@ class ServerEngine(Engine):
             await asyncio.sleep(_POLL_S)
         return error
 
-    async def _update(self, update: WeightUpdate) -> None:
-        """Loads and verifies a version. Having no spare buffer, a server that fails is lost."""
-        first, source = self._streams.version is None, update.source
+    @contextlib.asynccontextmanager
+    async def _lost_on_error(self) -> AsyncIterator[None]:
+        """Having no spare buffer, a server that fails in this block serves nothing more."""
         try:
+            yield
+        except TailraceError as error:
+            self._streams.fail(cause := await self._cause_of(error))
+            raise cause from None
+
+    async def _update(self, update: WeightUpdate) -> None:
+        """Loads and verifies a version."""
+        first, source = self._streams.version is None, update.source
+        async with self._lost_on_error():
             if isinstance(source, BroadcastSource) and source != self._joined:
                 await self._recover()
                 await asyncio.to_thread(announce, source, self._spec.weights.timeout_s)
@@ -249,116 +269,67 @@ class ServerEngine(Engine):
                 self._joined = source
             elif first:
                 await self._recover()
-            async with self._streams.stopped():
-                await self._load(update, erase=first and update.probe is not None)
+            began = time.monotonic()
+            async with self._streams.stopped(keep=self._keeps):
+                load = self._load_adapter if self._spec.lora else self._load_weights
+                await load(update, first)
+                self._paused_s += time.monotonic() - began
                 # The first probe shows that all tensors arrive, and the second that changes do.
                 if update.probe and self._verified < 2:
                     await self._verify(update.version, update.probe)
                     self._verified += 1
                 if first:
-                    await self._check_logprobs()
+                    await self._verifier.check_temperature(self.logprob_remedy)
                 self._streams.version = update.version
-                self._updates += 1
-        except TailraceError as error:
-            self._streams.fail(cause := await self._cause_of(error))
-            raise cause from None
 
-    async def _load(self, update: WeightUpdate, erase: bool) -> None:
-        source = update.source
-        if self._spec.lora:
-            assert isinstance(source, FileSource)
-            if erase and update.probe:
-                await self._check_adapters_act(source.path, update.probe)
-            await self._use_adapter(f"version-{update.version}", source.path)
-            return
-        await self._pause()
+    async def _load_weights(self, update: WeightUpdate, first: bool) -> None:
+        keep, label = self._keeps and not first, new_label(update.version)
+        await self._pause(keep)
         # The server started with the same weights, so without erasing them a tensor that it ignores
         # would go unnoticed. But what is not sent, such as a router's bias, would be lost.
-        if erase and not self._spec.model.has_fixed_tensors:
+        if first and update.probe and not self._spec.model.has_fixed_tensors:
             await self._erase()
-        if isinstance(source, FileSource):
-            await self._read(source.path)
+        if isinstance(update.source, FileSource):
+            await self._read(update.source.path)
         else:
             await self._receive(update)
-        await self._flush_and_resume()
+        if not keep:  # A flush fails while calls hold their cache. The new label does its work.
+            await self._flush()
+        if self._keeps:
+            await self._relabel(label)
+        self._streams.label = label
+        await self._resume()
 
-    async def _use_adapter(self, name: str, folder: str) -> None:
-        # Cached prefixes belong to an adapter's name, so a new name needs no flush.
-        previous, self._adapter = self._adapter, f"{name}-{self._updates}"
+    async def _load_adapter(self, update: WeightUpdate, first: bool) -> None:
+        assert isinstance(update.source, FileSource)
+        assert not self._keeps
+        if first and update.probe:  # With a random adapter, since a new one changes too little.
+            noise = Path(self._spec.scratch, "noise")
+            write_noise_adapter(update.source.path, noise)
+            await self._use_adapter(update.version, str(noise))
+            await self._verifier.check_adapter_acts(update.probe)
+        await self._use_adapter(update.version, update.source.path)
+
+    async def _use_adapter(self, version: int, folder: str) -> None:
+        # Cached prefixes belong to a label, so a new one needs no flush.
         post, prefix = self._client.post, self.adapter_prefix
-        if previous:
-            await post(f"{prefix}/unload_lora_adapter", lora_name=previous)
+        if self._adapter:
+            await post(f"{prefix}/unload_lora_adapter", lora_name=self._adapter)
+        self._adapter = self._streams.label = new_label(version)
         await post(f"{prefix}/load_lora_adapter", lora_name=self._adapter, lora_path=folder)
 
-    async def _check_adapters_act(self, folder: str, probe: Probe) -> None:
-        """Checks that adapters are applied, with a random one: a new one changes too little."""
-        noise = Path(self._spec.scratch, "noise")
-        write_noise_adapter(folder, noise)
-        await self._use_adapter("noise", str(noise))
-        if await self._gap(probe) <= _PROBE_TOLERANCE[self._spec.model.dtype]:
-            raise FatalError(
-                f"{self.name} ignores LoRA adapters for {self._spec.model.architecture}; "
-                'weights.transport="collective" sends merged weights instead'
-            )
-
-    async def _next_token(
-        self, ids: list[int], sampling: Sampling, images: tuple[ImageRef, ...] = ()
-    ) -> tuple[int, float]:
-        request = Request(ids, 1, sampling, 0, images)
-        pieces = [each async for each in self._call(request, uuid.uuid4().hex)]
-        for piece in pieces:
-            if piece.tokens:
-                return piece.tokens[0], piece.logprobs[0]
-        raise RunError(f"{self.name} ended a request without a token")
-
-    async def _gap(self, probe: Probe) -> float:
-        """The mean distance between the server's and the trainer's log-probabilities."""
-        asked = (self._next_token(ids, Sampling(0), probe.images) for ids in probe.prompts)
-        answers = await asyncio.gather(*asked)
-        gaps = [
-            abs(logprob - expected.get(token, math.inf))
-            for (token, logprob), expected in zip(answers, probe.expected, strict=True)
-        ]
-        return sum(gaps) / len(gaps)
-
     async def _verify(self, version: int, probe: Probe) -> None:
-        gap = await self._gap(probe)
-        if not gap <= _PROBE_TOLERANCE[self._spec.model.dtype]:
-            found = (
-                f"its log-probabilities are off by {gap:.2g}"
-                if gap < math.inf
-                else "it gives other tokens"
-            )
-            if probe.images:
-                raise self._no_images(found)
-            raise FatalError(
-                f"{self.name} reported success, but does not hold version {version} of "
-                f"{self._spec.model.architecture}: {found}. It serves another model or precision, "
-                "or cannot take this one's tensors; try engine.kind=builtin"
-            )
-        if probe.with_image:
+        """Probes the server, beside the calls that were kept. Those may leave it no room."""
+        with self._streams.withheld():
+            checking = asyncio.create_task(self._verifier.check_version(version, probe))
             try:
-                await self._verify(version, probe.with_image)
-            except Refused as error:
-                raise self._no_images(str(error)) from None
-
-    def _no_images(self, cause: str) -> FatalError:
-        hook = f", or start it with PYTHONPATH={HOOKS} and {self.hook_remedy}"
-        return FatalError(
-            f"{self.name} does not show images to {self._spec.model.architecture} as the trainer "
-            f"does: {cause}. Use engine.kind=builtin{'' if self._process else hook}"
-        )
-
-    async def _check_logprobs(self) -> None:
-        """Checks that the likeliest token's log-probability changes with the temperature."""
-        _, raw = await self._next_token([5, 6, 7], Sampling(0))
-        _, tempered = await self._next_token([5, 6, 7], Sampling(2.0, top_p=0.001))
-        if abs(raw - tempered) < 1e-3 * abs(raw):
-            raise InputError(
-                f"{'engine.args' if self._process else 'engine.urls'}: {self.name} reports "
-                "log-probabilities from before the temperature; "
-                f"start it {self.logprob_remedy}"
-            )
+                patience = _PROBE_PATIENCE * self._spec.weights.timeout_s
+                await asyncio.wait([checking], timeout=patience)
+                if not checking.done():
+                    await self._streams.end_calls()
+                await checking
+            finally:
+                checking.cancel()
 
     # What differs between servers
 
@@ -371,10 +342,14 @@ class ServerEngine(Engine):
         """The server's version, and how many of its processes join a broadcast."""
 
     @abstractmethod
+    async def _cannot_keep(self) -> str | None:
+        """Why this server cannot keep its cache across an update, and the remedy, if it cannot."""
+
+    @abstractmethod
     def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]: ...
 
     @abstractmethod
-    async def _abort(self, call: str | None) -> None: ...
+    async def _abort(self, calls: Sequence[str]) -> None: ...
 
     @abstractmethod
     async def _recover(self) -> None:
@@ -384,7 +359,7 @@ class ServerEngine(Engine):
     async def _join(self, source: BroadcastSource) -> None: ...
 
     @abstractmethod
-    async def _pause(self) -> None: ...
+    async def _pause(self, keep: bool) -> None: ...
 
     @abstractmethod
     async def _erase(self) -> None:
@@ -397,4 +372,18 @@ class ServerEngine(Engine):
     async def _receive(self, update: WeightUpdate) -> None: ...
 
     @abstractmethod
-    async def _flush_and_resume(self) -> None: ...
+    async def _flush(self) -> None: ...
+
+    @abstractmethod
+    async def _relabel(self, label: str) -> None:
+        """Sees to it that the tokens from after this pause, and only those, get this label."""
+
+    @abstractmethod
+    async def _resume(self) -> None: ...
+
+    @abstractmethod
+    async def _release_memory(self) -> None:
+        """Drops the cache, and moves the weights to host memory, since an update may omit some."""
+
+    @abstractmethod
+    async def _take_memory(self) -> None: ...

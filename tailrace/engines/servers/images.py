@@ -48,9 +48,10 @@ class ServerImages:
             return _data_url(self._probe if name == self._probe.name else Path(self._folder, name))
 
 
-def hook_settings() -> dict[str, str]:
-    """The variables by which a server finds its hook."""
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(HOOKS), os.getenv("PYTHONPATH"))))}
+def hook_settings(*more: Path) -> dict[str, str]:
+    """The variables by which a server finds its hooks, and what is in `more` folders."""
+    folders = (HOOKS, *more, os.getenv("PYTHONPATH"))
+    return {"PYTHONPATH": os.pathsep.join(str(each) for each in folders if each)}
 
 
 @lru_cache(maxsize=64)

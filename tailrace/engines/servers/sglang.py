@@ -1,9 +1,11 @@
 """The adapter for SGLang."""
 
+import asyncio
 import contextlib
 import json
 import math
-from collections.abc import AsyncGenerator
+import os
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,10 @@ from tailrace.core.records import BroadcastSource, WeightUpdate
 from tailrace.dataflow.weights.broadcast import SGLANG_GROUP, installed_version
 from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
-from tailrace.engines.servers.client import Piece, Refused
+from tailrace.engines.servers.client import Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
 from tailrace.engines.servers.images import NO_HOST, hook_settings
+from tailrace.engines.servers.streams import Piece
 
 _CPU_FLAGS = (
     "--device=cpu",
@@ -23,7 +26,6 @@ _CPU_FLAGS = (
     "--sampling-backend=pytorch",
     "--cuda-graph-backend-decode=disabled",
     "--cuda-graph-backend-prefill=disabled",
-    "--disable-overlap-schedule",
     "--lora-backend=torch_native",
 )
 _STATE_SLOTS = 5  # How many recurrent states SGLang keeps for each running sequence.
@@ -102,15 +104,22 @@ class SGLangEngine(ServerEngine):
             settings |= hook_settings() | {
                 "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "tailrace_sglang"
             }
-        if is_old and spec.model.trains_vision:
-            settings["SGLANG_VLM_CACHE_SIZE_MB"] = "0"  # Its flush would keep encoded images.
+        if spec.model.trains_vision and (is_old or self._keeps):
+            settings["SGLANG_VLM_CACHE_SIZE_MB"] = "0"  # No flush would drop its encoded images.
+        if self._keeps and not is_old:
+            settings |= hook_settings(_announce_plugin(spec.scratch))
+        elif self._keeps or self._on_cpu:
+            flags.append("--disable-overlap-schedule")
+        if spec.colocated and not self._on_cpu:
+            flags += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
+            settings |= _memory_saver_settings(spec.engine.python)
         if self._on_cpu:
             flags += _CPU_FLAGS
             settings["SGLANG_USE_CPU_ENGINE"] = "1"
         return flags, settings
 
     async def _describe(self) -> tuple[str, int]:
-        info = await self._client.get("/server_info")
+        info = self._info = await self._client.get("/server_info")
         if info["dp_size"] > 1 or info["pp_size"] > 1:
             raise InputError(
                 f"SGLang at {self._url} has data or pipeline parallelism, which its weight "
@@ -123,12 +132,27 @@ class SGLangEngine(ServerEngine):
             )
         return info["version"], info["tp_size"]
 
+    async def _cannot_keep(self) -> str | None:
+        hooked = self._info["internal_states"][0].get("tailrace_overlap")
+        if not (self._info["disable_overlap_schedule"] or hooked):
+            return (
+                f"the overlap scheduler of SGLang at {self._url} would give a step's tokens the "
+                "wrong version; start it with --disable-overlap-schedule"
+            )
+        if self._spec.model.trains_vision and not self._process:
+            return (
+                f"under train.vision, SGLang at {self._url} would keep what an older tower made of "
+                "an image; let Tailrace start it"
+            )
+        return None
+
     async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
         sampling = request.sampling
         body: dict[str, Any] = {
             "rid": call,
             "input_ids": request.ids,
             "lora_path": self._adapter,
+            "cache_salt": self._streams.label,
             "stream": True,
             "return_logprob": True,
             # Each overrides the model's generation config. No seed: SGLang 0.5 would ignore it.
@@ -140,6 +164,7 @@ class SGLangEngine(ServerEngine):
                 "top_k": sampling.top_k or -1,
                 "min_p": 0.0,
                 "repetition_penalty": 1.0,
+                "stream_interval": 1,  # So that no token is held back across an update.
             },
         }
         if request.images and self._images:
@@ -159,21 +184,30 @@ class SGLangEngine(ServerEngine):
                     raise Refused(f"SGLang failed a request: {reason.get('message')}")
                 # Events are cumulative or not, as the server was started; this count always is.
                 count = meta.get("output_token_logprobs_length", seen) - seen
-                if count > 0:
-                    if request.images and not seen:
-                        self._check_prompt(request, event.get("prompt_token_ids"))
-                    seen += count
-                    new = meta["output_token_logprobs"][-count:]
-                    logprobs = [math.nan if each[0] is None else each[0] for each in new]
-                    yield Piece([each[1] for each in new], logprobs)
+                new = meta["output_token_logprobs"][-count:] if count > 0 else []
+                if new and request.images and not seen:
+                    self._verifier.check_prompt(request, event.get("prompt_token_ids"))
+                seen += len(new)
+                said = meta if self._keeps else {}
+                yield Piece(
+                    [each[1] for each in new],
+                    [math.nan if each[0] is None else each[0] for each in new],
+                    label=said.get("weight_version"),
+                    spans=said.get("weight_versions") or (),
+                )
 
-    async def _abort(self, call: str | None) -> None:
-        await self._client.post("/abort_request", rid=call or "", abort_all=call is None)
+    async def _abort(self, calls: Sequence[str]) -> None:
+        post = self._client.post
+        await asyncio.gather(
+            *(post("/abort_request", rid=each, abort_all=not calls) for each in calls or [""])
+        )
 
     async def _recover(self) -> None:
         for path in ("/end_weight_update", "/destroy_weights_update_group"):
             with contextlib.suppress(Refused):
                 await self._client.post(path, group_name=SGLANG_GROUP)
+        if not self._process:
+            await self._resume()  # Requests that it kept in a pause can end only by running.
 
     async def _join(self, source: BroadcastSource) -> None:
         await self._client.post(
@@ -186,8 +220,8 @@ class SGLangEngine(ServerEngine):
             backend=source.backend,
         )
 
-    async def _pause(self) -> None:
-        await self._client.post("/pause_generation", mode="abort")
+    async def _pause(self, keep: bool) -> None:
+        await self._client.post("/pause_generation", mode="in_place" if keep else "abort")
 
     async def _erase(self) -> None:
         await self._client.post("/weights_checker", action="reset_tensors")
@@ -209,7 +243,46 @@ class SGLangEngine(ServerEngine):
             )
         await self._client.post("/end_weight_update")
 
-    async def _flush_and_resume(self) -> None:
+    async def _flush(self) -> None:
         # A call of its own, since an update would report a failed flush as a failed load.
         await self._client.post("/flush_cache?timeout=30")
+
+    async def _relabel(self, label: str) -> None:
+        # It labels each event as it leaves the scheduler, however late that event reaches us.
+        await self._client.post(
+            "/update_weight_version", new_version=label, abort_all_requests=False
+        )
+
+    async def _resume(self) -> None:
         await self._client.post("/continue_generation", torch_empty_cache=False)
+
+    async def _release_memory(self) -> None:
+        await self._flush()  # This waits until it is idle; SGLang 0.5 would otherwise crash.
+        await self._client.post("/release_memory_occupation")
+
+    async def _take_memory(self) -> None:
+        await self._client.post("/resume_memory_occupation")
+
+
+def _announce_plugin(scratch: str) -> Path:
+    """Writes a folder that, on its path, has SGLang load `hooks/tailrace_overlap.py`."""
+    record = Path(scratch, "plugin", "tailrace_overlap-0.dist-info")
+    record.mkdir(parents=True, exist_ok=True)
+    (record / "METADATA").write_text("Name: tailrace_overlap\nVersion: 0\n")
+    points = "[sglang.srt.plugins]\ntailrace_overlap = tailrace_overlap:install\n"
+    (record / "entry_points.txt").write_text(points)
+    return record.parent
+
+
+def _memory_saver_settings(python: str | None) -> dict[str, str]:
+    """The user's settings of torch's allocator, without the one that the memory saver refuses."""
+    if not installed_version(python, "torch_memory_saver"):
+        raise InputError(
+            "cluster.colocate: SGLang cannot release its GPUs without torch_memory_saver; "
+            f"run {python or 'python'} -m pip install torch_memory_saver"
+        )
+    return {
+        name: ",".join(each for each in value.split(",") if "expandable_segments" not in each)
+        for name, value in os.environ.items()
+        if name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    }

@@ -1,18 +1,22 @@
 """The adapter for vLLM."""
 
+import asyncio
 import base64
 import contextlib
 import json
-from collections.abc import AsyncGenerator
+import re
+import time
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.records import BroadcastSource, WeightUpdate
 from tailrace.dataflow.weights.flat import announced_buckets
 from tailrace.engines.protocol import Request
-from tailrace.engines.servers.client import Piece, Refused
+from tailrace.engines.servers.client import Refused
 from tailrace.engines.servers.engine import SPARE_CACHE_TOKENS, ServerEngine, server_abilities
 from tailrace.engines.servers.images import NO_HOST, hook_settings
+from tailrace.engines.servers.streams import Piece
 
 _CPU_FLAGS = ("--enforce-eager", '--compilation-config={"custom_ops":["none"]}')
 _CPU_SETTINGS = {
@@ -22,6 +26,8 @@ _CPU_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_TOKENS_MADE = re.compile(r"^vllm:generation_tokens_total\b.* (\S+)$", re.MULTILINE)
+_LATE_TOKENS_S = 10.0  # How long an update waits for tokens that are on their way.
 
 
 class VLLMEngine(ServerEngine):
@@ -34,6 +40,7 @@ class VLLMEngine(ServerEngine):
     adapter_prefix = "/v1"
     logprob_remedy = "with --logprobs-mode processed_logprobs"
     hook_remedy = "--middleware=tailrace_vllm.PlaceImages"
+    _accounted = 0  # The tokens that have come, and those of its own count that never will.
 
     def _command(self, port: int) -> tuple[list[str], dict[str, str]]:
         spec = self._spec
@@ -86,6 +93,8 @@ class VLLMEngine(ServerEngine):
         if tokens and not self._on_cpu:
             # With the cache's size given, this only says how much must be free for it to start.
             flags.append("--gpu-memory-utilization=0.05")
+        if spec.colocated and not self._on_cpu:
+            flags.append("--enable-sleep-mode")
         if spec.weights.transport == "collective":
             backend = "gloo" if self._on_cpu else "nccl"
             flags.append(f"--weight-transfer-config={json.dumps({'backend': backend})}")
@@ -104,12 +113,24 @@ class VLLMEngine(ServerEngine):
         except Refused as error:
             raise Refused(f"{error}; start it with VLLM_SERVER_DEV_MODE=1") from None
 
+    async def _cannot_keep(self) -> str | None:
+        with contextlib.suppress(Refused):
+            if _TOKENS_MADE.search(str(await self._client.get("/metrics"))):
+                config = await self._client.get("/server_info?config_format=json")
+                if config["vllm_config"]["scheduler_config"]["stream_interval"] == 1:
+                    return None
+        return (
+            f"vLLM at {self._url} must count its tokens and send each at once, or their versions "
+            "cannot be told; start it without --disable-log-stats and --stream-interval"
+        )
+
     async def _call(self, request: Request, call: str) -> AsyncGenerator[Piece, None]:
         sampling = request.sampling
         body: dict[str, Any] = {
             "request_id": call,
             "token_ids": request.ids,
             "model": self._adapter,
+            "cache_salt": self._streams.label,
             "stream": True,
             "sampling_params": {
                 "max_tokens": request.max_new_tokens,
@@ -127,6 +148,9 @@ class VLLMEngine(ServerEngine):
             spans = [(each.start, each.stop) for each in request.images]
             body["token_ids"], body["return_token_ids"] = [self._images.mark] * len(urls), True
             body["content_parts"] = [{"type": "image_url", "url": url} for url in urls]
+            if self._spec.model.trains_vision:  # The salt does not reach its encoded images.
+                for part, image in zip(body["content_parts"], request.images, strict=True):
+                    part["uuid"] = f"{body['cache_salt']}-{image.name}"
             body["sampling_params"]["extra_args"] = {
                 "tailrace": {"ids": request.ids, "spans": spans}
             }
@@ -138,17 +162,18 @@ class VLLMEngine(ServerEngine):
                 for choice in event["choices"]:
                     if choice["finish_reason"] == "error":
                         raise Refused("vLLM failed a request")
-                    if tokens := choice["token_ids"]:
-                        if unchecked:
-                            self._check_prompt(request, event.get("prompt_token_ids"))
-                            unchecked = False
-                        yield Piece(
-                            tokens, [each["logprob"] for each in choice["logprobs"]["content"]]
-                        )
+                    tokens = choice["token_ids"] or []
+                    self._accounted += len(tokens)
+                    if tokens and unchecked:
+                        self._verifier.check_prompt(request, event.get("prompt_token_ids"))
+                        unchecked = False
+                    rows = choice["logprobs"]["content"] if tokens else []
+                    spans = choice.get("weight_versions") if self._keeps else None
+                    yield Piece(tokens, [each["logprob"] for each in rows], spans=spans or ())
 
-    async def _abort(self, call: str | None) -> None:
+    async def _abort(self, calls: Sequence[str]) -> None:
         # vLLM puts a prefix before a call's id. An empty list aborts every call.
-        ids = [f"generate-tokens-{call}"] if call else []
+        ids = [f"generate-tokens-{each}" for each in calls]
         await self._client.post("/abort_requests", request_ids=ids)
 
     async def _recover(self) -> None:
@@ -164,8 +189,9 @@ class VLLMEngine(ServerEngine):
         info |= {"rank_offset": source.rank, "world_size": source.world_size, "packed": False}
         await self._client.post("/init_weight_transfer_engine", init_info=info)
 
-    async def _pause(self) -> None:
-        await self._client.post("/pause?mode=abort&clear_cache=false")
+    async def _pause(self, keep: bool) -> None:
+        # It answers once the steps that it has scheduled ahead are done.
+        await self._client.post(f"/pause?mode={'keep' if keep else 'abort'}&clear_cache=false")
 
     async def _erase(self) -> None:
         await self._client.post("/weight_checker", action="reset")
@@ -182,8 +208,40 @@ class VLLMEngine(ServerEngine):
             await self._client.post("/update_weights", update_info=info)
         await self._client.post("/finish_weight_update")
 
-    async def _flush_and_resume(self) -> None:
+    async def _flush(self) -> None:
         await self._client.post("/reset_prefix_cache")
         if self._images:  # What the tower made of an image is cached apart from the prefixes.
             await self._client.post("/reset_encoder_cache")
+
+    async def _relabel(self, label: str) -> None:
+        # Its events have no label, so every token of the old weights must be here before the new.
+        if self._streams.health().running and not await self._all_tokens_come():
+            self._warn("vLLM made tokens that did not come, so this update prefills answers again")
+            await self._streams.end_calls()
+        if not self._streams.health().running:
+            self._accounted = await self._tokens_made()
+        await self._client.post("/update_weight_version", new_version=label)
+
+    async def _all_tokens_come(self) -> bool:
+        deadline, before = time.monotonic() + _LATE_TOKENS_S, None
+        # Twice the same count, or it may still be working off the steps from before its pause.
+        while not (made := await self._tokens_made()) == before == self._accounted:
+            if before is not None:
+                if time.monotonic() > deadline:
+                    return False
+                await asyncio.sleep(0.01)
+            before = made
+        return True
+
+    async def _tokens_made(self) -> int:
+        counts = _TOKENS_MADE.findall(await self._client.get("/metrics"))
+        return round(sum(map(float, counts)))
+
+    async def _resume(self) -> None:
         await self._client.post("/resume")
+
+    async def _release_memory(self) -> None:
+        await self._client.post("/sleep?level=1")
+
+    async def _take_memory(self) -> None:
+        await self._client.post("/wake_up")
