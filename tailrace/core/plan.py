@@ -79,6 +79,8 @@ class Abilities(Struct, frozen=True, kw_only=True):
 
     on_update: tuple[OnUpdate, ...] = ("recompute",)
     """The values of `engine.on_update` that it supports; the first is the default."""
+    keeps_with_adapter: bool = True
+    """Whether it can "keep" when it is sent only a LoRA adapter."""
     broadcast: Wire | None = None
     """The protocol by which it receives a broadcast of weights; with None it loads files. On a
     server's protocol, `fetch` already serves the version."""
@@ -105,6 +107,8 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     kind: str
     abilities: Abilities
     on_update: OnUpdate
+    must_keep: bool = False
+    """Whether the recipe asks for "keep". If not, a server that finds it cannot will recompute."""
     max_sequences: int
     prefill_tokens: int = 2048
     cuda_graphs: bool = False

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from tailrace.core.columns import engine_columns
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import Abilities, EnginePlan
-from tailrace.core.recipe.config import EngineSetConfig, Recipe, TransportName
+from tailrace.core.recipe.config import EngineSetConfig, OnUpdate, Recipe, TransportName
 from tailrace.dataflow.weights.transport import TRANSPORTS
 from tailrace.engines.protocol import engine_class
 
@@ -31,7 +31,8 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
             EnginePlan(
                 kind=config.kind,
                 abilities=abilities,
-                on_update=config.on_update or abilities.on_update[0],
+                on_update=config.on_update or _default_on_update(recipe, config, abilities),
+                must_keep=config.on_update == "keep",
                 max_sequences=config.max_sequences or (64 if on_cpu else 256),
                 url=url,
                 **{name: getattr(config, name) for name in _COPIED_SETTINGS},
@@ -42,6 +43,13 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
     if twice := [url for url in urls if urls.count(url) > 1]:
         raise InputError(f"engine.urls names {twice[0]} twice")
     return tuple(engines)
+
+
+def _default_on_update(recipe: Recipe, config: EngineSetConfig, abilities: Abilities) -> OnUpdate:
+    """The engine's own, unless that would have it sent merged weights in place of an adapter."""
+    offered = recipe.lora.rank > 0 and not config.urls and not recipe.train.vision
+    taken = offered and recipe.weights.transport in (None, *abilities.adapters)
+    return "recompute" if taken and not abilities.keeps_with_adapter else abilities.on_update[0]
 
 
 def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
@@ -98,7 +106,10 @@ def choose_transport(
         able = (transport in each.abilities.adapters and not each.url for each in engines)
         # Servers adapt only the language model.
         fits = not recipe.train.vision or all(each.kind == "builtin" for each in engines)
-        return recipe.lora.rank > 0 and fits and all(able)
+        keeping = (
+            each.abilities.keeps_with_adapter for each in engines if each.on_update == "keep"
+        )
+        return recipe.lora.rank > 0 and fits and all(able) and all(keeping)
 
     transport, built_in = recipe.weights.transport, all(e.kind == "builtin" for e in engines)
     obstacles = {name: each.obstacle(recipe, engines, gpus) for name, each in TRANSPORTS.items()}

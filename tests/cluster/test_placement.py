@@ -59,7 +59,6 @@ def test_roles_are_placed_on_the_gpus(tiny, gpus, overrides, trainers, engines, 
         (2, {"train": {"ranks": 4, "shard_size": 3}}, "shard_size must divide"),
         (2, {"engine__kind": "slang"}, "must be one of .*did you mean sglang"),
         (2, {"engine__sets__b__python": "python3"}, "engine.sets.b.python has no effect"),
-        (2, {"engine": {"kind": "sglang", "on_update": "keep"}}, "not safe with sglang"),
         (2, {"engine__kind": "vllm", "rollout__temperature": 2.5}, "from 0.01 to 2 with vllm"),
         (2, {"engine": {"kind": "vllm", "urls": [URL, URL + "/"]}}, "twice"),
         (2, {"engine": {"kind": "vllm", "urls": [URL], "count": 2}}, "engine.urls has 1"),
@@ -75,6 +74,24 @@ def test_roles_are_placed_on_the_gpus(tiny, gpus, overrides, trainers, engines, 
 def test_what_cannot_work_is_refused_with_the_key(tiny, gpus, overrides, message):
     with pytest.raises(InputError, match=message):
         on_gpus(tiny(), gpus, **overrides)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would ask for the engines' packages")
+@pytest.mark.parametrize(
+    ("engine", "rank", "on_update", "sends_adapter"),
+    [
+        ({"kind": "sglang"}, 0, "keep", False),
+        ({"kind": "vllm", "on_update": "recompute"}, 0, "recompute", False),
+        ({"kind": "sglang"}, 4, "recompute", True),
+        ({"kind": "vllm", "on_update": "keep"}, 4, "keep", False),
+        ({"kind": "vllm", "urls": [URL]}, 4, "keep", False),
+        ({"kind": "builtin"}, 4, "keep", True),
+    ],
+)
+def test_a_server_keeps_its_cache_or_takes_adapters(tiny, engine, rank, on_update, sends_adapter):
+    plan = on_gpus(tiny(), 2, engine=engine, lora__rank=rank)
+    assert (plan.engines[0].on_update, plan.sends_adapter) == (on_update, sends_adapter)
+    assert plan.engines[0].must_keep == (engine.get("on_update") == "keep")
 
 
 def test_flags_that_tailrace_depends_on_cannot_be_passed_through(tiny):
@@ -131,4 +148,4 @@ def test_a_missing_interpreter_package_or_version_gives_the_remedy(tiny, tmp_pat
     with pytest.raises(InputError, match=r'vLLM 0.35.0, .* install "vllm>=0.32,<0.33"'):
         plan()
     (record / "METADATA").write_text("Name: vllm\nVersion: 0.32.1+cpu\n")
-    assert plan().engines[0].on_update == "recompute"
+    assert plan().engines[0].on_update == "keep"

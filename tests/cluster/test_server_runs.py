@@ -8,7 +8,8 @@ import pytest
 
 from tailrace.cluster.audit import audit
 from tailrace.engines.conformance.bench import SERVED_SHAPE
-from tests.support.models import make_model
+from tailrace.engines.conformance.replay import kept_logprobs
+from tests.support.models import cached_plain, make_model
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved, slow
 from tests.support.servers import PYTHONS
 
@@ -22,6 +23,16 @@ def job(new_job, tmp_path):
     job = new_job(model)
     job.deadline_s = 800
     return job
+
+
+def assert_logprobs_match_a_kept_cache(job, temperature):
+    def export(version):
+        return cached_plain(job.dir / f"exports/version-{version}")
+
+    for each in job.lines("samples"):
+        answer = each["prompt_ids"], each["tokens"], each["versions"]
+        expected = kept_logprobs(export, *answer, temperature)
+        assert each["logprobs"] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("server", ["sglang", slow("sglang-0.5"), "vllm"])
@@ -44,7 +55,8 @@ def test_reward_rises_with_rollouts_that_span_broadcasts(job, server):
     assert any(len(set(sample["versions"])) > 1 for sample in job.lines("samples"))
     assert max(line["staleness_max"] for line in steps) <= 2
     assert max(len(sample["tokens"]) for sample in job.lines("samples")) == 16
-    assert_logprobs_match_the_exports(job, temperature=0.9)
+    assert not audit(job.dir).problems
+    assert_logprobs_match_a_kept_cache(job, temperature=0.9)
 
 
 @pytest.mark.slow
@@ -70,6 +82,7 @@ def test_a_server_that_is_killed_is_replaced_and_joins_the_next_broadcast(job):
     job.start(
         "engine={on_update='recompute', max_sequences=2}",
         f"engine.sets.other={{kind='vllm', python='{PYTHONS['vllm']}', max_sequences=8}}",
+        "engine.sets.other.on_update=recompute",
         "reward.fn=reward.py:paced",
         "train={steps=100000, lr=3e-3}",
         RECORD,

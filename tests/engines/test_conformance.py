@@ -32,19 +32,24 @@ class TestBuiltinUnderGraphs(TestBuiltinOnCuda):
 
 
 @pytest.mark.servers
-class TestSGLang(Conformance):
+class Server(Conformance):
+    @pytest.mark.slow  # It starts another server.
+    def test_it_recomputes_and_sleeps_with_an_adapter_if_it_can(self):
+        super().test_it_recomputes_and_sleeps_with_an_adapter_if_it_can()
+
+
+class TestSGLang(Server):
     kind = "sglang"
     settings: ClassVar = {"python": PYTHONS["sglang"]}
 
 
-@pytest.mark.servers
 @pytest.mark.slow
-class TestOlderSGLang(Conformance):
+class TestOlderSGLang(Server):
     kind, updates = "sglang", 50
     settings: ClassVar = {"python": PYTHONS["sglang-0.5"]}
 
 
-@pytest.mark.servers
-class TestVLLM(Conformance):
+class TestVLLM(Server):
     kind = "vllm"
-    settings: ClassVar = {"python": PYTHONS["vllm"]}
+    # On a CPU its blocks would be as long as the context, so no prefix would be cached.
+    settings: ClassVar = {"python": PYTHONS["vllm"], "args": ("--block-size=32",)}

@@ -78,7 +78,8 @@ def test_both_servers_serve_a_run_with_images(new_job, tmp_path, learning):
     for sample in samples:
         prompt, tokens = sample["prompt_ids"], sample["tokens"]
         (image,) = (ImageRef(**each) for each in sample["images"])
-        for version in set(sample["versions"]):
+        # With whole weights they keep their cache, so later tokens differ from a fresh pass.
+        for version in set(sample["versions"][: None if "lora" in learning else 1]):
             logits = album.logits(models[version], prompt + tokens, [image])[len(prompt) - 1 :]
             rows = zip(sample["versions"], sample["logprobs"], tokens, logits, strict=False)
             gaps = [got - row.log_softmax(-1)[id] for v, got, id, row in rows if v == version]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
@@ -10,11 +11,16 @@ import pytest
 from aiohttp import web
 from safetensors.torch import load_file, save_file
 
-from tailrace.core.errors import RunError
-from tailrace.core.records import Origin, WeightUpdate
+from tailrace.core.errors import FatalError, InputError, RunError
+from tailrace.core.records import Origin, Sampling, WeightUpdate
 from tailrace.dataflow.weights import flat
-from tailrace.engines.conformance.bench import Bench, flat_weights, probe_of
+from tailrace.engines.conformance.bench import SLOTS, Bench, flat_weights, probe_of
+from tailrace.engines.conformance.suite import check_answers_across_updates
+from tailrace.engines.protocol import Request
+from tailrace.engines.servers import engine as server_engine
+from tailrace.engines.servers import vllm
 from tailrace.engines.servers.client import KEY_VARIABLE
+from tailrace.engines.servers.sglang import SGLangEngine
 from tests.support.runs import assert_logprobs_match_the_exports, assert_the_weights_moved
 from tests.support.servers import PYTHONS
 
@@ -25,11 +31,26 @@ FAILED_FLUSH = {
 }
 
 
+GENERATE = ("/generate", "/inference/v1/generate")
+
+
+async def in_mid_answer(bench, work):
+    """Does `work` while every slot has an answer under way, and returns those answers."""
+    before = bench.engine.health().work_done
+    asked = (bench.ask([1, 4 + n % 4], 100, seed=n) for n in range(2 * SLOTS))
+    answers = asyncio.gather(*asked)
+    while bench.engine.health().work_done < before + 2 * SLOTS:
+        await asyncio.sleep(0.001)
+    await work
+    return await answers
+
+
 class Traps:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls):
-        with contextlib.closing(Bench(cls.kind, experts=True, python=PYTHONS[cls.kind])) as owner:
+        owner = Bench(cls.kind, experts=True, python=PYTHONS[cls.kind], on_update="keep")
+        with contextlib.closing(owner):
             owner.run(owner.engine.start())
             yield owner.engine
 
@@ -37,9 +58,47 @@ class Traps:
     def attach(self, server, monkeypatch):
         monkeypatch.setenv(KEY_VARIABLE, server._key)
         with contextlib.ExitStack() as benches:
-            yield lambda url=server._url: benches.enter_context(
-                contextlib.closing(Bench(self.kind, experts=True, url=url))
+            yield lambda url=server._url, **settings: benches.enter_context(
+                contextlib.closing(Bench(self.kind, experts=True, url=url, **settings))
             )
+
+    @pytest.fixture
+    def relayed(self, server, attach):
+        """Attaches through a relay, which can delay streams, rewrite them, and fail routes."""
+        relay = SimpleNamespace(delay_s=0, rewrite=lambda data: data, failing={})
+        listener, started = socket.create_server(("127.0.0.1", 0)), []
+
+        async def forward(request):
+            if request.path in relay.failing:
+                return relay.failing[request.path]()
+            url, data = server._url + request.path_qs, await request.read()
+            async with aiohttp.request(
+                request.method, url, data=data, headers=request.headers
+            ) as real:
+                response = web.StreamResponse(status=real.status)
+                await response.prepare(request)
+                async for data in real.content.iter_any():
+                    if request.path in GENERATE:
+                        await asyncio.sleep(relay.delay_s)
+                        data = relay.rewrite(data)
+                    await response.write(data)
+                return response
+
+        async def start(bench):
+            runner = web.ServerRunner(web.Server(forward), shutdown_timeout=1)
+            await runner.setup()
+            await web.SockSite(runner, listener).start()
+            started.append((bench, runner))
+            await bench.start()
+
+        def make(**settings):
+            bench = attach(f"http://127.0.0.1:{listener.getsockname()[1]}", **settings)
+            bench.run(start(bench))
+            return bench, relay
+
+        yield make
+        for bench, runner in started:
+            bench.run(runner.cleanup())
 
     def test_it_listens_on_loopback_only_and_shows_no_key(self, server):
         root = psutil.Process(server.pids()[0])
@@ -79,35 +138,91 @@ class Traps:
             with pytest.raises(RunError, match="does not hold version 0 of Qwen3MoeForCausalLM"):
                 bench.run(work)
 
-    def test_a_failed_flush_ends_the_engine(self, server, attach):
-        listener, failing = socket.create_server(("127.0.0.1", 0)), []
-        bench = attach(f"http://127.0.0.1:{listener.getsockname()[1]}")
+    def test_tokens_that_come_after_an_update_have_the_version_before_it(self, relayed):
+        bench, relay = relayed(on_update="keep", must_keep=True)
+        relay.delay_s = 0.5
+        answers = bench.run(in_mid_answer(bench, bench.update("file")))
+        for answer in answers:
+            bench.assert_true(answer)
+        assert {version for each in answers for version in each.versions} == {0, 1}
 
-        async def relay(request):
-            if failing and request.path in FAILED_FLUSH:
-                return FAILED_FLUSH[request.path]()
-            url, data = server._url + request.path_qs, await request.read()
-            async with aiohttp.request(
-                request.method, url, data=data, headers=request.headers
-            ) as real:
-                return web.Response(status=real.status, body=await real.read())
+    def test_a_stamp_that_the_server_contradicts_ends_the_engine(self, relayed):
+        bench, relay = relayed(on_update="keep")
+        relay.rewrite = lambda data: data.replace(b'"version":"0-', b'"version":"7-')
+        for work in (bench.ask([1, 5], 4), bench.engine.watch()):
+            with pytest.raises(FatalError, match=r"stamped with version 0-\w+, but .* 7-"):
+                bench.run(work)
+
+    def test_a_probe_that_finds_no_room_makes_some(self, attach, monkeypatch):
+        monkeypatch.setattr(server_engine, "_PROBE_PATIENCE", 0)
+        bench = attach(on_update="keep")
+        bench.run(bench.start())
+        answers = bench.run(in_mid_answer(bench, bench.load(1, "file", verified=True)))
+        assert any(len(set(each.versions)) > 1 for each in answers)
+        assert all(each.end != "interrupted" for each in answers)
+
+    def test_no_token_of_a_version_that_fails_its_probe_is_passed_on(self, attach, monkeypatch):
+        bench, seen = attach(on_update="keep"), set()
+        bench.run(bench.start())
+        monkeypatch.setattr(bench, "_probe", lambda _: probe_of(bench.model(2)))
+
+        async def read(seed):
+            while True:
+                request = Request([1, 5], 100, Sampling(), seed := seed + SLOTS)
+                async for chunk in bench.engine.generate(request):
+                    seen.add(chunk.version)
+
+        async def update():
+            while not seen:
+                await asyncio.sleep(0.001)
+            await bench.load(1, "file", verified=True)
 
         async def scenario():
-            runner = web.ServerRunner(web.Server(relay))
-            await runner.setup()
-            await web.SockSite(runner, listener).start()
-            await bench.start()
-            failing.append(True)
-            for work in (bench.update("file"), bench.ask([1, 5], 4), bench.engine.watch()):
-                with pytest.raises(RunError, match=r"refused /(flush_cache|reset_prefix_cache)"):
-                    await work
-            await runner.cleanup()
+            return await asyncio.gather(update(), *map(read, range(4)), return_exceptions=True)
 
-        bench.run(scenario())
+        assert all("does not hold version 1" in str(each) for each in bench.run(scenario()))
+        assert seen == {0}
+
+    def test_a_run_recomputes_on_a_server_that_one_left_paused_with_its_cache(self, attach):
+        first = attach(on_update="keep")
+        first.run(first.start())
+
+        async def leave():
+            await first.engine._pause(keep=True)
+            await first.engine.close()
+
+        with pytest.raises(RunError, match="closed"):
+            first.run(in_mid_answer(first, leave()))
+        bench = attach()
+        bench.run(bench.start())
+        check_answers_across_updates(bench, "collective")
+
+    def test_a_request_waits_while_the_server_sleeps(self, attach):
+        bench = attach()
+        bench.run(bench.start())
+
+        async def scenario():
+            await bench.engine.sleep()
+            await bench.engine.interrupt()
+            asking = asyncio.create_task(bench.ask([1, 5], 4))
+            await bench.engine._check_alive()
+            assert not (await asyncio.wait([asking], timeout=0.3))[0]
+            await bench.engine.wake()
+            return await asking
+
+        bench.assert_true(answer := bench.run(scenario()))
+        assert answer.tokens
+
+    def test_a_failed_flush_ends_the_engine(self, relayed):
+        bench, relay = relayed()
+        relay.failing = FAILED_FLUSH
+        for work in (bench.update("file"), bench.ask([1, 5], 4), bench.engine.watch()):
+            with pytest.raises(RunError, match=r"refused /(flush_cache|reset_prefix_cache)"):
+                bench.run(work)
 
     def test_a_run_attaches_to_a_server_that_an_earlier_one_left_paused(self, server, new_job):
         job = new_job(server._spec.model.folder).run(
-            f"engine={{kind='{self.kind}', urls=['{server._url}']}}",
+            f"engine={{kind='{self.kind}', urls=['{server._url}'], on_update='recompute'}}",
             "lora={rank=4, merge_exports=true}",
             "train={steps=4, lr=1e-2}",
             "run={export_every=1, record_samples=true}",
@@ -139,6 +254,34 @@ class Traps:
 class TestSGLang(Traps):
     kind = "sglang"
 
+    def test_overlap_without_the_plugin_recomputes_or_is_refused(self, attach, monkeypatch):
+        describe = SGLangEngine._describe
+
+        async def without_plugin(engine):
+            found = await describe(engine)
+            assert engine._info["internal_states"][0].pop("tailrace_overlap")
+            return found
+
+        monkeypatch.setattr(SGLangEngine, "_describe", without_plugin)
+        bench = attach(on_update="keep", must_keep=True)
+        with pytest.raises(InputError, match="start it with --disable-overlap-schedule"):
+            bench.run(bench.start())
+        bench = attach(on_update="keep")
+        bench.run(bench.start())
+        for answer in bench.run(in_mid_answer(bench, bench.update("file"))):
+            assert max(bench.gaps(answer, kept=False)) < 1e-3
+
 
 class TestVLLM(Traps):
     kind = "vllm"
+
+    def test_tokens_that_never_come_cost_one_update_its_cache(self, attach, monkeypatch):
+        bench = attach(on_update="keep")
+        bench.run(bench.start())
+        bench.engine._accounted -= 1  # As after a connection that broke.
+        with monkeypatch.context() as patch:
+            patch.setattr(vllm, "_LATE_TOKENS_S", 0.1)
+            answers = bench.run(in_mid_answer(bench, bench.update("file")))
+        assert max(max(bench.gaps(each, kept=False)) for each in answers) < 1e-3
+        for answer in bench.run(in_mid_answer(bench, bench.update("file"))):
+            bench.assert_true(answer)

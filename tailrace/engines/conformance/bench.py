@@ -17,16 +17,18 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tailrace.core.plan import LOOPBACK, EnginePlan, ModelPlan
+from tailrace.core.plan import LOOPBACK, EnginePlan, LoraPlan, ModelPlan
 from tailrace.core.recipe.config import TransportName, WeightsConfig
 from tailrace.core.records import ImageRef, Origin, Probe, Sampling, WeightUpdate
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.files import write_update
 from tailrace.dataflow.weights.flat import FlatWeights
+from tailrace.engines.conformance.replay import chosen, kept_logprobs, plain_logprobs
 from tailrace.engines.conformance.vision import OPTIONS, Album, write_vision_model
 from tailrace.engines.probe import image_prompts
 from tailrace.engines.protocol import End, EngineSpec, Request, engine_class
 from tailrace.models.config import auto_class
+from tailrace.models.lora import adapter_config, add_lora, published_name
 
 PAD, START, END = 0, 1, 2
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "user", "assistant", *"abcdefghijklmnopqrstuvwxyz"]
@@ -57,6 +59,7 @@ _COMMON = {
     # Large enough that a token's neighbours and position show in its log-probability.
     "initializer_range": 0.15,
 }
+_LORA = LoraPlan(8, 32, ("q_proj", "k_proj", "v_proj", "o_proj"))
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
@@ -103,24 +106,12 @@ def load_plain(folder: Path) -> Any:
 
 @torch.no_grad()
 def perturbed(model: Any, seed: int) -> Any:
-    """A copy of the model with noise on every weight, as if after a large training step."""
+    """A copy of the model with noise on each trained weight, as if after a large step."""
     changed, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in changed.parameters():
-        parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+        if parameter.requires_grad:
+            parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
     return changed
-
-
-@torch.no_grad()
-def plain_logprobs(
-    model: Any, prompt: list[int], tokens: list[int], temperature: float = 1.0
-) -> list[float]:
-    logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-    return _chosen(logits, tokens, temperature)
-
-
-def _chosen(logits: torch.Tensor, tokens: list[int], temperature: float) -> list[float]:
-    logprobs = (logits / temperature).log_softmax(-1)
-    return list(logprobs[range(len(tokens)), tokens].tolist())
 
 
 @dataclass
@@ -157,10 +148,12 @@ class Bench:
         device: str = "cpu",
         experts: bool = False,
         vision: Callable[[Path], dict[str, Any] | None] | None = None,
+        lora: bool = False,
         **settings: Any,
     ) -> None:
         """With `experts` it is a Qwen3-MoE, and with `vision` what a function like
-        `write_qwen3_vl` writes. `settings` are fields of `EnginePlan`."""
+        `write_qwen3_vl` writes. With `lora` its versions are adapters, which are sent as files.
+        `settings` are fields of `EnginePlan`; `on_update` is "recompute" unless they have it."""
         self.folder = Path(tempfile.mkdtemp(prefix="tailrace-"))
         model, shape = self.folder / "model", SERVED_SHAPE | (_EXPERTS if experts else {})
         processor = vision(model) if vision else None
@@ -170,16 +163,17 @@ class Bench:
         defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 2.0}
         (model / "generation_config.json").write_text(json.dumps(defaults))
         start = load_plain(model)
+        if lora:
+            add_lora(start, _LORA)
         self._models = [start, *(perturbed(start, seed) for seed in range(2))]
         self.version = 0
         self.abilities = engine_class(kind).abilities
         self.transports: list[TransportName] = ["file"]
-        if self.abilities.broadcast and device == "cpu":
+        if self.abilities.broadcast and device == "cpu" and not lora:
             self.transports.append("collective")
         mode = min(self.abilities.on_update, key=lambda each: each != "recompute")
-        plan = EnginePlan(
-            kind=kind, abilities=self.abilities, on_update=mode, max_sequences=SLOTS, **settings
-        )
+        settings = {"on_update": mode, "max_sequences": SLOTS} | settings
+        plan = EnginePlan(kind=kind, abilities=self.abilities, **settings)
         self.spec = EngineSpec(
             index=0,
             engine=plan,
@@ -195,6 +189,8 @@ class Bench:
                 processor=processor,
                 trains_vision=processor is not None,
             ),
+            lora=_LORA if lora else None,
+            colocated=self.abilities.sleeps and not plan.url,
             devices=() if plan.url else (device,),
             weights=WeightsConfig(self.transports[-1], TIMEOUT_S),
             scratch=str(self.folder),
@@ -234,10 +230,15 @@ class Bench:
 
     async def load(self, version: int, transport: TransportName, verified: bool = False) -> None:
         model = self.model(version)
-        weights, probe = flat_weights(model), self._probe(model) if verified else None
+        weights, config = flat_weights(model), model.config
+        if self.spec.lora:
+            trained = {published_name(n): p for n, p in model.named_parameters() if p.requires_grad}
+            weights, config = FlatWeights.copy_of(trained, "float32"), adapter_config(_LORA)
+        probe = self._probe(model) if verified else None
         work: list[Coroutine[Any, Any, None]] = []
         if transport == "file":
-            source = file_update(model, version, self.folder / f"weights-{version % 2}").source
+            folder = self.folder / f"weights-{version % 2}"
+            source = write_update(version, weights, folder, config).source
         else:
             source = self.broadcaster.sources[0]
             work.append(asyncio.to_thread(self.broadcaster.send, weights))
@@ -283,15 +284,28 @@ class Bench:
     def assert_true(self, answer: Answer) -> None:
         """Checks each log-probability against plain `transformers` under the token's version."""
         assert answer.versions == sorted(answer.versions)
-        request, versions = answer.request, sorted(set(answer.versions))
-        # Under "keep", later tokens attend to old keys and values, so they cannot be compared.
-        for version in versions[:1] if self.spec.engine.on_update == "keep" else versions:
-            model, temperature = self.model(version), request.sampling.temperature or 1
-            if request.images:
-                logits = self.album.logits(model, request.ids + answer.tokens, request.images)
-                expected = _chosen(logits[len(request.ids) - 1 : -1], answer.tokens, temperature)
-            else:
-                expected = plain_logprobs(model, request.ids, answer.tokens, temperature)
-            rows = zip(answer.versions, answer.logprobs, expected, strict=True)
-            gap = max(abs(got - true) for v, got, true in rows if v == version)
-            assert gap < 1e-3, f"a log-probability of version {version} is off by {gap:.2g}"
+        keeps = self.spec.engine.on_update == "keep"
+        gaps = self.gaps(answer, kept=keeps and not answer.request.images)
+        for version, gap in zip(answer.versions, gaps, strict=True):
+            # A kept cache is not replayed with images, so there only the first version counts.
+            if version == answer.versions[0] or not (keeps and answer.request.images):
+                assert gap < 1e-3, f"a log-probability of version {version} is off by {gap:.2g}"
+
+    def gaps(self, answer: Answer, kept: bool) -> list[float]:
+        """How far each log-probability is from a replay with a kept cache, or from a fresh pass."""
+        request, tokens, versions = answer.request, answer.tokens, answer.versions
+        if kept:
+            temperature = request.sampling.temperature or 1
+            expected = kept_logprobs(self.model, request.ids, tokens, versions, temperature)
+        else:
+            fresh = {each: self._fresh(answer, each) for each in set(versions)}
+            expected = [fresh[version][place] for place, version in enumerate(versions)]
+        return [abs(got - true) for got, true in zip(answer.logprobs, expected, strict=True)]
+
+    def _fresh(self, answer: Answer, version: int) -> list[float]:
+        request, model = answer.request, self.model(version)
+        temperature = request.sampling.temperature or 1
+        if not request.images:
+            return plain_logprobs(model, request.ids, answer.tokens, temperature)
+        logits = self.album.logits(model, request.ids + answer.tokens, request.images)
+        return chosen(logits[len(request.ids) - 1 : -1], answer.tokens, temperature)

@@ -43,7 +43,15 @@ class Conformance:
     @pytest.fixture(scope="class")
     @classmethod
     def bench(cls) -> Iterator[Bench]:
-        with contextlib.closing(Bench(cls.kind, cls.device, **cls.settings)) as bench:
+        with cls.started() as bench:
+            yield bench
+
+    @classmethod
+    @contextlib.contextmanager
+    def started(cls, **changes: Any) -> Iterator[Bench]:
+        """The engine on a bench, with its own default for `on_update`."""
+        settings = {"on_update": engine_class(cls.kind).abilities.on_update[0]} | cls.settings
+        with contextlib.closing(Bench(cls.kind, cls.device, **settings | changes)) as bench:
             bench.run(bench.start())
             yield bench
 
@@ -93,6 +101,14 @@ class Conformance:
             answer = bench.run(bench.ask(prompt, 4))
             assert set(answer.versions) == {bench.version} == {bench.engine.health().version}
             bench.assert_true(answer)
+
+    @pytest.mark.parametrize("transport", ["file", "collective"])
+    def test_running_answers_keep_their_cache_and_queued_siblings_do_not_get_it(
+        self, bench: Bench, transport: TransportName
+    ) -> None:
+        if transport not in bench.transports or bench.spec.engine.on_update != "keep":
+            pytest.skip(f"the engine does not keep its cache, or take weights by {transport} here")
+        check_answers_across_updates(bench, transport)
 
     def test_an_interruption_ends_running_and_queued_requests(self, bench: Bench) -> None:
         async def interrupted() -> list[Answer]:
@@ -153,6 +169,11 @@ class Conformance:
         health = bench.engine.health()
         assert (health.running, health.queued) == (0, 0)
 
+    def test_sleep_changes_no_logprob(self, bench: Bench) -> None:
+        if not bench.spec.colocated:
+            pytest.skip("the engine does not sleep")
+        check_sleep(bench)
+
     @pytest.mark.parametrize("damage", ["empty folder", "missing tensor"])
     def test_a_damaged_version_is_never_served(self, bench: Bench, damage: str) -> None:
         version, folder = bench.version + 1, bench.folder / "damaged"
@@ -181,10 +202,68 @@ class Conformance:
     def test_images_are_read_at_their_places_and_by_each_versions_tower(self) -> None:
         if not engine_class(self.kind).abilities.images or self.settings.get("url"):
             pytest.skip("the engine takes no images, or it already serves another model")
-        bench = Bench(self.kind, self.device, vision=write_qwen3_vl, **self.settings)
-        with contextlib.closing(bench):
-            bench.run(bench.start())
+        with self.started(vision=write_qwen3_vl) as bench:
             check_images(bench)
+
+    def test_it_recomputes_and_sleeps_with_an_adapter_if_it_can(self) -> None:
+        abilities = engine_class(self.kind).abilities
+        lora = "file" in abilities.adapters and not self.settings.get("url")
+        if "recompute" not in abilities.on_update or not (lora or len(abilities.on_update) > 1):
+            pytest.skip("the engine has no other way of updating than the one that was tested")
+        with self.started(lora=lora, on_update="recompute") as bench:
+            check_answers_across_updates(bench, "file")
+            if bench.spec.colocated:
+                check_sleep(bench)
+
+
+def check_answers_across_updates(bench: Bench, transport: TransportName) -> list[Answer]:
+    """Updates while answers to one long prompt run and wait. Returns those that span versions."""
+    prompt, answers = [10 + index % 13 for index in range(70)], []
+
+    def spanning() -> list[Answer]:
+        return [each for each in answers if len(set(each.versions)) > 1]
+
+    async def update() -> None:
+        while len(spanning()) < SLOTS:
+            before = bench.engine.health().work_done
+            while bench.engine.health().work_done < before + SLOTS:
+                await asyncio.sleep(0.001)
+            await bench.load(bench.version + 1, transport, verified=True)
+
+    async def client(number: int, updating: asyncio.Task[None]) -> None:
+        while not updating.done():
+            answers.append(await bench.ask(prompt, 40, seed=1000 * len(answers) + number))
+
+    async def race() -> None:
+        updating = asyncio.create_task(update())
+        await asyncio.gather(updating, *(client(n, updating) for n in range(2 * SLOTS)))
+
+    bench.run(race())
+    for answer in answers:
+        bench.assert_true(answer)
+    # The other way of updating would have failed.
+    kept = bench.spec.engine.on_update == "keep"
+    assert max(max(bench.gaps(each, kept=not kept)) for each in spanning()) > 0.02
+    return spanning()
+
+
+def check_sleep(bench: Bench) -> None:
+    """Three rounds of sleep, waking, and an update to the same weights."""
+
+    def check() -> None:
+        answer = bench.run(bench.ask(list(range(10, 34)) * 3, 8, Sampling(0)))
+        assert set(answer.versions) == {bench.version}
+        bench.assert_true(answer)
+
+    # Not the weights with which it started, which it could read again from the model's folder.
+    bench.run(bench.load(3 * bench.version + 1, "file"))
+    for _ in range(3):
+        check()
+        bench.run(bench.engine.sleep())
+        bench.run(bench.engine.wake())
+        check()
+        bench.run(bench.load(bench.version + 3, "file"))
+    check()
 
 
 def check_images(bench: Bench) -> None:

@@ -68,7 +68,9 @@ class ServerProcess:
             text = log.read().decode(errors="replace")
         if lack := out_of_memory(text, IF_OUT_OF_MEMORY):
             return ended(status, f"{self._name} {lack} (see {self._spec.log})")
-        errors = _ERROR_LINE.findall(text)
+        errors = _ERROR_LINE.findall(
+            re.sub(r".*\bWARNING\b.*", "", text)
+        )  # Those may quote errors.
         # The last errors in the log only say that a child has failed, and not why.
         causes = [each for each in errors if not re.search("initialization failed|EOFE", each)]
         cause = f"failed: {shorten(causes[-1], 300)}" if causes else describe_exit(status)

@@ -114,11 +114,11 @@ class VLLMEngine(ServerEngine):
             raise Refused(f"{error}; start it with VLLM_SERVER_DEV_MODE=1") from None
 
     async def _cannot_keep(self) -> str | None:
+        flags = [each.replace("_", "-").partition("=")[0] for each in self._spec.engine.args]
         with contextlib.suppress(Refused):
-            if _TOKENS_MADE.search(str(await self._client.get("/metrics"))):
-                config = await self._client.get("/server_info?config_format=json")
-                if config["vllm_config"]["scheduler_config"]["stream_interval"] == 1:
-                    return None
+            counts = _TOKENS_MADE.search(str(await self._client.get("/metrics")))
+            if counts and "--stream-interval" not in flags:
+                return None
         return (
             f"vLLM at {self._url} must count its tokens and send each at once, or their versions "
             "cannot be told; start it without --disable-log-stats and --stream-interval"

@@ -1,0 +1,47 @@
+"""What a server is started with on a GPU, where no test starts one."""
+
+import contextlib
+
+import pytest
+from msgspec.structs import replace
+
+from tailrace.core.errors import InputError
+from tailrace.engines.conformance.bench import Bench
+from tailrace.engines.protocol import engine_class
+from tailrace.engines.servers import sglang
+
+
+@pytest.fixture(scope="module")
+def command():
+    with contextlib.closing(Bench("builtin", on_update="keep")) as bench:
+        bench.run(bench.start())
+
+        def make(kind, colocated):
+            spec = replace(bench.spec, devices=("cuda:0",), colocated=colocated)
+            engine = engine_class(kind)(spec)
+            engine._process._reservation.close()
+            return engine._command(1)
+
+        yield make
+
+
+def test_a_colocated_server_can_sleep_and_keeps_its_weights(command, monkeypatch):
+    versions = {"sglang": "1.0.1"}
+    monkeypatch.setattr(sglang, "installed_version", lambda _, package: versions.get(package))
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
+    assert "--enable-memory-saver" not in command("sglang", False)[0]
+    with pytest.raises(InputError, match="pip install torch_memory_saver"):
+        command("sglang", True)
+    versions["torch_memory_saver"] = "0.0.10"
+    flags, settings = command("sglang", True)
+    assert {"--enable-memory-saver", "--enable-weights-cpu-backup"} <= set(flags)
+    assert settings["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
+    assert "--enable-sleep-mode" in command("vllm", True)[0]
+    assert "--enable-sleep-mode" not in command("vllm", False)[0]
+
+
+@pytest.mark.parametrize(("version", "overlaps"), [("1.0.1", True), ("0.5.23", False)])
+def test_sglang_overlaps_steps_only_with_the_plugin(command, monkeypatch, version, overlaps):
+    monkeypatch.setattr(sglang, "installed_version", lambda *_: version)
+    flags, settings = command("sglang", False)
+    assert ("--disable-overlap-schedule" not in flags) == overlaps == ("PYTHONPATH" in settings)
