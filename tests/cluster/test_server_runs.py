@@ -60,6 +60,23 @@ def test_reward_rises_with_rollouts_that_span_broadcasts(job, server):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("server", ["sglang", "vllm"])
+def test_a_server_takes_turns_with_the_trainer(job, server):
+    job.run(
+        f"engine={{kind='{server}', python='{PYTHONS[server]}', max_sequences=6}}",
+        "cluster.colocate=true",
+        "rollout.max_new_tokens=60",
+        "staleness.bound=2",
+        "train={steps=5, groups_per_step=2, lr=3e-3}",
+        RECORD,
+    )
+    assert any(len(set(sample["versions"])) > 1 for sample in job.lines("samples"))
+    assert not audit(job.dir).problems
+    assert_logprobs_match_the_exports(job)  # No cache outlasts a turn.
+    assert_the_weights_moved(job)
+
+
+@pytest.mark.slow
 def test_three_kinds_of_engine_serve_one_run_and_take_only_the_adapter(job):
     job.run(
         "engine={on_update='recompute', max_sequences=2}",

@@ -30,7 +30,9 @@ def kept_logprobs(
     for version, run in itertools.groupby(versions):
         count = len(list(run))
         stop = len(prompt) + len(found) + count - 1
-        result = model_of(version)(torch.tensor([ids[read:stop]]), use_cache=True, **cache)
+        # With positions, since a vision model would shift them by its last call's images.
+        new, places = torch.tensor([ids[read:stop]]), torch.arange(read, stop)[None]
+        result = model_of(version)(new, position_ids=places, use_cache=True, **cache)
         found += chosen(result.logits[0, -count:], ids[stop - count + 1 : stop + 1], temperature)
         # Its name depends on the version of `transformers`.
         name = "cache" if "cache" in result else "past_key_values"
