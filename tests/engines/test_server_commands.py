@@ -1,6 +1,6 @@
 """What a server is started with on a GPU, where no test starts one."""
 
-import contextlib
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -13,16 +13,17 @@ from tailrace.engines.servers import sglang
 
 @pytest.fixture(scope="module")
 def command():
-    with contextlib.closing(Bench("builtin", on_update="keep")) as bench:
-        bench.run(bench.start())
+    bench = Bench("vllm", on_update="keep", url="http://127.0.0.1:9")  # It is never started.
+    plan = replace(bench.spec.engine, url=None)
 
-        def make(kind, colocated):
-            spec = replace(bench.spec, devices=("cuda:0",), colocated=colocated)
-            engine = engine_class(kind)(spec)
-            engine._process._reservation.close()
-            return engine._command(1)
+    def make(kind, colocated):
+        spec = replace(bench.spec, engine=plan, devices=("cuda:0",), colocated=colocated)
+        engine = engine_class(kind)(spec)
+        engine._process._reservation.close()
+        return engine._command(1)
 
-        yield make
+    yield make
+    shutil.rmtree(bench.folder)
 
 
 def test_a_colocated_server_can_sleep_and_keeps_its_weights(command, monkeypatch):
