@@ -48,8 +48,11 @@ def check(
     loaded = loading.load_recipe(recipe, overrides)
     with ForkServer() as fork_server:
         request = PlanRequest(loaded, str(check_quickly(loaded, thorough=True)), thorough=True)
-        if loaded.cluster.launcher == "ray" and not loaded.cluster.gpu_memory_gb:
-            request = replace(request, cluster_gpus=_gpus_wanted(loaded))
+        cluster = loaded.cluster
+        if cluster.launcher == "ray" and not cluster.gpus and _gpus_wanted(loaded):
+            # The run will have the cluster's GPUs, whatever this machine has.
+            cluster = replace(cluster, gpus=gpus_needed(loaded))
+            request = replace(request, recipe=replace(loaded, cluster=cluster))
         plan = run_planner(fork_server, request)
     if not quiet:
         verdict = "The recipe, the data and the reward are in order."

@@ -145,6 +145,13 @@ def test_a_cluster_that_cannot_be_used_is_named(cluster, job):
     assert job.err.startswith(f"error: no Ray cluster can be used at {cluster.env['RAY_ADDRESS']}")
 
 
+@pytest.mark.slow
+def test_check_plans_for_the_gpus_of_a_cluster_that_it_does_not_see(job):
+    job.recipe.write_text(job.recipe.read_text().replace('model.device = "cpu"', ""))
+    job.run(RAY, "train.ranks=4", "autoscale.max_engines=3", command="check")
+    assert "4 trainer ranks on cuda" in job.out
+
+
 def test_a_job_is_held_against_the_smallest_gpu_of_the_nodes(job, tmp_path, monkeypatch):
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 81559\necho 2048\n")
     program.chmod(0o755)
