@@ -158,7 +158,7 @@ def _gpus_wanted(recipe: Recipe) -> int:
     parts = [(replace(recipe, policies={}), False)]
     parts += [(recipe.of(name), each.frozen) for name, each in recipe.policies.items()]
     return sum(
-        gpus_needed(replace(each, autoscale=AutoscaleConfig())) - each.train.ranks * frozen
+        gpus_needed(replace(each, autoscale=AutoscaleConfig()), frozen)
         for each, frozen in parts
         if each.model.device != "cpu"
     )

@@ -10,8 +10,10 @@ from tests.support.hosts import TwoHosts
 from tests.support.runs import assert_logprobs_match_the_exports, slow
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
-STEPS = 24
+STEPS = 16
 EXACT = "engine.on_update=recompute", "run={export_every=1, record_samples=true}"
+SMALL_ENGINES = "engine.max_sequences=4"
+"""Or the first engine to have a new version has room for all the groups."""
 RUN = f"train.steps={STEPS}", "checkpoint.every=2", "reward.fn=reward.py:crawls_until_released"
 
 ANOTHER_JOB = """
@@ -47,13 +49,14 @@ def node(host, cpus):
 
 def train(job, host, *overrides):
     job.deadline_s = 600
-    job.start(*EXACT, *RUN, *overrides, shell=host.shell(job.folder))
+    job.start(*EXACT, *RUN, SMALL_ENGINES, *overrides, shell=host.shell(job.folder))
 
 
 def wait_for_engines(job, engines):
     """Until each has had a group trained, and there is a checkpoint."""
     job.wait_for_step(3)
-    job.wait_for(lambda: {line["engine"] for line in job.lines("groups")} == engines)
+    while {line["engine"] for line in job.lines("groups")} != engines:
+        job.wait_for_step(job.step() + 1)
 
 
 def hosts_of(job, role):

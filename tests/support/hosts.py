@@ -127,8 +127,8 @@ class TwoHosts:
 
     def hold(self, command, script="", *arguments):
         """Starts a process that keeps new namespaces alive, at most for as long as this one is."""
-        # Not `exec`: a host's first process must reap the orphans, which a waiting shell does.
-        shell = ["bash", "-ec", f"{script}\necho up; cat", "hold", *arguments]
+        # The shell must stay, since a host's first process has to reap the orphans.
+        shell = ["bash", "-ec", f"{script}\necho up; cat; exit", "hold", *arguments]
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
         holder = subprocess.Popen([*command, *shell], **pipes, stderr=subprocess.STDOUT, text=True)
         self._holders.append(holder)
