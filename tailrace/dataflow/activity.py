@@ -82,8 +82,9 @@ def blocking_stage(activity: Activity, versions: Versions) -> str:
         # A silent worker's last report is out of date, and a weight update waits for it too.
         return "rollout"
     is_moving = versions.moving is not None
-    work = {"reward": membership.scoring, "agent": membership.acting} | activity.stages
-    work |= {"evaluation": versions.evaluating, "weights": is_moving, "checkpoint": activity.saving}
+    work: dict[str, object] = {"reward": membership.scoring, "agent": membership.acting}
+    work |= {**activity.stages, "evaluation": versions.evaluating, "weights": is_moving}
+    work["checkpoint"] = activity.saving
     if not decoding and (busy := [name for name, has in work.items() if has]):
         # Colocated agents are held until the update is done.
         return "weights" if activity.turns and is_moving else busy[0]

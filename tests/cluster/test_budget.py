@@ -125,7 +125,7 @@ def test_a_smaller_gpu_gets_smaller_choices_and_the_users_own_stay(job):
         (
             "gsm8k-8gpu",
             "Qwen3-32B",
-            ["cluster.gpu_memory_gb=40", "lora.rank=8", "algorithm.kl_coef=0.1"],
+            ["cluster.gpu_memory_gb=40", "algorithm.kl_coef=0.1"],
             ["offload_reference", "tensor_parallel"],
         ),
         (
@@ -154,6 +154,39 @@ def test_what_cannot_fit_is_refused_with_remedies_that_do(job, recipe, model, ov
         plan(recipe, *overrides)
     assert [each for each in words if each not in str(refusal.value)] == []
     assert_the_remedies_fit(refusal.value, recipe, overrides)
+
+
+def test_a_long_sequence_is_shared_out_if_that_makes_it_fit(job):
+    overrides = [*job("Qwen3-8B"), "rollout.max_new_tokens=32000", "cluster.gpu_memory_gb=30"]
+    overrides += ["train.ranks=16", "cluster.gpus=20"]
+    with pytest.raises(InputError, match=r"fits with train\.context_parallel=\d;") as refusal:
+        plan("gsm8k-8gpu", *overrides)
+    assert_the_remedies_fit(refusal.value, "gsm8k-8gpu", overrides)
+
+
+def test_colocated_engines_fill_the_ranks_gpus_and_each_turn_fits_by_itself(job):
+    overrides = [*job("Qwen3-8B"), "train.ranks=8", "algorithm.kl_coef=0.1", "cluster.gpus=8"]
+    with pytest.raises(InputError, match=r"needs 9 GPUs .* or set cluster\.colocate=true"):
+        plan("demo", *overrides)
+    overrides += ["cluster.colocate=true", "rollout.max_new_tokens=8000"]
+    fitted = plan("demo", *overrides)
+    assert [each for (each,) in fitted.placement.engines] == list(fitted.placement.trainers)
+    trainers, engines = fitted.memory.loads.values()
+    assert set(trainers) == {"trainer", "sleeping engine", "CUDA"}
+    assert fullest_gib(fitted) <= 72 < (trainers["trainer"] + sum(engines.values())) / GIB
+    assert spec_for(fitted).colocated
+
+    served = plan("demo", *overrides, "engine={kind='sglang', tensor_parallel=4}")
+    assert served.placement.engines == (
+        fitted.placement.trainers[:4],
+        fitted.placement.trainers[4:],
+    )
+    assert all(each.cache_tokens for each in served.engines)
+
+    overrides += ["cluster.gpu_memory_gb=40", "engine.kind=vllm", "train.ranks=2"]
+    with pytest.raises(InputError, match="in the trainer's turn would hold") as refusal:
+        plan("demo", *overrides)
+    assert_the_remedies_fit(refusal.value, "demo", overrides)
 
 
 def assert_the_remedies_fit(refusal, recipe, overrides):

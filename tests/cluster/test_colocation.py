@@ -62,6 +62,6 @@ def test_a_run_outlives_its_engine_and_a_stop_and_resumes_on_a_split(job):
     job.wait_for_step(6)
     job.process.send_signal(signal.SIGINT)
     job.finish(130)
-    job.run(*settings, "cluster.colocate=false", "engine.on_update=recompute", "--resume")
+    job.run(*settings, "cluster.colocate=false", "engine.on_update=recompute")
     assert job.step() == 14
     assert_exact(job)

@@ -26,6 +26,15 @@ def minute(training, rest, engines_busy):
     }
 
 
+def turns(generating, training, handing):
+    trainer = {
+        "waiting for rollout": generating,
+        "training": training,
+        "waiting for handover": handing,
+    }
+    return {"trainer": trainer, "engine": {"generating": generating, "asleep": training + handing}}
+
+
 def status(version, engines, seconds):
     known = {"version": version, "serving": list(range(engines)), "new_steps": [None]}
     return PolicyStatus(
@@ -46,6 +55,9 @@ def status(version, engines, seconds):
         (minute(0.2, "waiting for reference", 0.1), "reference", "algorithm.kl_coef"),
         (minute(0.2, "waiting for evaluation", 0.9), "evaluation", "raise eval.every"),
         (minute(0.2, "publishing", 0.1), "weights", "80% of the trainer's time"),
+        (turns(6, 3, 1), "rollout", "generating takes 60% of the time, training 30% and handing"),
+        (turns(1, 8, 1), "trainer", "take turns"),
+        (turns(3, 2, 5), "weights", "unset cluster.colocate"),
         (minute(0.2, "saving", 0.1), "checkpoint", "raise checkpoint.every"),
     ],
 )

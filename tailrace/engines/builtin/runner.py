@@ -39,6 +39,8 @@ CACHE_SHARE_OF_MEMORY = 0.4
 class Runner:
     """Computes the scheduler's steps with one weight buffer while the other receives an update."""
 
+    _spare: FlatWeights
+
     def __init__(self, spec: EngineSpec) -> None:
         self.version, self._spec = 0, spec
         self._device = torch.device(spec.devices[0])
