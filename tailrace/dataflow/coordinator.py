@@ -351,7 +351,8 @@ class Coordinator:
         version = first.ledger.version
         if version == first.saved_version or not self._saves.is_due(self._now, version):
             return False
-        if self._recipe.checkpoint.every is None and first.turns and not first.turns.is_trainers:
+        is_timed = self._recipe.checkpoint.every is None
+        if is_timed and first.turns and not first.turns.trainer_has_gpus:
             return False  # A timed one waits for the trainer's next turn.
         urgent = self._saves.is_urgent(self._now, version)
         # Between two steps, the copy to the host has a whole step's passes to hide behind.
