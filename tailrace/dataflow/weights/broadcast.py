@@ -5,7 +5,7 @@ Each kind of engine has its own protocol, its `Wire`, and so a broadcast group o
     wire     the group               what is broadcast
     flat     a torch group           the flat buffer in pieces, and then its checksum
     sglang   a named torch group     buckets of whole tensors, without gaps
-    vllm     a bare NCCL group       one tensor at a time
+    vllm     a bare NCCL group       the same buckets
 """
 
 import ctypes
@@ -114,10 +114,7 @@ class Broadcaster:
             return
         for bucket in server_buckets(weights, self._device):
             tensors = [each.reshape(-1).view(torch.uint8) for each in bucket.values()]
-            if self._wire == "sglang":
-                yield torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-            else:
-                yield from tensors
+            yield torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def _overlapped(group: "_TorchGroup | _BareGroup", parts: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -186,7 +186,10 @@ class VLLMEngine(ServerEngine):
         info: dict[str, Any] = {"master_address": source.host, "master_port": source.port}
         if source.nccl_id:
             info = {"nccl_unique_id_b64": base64.b64encode(source.nccl_id).decode()}
-        info |= {"rank_offset": source.rank, "world_size": source.world_size, "packed": False}
+        info |= {"rank_offset": source.rank, "world_size": source.world_size}
+        # With no limit of its own, it takes the tensors of each `/update_weights` in one broadcast.
+        # Several would overlap on two streams, although one layer's tensors may lie in both.
+        info |= {"packed": True, "packed_buffer_size_bytes": 1 << 60}
         await self._client.post("/init_weight_transfer_engine", init_info=info)
 
     async def _pause(self, keep: bool) -> None:
