@@ -1,7 +1,9 @@
 """A whole weight update beside one bare broadcast, the engine's pause, and the size of a delta.
 
 The updates and the versions are those of real runs at a rate of 1e-6. At bound 0 the cores have
-nothing else to do meanwhile, as for the bare broadcast. The last line is one JSON object.
+nothing else to do meanwhile, as for the bare broadcast. An update is timed from the end of the
+optimizer's step until the engine says that it serves the version, so it includes the gathering. The
+last line is one JSON object.
 """
 
 import asyncio
@@ -26,6 +28,7 @@ from tailrace.dataflow.weights.files import write_weights
 from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.engines.protocol import Request
 from tailrace.models.hub import find_weights
+from tailrace.monitoring.exporters import MAX_TRACE_BYTES, recent_spans
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, REPEATS = 12, 9
@@ -70,9 +73,15 @@ def bare_broadcast(folder, size):
 
 
 def whole_update(recipe, folder, transport):
+    """The seconds of an update, and those of them for which the trainer is held."""
     train(recipe, folder / transport, f"weights.transport={transport}")
+    run_dir = folder / transport / "run"
+    spans = recent_spans(run_dir / "trace.json", MAX_TRACE_BYTES)
+    whole = update_seconds(run_dir)
+    # After the last step the trainer is told that nobody wants its weights.
+    held = [each.end - each.start for each in spans if each.activity == "publishing"][: len(whole)]
     # The first two form the group, and touch each buffer for the first time.
-    return round(median(update_seconds(folder / transport / "run")[2:]), 4)
+    return tuple(round(median(each[2:]), 4) for each in (whole, held))
 
 
 def written(tensors, dtype, folder):
@@ -171,11 +180,14 @@ def main():
         bare = median(bare + apart(bare_broadcast, folder, size))
         updates |= {each: apart(whole_update, recipe, folder, each) for each in ("shared", "file")}
         paused, delta = apart(pause, recipe, folder), apart(deltas, recipe, folder)
+    held = {name: seconds[1] for name, seconds in updates.items()}
+    updates = {name: seconds[0] for name, seconds in updates.items()}
     result = {
         "ratio": round(bare / updates["collective"], 2),
         "bytes": size,
         "bare_broadcast_s": round(bare, 4),
         "update_s": updates,
+        "trainer_held_s": held,
         **paused,
         "delta": delta,
     }

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from tailrace.core.columns import engine_columns
 from tailrace.core.errors import InputError, shorten
-from tailrace.core.plan import Abilities, EnginePlan
+from tailrace.core.plan import Abilities, EnginePlan, PolicyPlan
 from tailrace.core.recipe.config import EngineSetConfig, OnUpdate, Recipe, TransportName
 from tailrace.dataflow.weights.transport import TRANSPORTS
 from tailrace.engines.protocol import engine_class
@@ -111,15 +111,43 @@ def choose_transport(
         )
         return recipe.lora.rank > 0 and fits and all(able) and all(keeping)
 
-    transport, built_in = recipe.weights.transport, all(e.kind == "builtin" for e in engines)
-    obstacles = {name: each.obstacle(recipe, engines, gpus) for name, each in TRANSPORTS.items()}
-    if transport and (obstacle := obstacles[transport]):
-        raise InputError(f'weights.transport="{transport}" {obstacle}; unset it')
-    shares_gpus = gpus == 1 or recipe.cluster.colocate
-    if transport is None and shares_gpus and not obstacles["shared"] and built_in:
-        transport = "shared"
-    elif transport is None:
-        # A running server is probably on the one GPU, although it may be on another that is hidden.
-        smaller = takes_adapter("file") and not takes_adapter("collective")
-        transport = "file" if obstacles["collective"] or smaller or gpus == 1 else "collective"
+    transport = recipe.weights.transport
+    if transport and (obstacle := TRANSPORTS[transport].obstacle(recipe, engines, gpus)):
+        raise InputError(f'weights.transport="{transport}" {obstacle[0]}; unset it')
+    if transport is None:
+        best, obstacle = _best_transport(recipe, engines, gpus)
+        smaller = takes_adapter("file") and not takes_adapter(best)
+        transport = "file" if obstacle or smaller else best
     return transport, takes_adapter(transport)
+
+
+def _best_transport(
+    recipe: Recipe, engines: Sequence[EnginePlan], gpus: int
+) -> tuple[TransportName, tuple[str, str] | None]:
+    """The transport that suits this placement, and what keeps the run from it, if anything."""
+    shares_gpus = gpus == 1 or recipe.cluster.colocate
+    built_in = all(each.kind == "builtin" for each in engines)
+    best: TransportName = "shared" if shares_gpus and built_in else "collective"
+    obstacle = TRANSPORTS[best].obstacle(recipe, engines, gpus)
+    if not obstacle and best == "collective" and gpus == 1:
+        cause = "needs two GPUs, and the running server is probably on the only one that is seen"
+        return best, (cause, 'set weights.transport="collective" if it is on another')
+    return best, obstacle
+
+
+def transport_warnings(plan: PolicyPlan, gpus: int) -> list[str]:
+    """Says why a plan, once it is fitted to its GPUs, has fallen back to files, and the remedy."""
+    recipe, placement = plan.recipe, plan.placement
+    if placement.transport != "file" or recipe.weights.transport or not placement.trainers:
+        return []
+    best, obstacle = _best_transport(recipe, plan.engines, gpus)
+    if plan.sends_adapter and not all(best in each.abilities.adapters for each in plan.engines):
+        return []  # An adapter in a file is faster than merged weights in a broadcast.
+    cause, remedy = obstacle or (
+        "needs room on the GPU for another copy of the weights",
+        "use a larger or a second GPU, or set lora.rank",
+    )
+    return [
+        f'weights go by files, which is slower: weights.transport="{best}" {cause}. For faster '
+        f'updates, {remedy}; weights.transport="file" silences this'
+    ]

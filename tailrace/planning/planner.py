@@ -34,7 +34,7 @@ from tailrace.models.processor import has_processor
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.planning.budget import Budget, check_caches, overfull
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
-from tailrace.planning.engines import choose_transport, plan_engines
+from tailrace.planning.engines import choose_transport, plan_engines, transport_warnings
 from tailrace.planning.memory import estimate_memory, gpu_size, sizes_of
 from tailrace.planning.paths import check_context_parallel, choose_path
 from tailrace.planning.placement import (
@@ -100,7 +100,8 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
     parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
     if not gpus:
         beside = sum(stage_memory(plan).values()) + 4 * parameters
-        return replace(plan, memory=replace(plan.memory, beside_trainer=beside))
+        plan = replace(plan, memory=replace(plan.memory, beside_trainer=beside))
+        return replace(plan, warnings=(*plan.warnings, *transport_warnings(plan, gpus)))
 
     gpu, warnings = gpu_size(request, gpus)
     try:
@@ -121,6 +122,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
 
     if overfull(fitted := budget.fit(plan)):
         raise refusal(whole, policy, gpus, fitted, replan)
+    warnings += transport_warnings(fitted, gpus)
     return replace(fitted, warnings=(*fitted.warnings, *warnings))
 
 

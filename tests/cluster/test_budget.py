@@ -239,10 +239,12 @@ def test_a_cache_that_holds_few_of_the_longest_answers_is_said_to(job, capsys):
 
 
 def test_weights_go_by_files_where_the_staged_copy_would_not_fit(job):
-    def transport(gb):
-        return plan("demo", *job("Qwen3-1.7B"), f"cluster.gpu_memory_gb={gb}").placement.transport
-
-    assert (transport(80), transport(50)) == ("shared", "file")
+    large, small = (
+        plan("demo", *job("Qwen3-1.7B"), f"cluster.gpu_memory_gb={n}") for n in (80, 50)
+    )
+    assert (large.placement.transport, small.placement.transport) == ("shared", "file")
+    said = "needs room on the GPU for another copy"
+    assert [said in "".join(each.warnings) for each in (large, small)] == [False, True]
 
 
 @pytest.mark.parametrize(

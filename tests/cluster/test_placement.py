@@ -1,5 +1,6 @@
 """Engines, devices and transports, as planned for machines that need not be this one."""
 
+import re
 import venv
 
 import pytest
@@ -99,6 +100,31 @@ def test_flags_that_tailrace_depends_on_cannot_be_passed_through(tiny):
         plan_for(tiny(), engine={"kind": "sglang", "args": ["--tp_size=2"]})
 
 
+def said_of_files(plan):
+    return "".join(each for each in plan.warnings if each.startswith("weights go by files"))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "said"),
+    [
+        (1, {"engine__kind": "sglang"}, "two ranks on one. .* give the run a second GPU"),
+        (
+            1,
+            {"cluster__launcher": "ray"},
+            'needs the local launcher. .* set cluster.launcher="local"',
+        ),
+        (1, {"engine": {"kind": "vllm", "urls": [URL]}}, "probably on the only one .* on another"),
+        (2, {"engine": {"kind": "vllm", "urls": ["http://elsewhere:1"]}}, "cannot reach http"),
+        (2, {"engine__kind": "vllm", "cluster__colocate": True}, "colocate.* GPUs of their own"),
+        (1, {"engine__kind": "sglang", "weights__transport": "file"}, "^$"),
+        (2, {"engine": {"kind": "vllm", "on_update": "recompute"}, "lora__rank": 4}, "^$"),
+        (2, {"engine__kind": "vllm"}, "^$"),
+    ],
+)
+def test_a_fall_back_to_files_is_said_with_its_cause_and_remedy(tiny, gpus, overrides, said):
+    assert re.search(said, said_of_files(on_gpus(tiny(), gpus, **overrides)))
+
+
 def test_another_version_of_nccl_in_the_servers_environment_means_files(
     tiny, tmp_path, monkeypatch
 ):
@@ -114,7 +140,9 @@ def test_another_version_of_nccl_in_the_servers_environment_means_files(
     python.chmod(0o755)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "ours"))
     engine = {"kind": "sglang", "python": python}
-    assert on_gpus(tiny(), 99, engine=engine).placement.transport == "file"
+    plan = on_gpus(tiny(), 99, engine=engine)
+    assert plan.placement.transport == "file"
+    assert re.search(r"has 2.30.1, not 2.29.7.*pip install '\S+\[sglang\]'", said_of_files(plan))
     with pytest.raises(InputError, match=r"one version of NCCL, .* has 2.30.1, not 2.29.7"):
         on_gpus(tiny(), 99, engine=engine, weights__transport="collective")
 

@@ -174,19 +174,25 @@ def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
     return {"sender": 2 * flat.BUCKET_BYTES}
 
 
-def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> tuple[str, str] | None:
     if recipe.cluster.colocate:
-        return "cannot serve cluster.colocate, since NCCL refuses two ranks on one GPU"
+        cause = "cannot serve cluster.colocate, since NCCL refuses two ranks on one GPU"
+        return cause, "give the engines GPUs of their own"
     if gpus == 1 and not all(each.url for each in engines):
-        return "needs two GPUs, since NCCL refuses two ranks on one"
+        return "needs two GPUs, since NCCL refuses two ranks on one", "give the run a second GPU"
     for engine in engines:
         if engine.abilities.broadcast is None:
-            return f"is not offered by engine.kind={engine.kind}"
+            return f"is not offered by engine.kind={engine.kind}", "choose another engine"
         if engine.url and urlsplit(engine.url).hostname not in ("localhost", LOOPBACK, "::1"):
-            return f"stays on this machine, and cannot reach {engine.url}"
-    for python in {each.python for each in engines if each.python and gpus}:
+            cause = f"stays on this machine, and cannot reach {engine.url}"
+            return cause, 'have Tailrace start the servers, with cluster.launcher="ray"'
+    for python, kind in {e.python: e.kind for e in engines if e.python and gpus}.items():
         if (ours := _nccl_version(None)) and (theirs := _nccl_version(python)) and ours != theirs:
-            return f"needs one version of NCCL, and {python} has {theirs}, not {ours}"
+            return (
+                f"needs one version of NCCL, and {python} has {theirs}, not {ours}",
+                f"install Tailrace and the server in one environment (pip install "
+                f"'/path/to/clone[{kind}]'), run it from there and unset engine.python",
+            )
     return None
 
 

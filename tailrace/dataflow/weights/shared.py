@@ -71,10 +71,12 @@ def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
     return {} if recipe.cluster.colocate else {"staged weights": update_bytes}
 
 
-def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> str | None:
+def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> tuple[str, str] | None:
     if recipe.cluster.launcher != "local":
-        return "needs the local launcher"
+        return "needs the local launcher", 'set cluster.launcher="local"'
     if gpus > 1 and not recipe.cluster.colocate:
-        return "needs the trainer and the engines on one device, or cluster.colocate"
-    unable = (each.kind for each in engines if each.abilities.broadcast != "flat")
-    return next((f"is not offered by engine.kind={kind}" for kind in unable), None)
+        return "needs the trainer and the engines on one device", "set cluster.colocate=true"
+    for engine in engines:
+        if engine.abilities.broadcast != "flat":
+            return f"is not offered by engine.kind={engine.kind}", 'set engine.kind="builtin"'
+    return None

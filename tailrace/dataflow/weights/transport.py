@@ -56,8 +56,10 @@ class Transport(NamedTuple):
 
     sender: Callable[[Launch, m.Send], SendingEnd]
     receiver: Callable[[], ReceivingEnd]
-    obstacle: Callable[[Recipe, Sequence[EnginePlan], int], str | None] = lambda *_: None
-    """Given a run's engines and its number of GPUs, says why it cannot be used, if it cannot."""
+    obstacle: Callable[[Recipe, Sequence[EnginePlan], int], tuple[str, str] | None] = lambda *_: (
+        None
+    )
+    """Given a run's engines and its number of GPUs, the cause and a remedy if it cannot be used."""
     waits_for_engines: bool = True
     """The engines receive during `send`. Otherwise each reads a file in its own time."""
     streams: bool = False
