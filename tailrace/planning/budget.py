@@ -128,7 +128,9 @@ class Budget:
     def _trainer_load(self, plan: PolicyPlan) -> Load:
         """The load of the fuller of the first rank's GPU (with the sender) and the last rank's."""
         transport = TRANSPORTS[plan.placement.transport]
-        if first := transport.gpu_load(plan.recipe, self._update_bytes(plan)):
+        update, size = self._update_bytes(plan), sizes_of(self.adapter, plan.model).size
+        largest = max(each.numel() for each in self.adapter.skeleton.parameters()) * size
+        if first := transport.gpu_load(plan, update, min(update, largest)):
             first["CUDA"] = CONTEXT_BYTES * (1 + transport.uses_nccl)
         own = {"trainer": plan.memory.trainer, "CUDA": _context(plan.recipe.train.ranks)}
         if plan.is_colocated:

@@ -14,6 +14,7 @@ import re
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_int, c_size_t, c_void_p
@@ -26,13 +27,14 @@ import torch.distributed
 from torch import Tensor
 
 from tailrace.core.errors import InputError, RunError, describe
-from tailrace.core.plan import LOOPBACK, EnginePlan, Launch
+from tailrace.core.plan import LOOPBACK, EnginePlan, Launch, PolicyPlan
 from tailrace.core.processes import address_towards
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import BroadcastSource
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import flat
 from tailrace.dataflow.weights.flat import Checksum, FlatWeights, piece_bytes, server_buckets
+from tailrace.dataflow.weights.staging import SLOTS
 
 SGLANG_GROUP = "tailrace"
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
@@ -86,8 +88,7 @@ class Broadcaster:
     def send(self, weights: FlatWeights) -> None:
         with _failing_as(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
             self._group = self._group or self._form_group()
-            for _ in _overlapped(self._group, self._parts(weights)):
-                pass
+            deque(_overlapped(self._group, self._parts(weights)), maxlen=0)
 
     def _form_group(self) -> "_TorchGroup | _BareGroup":
         keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
@@ -170,8 +171,13 @@ class BroadcastReceiver:
             raise RunError("the weight broadcast arrived damaged: its checksum differs")
 
 
-def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
-    return {"sender": 2 * flat.BUCKET_BYTES}
+def gpu_load(plan: PolicyPlan, update_bytes: int, largest: int) -> dict[str, int]:
+    # The ring, and as many pieces on their way from the staging buffer.
+    load = 2 * SLOTS * min(flat.PIECE_BYTES["cuda"], update_bytes)
+    if any(each.abilities.broadcast != "flat" for each in plan.engines):
+        # Buckets on the wire and in the making, and a tensor before and after it is converted.
+        load += 4 * min(flat.BUCKET_BYTES, update_bytes) + 2 * largest
+    return {"sender": load}
 
 
 def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> tuple[str, str] | None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from tailrace.core.errors import RunError
-from tailrace.core.plan import EnginePlan, Launch
+from tailrace.core.plan import EnginePlan, Launch, PolicyPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import SharedSource
 from tailrace.dataflow import messages as m
@@ -67,8 +67,8 @@ class SharedReceiver:
                 caller.connect(source.done)
 
 
-def gpu_load(recipe: Recipe, update_bytes: int) -> dict[str, int]:
-    return {} if recipe.cluster.colocate else {"staged weights": update_bytes}
+def gpu_load(plan: PolicyPlan, update_bytes: int, largest: int) -> dict[str, int]:
+    return {} if plan.recipe.cluster.colocate else {"staged weights": update_bytes}
 
 
 def obstacle(recipe: Recipe, engines: Sequence[EnginePlan], gpus: int) -> tuple[str, str] | None:

@@ -66,9 +66,9 @@ class Transport(NamedTuple):
     """Its sender reads only `pieces`, so it can begin while the trainer gathers."""
     stages_on_device: bool = False
     """The staging buffer lies on the trainer's device, unless the engines take turns on it."""
-    gpu_load: Callable[[Recipe, int], dict[str, int]] = lambda *_: {}
-    """Given the bytes of one update, says what the transport holds on the first rank's GPU, part by
-    part. Unless that is empty, the sender also has a CUDA context there."""
+    gpu_load: Callable[[PolicyPlan, int, int], dict[str, int]] = lambda *_: {}
+    """Given the bytes of one update and of its largest tensor, says what the transport holds on the
+    first rank's GPU, part by part. Unless that is empty, the sender has a CUDA context there."""
     uses_nccl: bool = False
     """On GPUs, the sender and each engine have a communicator."""
     downloader: type[Download] | None = None
