@@ -115,7 +115,7 @@ def said_of_files(plan):
         ),
         (1, {"engine": {"kind": "vllm", "urls": [URL]}}, "probably on the only one .* on another"),
         (2, {"engine": {"kind": "vllm", "urls": ["http://elsewhere:1"]}}, "cannot reach http"),
-        (2, {"engine__kind": "vllm", "cluster__colocate": True}, "colocate.* GPUs of their own"),
+        (2, {"cluster": {"colocate": True, "launcher": "ray", "gpus": 2}}, "the local launcher"),
         (1, {"engine__kind": "sglang", "weights__transport": "file"}, "^$"),
         (2, {"engine": {"kind": "vllm", "on_update": "recompute"}, "lora__rank": 4}, "^$"),
         (2, {"engine__kind": "vllm"}, "^$"),
