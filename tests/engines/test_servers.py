@@ -242,7 +242,7 @@ class Traps:
         async def scenario():
             fetch = asyncio.create_task(bench.engine.fetch(update))
             first = next(bench.broadcaster._parts(weights))
-            await asyncio.to_thread(bench.broadcaster._group.broadcast, first)
+            await asyncio.to_thread(bench.broadcaster._group.start(first))
             bench.broadcaster._group = None  # Its sockets close, as at its death.
             for work in (fetch, bench.ask([1, 5], 4)):
                 with pytest.raises(RunError, match="update_weights"):

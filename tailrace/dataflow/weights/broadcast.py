@@ -254,9 +254,6 @@ class _TorchGroup:
         """Begins a broadcast, and returns a function that waits for it."""
         return functools.partial(self._backend.broadcast(tensor, 0).wait, self._limit)
 
-    def broadcast(self, tensor: Tensor) -> None:
-        self.start(tensor)()
-
 
 class _UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_byte * 128),)

@@ -21,8 +21,8 @@ from tailrace.core.records import Origin, TensorInfo, WeightLayout
 from tailrace.models.published import published
 
 BUCKET_BYTES = 256 << 20
-PIECE_BYTES = {"cuda": 128 << 20, "cpu": 4 << 20}
-"""On a CPU, a piece stays in the cache between being written, summed and sent."""
+PIECE_BYTES = {"cuda": 128 << 20, "cpu": 16 << 20}
+"""Smaller pieces cost more calls, and larger ones more memory and a later start."""
 _ALIGN_ELEMENTS = 64
 _CHECKSUM_BLOCK_BYTES = 8192
 _CPU = torch.device("cpu")
