@@ -130,20 +130,18 @@ def trace_trainer(config, plan):
         learner.state()  # It makes Adam's moments.
         for each in learner.network.parameters.values():
             each.grad = torch.zeros_like(each)
-        root, adam = learner.network._root, learner._optimizer._adam
+        networks = [each for each in (learner.network, learner.reference) if each]
+        roots, adam = torch.nn.ModuleList(each._root for each in networks), learner._optimizer._adam
         if train.ranks > 1:
-            tracker = FSDPMemTracker(root, adam)
+            tracker = FSDPMemTracker(roots[0], adam)
+            # It follows one model, and its `track_external` does nothing.
+            tracker.track_inputs([each.held_tensors() for each in networks[1:]])
         else:
-            tracker = _whole_model_tracker(root, adam)
-        if learner.reference:
-            # FSDP's tracker has a `track_external` too, which does nothing.
-            track = (
-                tracker.track_inputs if train.ranks > 1 else lambda e: tracker.track_external(*e)
-            )
-            track(learner.reference.held_tensors())
+            tracker = _whole_model_tracker(roots, adam)
         with _tracking(tracker):
             reference = learner._computed_columns(packed)
-            tracker.reset_mod_stats()  # It refuses a second pass otherwise. The peak is kept.
+            if plan.lora:  # The policy may have been its own reference.
+                tracker.reset_mod_stats()  # It refuses a second pass otherwise. The peak is kept.
             learner._loss(packed, None, reference).backward()
             # The gradient's norm is the one value that an update reads.
             with patch("torch._subclasses.fake_tensor.FakeTensor.item", lambda _: 1.0):
