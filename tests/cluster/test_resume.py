@@ -46,7 +46,7 @@ def test_a_run_resumed_in_warm_up_on_other_ranks_and_engines_ends_as_if_it_had_n
         "data.eval=rows.jsonl",
     )
     whole = new_job().run(*recipe, "train.steps=7")
-    parts = new_job().run(*recipe, "train={steps=2, ranks=2}")
+    parts = new_job().run(*recipe, "train={steps=2, ranks=2, context_parallel=2}")
     parts.run(*recipe, "train.steps=7", "engine.count=2")
     assert "changed: train.ranks from 2 to 1" in parts.out
     for key in ("step", "lr", "reward_mean", "kl", "grad_norm"):
