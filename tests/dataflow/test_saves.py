@@ -25,7 +25,8 @@ class Paced(Roles):
 
     def __init__(self, model, folder, save_s, every=None, steps=10_000):
         settings = {"checkpoint__every": every, "train__steps": steps, "staleness__bound": 1000}
-        super().__init__(model, folder, cluster__progress_timeout_s=10**5, **settings)
+        super().__init__(model, folder, cluster__progress_timeout_s=10**6, **settings)
+        self.policy.versions.wants_staging = lambda _: False  # At this bound, version 0 will do.
         self.save_s, self.saves, self.idle_s, self.disk_answers = save_s, [], 0, True
         self._step_ends = self._save_ends = math.inf
 
