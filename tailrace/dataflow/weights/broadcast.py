@@ -292,15 +292,16 @@ class _BareGroup:
         first = torch.zeros(1, device=device)
         unique_id = _UniqueId.from_buffer_copy(nccl_id)
         _call("ncclCommInitRank", ctypes.byref(self._communicator), size, unique_id, 0)
-        # vLLM's workers begin so.
-        self._run("ncclAllReduce", first, 1, _NCCL_FLOAT32, _NCCL_SUM).synchronize()
+        wait = self._run("ncclAllReduce", first, 1, _NCCL_FLOAT32, _NCCL_SUM)
+        wait()  # vLLM's workers begin so.
 
     def start(self, tensor: Tensor) -> Callable[[], object]:
-        return self._run("ncclBroadcast", tensor, tensor.nbytes, _NCCL_UINT8, 0).synchronize
+        return self._run("ncclBroadcast", tensor, tensor.nbytes, _NCCL_UINT8, 0)
 
-    def _run(self, name: str, tensor: Tensor, *arguments: int) -> torch.Event:
+    def _run(self, name: str, tensor: Tensor, *arguments: int) -> Callable[[], object]:
         """Queues a collective on a stream of its own, so that the next bucket is made meanwhile."""
         address = tensor.data_ptr()
         self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
         _call(name, address, address, *arguments, self._communicator, self._stream.cuda_stream)
-        return self._stream.record_event()
+        wait: Callable[[], object] = self._stream.record_event().synchronize
+        return wait

@@ -92,6 +92,7 @@ class Ring:
 
     def __init__(self, layout: WeightLayout, device: torch.device, scratch: str) -> None:
         self._device, self._scratch, self._folder = device, scratch, ""
+        self._notes = self._releases = -1
         self.path, self._data = create_shared(_ring_bytes(layout, device), device)
 
     def open(self) -> str:
