@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -113,8 +114,10 @@ def measure(plan, folder):
                 or time.monotonic() > deadline
             ):
                 raise SystemExit("a rank failed, or took too long")
+            if psutil.virtual_memory().available < 2048 * MIB:
+                raise SystemExit("the machine is running out of memory")
             peaks |= {each: max(peaks[each], status("RssAnon", each.pid)) for each in alive}
-            time.sleep(0.01)
+            time.sleep(0.02)
     finally:
         for each in ranks:
             each.kill()

@@ -1,7 +1,7 @@
 """A policy's model as the trainer and the reference stage run it: whole, or in shards."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import ImageRef, Probe
 from tailrace.engines.probe import image_prompts
 from tailrace.models.decoder import Decoder, Trial
-from tailrace.models.devices import speed_up_linear_layers
+from tailrace.models.devices import release_freed_memory, speed_up_linear_layers
 from tailrace.models.lora import is_transposed, merge, published_name, without_lora
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.forward import packed_logits, scores
@@ -76,7 +76,12 @@ class Network:
             for parameter in self.decoder.parameters().values():
                 parameter.data = parameter.data.float()
             self._root.to(mesh.device)
-        self._infer(lambda: self.decoder.verify(self._last_logits))
+        with ExitStack() as hooks:
+            # In a first pass glibc does not reuse the memory of a layer that was gathered, so it
+            # would come to keep twice the whole model.
+            for layer in layers if sharded and mesh.device.type == "cpu" else ():
+                hooks.enter_context(layer.register_forward_hook(lambda *_: release_freed_memory()))
+            self._infer(lambda: self.decoder.verify(self._last_logits))
         self.parameters = self.decoder.parameters()
 
     def score(self, packed: Pack, with_entropy: bool = False) -> tuple[Tensor, Tensor]:
