@@ -9,6 +9,7 @@ import aiohttp
 import psutil
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from tailrace.core.errors import FatalError, InputError, RunError
@@ -249,6 +250,36 @@ class Traps:
                     await work
 
         bench.run(scenario())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flag"), [("sglang", "--schedule-conservativeness=0.01"), ("vllm", "--block-size=32")]
+)
+def test_answers_that_the_server_preempts_spoil_no_stamp_and_no_new_request(kind, flag):
+    bench = Bench(kind, python=PYTHONS[kind], on_update="keep", args=(flag,), cache_tokens=1)
+    # Room for two or three whole answers: the spare tokens, at 1 KiB each.
+    bench.engine._spec = replace(
+        bench.spec, engine=replace(bench.spec.engine, cached_token_bytes=1024)
+    )
+
+    async def scenario():
+        asked = (bench.ask([10 + n % 5] * 33, 90, Sampling(0.3), n) for n in range(4 * SLOTS))
+        answers = asyncio.gather(*asked)
+        while not answers.done():
+            before = bench.engine.health().work_done
+            while bench.engine.health().work_done < before + 60 and not answers.done():
+                await asyncio.sleep(0.001)
+            await bench.update("collective")
+        return await answers
+
+    with contextlib.closing(bench):
+        bench.run(bench.start())
+        answers = bench.run(scenario())
+    for answer in answers:
+        first = answer.versions.count(answer.versions[0])
+        assert max(bench.gaps(answer, kept=False)[:first]) < 1e-3
+    assert any(max(bench.gaps(each, kept=True)) > 0.02 for each in answers), "none was preempted"
 
 
 class TestSGLang(Traps):
