@@ -95,6 +95,8 @@ class SGLangEngine(ServerEngine):
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{spec.scratch}/sglang-store",
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+            # From torch 2.15, "nccl" could be a class that cannot meet the sender's.
+            "TORCH_DIST_USE_NCCL2": "0",
         }
         if images := self._images:
             flags += [
