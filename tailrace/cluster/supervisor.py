@@ -175,6 +175,8 @@ class RunAttempt:
         self._devices = dict(enumerate(launch.plan.placement.engines))
         """The devices of every engine so far, by index. A drained engine's index is reused."""
         self._draining: set[int] = set()
+        self._gone: set[int] = set()
+        """The engines that `tailrace join` had brought, and whose loss the user was told of."""
         state.version = state.total_steps = 0
 
     def run(self) -> None:
@@ -243,6 +245,12 @@ class RunAttempt:
         """Replaces the roles that the coordinator gave up on, and removes drained workers."""
         for loss in status.losses:
             role_id = RoleId(loss.role, loss.index)
+            had_joined = loss.role == "rollout" and loss.index not in self._devices
+            if had_joined and loss.cause and loss.index not in self._gone:
+                self._gone.add(loss.index)
+                self._monitor.warn(
+                    f"{role_id}, which had joined, {loss.cause}; going on without it"
+                )
             if self._launcher.incarnations.get(role_id) != loss.incarnation:
                 continue
             if loss.cause:

@@ -133,5 +133,6 @@ def test_a_run_loses_the_host_that_has_joined_it(hosts, job, loss):
     wait_for_engines(job, {0, 1})
     getattr(far, loss)()
     assert finish(job, near) == []
+    assert job.out.count("warning: rollout 1, which had joined, sent no heartbeat") == 1
     assert joined.wait(300) != 0
     assert loss == "kill" or "no answer from tcp://near:7900" in far.log
