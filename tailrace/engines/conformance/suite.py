@@ -50,8 +50,9 @@ class Conformance:
     @contextlib.contextmanager
     def started(cls, **changes: Any) -> Iterator[Bench]:
         """The engine on a bench, with its own default for `on_update`."""
-        settings = {"on_update": engine_class(cls.kind).abilities.on_update[0]} | cls.settings
-        with contextlib.closing(Bench(cls.kind, cls.device, **settings | changes)) as bench:
+        default = engine_class(cls.kind).abilities.on_update[0]
+        settings: dict[str, Any] = {"on_update": default, **cls.settings, **changes}
+        with contextlib.closing(Bench(cls.kind, cls.device, **settings)) as bench:
             bench.run(bench.start())
             yield bench
 
@@ -218,7 +219,8 @@ class Conformance:
 
 def check_answers_across_updates(bench: Bench, transport: TransportName) -> list[Answer]:
     """Updates while answers to one long prompt run and wait. Returns those that span versions."""
-    prompt, answers = [10 + index % 13 for index in range(70)], []
+    prompt = [10 + index % 13 for index in range(70)]
+    answers: list[Answer] = []
 
     def spanning() -> list[Answer]:
         return [each for each in answers if len(set(each.versions)) > 1]

@@ -168,8 +168,8 @@ class VLLMEngine(ServerEngine):
                         self._verifier.check_prompt(request, event.get("prompt_token_ids"))
                         unchecked = False
                     rows = choice["logprobs"]["content"] if tokens else []
-                    spans = choice.get("weight_versions") if self._keeps else None
-                    yield Piece(tokens, [each["logprob"] for each in rows], spans=spans or ())
+                    said = choice.get("weight_versions") if self._keeps else None
+                    yield Piece(tokens, [each["logprob"] for each in rows], spans=said or ())
 
     async def _abort(self, calls: Sequence[str]) -> None:
         # vLLM puts a prefix before a call's id. An empty list aborts every call.
