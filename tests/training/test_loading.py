@@ -161,6 +161,15 @@ def test_an_adapter_starts_as_on_one_rank(on_rank, tiny, name):
     assert networks[0].decoder.changing == alone.decoder.changing
 
 
+@pytest.mark.slow
+def test_a_frozen_tower_is_held_in_the_precision_of_computation(on_rank, tmp_path):
+    plan = plan_for(write("qwen3_vl", tmp_path), model__dtype="bfloat16")
+    whole = load(tmp_path, dtype="float32")
+    for each in whole.model.visual.parameters():
+        each.data = each.data.bfloat16()
+    assert_shards_of(whole, [on_rank(plan, rank) for rank in range(RANKS)])
+
+
 def test_overrides_apply_and_weights_that_do_not_fit_them_are_refused(on_rank, tiny):
     plan = plan_for(tiny("qwen3_moe"), model__overrides={"num_hidden_layers": 1})
     networks = [on_rank(plan, rank) for rank in range(RANKS)]

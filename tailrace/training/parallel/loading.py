@@ -54,7 +54,8 @@ class ShardLoader:
         if not hollow:
             return
         # Not `to_empty`, which would also wipe the buffers and a LoRA adapter.
-        root._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each)
+        unit: Any = root
+        unit._apply(lambda each: torch.empty_like(each, device=device) if each.is_meta else each)
         for name in hollow:
             whole = self._model.get_parameter(name).detach()
             shard, ranks = local(whole), whole.device_mesh
