@@ -77,11 +77,13 @@ def test_ranks_give_the_gradient_and_the_steps_of_one(tiny, tmp_path, name, trai
     assert share == pytest.approx(1 / train.get("shard_size", train["ranks"]), rel=0.4)
 
 
-def test_bfloat16_shards_keep_fp32_masters_and_nearly_the_same_gradient(tiny, tmp_path):
+@pytest.mark.parametrize("context", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_bfloat16_shards_keep_fp32_masters_and_nearly_the_same_gradient(tiny, tmp_path, context):
     plain = load_plain(tiny())
     groups = awkward_groups(plain, noise=0)
     naive_loss(plain, groups)[0].backward()
-    plan = plan_for(tiny(), train={"ranks": 2, "lr": 1e-6}, model__dtype="bfloat16")
+    train = {"ranks": 2, "context_parallel": context, "lr": 1e-6}
+    plan = plan_for(tiny(), train=train, model__dtype="bfloat16")
     gradients, _, weights, _, _ = on_ranks(learn, plan, tmp_path, groups)
     for name, start in plain.named_parameters():
         assert torch.cosine_similarity(gradients[name].flatten(), start.grad.flatten(), 0) > 0.95

@@ -96,7 +96,7 @@ class _AcrossRanks:
         return self._exchange(by_rank).flatten(0, 1)[: self.tokens].transpose(0, 1)[None]
 
     def _exchange(self, parts: Tensor) -> Tensor:
-        received: Tensor = _AllToAll.apply(parts, self.context.group)
+        received: Tensor = _all_to_all(parts, self.context.group)
         return received
 
 
@@ -111,4 +111,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.group), None
+        return _all_to_all(gradient, ctx.group), None
+
+
+_all_to_all: Any = _AllToAll.apply
