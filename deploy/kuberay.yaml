@@ -12,7 +12,7 @@ spec:
     rayStartParams: {num-cpus: "0"}
     template:
       spec:
-        terminationGracePeriodSeconds: 630
+        terminationGracePeriodSeconds: 630 # Raise it to twice the time of a checkpoint.
         volumes: &volumes
           - {name: shared, persistentVolumeClaim: {claimName: tailrace}}
           - {name: shm, emptyDir: {medium: Memory}}

@@ -6,6 +6,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --time=24:00:00
+# The seconds that a stop may take. Raise them to twice the time of a checkpoint.
 #SBATCH --signal=B:TERM@600
 set -euo pipefail
 
