@@ -16,6 +16,7 @@ from tailrace.dataflow.coordinator import Coordinator
 from tailrace.dataflow.engine_pool import EnginePool
 from tailrace.dataflow.policy import PolicyCoordinator
 from tailrace.dataflow.service import ABOUT_FILES
+from tailrace.dataflow.turns import Turns
 from tailrace.rollout.controller import EngineController
 from tailrace.rollout.rewards.stage import RewardModelClient
 from tailrace.rollout.worker import Worker
@@ -64,7 +65,7 @@ def test_each_message_has_a_handler_or_is_awaited_by_name():
         methods = (each for kind in classes for each in vars(kind).values())
         return {kind for each in methods for kind in getattr(each, "handles", ())}
 
-    to_coordinator = handled(Coordinator, PolicyCoordinator, EnginePool) | ABOUT_FILES
+    to_coordinator = handled(Coordinator, PolicyCoordinator, EnginePool, Turns) | ABOUT_FILES
     to_worker = handled(Worker, EngineController, RewardModelClient)
     to_trainer = {m.Lease, m.StageWeights, m.Save, m.Export, m.Halt}
     answers = {m.Send, m.StageBatch, m.Report, m.Welcome, m.WorkerState}
