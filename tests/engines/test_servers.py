@@ -147,6 +147,22 @@ class Traps:
             bench.assert_true(answer)
         assert {version for each in answers for version in each.versions} == {0, 1}
 
+    def test_an_update_waits_for_an_http_process_that_is_steps_behind(self, server, attach):
+        bench, http = attach(on_update="keep"), psutil.Process(server.pids()[0])
+        bench.run(bench.start())
+
+        async def update_late():
+            http.suspend()
+            updating = asyncio.create_task(bench.update("file"))
+            try:
+                await asyncio.sleep(1)
+            finally:
+                http.resume()
+            await updating
+
+        for answer in bench.run(in_mid_answer(bench, update_late())):
+            bench.assert_true(answer)
+
     def test_a_stamp_that_the_server_contradicts_ends_the_engine(self, relayed):
         bench, relay = relayed(on_update="keep")
         relay.rewrite = lambda data: data.replace(b'"version":"0-', b'"version":"7-')

@@ -28,6 +28,8 @@ _CPU_FLAGS = (
     "--cuda-graph-backend-prefill=disabled",
     "--lora-backend=torch_native",
 )
+_QUIET_REPLIES, _QUIET_S = 3, 0.005
+_QUIET_DETOKENIZER_S = 0.05  # A server that was running may pass tokens through a third process.
 _STATE_SLOTS = 5  # How many recurrent states SGLang keeps for each running sequence.
 _UNUSABLE_TOKENS = 8  # SGLang reserves the last few positions of its context.
 
@@ -250,7 +252,18 @@ class SGLangEngine(ServerEngine):
         await self._client.post("/flush_cache?timeout=30")
 
     async def _relabel(self, label: str) -> None:
-        # It labels each event as it leaves the scheduler, however late that event reaches us.
+        # Its HTTP process labels each step's tokens as it reads them, however late they reach us.
+        # But it may be many steps behind the scheduler, whose replies overtake those steps. It
+        # reads them by turns, so it has caught up once replies come with no token between them.
+        quiet = 0
+        while quiet < _QUIET_REPLIES and self._streams.health().running:
+            before = self._streams.health().work_done
+            await asyncio.sleep(_QUIET_S if self._process else _QUIET_DETOKENIZER_S)
+            await self._set_label(self._streams.label)
+            quiet = quiet + 1 if self._streams.health().work_done == before else 0
+        await self._set_label(label)
+
+    async def _set_label(self, label: str) -> None:
         await self._client.post(
             "/update_weight_version", new_version=label, abort_all_requests=False
         )
