@@ -79,7 +79,7 @@ def _policy_lines(plan: PolicyPlan, checking: bool) -> list[str]:
         places = _listed(e for each in plan.placement.engines for e in each) or "its servers"
         first = f"policy   {plan.policy}: {plan.recipe.model.name}, frozen, on {places}"
         return [first, *(f"  {line}" for line in _path_lines(plan, checking))]
-    shown = ("model", "path", "train", "method", "roles")
+    shown = ("model", "path", "train", "method", "roles", "warning")
     lines = [f"  {line}" for line in _settings_lines(plan, checking) if line.startswith(shown)]
     return [f"policy   {plan.policy}, rewarded by {plan.reward_field!r}:", *lines]
 

@@ -20,7 +20,7 @@ from tailrace.training.losses import Objective
 
 CONTEXT_BYTES = 1 << 30
 """What CUDA and its libraries take for each process on a GPU, and NCCL as much again."""
-SLEEPING_BYTES = 1 << 30
+SLEEPING_BYTES = 2 << 30
 """What a sleeping trainer or engine keeps beside that, such as graphs and workspaces."""
 SHARED, TRAINER, TRAINERS_TURN = "the GPU", "a trainer's GPU", "a GPU in the trainer's turn"
 """Keys of `Memory.loads`. The others are the engines' GPUs."""

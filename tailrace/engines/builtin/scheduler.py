@@ -166,9 +166,12 @@ class Scheduler:
         return [Event(number, None, end="interrupted") for number in numbers]
 
     def weights_changed(self, recompute: bool) -> None:
-        """After a weight update, rows keep their old keys and values unless told to `recompute`."""
+        """After a weight update, rows keep their old keys and values unless told to `recompute`.
+
+        A row that is only partly prefilled starts again, so that one version has read its prompt.
+        """
         for row in self._rows:
-            if recompute:
+            if recompute or row.cached < len(row.tokens) - 1:
                 row.cached = 0
             row.current = row.cached == 0
 
