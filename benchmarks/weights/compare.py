@@ -7,7 +7,6 @@ last line is one JSON object.
 """
 
 import asyncio
-import multiprocessing
 import tempfile
 import time
 from itertools import pairwise
@@ -15,23 +14,23 @@ from pathlib import Path
 from statistics import median
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 
 from benchmarks import parts
-from benchmarks.commands import apart, train, update_seconds
+from benchmarks.commands import apart, train
 from benchmarks.report import parser_of, report
 from benchmarks.rewards import lottery
+from benchmarks.weights.updates import time_updates
 from tailrace.core.records import FileSource, Sampling, WeightUpdate
 from tailrace.dataflow.weights.download import apply_delta, make_delta
 from tailrace.dataflow.weights.files import write_weights
 from tailrace.dataflow.weights.flat import FlatWeights
 from tailrace.engines.protocol import Request
 from tailrace.models.hub import find_weights
-from tailrace.monitoring.exporters import MAX_TRACE_BYTES, recent_spans
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, REPEATS = 12, 9
+TRANSPORTS = "collective", "shared", "file"
 
 
 def recipe_of(model):
@@ -44,44 +43,6 @@ def recipe_of(model):
         "staleness": {"bound": 0},
         "checkpoint": {"every": 0},
     }
-
-
-def broadcast_as(rank, store, size):
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    group = dist.ProcessGroupGloo(dist.FileStore(store, 2), rank, 2, options)
-    data, times = torch.ones(size, dtype=torch.uint8), []
-    for _ in range(REPEATS):
-        group.barrier().wait()
-        began = time.monotonic()
-        group.broadcast(data, 0).wait()
-        times.append(time.monotonic() - began)
-    group.barrier().wait()
-    return times
-
-
-def bare_broadcast(folder, size):
-    """Times bare broadcasts: the seconds until the receiver has all the bytes."""
-    store = tempfile.mkdtemp(dir=folder) + "/store"
-    sender = multiprocessing.get_context("spawn").Process(
-        target=broadcast_as, args=(0, store, size), daemon=True
-    )
-    sender.start()
-    times = broadcast_as(1, store, size)
-    sender.join()
-    return [round(each, 4) for each in times[1:]]
-
-
-def whole_update(recipe, folder, transport):
-    """The seconds of an update, and those of them for which the trainer is held."""
-    train(recipe, folder / transport, f"weights.transport={transport}")
-    run_dir = folder / transport / "run"
-    spans = recent_spans(run_dir / "trace.json", MAX_TRACE_BYTES)
-    whole = update_seconds(run_dir)
-    # After the last step the trainer is told that nobody wants its weights.
-    held = [each.end - each.start for each in spans if each.activity == "publishing"][: len(whole)]
-    # The first two form the group, and touch each buffer for the first time.
-    return tuple(round(median(each[2:]), 4) for each in (whole, held))
 
 
 def written(tensors, dtype, folder):
@@ -174,20 +135,20 @@ def main():
     size = parts.plan_of(recipe).memory.weights
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        # Before and after, since the machine's speed drifts.
-        bare = apart(bare_broadcast, folder, size)
-        updates = {"collective": apart(whole_update, recipe, folder, "collective")}
-        bare = median(bare + apart(bare_broadcast, folder, size))
-        updates |= {each: apart(whole_update, recipe, folder, each) for each in ("shared", "file")}
+        timed = {
+            each: apart(time_updates, recipe, folder / each, each, size) for each in TRANSPORTS
+        }
         paused, delta = apart(pause, recipe, folder), apart(deltas, recipe, folder)
-    held = {name: seconds[1] for name, seconds in updates.items()}
-    updates = {name: seconds[0] for name, seconds in updates.items()}
+    updates, bare = (
+        {n: each["update_s"] for n, each in timed.items()},
+        timed["collective"]["bare_s"],
+    )
     result = {
-        "ratio": round(bare / updates["collective"], 2),
+        "ratio": timed["collective"]["ratio"],
         "bytes": size,
-        "bare_broadcast_s": round(bare, 4),
+        "bare_broadcast_s": bare,
         "update_s": updates,
-        "trainer_held_s": held,
+        "transports": timed,
         **paused,
         "delta": delta,
     }

@@ -126,7 +126,7 @@ def test_a_smaller_gpu_gets_smaller_choices_and_the_users_own_stay(job):
             "gsm8k-8gpu",
             "Qwen3-32B",
             ["cluster.gpu_memory_gb=40", "algorithm.kl_coef=0.1"],
-            ["offload_reference", "tensor_parallel"],
+            ["train.ranks", "tensor_parallel"],
         ),
         (
             "gsm8k-1gpu",
@@ -159,7 +159,7 @@ def test_what_cannot_fit_is_refused_with_remedies_that_do(job, recipe, model, ov
 def test_a_long_sequence_is_shared_out_if_that_makes_it_fit(job):
     overrides = [*job("Qwen3-8B"), "rollout.max_new_tokens=32000", "cluster.gpu_memory_gb=30"]
     overrides += ["train.ranks=16", "cluster.gpus=20"]
-    with pytest.raises(InputError, match=r"fits with train\.context_parallel=\d;") as refusal:
+    with pytest.raises(InputError, match=r"with train\.context_parallel=2") as refusal:
         plan("gsm8k-8gpu", *overrides)
     assert_the_remedies_fit(refusal.value, "gsm8k-8gpu", overrides)
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.records import FileSource, Sampling, WeightLayout, WeightUpdate
+from tailrace.core.records import FileSource, Probe, Sampling, WeightLayout, WeightUpdate
 from tailrace.engines.conformance.bench import write_model
 from tailrace.engines.servers.sglang import SGLangEngine
 from tests.support.plans import plan_for, spec_for, write_rows
@@ -55,9 +55,9 @@ def test_a_server_erases_no_model_whose_routing_bias_it_would_not_get_back(tiny,
     def erases(model):
         engine = SGLangEngine(spec_for(plan_for(model), tmp_path))
         engine._client = mock.AsyncMock()
-        update = WeightUpdate(0, WeightLayout("float32", ()), 0, FileSource(""))
-        engine._flush_and_resume = mock.AsyncMock()
-        asyncio.run(engine._load(update, erase=True))
+        update = WeightUpdate(0, WeightLayout("float32", ()), 0, FileSource(""), Probe([], []))
+        engine._keeps = False
+        asyncio.run(engine._load_weights(update, first=True))
         return (
             mock.call("/weights_checker", action="reset_tensors") in engine._client.post.mock_calls
         )

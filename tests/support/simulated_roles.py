@@ -155,7 +155,7 @@ class Worker(Role):
 class Sender(Role):
     def __init__(self, world, peer):
         super().__init__(world, peer)
-        self.say(m.SenderReady(streams=self.rng.random() < 0.7))
+        self.say(m.SenderReady(streams=self.rng.random() < 0.7 and not world.plan.is_colocated))
 
     def hears(self, order):
         version, weights, kept = self.world.staging[self.peer.policy]

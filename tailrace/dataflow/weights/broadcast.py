@@ -37,6 +37,8 @@ from tailrace.dataflow.weights.flat import Checksum, FlatWeights, piece_bytes, s
 from tailrace.dataflow.weights.staging import SLOTS
 
 SGLANG_GROUP = "tailrace"
+_FLAT_LINKS = 2
+"""Under gloo one connection keeps one core busy, so the two pieces on the wire have one each."""
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
 
 # Which of its classes exist depends on the build of torch.
@@ -106,7 +108,8 @@ class Broadcaster:
         if self._wire == "sglang":
             # The prefixes that SGLang, and torch below it, put before a named group's keys.
             store = dist.PrefixStore(f"{SGLANG_GROUP}/{SGLANG_GROUP}//{self._device.type}/", store)
-        return _TorchGroup(store, 0, self._size, self._device, self._limit, self._host)
+        links = _FLAT_LINKS if self._wire == "flat" else 1
+        return _TorchGroup(store, 0, self._size, self._device, self._limit, [self._host] * links)
 
     def _parts(self, weights: FlatWeights) -> Iterator[Tensor]:
         if self._wire == "flat":
@@ -158,8 +161,8 @@ class BroadcastReceiver:
             if (device := into.data.device).type == "cuda":
                 torch.cuda.set_device(device)
             with _failing_as("joining the weight broadcast"):
-                host, size = address_towards(source.host), source.world_size
-                self._group = _TorchGroup(store, source.rank, size, device, limit, host)
+                hosts, size = [address_towards(source.host)] * _FLAT_LINKS, source.world_size
+                self._group = _TorchGroup(store, source.rank, size, device, limit, hosts)
             self._joined = source
         checksum, expected = Checksum(), into.data.new_zeros(1, dtype=torch.int64)
         parts = [*into.data.split(piece_bytes(into.data.device)), expected]
@@ -236,9 +239,15 @@ class _TorchGroup:
     """A broadcast group on a torch backend alone, which cannot clash with a default group."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, device: torch.device, limit: timedelta, host: str
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        device: torch.device,
+        limit: timedelta,
+        hosts: list[str],
     ) -> None:
-        """`host` is this process's own address."""
+        """`hosts` has this process's own address, once for each connection that gloo is to use."""
         self._limit = limit
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
@@ -247,7 +256,7 @@ class _TorchGroup:
         else:
             options = dist.ProcessGroupGloo._Options()
             options._timeout = limit
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=e) for e in hosts]
             self._backend = dist.ProcessGroupGloo(store, rank, size, options)
 
     def start(self, tensor: Tensor) -> Callable[[], object]:

@@ -21,7 +21,7 @@ from tailrace.core.records import Origin, TensorInfo, WeightLayout
 from tailrace.models.published import published
 
 BUCKET_BYTES = 256 << 20
-PIECE_BYTES = {"cuda": 128 << 20, "cpu": 16 << 20}
+PIECE_BYTES = {"cuda": 128 << 20, "cpu": 32 << 20}
 """Smaller pieces cost more calls, and larger ones more memory and a later start."""
 _ALIGN_ELEMENTS = 64
 _CHECKSUM_BLOCK_BYTES = 8192
