@@ -146,6 +146,8 @@ def _trainer(activity: Activity, ledger: Ledger) -> str:
         return "has no step left"
     step = ledger.version + 1
     waiting = "a straggler" if ledger.counts[State.READY] else "rollouts"
+    if activity.turns and activity.turns.starting:
+        waiting = "an engine to start on its GPUs"
     leased = counted(ledger.counts[State.LEASED], "group")
     return {
         "loading": "loading the model",

@@ -172,6 +172,10 @@ class Coordinator:
     @m.handles(m.Stop)
     def _stop_asked(self, peer: Peer, message: m.Stop) -> None:
         self._begin_stop(message)
+        for policy in self.policies:
+            # A server may start for minutes, and the last checkpoint needs its GPUs.
+            for number in policy.turns.starting if policy.turns else ():
+                policy.pool.lose("rollout", number, "was still starting when the run stopped")
 
     @m.handles(m.Replace)
     def _replace(self, peer: Peer, message: m.Replace) -> None:

@@ -40,12 +40,17 @@ class Turns:
         return self._membership.address("rollout", engine) in self._asleep
 
     @property
+    def starting(self) -> list[int]:
+        """The engines that are taking the GPUs, and obey no order yet."""
+        awake = (each.number for each in self._current(self._awake))
+        return sorted(number for number in awake if number not in self._pool.versions.engines)
+
+    @property
     def is_settled(self) -> bool:
         """Whether the engines could sleep: none is starting, being updated or evaluating."""
         versions, staged = self._pool.versions, self._pool.staged
-        starting = any(each.number not in versions.engines for each in self._current(self._awake))
         behind = staged and any(e.serving != staged.version for e in versions.engines.values())
-        return not (starting or behind or versions.due or versions.moving is not None)
+        return not (self.starting or behind or versions.due or versions.moving is not None)
 
     @property
     def can_send(self) -> bool:

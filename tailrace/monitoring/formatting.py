@@ -101,7 +101,12 @@ def _methods(recipe: Recipe) -> str:
 
 
 def _listed(places: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(places))
+    names = list(dict.fromkeys(places))
+    if len(names) > 4 and names[0].startswith("cuda:"):
+        first = int(names[0].removeprefix("cuda:"))
+        if names == [f"cuda:{first + each}" for each in range(len(names))]:
+            return f"{names[0]} to {names[-1]}"
+    return ", ".join(names)
 
 
 def memory_lines(run: RunPlan) -> list[str]:

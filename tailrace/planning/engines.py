@@ -47,6 +47,8 @@ def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
 
 def _default_on_update(recipe: Recipe, config: EngineSetConfig, abilities: Abilities) -> OnUpdate:
     """The engine's own, unless that would have it sent merged weights in place of an adapter."""
+    if recipe.cluster.colocate and "recompute" in abilities.on_update:
+        return "recompute"  # No cache outlasts a turn, and a server keeps one at a price.
     offered = recipe.lora.rank > 0 and not config.urls and not recipe.train.vision
     taken = offered and recipe.weights.transport in (None, *abilities.adapters)
     return "recompute" if taken and not abilities.keeps_with_adapter else abilities.on_update[0]

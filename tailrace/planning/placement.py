@@ -134,3 +134,15 @@ def added_devices(plan: PolicyPlan, number: int) -> Devices:
 def threads_each(cores: int, roles: int) -> int:
     """The threads for each role: twice a fair share, since roles often wait for each other."""
     return min(cores, max(1, 2 * cores // roles))
+
+
+def idle_turn_warnings(plan: PolicyPlan, gpus: int) -> list[str]:
+    """Says if one side of a colocated run leaves GPUs unused, as a recipe for a split would."""
+    ranks, engines = len(plan.placement.trainers), sum(map(len, plan.placement.engines))
+    if not plan.is_colocated or min(ranks, engines) >= gpus:
+        return []
+    count = gpus // plan.engines[0].tensor_parallel
+    return [
+        f"with cluster.colocate, the trainer uses {ranks} of the {gpus} GPUs and the engines "
+        f"{engines}; train.ranks={gpus} engine.count={count} would use all in both turns"
+    ]

@@ -41,6 +41,7 @@ from tailrace.planning.placement import (
     assign_devices,
     count_gpus,
     engine_limit,
+    idle_turn_warnings,
     on_gpus,
     side_by_side,
     threads_each,
@@ -104,6 +105,7 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
         return replace(plan, warnings=(*plan.warnings, *transport_warnings(plan, gpus)))
 
     gpu, warnings = gpu_size(request, gpus)
+    warnings += [] if whole.policies else idle_turn_warnings(plan, gpus)
     try:
         find_model(recipe.model)
     except InputError as error:

@@ -171,7 +171,9 @@ def make_engines(launch: Launch, index: int) -> dict[str, Engine]:
     engines = {}
     for name, plan in launch.run.policies.items():
         engine = engine_class(plan.engines[index].kind)(engine_spec(launch.of(name), index))
-        engines[name] = cast(Engine, TurnTaker(engine)) if plan.is_colocated else engine
+        if plan.is_colocated:
+            engine = cast(Engine, TurnTaker(engine, plan.recipe.weights.timeout_s))
+        engines[name] = engine
     return engines
 
 

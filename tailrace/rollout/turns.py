@@ -1,11 +1,12 @@
 """A worker's side of colocation: its engine sleeps in the trainer's turn, and requests wait."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from tailrace.core.errors import RunError
+from tailrace.core.processes import time_limit
 from tailrace.core.records import WeightUpdate
 from tailrace.engines.protocol import Chunk, Engine, Request
 
@@ -18,7 +19,8 @@ class TurnTaker:
     An episode sees only an interrupted request, and then a slow one.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._engine, self._open, self._requests = engine, asyncio.Event(), 0
         self._awaited = self._served = -1
         self._is_asleep = False
@@ -48,7 +50,7 @@ class TurnTaker:
             self._requests -= 1
 
     async def sleep(self) -> None:
-        async with self._in_order:
+        async with self._in_order, self._deadline("leave its GPUs"):
             self._open.clear()
             while self._requests:  # One may have been on its way to the engine.
                 await self._engine.interrupt()
@@ -57,7 +59,7 @@ class TurnTaker:
             self._is_asleep = True
 
     async def wake_for(self, version: int) -> None:
-        async with self._in_order:
+        async with self._in_order, self._deadline("wake"):
             await self._engine.wake()
             self._is_asleep, self._awaited = False, version
             self._open_if_current()
@@ -73,6 +75,16 @@ class TurnTaker:
             await self._engine.switch(version)
             self._served = version
             self._open_if_current()
+
+    @asynccontextmanager
+    async def _deadline(self, action: str) -> AsyncIterator[None]:
+        try:
+            async with time_limit(self._timeout_s):
+                yield
+        except TimeoutError:
+            raise RunError(
+                f"the engine did not {action} in {self._timeout_s:g} s (weights.timeout_s)"
+            ) from None
 
     def _open_if_current(self) -> None:
         if self._served >= self._awaited:

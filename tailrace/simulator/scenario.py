@@ -77,12 +77,13 @@ class Scenario:
     """Under colocation, a step's time in which neither side works. None derives it from sizes."""
 
     def handover_on(self, ranks: int) -> float:
-        """The ranks' shards come and go side by side. One rank stages, and each engine loads."""
+        """The ranks' shards come and go side by side. One rank stages, and each engine moves
+        its old weights out and back, and loads the new ones."""
         if self.handover_s is not None:
             return self.handover_s
         copy_s = self.weights_gb / self.host_gb_per_s
         weights_s = max(self.publish_s, copy_s) + max(self.update_s, copy_s / self.tensor_parallel)
-        return 2 * self.trainer_copies * copy_s / ranks + weights_s
+        return 2 * copy_s * (self.trainer_copies / ranks + 1 / self.tensor_parallel) + weights_s
 
     @property
     def prefill_tokens_per_s(self) -> float:

@@ -69,6 +69,8 @@ class Versions:
         """Whether the sender can take a stream."""
         self.always_probes = False
         """Whether a version has a probe although no engine needs one yet."""
+        self.switches_together = False
+        """Whether engines that read files do so at once, since none could generate meanwhile."""
         self.evaluator: int | None = None
         self.evaluating: set[str] = set()
         self.evaluated_version = 0
@@ -252,10 +254,11 @@ class Versions:
         loading = any(not each.audience for each in ready.values()) and any(
             each.busy == "switching" and not each.audience for each in self.engines.values()
         )
+        loading &= not self.switches_together
         for index, engine in ready.items():
             evaluates = index == self.evaluator and self.evaluating
             if engine.spare is not None and not evaluates and (engine.audience or not loading):
-                loading = loading or not engine.audience
+                loading = loading or not (engine.audience or self.switches_together)
                 self._set(index, "switching")
                 commands.append(Command("switch", engine.spare, (index,)))
         return commands

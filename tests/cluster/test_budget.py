@@ -175,13 +175,16 @@ def test_colocated_engines_fill_the_ranks_gpus_and_each_turn_fits_by_itself(job)
     assert set(trainers) == {"trainer", "sleeping engine", "CUDA"}
     assert fullest_gib(fitted) <= 72 < (trainers["trainer"] + sum(engines.values())) / GIB
     assert spec_for(fitted).colocated
+    assert not any("colocate" in each for each in fitted.warnings)
 
     served = plan("demo", *overrides, "engine={kind='sglang', tensor_parallel=4}")
     assert served.placement.engines == (
         fitted.placement.trainers[:4],
         fitted.placement.trainers[4:],
     )
-    assert all(each.cache_tokens for each in served.engines)
+    assert all(each.cache_tokens and each.on_update == "recompute" for each in served.engines)
+    warnings = plan("demo", *overrides, "engine.count=4").warnings
+    assert any("the engines 4; train.ranks=8 engine.count=8 would" in each for each in warnings)
 
     overrides += ["cluster.gpu_memory_gb=40", "engine.kind=vllm", "train.ranks=2"]
     with pytest.raises(InputError, match="in the trainer's turn would hold") as refusal:

@@ -114,7 +114,7 @@ def test_colocated_turns_take_the_time_worked_by_hand(bound, seconds, worst_age)
 def test_a_handover_follows_from_the_bytes_that_cross_to_the_host():
     # 393 GB out and in over 32 links, then 65.5 GB over one, and a quarter of it over each.
     job = Scenario(weights_gb=65.5, tensor_parallel=4, update_s=0)
-    assert job.handover_on(32) == approx((2 * 393 / 32 + 65.5 + 65.5 / 4) / 10)
+    assert job.handover_on(32) == approx((2 * 393 / 32 + 65.5 + 3 * 65.5 / 4) / 10)
 
 
 def test_colocation_uses_every_gpu_on_both_sides_if_a_run_can():

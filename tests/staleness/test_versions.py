@@ -159,3 +159,14 @@ def test_a_version_that_no_engine_needs_is_not_sent():
     versions = make_versions([(None, 0)], {})
     versions.published(1, last=True)
     assert not versions.wants_staging(generating=False)
+
+
+def test_engines_that_read_files_switch_one_at_a_time_unless_they_are_colocated():
+    def switches(together):
+        versions = make_versions([(None, 0)] * 8, {})
+        versions.switches_together = together
+        for index in range(8):
+            versions.fetched(index, 1)
+        return len(versions.advance(can_stage=False))
+
+    assert (switches(False), switches(True)) == (1, 8)

@@ -80,6 +80,7 @@ class Runner:
         """Fills the spare buffer. Runs beside `run`, in a thread of its own."""
         self._spare_version = None
         if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # Or a new thread would open the first GPU too.
             # On the default stream, decoding would queue behind the transfer.
             stream = torch.cuda.Stream(self._device)
             stream.wait_stream(torch.cuda.default_stream(self._device))

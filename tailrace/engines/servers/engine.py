@@ -115,10 +115,6 @@ class ServerEngine(Engine):
 
     async def start(self) -> None:
         self._client = ServerClient(self.name, self._url, self._key, self._spec.weights.timeout_s)
-        if self._spec.colocated and not self._process:
-            raise InputError(
-                "cluster.colocate needs servers that Tailrace starts: unset engine.urls"
-            )
         if self._process:
             self._process.start(*self._command(self._process.port))
             await self._wait_until_ready(self._process)

@@ -74,6 +74,10 @@ class Saver:
 
     def _write(self, live: dict[str, Tensor], copier: Any, folder: Path, healthy: bool) -> None:
         group, is_first = self._mesh.background, self._mesh.rank == 0
+        if self._mesh.device.type == "cuda":
+            torch.cuda.set_device(
+                self._mesh.device
+            )  # Or a new thread would open the first GPU too.
         writer = dcp.FileSystemWriter(unpublished(folder), sync_files=False)
         writer.per_thread_copy_ahead = 0  # Or it would open a GPU, for tensors on the host.
         files = writer.fs = _SummingFiles(lambda: self._link.send(m.Working()))
