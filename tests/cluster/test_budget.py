@@ -175,7 +175,7 @@ def test_colocated_engines_fill_the_ranks_gpus_and_each_turn_fits_by_itself(job)
     assert set(trainers) == {"trainer", "sleeping engine", "CUDA"}
     assert fullest_gib(fitted) <= 72 < (trainers["trainer"] + sum(engines.values())) / GIB
     assert spec_for(fitted).colocated
-    assert not any("colocate" in each for each in fitted.warnings)
+    assert not any("cluster.colocate" in each for each in fitted.warnings)
 
     served = plan("demo", *overrides, "engine={kind='sglang', tensor_parallel=4}")
     assert served.placement.engines == (

@@ -6,13 +6,13 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import msgspec
 import pytest
 
 from tailrace.cluster.audit import audit
 from tailrace.core.rundir import RunDir
-from tests.support import ray_seats
 from tests.support.daemon import fetch
 from tests.support.plans import run_plan_for
 from tests.support.processes import addresses
@@ -117,7 +117,7 @@ def test_32_ranks_and_8_servers_get_their_gpus_on_nodes_of_8(cluster, tiny, tmp_
     (tmp_path / "plan").write_bytes(msgspec.json.encode(run))
     for n in range(nodes):
         cluster.add(f"node {n}", cpus=8, gpus=8)
-    command = [sys.executable, ray_seats.__file__, "plan"]
+    command = [sys.executable, find_spec("tests.support.ray_seats").origin, "plan"]
     output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | cluster.env, text=True)
     assert "spans" not in output
     places = json.loads(output.splitlines()[-1])
