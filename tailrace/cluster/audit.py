@@ -12,8 +12,9 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from tailrace.cluster.damage import find_damage
 from tailrace.cluster.resume import why_unusable
-from tailrace.core.checkpoint import checkpoints, find_damage, joint_checkpoints, read_outline
+from tailrace.core.checkpoint import checkpoints, joint_checkpoints, read_outline
 from tailrace.core.errors import RunError
 from tailrace.core.metrics import Restart
 from tailrace.core.rundir import RunDir, StoredRun, read_description, read_lines

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from tailrace.cluster.damage import find_damage
 from tailrace.cluster.plans import is_fixed
 from tailrace.core import checkpoint, rundir
 from tailrace.core.checkpoint import Outline, checkpoints, counterpart, read_outline, version_of
@@ -110,7 +111,7 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
 def _fresh_start(plan: PolicyPlan) -> Start:
     """Starts at version 0, after checking `checkpoint.start_from` if that is set."""
     source = plan.recipe.checkpoint.start_from
-    if source and (damage := checkpoint.find_damage(Path(source))):
+    if source and (damage := find_damage(Path(source))):
         raise InputError(
             f"checkpoint.start_from: {source} is not a whole checkpoint ({damage}); "
             "name a folder in a run's checkpoints/"
@@ -224,7 +225,7 @@ def why_unusable(run_dir: RunDir, folder: Path) -> str | None:
         part = folder if policy_dir is run_dir else counterpart(policy_dir, folder)
         if not part:
             return f"for the policy {name}, its part is missing"
-        if why := checkpoint.find_damage(part) or _truncated_history(policy_dir, part):
+        if why := find_damage(part) or _truncated_history(policy_dir, part):
             return why if policy_dir is run_dir else f"for the policy {name}, {why}"
     return None
 

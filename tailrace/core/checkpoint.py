@@ -1,4 +1,4 @@
-"""Checkpoints on disk: listing, writing, verifying and reading them.
+"""Checkpoints on disk: listing, writing and reading them.
 
 A checkpoint is a folder with the trainer's tensors, the coordinator's `Snapshot`, and a manifest
 of checksums. It is written under a hidden name, and published by a rename.
@@ -10,28 +10,24 @@ import os
 import re
 import shutil
 import struct
-import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from tailrace.core.errors import InputError, describe
+from tailrace.core.errors import InputError
 from tailrace.core.metrics import Totals
 from tailrace.core.records import Group, Payload
 from tailrace.core.rundir import RunDir, read_json, unpublished, write_json
 
 FORMAT = 2
 """Format 1 had no token columns; see `_migrate_from_format_1`."""
-_MANIFEST, _STATE = "manifest.json", "state.msgpack"
+MANIFEST, STATE = "manifest.json", "state.msgpack"
 _MSGPACK_MAP, _MSGPACK_LIST = 0xDF, 0xDD
 PART_BYTES = 4 << 20
-_READERS = 32
-"""How many files are verified at once. Reading and summing both release the interpreter lock."""
 
 T = TypeVar("T")
 Checksums = Mapping[str, tuple[int, int]]
@@ -96,7 +92,7 @@ class Outline(Struct, frozen=True):
     account: JournalState = msgspec.field(default_factory=JournalState)
 
 
-class _Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True):
     """`manifest.json`: what the checkpoint's files must be, and whether the run was healthy."""
 
     format: int
@@ -113,7 +109,7 @@ def checkpoints(run_dir: RunDir) -> list[Path]:
 
 
 def snapshot_files(run_dir: RunDir) -> list[Path]:
-    return [each / _STATE for each in checkpoints(run_dir)]
+    return [each / STATE for each in checkpoints(run_dir)]
 
 
 def joint_checkpoints(run_dir: RunDir) -> list[Path]:
@@ -177,14 +173,14 @@ def publish(
     ranks have summed and synced, which are not opened again.
     """
     partial = unpublished(folder)
-    with (partial / _STATE).open("wb") as file:
+    with (partial / STATE).open("wb") as file:
         file.writelines(state)
     files = dict(written or {})
     own = [path for path in sorted(partial.iterdir()) if path.name not in files]
-    files |= {path.name: _size_and_crc(path) for path in own}
-    write_json(partial / _MANIFEST, _Manifest(FORMAT, version_of(folder), files, healthy))
+    files |= {path.name: size_and_crc(path) for path in own}
+    write_json(partial / MANIFEST, Manifest(FORMAT, version_of(folder), files, healthy))
     # The history files are synced too, since a resume needs them at their present lengths.
-    for path in [*own, partial / _MANIFEST, partial, *filter(Path.exists, run_dir.histories)]:
+    for path in [*own, partial / MANIFEST, partial, *filter(Path.exists, run_dir.histories)]:
         _sync(path)
     partial.rename(folder)
     _sync(folder.parent)
@@ -197,7 +193,7 @@ def publish(
 
 def _is_healthy(folder: Path) -> bool:
     try:
-        return read_json(folder / _MANIFEST, _Manifest).healthy
+        return read_json(folder / MANIFEST, Manifest).healthy
     except InputError:
         return False
 
@@ -208,39 +204,10 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(unpublished(folder)))
 
 
-def find_damage(folder: Path) -> str | None:
-    """Verifies every byte and describes the first fault. Raises InputError for a later format."""
-    try:
-        data = (folder / _MANIFEST).read_bytes()
-        if (number := msgspec.json.decode(data, type=dict).get("format")) not in (1, FORMAT):
-            if isinstance(number, int) and number > FORMAT:
-                raise InputError(f"{folder} has format {number}; upgrade Tailrace to read it")
-            return f"{_MANIFEST} has no format"
-        if name := _first_changed(folder, msgspec.json.decode(data, type=_Manifest).files):
-            return f"{name} is not as it was written"
-    except OSError as error:
-        return f"{Path(error.filename or _MANIFEST).name}: {error.strerror}"
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        return f"{_MANIFEST}: {describe(error)}"
-    return None
-
-
-def _first_changed(folder: Path, files: Checksums) -> str | None:
-    """The first file that differs from its checksum. The files are read side by side."""
-    names, over = list(dict.fromkeys([_STATE, *files])), threading.Event()
-    with ThreadPoolExecutor(_READERS) as pool:
-        try:
-            found = pool.map(lambda name: _size_and_crc(folder / Path(name).name, over), names)
-            pairs = zip(names, found, strict=True)
-            return next((name for name, each in pairs if each != files.get(name)), None)
-        finally:
-            over.set()  # After a fault or Ctrl-C, the other readers give up.
-
-
 def read_snapshot(folder: str | Path | None) -> Snapshot:
     """Reads a checkpoint's snapshot. For None, it is that of a run that has not begun."""
     snapshot = _read_state(folder, Snapshot)
-    if folder and read_json(Path(folder, _MANIFEST), _Manifest).format == 1:
+    if folder and read_json(Path(folder, MANIFEST), Manifest).format == 1:
         _migrate_from_format_1(snapshot, _read_state(folder, dict[str, Any]))
     return snapshot
 
@@ -263,16 +230,16 @@ def read_outline(folder: str | Path | None) -> Outline:
 def _read_state(folder: str | Path | None, kind: type[T]) -> T:
     if folder is None:
         return kind()
-    with Path(folder, _STATE).open("rb") as file:
+    with Path(folder, STATE).open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with data:
         return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, raw: Payload(raw))
 
 
-def _size_and_crc(path: Path, give_up: threading.Event | None = None) -> tuple[int, int]:
+def size_and_crc(path: Path, is_over: Callable[[], bool] = bool) -> tuple[int, int]:
     size = checksum = 0
     with path.open("rb") as file:
-        while (block := file.read(1 << 22)) and not (give_up and give_up.is_set()):
+        while (block := file.read(1 << 22)) and not is_over():
             size, checksum = size + len(block), zlib.crc32(block, checksum)
     return size, checksum
 

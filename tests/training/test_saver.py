@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tailrace.cluster.damage import find_damage
 from tailrace.core import checkpoint
 from tailrace.core.rundir import RunDir
 from tailrace.dataflow import messages as m
@@ -41,9 +42,9 @@ def save_and_train_on(learner, mesh, groups, run_dir):
     accumulate(learner, groups)
 
     # The copy is late, and the optimizer's step comes at once.
-    copy, read = tensors._Copier.finish_plan, mock.Mock(wraps=checkpoint._size_and_crc)
+    copy, read = tensors._Copier.finish_plan, mock.Mock(wraps=checkpoint.size_and_crc)
     tensors._Copier.finish_plan = lambda *each: time.sleep(0.5) or copy(*each)
-    checkpoint._size_and_crc = read
+    checkpoint.size_and_crc = read
     saver.save(learner.state(), folder, healthy=True)
     learner.step()
     if mesh.rank == 0:
@@ -75,11 +76,11 @@ def test_a_save_holds_its_version_and_each_ranks_checksum_or_failure(tiny, tmp_p
     failure = on_ranks(save_and_train_on, plan, tmp_path, groups, run_dir)
     assert failure.endswith("the last rank's disk fails")
     (folder,) = run_dir.checkpoints.iterdir()
-    assert checkpoint.find_damage(folder) is None
+    assert find_damage(folder) is None
 
     files = sorted(folder.glob("*.distcp"))
     sizes = [each.stat().st_size for each in files]
     assert len(sizes) == train["ranks"]
     assert min(sizes) > max(sizes) / 2, "replicas share the work"
     files[-1].write_bytes(files[-1].read_bytes()[::-1])
-    assert checkpoint.find_damage(folder) == f"{files[-1].name} is not as it was written"
+    assert find_damage(folder) == f"{files[-1].name} is not as it was written"
