@@ -12,6 +12,8 @@ BUSY = 0.7
 """A role that works more than this share of its time has little to spare."""
 STALL_S = 10.0
 """A run has stalled after this long without progress, or after a step's time if that is longer."""
+HANDOVER = ("waiting for handover", "publishing", "waiting for weights")
+"""The activities of a colocated trainer in which neither it nor the engines work."""
 
 # The verdict for each thing, other than plain rollouts, that the trainer may wait for.
 _VERDICTS = {
@@ -137,8 +139,7 @@ def _limit_of_turns(shares: Shares) -> Bottleneck:
     """Under colocation one side always waits for the other, so the longest turn is the limit."""
     training = shares.of("trainer", "training")
     generating = sum(shares.of("trainer", f"waiting for {e}") for e in ("rollout", "straggler"))
-    handovers = ("waiting for handover", "waiting for weights", "publishing")
-    handing = sum(shares.of("trainer", each) for each in handovers)
+    handing = sum(shares.of("trainer", each) for each in HANDOVER)
     _, stage, remedy = max(
         (generating, "rollout", "raise staleness.bound, or see `tailrace plan` for a split"),
         (training, "trainer", "raise train.ranks"),

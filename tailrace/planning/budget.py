@@ -50,7 +50,7 @@ class Budget:
     def fit(self, plan: PolicyPlan) -> PolicyPlan:
         """The fastest plan that fits, or else the smallest. `overfull` tells which it is."""
         fitted = self._fastest(plan)
-        on_device = TRANSPORTS[plan.placement.transport].stages_on_device and not plan.is_colocated
+        on_device = TRANSPORTS[plan.placement.transport].buffer_is_on_device(plan)
         optional = on_device and not plan.recipe.weights.transport
         if optional and overfull(fitted):
             # Files spare the GPU one copy of the weights.

@@ -16,7 +16,7 @@ from tailrace.core.errors import InputError, counted, describe
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.keys import Count, Natural, Processes, Size
 from tailrace.core.rundir import RunDir, read_description, read_json, read_lines
-from tailrace.monitoring.bottleneck import Shares
+from tailrace.monitoring.bottleneck import HANDOVER, Shares
 from tailrace.simulator.scenario import Lengths, Scenario, check_size, most_steps
 from tailrace.simulator.simulation import Layout, simulate
 
@@ -28,7 +28,6 @@ TOLERANCE = 0.15
 _RESOLUTION_S = 0.001
 _STATE_BYTES = 12
 """A trained parameter's master weight and Adam's two moments."""
-_HANDOVER = ("waiting for handover", "publishing", "waiting for weights")
 _UNSIMULATED_WAITS = ("reward", "agent", "reference", "evaluation", "checkpoint")
 
 T = TypeVar("T")
@@ -259,7 +258,7 @@ def _handover_s(counters: _Counters, steps: list[_Step]) -> float:
     """A colocated step's time in which the trainer neither computes nor waits for rollouts."""
     trainer = counters.seconds.get("trainer", {})
     returning_s = max(0.0, trainer.get("training", 0.0) - sum(each.train_s for each in steps))
-    return (returning_s + sum(trainer.get(each, 0.0) for each in _HANDOVER)) / (len(steps) - 1)
+    return (returning_s + sum(trainer.get(each, 0.0) for each in HANDOVER)) / (len(steps) - 1)
 
 
 def _with_updates(

@@ -254,11 +254,11 @@ class Versions:
         loading = any(not each.audience for each in ready.values()) and any(
             each.busy == "switching" and not each.audience for each in self.engines.values()
         )
-        loading &= not self.switches_together
         for index, engine in ready.items():
             evaluates = index == self.evaluator and self.evaluating
-            if engine.spare is not None and not evaluates and (engine.audience or not loading):
-                loading = loading or not (engine.audience or self.switches_together)
+            is_next = engine.audience or self.switches_together or not loading
+            if engine.spare is not None and not evaluates and is_next:
+                loading = loading or not engine.audience
                 self._set(index, "switching")
                 commands.append(Command("switch", engine.spare, (index,)))
         return commands

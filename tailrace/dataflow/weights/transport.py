@@ -74,6 +74,9 @@ class Transport(NamedTuple):
     downloader: type[Download] | None = None
     """What the worker runs to bring the version to its own disk, before its engine fetches it."""
 
+    def buffer_is_on_device(self, plan: PolicyPlan) -> bool:
+        return self.stages_on_device and not plan.is_colocated
+
     def audience(self, abilities: Abilities) -> str | None:
         """Engines that return the same name receive together. None is for those that read files."""
         return abilities.broadcast if self.waits_for_engines else None

@@ -24,8 +24,7 @@ class Stager:
         if link:
             layout = layout_of(network.tensors(not plan.sends_adapter), plan.model.dtype)
             transport = transport_of(launch)
-            on_device = transport.stages_on_device and not plan.recipe.cluster.colocate
-            self._staging = Staging(layout, mesh.device, on_device)
+            self._staging = Staging(layout, mesh.device, transport.buffer_is_on_device(plan))
             self._ring = Ring(layout, mesh.device, launch.scratch) if transport.streams else None
 
     def stage(self, version: int, order: m.StageWeights) -> None:
