@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -206,3 +206,11 @@ def read_lines(path: Path) -> Iterator[bytes]:
     if path.exists():
         with path.open("rb") as file:
             yield from (line for line in file if line.endswith(b"\n"))
+
+
+def decoded(lines: Iterable[bytes], kind: type[T]) -> Iterator[T]:
+    """Decodes JSON lines, and skips any that is broken because a run is changing the file."""
+    decode = msgspec.json.Decoder(kind).decode
+    for line in lines:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield decode(line)
