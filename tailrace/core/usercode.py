@@ -41,6 +41,24 @@ def load(key: str, name: str, built_in: Iterable[str] = ()) -> Callable[..., Any
     return function
 
 
+def made(key: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function that a class or a factory makes of `args`."""
+    try:
+        function: Callable[..., Any] = factory(**args)
+    except (Exception, SystemExit) as error:
+        section = key.rpartition(".")[0]
+        raise InputError(f"{key}, given {section}.args, raised {failure(error).detail}") from error
+    if not callable(function):
+        raise InputError(f"{key} made {shorten(repr(function), 80)}, which cannot be called")
+    return function
+
+
+def shown(name: str) -> str:
+    """A name for a message. That of a Python object leaves out the file that it is sent in."""
+    place, _, attribute = name.rpartition(":")
+    return attribute if place.endswith(".pkl") else name
+
+
 def part(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
     """The built-in function of that name, or else a custom one whose errors end the run."""
     if name in built_in:

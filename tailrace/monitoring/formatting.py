@@ -71,7 +71,7 @@ def _settings_lines(plan: PolicyPlan, checking: bool) -> list[str]:
     files, agent = (name for each in recipe.train_sources() for name in each.files), recipe.agent
     rewards = (str(each.fn or each.model) for each in recipe.reward.all_parts().values())
     scored_by = _listed(rewards) or ("own" if recipe.has_reward else "none")
-    acting = agent.fn, agent.environment, *agent.tools
+    acting = *(getattr(agent, each) for each in agent.drivers), *agent.tools
     limits = f"up to {agent.max_turns} turns and {plan.max_episode_tokens:,} tokens"
     lora = f", LoRA of rank {plan.lora.rank}" if plan.lora else ""
     revision = f" at {recipe.model.revision}" if recipe.model.revision else ""

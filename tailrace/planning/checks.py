@@ -20,7 +20,7 @@ from tailrace.core.roles import columns_of
 from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.chat import Chat
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, Prompts, TooLongError
 from tailrace.rollout.data.messages import IMAGE_TAG, text_of, with_texts
@@ -104,7 +104,7 @@ class Lengths:
         self.warnings: list[str] = []
         self._data, self._every_row, agent = recipe.data, every_row, recipe.agent
         program = load_program(agent)
-        self._chat = Chat(tokenizer, agent, program.tools.schemas if program else [])
+        self._chat = Chat(tokenizer, agent, program.schemas if program else [])
         turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
         self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0
         self.first_prompt = ""

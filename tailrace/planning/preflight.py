@@ -17,7 +17,7 @@ from tailrace.core.rundir import RunDir
 from tailrace.engines.protocol import engine_point
 from tailrace.models.hub import find_model
 from tailrace.monitoring.exporters import check_loggers
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, UnusedSettings
 from tailrace.rollout.data.messages import as_messages, for_rewards
@@ -73,7 +73,7 @@ def check_before_queueing(recipe: Recipe) -> Path:
 
 def check_data(recipe: Recipe, thorough: bool) -> None:
     """Checks that rows have a reward. Unless `thorough`, only a sample of a large set is read."""
-    needs_part = recipe.has_reward and not (recipe.agent.fn or recipe.agent.environment)
+    needs_part = recipe.has_reward and not recipe.agent.drivers
     sources: set[str | None] = set()
     saw_all, datasets, settings = True, _datasets(recipe), UnusedSettings(recipe)
     for dataset in datasets:

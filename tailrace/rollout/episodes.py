@@ -1,6 +1,7 @@
 """Running the episodes of one prompt and scoring them, for training and for evaluation alike."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import msgspec
@@ -23,7 +24,8 @@ from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.agent import Agent
 from tailrace.rollout.agents.chat import Chat
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
-from tailrace.rollout.agents.program import Program, load_program
+from tailrace.rollout.agents.loading import load_program
+from tailrace.rollout.agents.program import Program
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import Dataset, Prompts
 from tailrace.rollout.data.messages import text_of
@@ -124,8 +126,9 @@ class EpisodeRunner:
         """Runs an episode for each recorder, and reports those that were scored together."""
 
         async def play(numbers: list[int]) -> None:
-            results = await run_together(self._play(task, recorders[n]) for n in numbers)
-            scores = await self._score(results, task.row)
+            with ExitStack() as held:
+                results = await run_together(self._play(task, recorders[n], held) for n in numbers)
+                scores = await self._score(results, task.row)
             each = zip(numbers, results, scores, strict=True)
             await on_outcomes(
                 {n: self._outcome(task, n, recorders[n].record, r, s) for n, r, s in each}
@@ -134,13 +137,13 @@ class EpisodeRunner:
         whole = self.rewards.needs_whole_groups(task.item.source)
         await run_together(map(play, [list(recorders)] if whole else [[n] for n in recorders]))
 
-    async def _play(self, task: Task, recorder: EpisodeRecorder) -> EpisodeResult:
+    async def _play(self, task: Task, recorder: EpisodeRecorder, held: ExitStack) -> EpisodeResult:
         lead, conversations = self._run.lead.policy, {}
         for name, plan in self._run.policies.items():
             own = recorder if name == lead else recorder.for_policy(name)
             conversations[name] = Conversation(plan, self._chats[name], task.item, own)
         if self.agent:
-            return await self.agent.play(conversations, task.seed)
+            return await self.agent.play(conversations, task.seed, held)
         return await conversations[lead].answer_once(task.ids, task.images)
 
     async def _score(self, results: list[EpisodeResult], row: int) -> list[Score]:
@@ -182,4 +185,4 @@ class EpisodeRunner:
 def chat_of(recipe: Recipe, folder: str, program: Program | None = None) -> Chat:
     """The chat format of the model in `folder`, with the program's tools."""
     tokenizer = Tokenizer.of(recipe, folder)
-    return Chat(tokenizer, recipe.agent, program.tools.schemas if program else [])
+    return Chat(tokenizer, recipe.agent, program.schemas if program else [])

@@ -19,7 +19,7 @@ from tailrace.core.rundir import RunDir, append_lines
 from tailrace.dataflow.journal import write_evaluation
 from tailrace.engines.protocol import Engine
 from tailrace.models.classifier import load_classifiers
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.controller import make_engines, start_engines
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.data.messages import for_rewards

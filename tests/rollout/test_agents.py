@@ -7,7 +7,7 @@ import pytest
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.dataflow import messages as m
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tests.support.agents import END, WITHOUT_TOOLS, Run, make_chat_model, tool_call
 
 ASKED = "<|im_start|>user\n3 + 4?<|im_end|>\n<|im_start|>assistant\n"

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.preflight import check_data
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.data.dataset import Dataset, Prompts
 from tailrace.rollout.episodes import chat_of
 from tests.support.plans import plan_for

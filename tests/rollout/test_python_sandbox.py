@@ -159,7 +159,7 @@ Path("/proc/sys/user/max_user_namespaces").write_text("0")
 import asyncio
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.core.errors import InputError
-from tailrace.rollout.agents.program import load_program
+from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.agents.python_tool import python_tool
 try:
     load_program(AgentConfig(tools=("python",)))

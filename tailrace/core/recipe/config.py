@@ -42,6 +42,10 @@ Precision = Literal["float32", "bfloat16"]
 Straggler = Literal["wait", "mask", "bootstrap"]
 Gibibytes = Annotated[float, Meta(ge=1, le=4096)]
 
+_DRIVERS = ("fn", "environment", "environment_factory")
+_HAS_DRIVER = "|".join(f"agent.{each}" for each in _DRIVERS)
+_HAS_TOOLS = "agent.tools|agent.environment_factory"
+
 
 class ModelConfig(Section, frozen=True):
     """`[model]`: the model to train, and where and how precisely it computes."""
@@ -269,7 +273,10 @@ class AgentConfig(Section, frozen=True):
     fn: Annotated[Text | None, key("A function that runs the episode", names="code")] = None
     tools: Annotated[Texts, key("The functions that the model may call", names="code")] = ()
     environment: Annotated[Text | None, key("A class with `reset` and `step`", names="code")] = None
-    args: Annotated[Table, key("Keywords for your code", needs="agent.fn|agent.environment")] = {}
+    environment_factory: Annotated[
+        Text | None, key("As in TRL: makes objects whose methods are tools", names="code")
+    ] = None
+    args: Annotated[Table, key("Keywords for your code", needs=_HAS_DRIVER)] = {}
     tool_format: Annotated[
         Text | None,
         key("`hermes`, `json`, or a function", default="by the chat template", names="code"),
@@ -283,10 +290,10 @@ class AgentConfig(Section, frozen=True):
     limit_reward: Annotated[float, key("The reward if a limit ends an episode that has none")] = 0.0
     timeout_s: Annotated[Seconds, key("Time limit for an episode", on_resume="free")] = 600.0
     tool_timeout_s: Annotated[
-        Seconds, key("Time limit for a call, once it runs", needs="agent.tools", on_resume="free")
+        Seconds, key("Time limit for a call, once it runs", needs=_HAS_TOOLS, on_resume="free")
     ] = 30.0
     tool_concurrency: Annotated[
-        Size, key("Calls under way in each rollout worker", needs="agent.tools", on_resume="free")
+        Size, key("Calls under way in each rollout worker", needs=_HAS_TOOLS, on_resume="free")
     ] = 64
     python_sandbox: Annotated[
         bool, key("Isolate the `python` tool", needs="agent.tools=python", on_resume="free")
@@ -298,7 +305,17 @@ class AgentConfig(Section, frozen=True):
 
     @property
     def is_set(self) -> bool:
-        return bool(self.fn or self.tools or self.environment)
+        return bool(self.drivers or self.tools)
+
+    @property
+    def drivers(self) -> list[str]:
+        """The keys that are set to run the episode, and may give its reward. One is allowed."""
+        return [each for each in _DRIVERS if getattr(self, each)]
+
+    @property
+    def tools_key(self) -> str:
+        """The key that brings the tools, for an error message."""
+        return "agent.tools" if self.tools or not self.drivers else f"agent.{self.drivers[0]}"
 
 
 class RolloutConfig(Section, frozen=True):
@@ -567,9 +584,9 @@ class Recipe(Section, frozen=True):
     model: ModelConfig
     data: Annotated[DataConfig, key(on_join=True)]
     reward: Annotated[RewardConfig, key(on_join=True)]
-    agent: Annotated[
-        AgentConfig, key(on_join=True, needs="agent.fn|agent.tools|agent.environment")
-    ] = AgentConfig()
+    agent: Annotated[AgentConfig, key(on_join=True, needs=f"{_HAS_DRIVER}|agent.tools")] = (
+        AgentConfig()
+    )
     lora: Annotated[LoraConfig, key(needs="lora.rank")] = LoraConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: Annotated[TrainConfig, key(on_resume="free")] = TrainConfig()
@@ -619,7 +636,7 @@ class Recipe(Section, frozen=True):
     @property
     def has_reward(self) -> bool:
         """Whether anything may score an episode. If not, only the teacher gives a signal."""
-        return bool(self.reward.all_parts() or self.agent.fn or self.agent.environment)
+        return bool(self.reward.all_parts() or self.agent.drivers)
 
     @property
     def fresh_bound(self) -> int:

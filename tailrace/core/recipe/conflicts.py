@@ -141,6 +141,9 @@ def _agent(recipe: Recipe) -> Rules:
         "agent.environment runs the episode itself: unset agent.fn and agent.tools": (
             bool(agent.environment and (agent.fn or agent.tools))
         ),
+        f"agent.{' and agent.'.join(agent.drivers)} each run the episode: set only one": (
+            len(agent.drivers) > 1
+        ),
         "agent.tool_format must be 'hermes', 'json', file.py:function or module:function": (
             agent.tool_format not in (None, "hermes", "json") and ":" not in str(agent.tool_format)
         ),

@@ -22,11 +22,20 @@ from tailrace.core.records import IMAGE_MARK, Score, StopReason, image_mark
 from tailrace.core.secrets import guard
 from tailrace.models.processor import Processor
 from tailrace.rollout.agents import threads
+from tailrace.rollout.agents.content import as_content
 from tailrace.rollout.agents.conversation import Conversation, EpisodeResult
 from tailrace.rollout.agents.endpoint import Endpoint
-from tailrace.rollout.agents.episode import Content, Episode, EpisodeOver, GenerateRequest, Reply
-from tailrace.rollout.agents.program import Program, Tools, as_content
+from tailrace.rollout.agents.episode import (
+    Content,
+    Episode,
+    EpisodeOver,
+    GenerateRequest,
+    Reply,
+    Tool,
+)
+from tailrace.rollout.agents.program import Program
 from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
+from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.data.messages import is_image, marked, with_names
 from tailrace.rollout.images import Images
 from tailrace.rollout.readable import plain
@@ -34,6 +43,7 @@ from tailrace.rollout.recorder import Answer
 from tailrace.rollout.rewards.styles import failed, score_of
 
 T = TypeVar("T")
+CLOSE_S = 5.0
 
 
 class Agent:
@@ -52,13 +62,18 @@ class Agent:
         self._program, self._config, self._endpoint = program, config, Endpoint()
 
     async def start(self) -> None:
-        if self._config.fn:
+        if self._program.uses_endpoint:
             await self._endpoint.start()
+        await run_on(users_loop(), self._program.start())
 
     async def close(self) -> None:
         await self._endpoint.close()
+        with suppress(TimeoutError):  # The user's code may have hung that loop.
+            await asyncio.wait_for(run_on(users_loop(), self._program.close()), CLOSE_S)
 
-    async def play(self, conversations: dict[str, Conversation], seed: int) -> EpisodeResult:
+    async def play(
+        self, conversations: dict[str, Conversation], seed: int, until_scored: ExitStack
+    ) -> EpisodeResult:
         """Runs one episode, given a conversation for each policy; the first is the main one.
 
         Raises the engine's errors, which the program never sees.
@@ -83,6 +98,7 @@ class Agent:
                 _generate=partial(bridge.on_worker_loop, bridge.generate),
                 _call=partial(bridge.on_worker_loop, bridge.call),
                 _fit=partial(bridge.on_worker_loop, bridge.fit),
+                until_scored=until_scored,
             )
             running = asyncio.create_task(self._run(episode, clock))
             self.playing += 1
@@ -95,6 +111,7 @@ class Agent:
                 await bridge.close()
         if bridge.fault.done():
             raise bridge.fault.result()
+        main.events += episode.events
         for other in others:
             main.ended_by = main.ended_by or other.ended_by
             main.events += other.events
@@ -254,8 +271,8 @@ class _Bridge:
         with self.clock.doing("queue"):
             return with_names(text, await self._images.add(images, None))
 
-    async def call(self, name: str, arguments: Any) -> Content:
-        """Runs a tool, unless the record has its result from before a restart."""
+    async def call(self, name: str, arguments: Any, own: Mapping[str, Tool]) -> Content:
+        """Runs a tool, unless it is a shared one whose result is stored from before a restart."""
         if self._closed:
             raise EpisodeOver
         recorder = self._main.recorder
@@ -263,24 +280,39 @@ class _Bridge:
         self._calls[call] += 1
         self._main.events["tool_call"] += 1
         key = f"{hashlib.sha256(call.encode()).hexdigest()[:24]}-{self._calls[call]}"
-        if key not in recorder.record.results:
-            events: Counter[str] = Counter()
-            CURRENT_CLOCK.set(self.clock)
-            try:
-                calling = self._tools.call(name, arguments, events, self.clock)
-                pieces = IMAGE_MARK.split(await self._stored(await run_on(users_loop(), calling)))
-            except TailraceError as error:
-                raise self._fail(error) from None
-            if self._closed:
-                raise EpisodeOver
-            self._main.events.update(events)
-            with self.clock.doing("queue"):
-                await recorder.remember(key, pieces if pieces[1:] else pieces[0])
-        if isinstance(result := recorder.record.results[key], str):
+        if (result := recorder.record.results.get(key)) is None:
+            result = await self._run_tool(name, arguments, own)
+            if name not in own:
+                with self.clock.doing("queue"):
+                    await recorder.remember(key, result)
+        if isinstance(result, str):
             return result
+        if not result:
+            raise self._main.end("stop")
         return await self._shown(
             "".join(image_mark(e) if n % 2 else e for n, e in enumerate(result))
         )
+
+    async def _run_tool(
+        self, name: str, arguments: Any, own: Mapping[str, Tool]
+    ) -> str | list[str]:
+        """The result as it is stored: text, or texts and names of images in turn.
+
+        An empty list says that the tool has ended the episode.
+        """
+        events: Counter[str] = Counter()
+        CURRENT_CLOCK.set(self.clock)
+        try:
+            calling = self._tools.call(name, arguments, own, events, self.clock)
+            pieces = IMAGE_MARK.split(await self._stored(await run_on(users_loop(), calling)))
+        except EpisodeOver:
+            pieces = []
+        except TailraceError as error:
+            raise self._fail(error) from None
+        if self._closed:
+            raise EpisodeOver
+        self._main.events.update(events)
+        return pieces[0] if len(pieces) == 1 else pieces
 
     async def fit(self, given: Any) -> Content:
         try:

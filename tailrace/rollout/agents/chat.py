@@ -56,7 +56,7 @@ class Chat:
         given = config.tool_format or ""
         self._custom_parser = usercode.load("agent.tool_format", given) if ":" in given else None
         if tools:
-            self.check_format("agent.tools")
+            self.check_format(config.tools_key)
 
     @cached_property
     def probe(self) -> "TemplateProbe":

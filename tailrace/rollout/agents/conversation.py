@@ -91,7 +91,7 @@ class Conversation:
     ) -> Reply:
         """Takes one turn, shown to `on_answer` as it begins. Raises ValueError or EpisodeOver."""
         if self.ended_by or self._turns >= self._config.max_turns:
-            raise self._end("max_turns")
+            raise self.end("max_turns")
         wanted = request.max_new_tokens
         if (wanted is not None and wanted < 1) or not all(request.stop):
             raise ValueError("max_new_tokens must be at least 1, and no stop string may be empty")
@@ -176,7 +176,8 @@ class Conversation:
         )
         return EpisodeResult(sample, score, self._turns, dict(self.events))
 
-    def _end(self, reason: StopReason) -> EpisodeOver:
+    def end(self, reason: StopReason) -> EpisodeOver:
+        """Allows no further turn, and returns the error that tells the program so."""
         self.ended_by = self.ended_by or reason
         return EpisodeOver(self.ended_by)
 
@@ -195,7 +196,7 @@ class Conversation:
             "context": self._plan.model.reach - length,
         }
         if room[reason := min(room, key=room.__getitem__)] < 1:
-            raise self._end(reason)
+            raise self.end(reason)
         return room[reason], reason
 
     def _tokenize(
@@ -214,7 +215,7 @@ class Conversation:
         seen, for_template = self._prepare_history(prompt)
         formatted = self.chat.format(for_template, request.tools, self.item, self.row_template_args)
         if len(formatted.text) > self._plan.model.reach * MAX_CHARACTERS_PER_TOKEN:
-            raise self._end("context")
+            raise self.end("context")
         for sequence, turn in reversed(self._open.items()):
             if turn and (found := turn.continuation(formatted.text, as_messages(seen))):
                 # With the end mark before it, the rest is tokenized as it is in the whole text.

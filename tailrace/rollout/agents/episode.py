@@ -1,9 +1,11 @@
 """The public API of agents: the `Episode` that an agent is given, and the model's `Reply`."""
 
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from tailrace.core.records import DEFAULT_POLICY, Prompt, StopReason
 
@@ -13,7 +15,19 @@ Content = str | list[Any]
 
 
 class EpisodeOver(Exception):
-    """Raised by `generate` once a limit has ended the episode. What it has so far is scored."""
+    """Ends an episode, which is scored as it stands. `generate` raises it, and a tool may."""
+
+
+class Tool(Protocol):
+    """Something that the model can call."""
+
+    schema: dict[str, Any]
+    """Its name, description and parameters, in OpenAI's form."""
+
+    def bind(self, arguments: Any) -> dict[str, Any]:
+        """Checks the model's arguments. Raises TypeError for a wrong one."""
+
+    async def run(self, arguments: dict[str, Any]) -> Any: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +78,21 @@ class Episode:
     base_url: str
     """The address of this episode's OpenAI-compatible endpoint."""
     _generate: Callable[[GenerateRequest], Awaitable[Reply]] = field(repr=False)
-    _call: Callable[[str, Any], Awaitable[Content]] = field(repr=False)
+    _call: Callable[[str, Any, Mapping[str, Tool]], Awaitable[Content]] = field(repr=False)
     _fit: Callable[[Any], Awaitable[Content]] = field(repr=False)
+    until_scored: ExitStack = field(repr=False)
+    """What is entered here is left once the episode has its score, or is given up."""
     api_key: str = "unused"
     info: dict[str, Any] = field(default_factory=dict)
     """The agent's notes, which rewards get as `sample.info`."""
     reward: Any = None
     """The reward if the agent returns none. It counts even if a limit ends the episode."""
+    own_tools: dict[str, Tool] = field(default_factory=dict)
+    """Tools with this episode's state, by name. After a restart, all their calls are made again."""
+    events: Counter[str] = field(default_factory=Counter)
+    """What happened in the episode, to be counted in the run's metrics."""
+    environment: Any = None
+    """An object of which the rewards get a copy."""
 
     async def generate(
         self,
@@ -88,9 +110,12 @@ class Episode:
         return await self._generate(GenerateRequest(prompt, offered, max_new_tokens, stops, policy))
 
     async def call(self, tool_call: dict[str, Any]) -> Message:
-        """Runs one of a reply's `tool_calls`. A failure is reported in the message, not raised."""
+        """Runs one of a reply's `tool_calls`. A failure is reported in the message, not raised.
+
+        Raises EpisodeOver if the tool ends the episode.
+        """
         function = tool_call["function"]
-        result = await self._call(function["name"], function["arguments"])
+        result = await self._call(function["name"], function["arguments"], self.own_tools)
         head = {"role": "tool", "tool_call_id": tool_call.get("id"), "name": function["name"]}
         return head | {"content": result}
 

@@ -88,10 +88,12 @@ class Rewards:
             taught = (e.reward or name for name, e in recipe.policies.items() if e.teacher.name)
             reward = recipe.agent.limit_reward if recipe.agent.fn and not sample.finished else 0.0
             return Score(reward, dict.fromkeys(taught, reward))  # The teacher gives the signal.
-        if not recipe.agent.fn:
+        if not recipe.agent.drivers:
             return failed(unrouted(sample.source))
         if sample.finished:
-            return failed("agent.fn returned none, and no reward.fn applies")
+            return failed(
+                f"agent.{recipe.agent.drivers[0]} returned none, and no reward.fn applies"
+            )
         return Score(recipe.agent.limit_reward)  # A limit ended it before it could return.
 
     async def _part(
