@@ -7,7 +7,9 @@ from tailrace.core.errors import InputError, RunError, TailraceError
 from tailrace.core.records import Sample
 
 if TYPE_CHECKING:
-    from tailrace.cluster.api import Result, check, train
+    from tailrace.cluster.api import check, train
+    from tailrace.cluster.offline import evaluate
+    from tailrace.cluster.results import EvalResult, Result
     from tailrace.daemon.client import Client
     from tailrace.rollout.agents.episode import Episode, EpisodeOver, Reply
     from tailrace.training.losses import Tokens
@@ -17,6 +19,7 @@ __all__ = [
     "Client",
     "Episode",
     "EpisodeOver",
+    "EvalResult",
     "InputError",
     "Job",
     "Reply",
@@ -26,11 +29,14 @@ __all__ = [
     "TailraceError",
     "Tokens",
     "check",
+    "evaluate",
     "train",
 ]
 _HOMES = {
     "Client": "daemon.client",
     "Job": "web.records",
+    "evaluate": "cluster.offline",
+    **dict.fromkeys(["Result", "EvalResult"], "cluster.results"),
     "Tokens": "training.losses",
     **dict.fromkeys(["Episode", "EpisodeOver", "Reply"], "rollout.agents.episode"),
 }

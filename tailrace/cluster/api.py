@@ -1,9 +1,7 @@
 """The entry points `train` and `check`, for the command line and for Python."""
 
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,15 +10,18 @@ from msgspec.structs import replace
 from tailrace.cluster.control import open_control_endpoint
 from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import run_planner, runnable_plan
+from tailrace.cluster.results import Result
 from tailrace.cluster.resume import prepare, with_stored_choices
 from tailrace.cluster.supervisor import open_launcher, supervise
 from tailrace.core.errors import InputError, counted
+from tailrace.core.objects.given import Objects
 from tailrace.core.plan import Launch, PlanRequest, RunPlan
 from tailrace.core.processes import Interrupted, catching_signals
 from tailrace.core.recipe import loading
 from tailrace.core.recipe.config import AutoscaleConfig, Recipe
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, read_description, write_json
 from tailrace.core.secrets import without_secrets
+from tailrace.core.usercode import refuse_while_importing
 from tailrace.monitoring.formatting import fit_lines, memory_lines, plan_lines
 from tailrace.monitoring.monitor import Monitor
 from tailrace.monitoring.progress import Progress
@@ -30,24 +31,15 @@ from tailrace.planning.preflight import check_quickly, first_row_lines
 from tailrace.web.server import RunServer
 
 
-@dataclass(frozen=True)
-class Result:
-    """What `train` returns for a finished run."""
-
-    run_dir: Path
-    final: Path
-    """The trained model, for `from_pretrained`."""
-    steps: int
-    evals: dict[str, float | None]
-    """Each evaluation set's mean reward at the end."""
-
-
 def check(
     recipe: loading.RecipeSource, overrides: loading.Overrides = (), *, quiet: bool = False
 ) -> None:
     """Raises InputError unless recipe, data, reward and model fit together. Loads no weights."""
-    loaded = loading.load_recipe(recipe, overrides)
+    refuse_while_importing()
     with ForkServer() as fork_server:
+        objects = Objects(fork_server.scratch)
+        loaded = loading.load_recipe(recipe, overrides, objects=objects)
+        objects.write()
         request = PlanRequest(loaded, str(check_quickly(loaded, thorough=True)), thorough=True)
         cluster = loaded.cluster
         if cluster.launcher == "ray" and not cluster.gpus and _gpus_wanted(loaded):
@@ -55,10 +47,10 @@ def check(
             cluster = replace(cluster, gpus=gpus_needed(loaded))
             request = replace(request, recipe=replace(loaded, cluster=cluster))
         plan = run_planner(fork_server, request)
+        first_row = first_row_lines(loaded, plan.lead.first_prompt)
     if not quiet:
         signal = "reward" if loaded.has_reward else "teacher"
         verdict = f"The recipe, the data and the {signal} are in order."
-        first_row = first_row_lines(loaded, plan.lead.first_prompt)
         print_lines([*plan_lines(plan, checking=True), *memory_lines(plan), *first_row, verdict])
 
 
@@ -74,15 +66,22 @@ def train(
     """Runs a recipe to its end, resuming from the last checkpoint if there is one.
 
     `recipe` is a file or a mapping of the same shape; `overrides` are "key=value" strings or a
-    mapping of dotted keys. Raises InputError for bad input, RunError for a run that failed, and
-    KeyboardInterrupt once a run that was stopped has written its checkpoint.
+    mapping of dotted keys. In a mapping, code and data may be Python objects. Raises InputError for
+    bad input, RunError for a run that failed, and KeyboardInterrupt once a run that was stopped has
+    written its checkpoint.
     """
-    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
-    loaded, name = loading.load_recipe(recipe, overrides), loading.recipe_name(recipe)
+    refuse_while_importing()
+    overrides, objects = loading.override_pairs(overrides), Objects()
+    loaded, name = (
+        loading.load_recipe(recipe, overrides, objects=objects),
+        loading.recipe_name(recipe),
+    )
     run_dir = _run_dir(loaded, name)
-    if run_dir.description.exists():
-        loaded = loading.load_recipe(recipe, overrides, resumes=read_description(run_dir).recipe)
-    return run(loaded, name, quiet, file=loading.recipe_file(recipe))
+    if (resuming := run_dir.description.exists()) or objects:
+        resumes = read_description(run_dir).recipe if resuming else None
+        objects = Objects(run_dir.path)
+        loaded = loading.load_recipe(recipe, overrides, resumes=resumes, objects=objects)
+    return run(loaded, name, quiet, file=loading.recipe_file(recipe), objects=objects)
 
 
 def _run_dir(recipe: Recipe, name: str) -> RunDir:
@@ -92,22 +91,31 @@ def _run_dir(recipe: Recipe, name: str) -> RunDir:
 
 
 def run(
-    recipe: Recipe, name: str, quiet: bool = False, job: int | None = None, file: str | None = None
+    recipe: Recipe,
+    name: str,
+    quiet: bool = False,
+    job: int | None = None,
+    file: str | None = None,
+    objects: Objects | None = None,
 ) -> Result:
     """Runs a loaded recipe. `job` is its number if the daemon started it; `file` is its source."""
     started_at, show = time.time(), (lambda lines: None) if quiet else print_lines
-    run_dir = _run_dir(recipe, name)
+    run_dir = RunDir(objects.folder.parent) if objects else _run_dir(recipe, name)
     with ExitStack() as stack:
-        # 1. Lock the folder of an existing run.
-        if resuming := run_dir.description.exists():
+        # 1. Lock the folder of an existing run, or that for the recipe's Python objects.
+        resuming, is_new = run_dir.description.exists(), not run_dir.path.exists()
+        if resuming or objects:
             stack.enter_context(run_dir.claim())
+        if resuming:
             recipe = with_stored_choices(recipe, run_dir)
+        if objects:
+            stack.enter_context(objects.written(run_dir.description, whole_folder=is_new))
 
         # 2. Check the recipe and make the plan. Only then does a new run get its folder.
         fork_server = stack.enter_context(ForkServer())
         server = stack.enter_context(RunServer(recipe.metrics.port, run_dir))
         plan, sources = runnable_plan(fork_server, _plan_request(recipe, stack))
-        if not resuming:
+        if not (resuming or objects):
             stack.enter_context(run_dir.claim())
         endpoint = stack.enter_context(open_control_endpoint(run_dir, recipe.cluster.listen))
         show([*plan_lines(plan), *fit_lines(plan), f"output   {run_dir.path}", *server.lines(), ""])

@@ -1,25 +1,37 @@
 """`eval` and `rescore`: trying a model or a reward without training."""
 
+import os
 import time
 from pathlib import Path
 from statistics import fmean
 from types import NoneType
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.launch.launcher import ForkServer
 from tailrace.cluster.plans import engine_plan
+from tailrace.cluster.results import EvalResult
 from tailrace.core import rundir
 from tailrace.core.errors import InputError, RunError, counted, shorten
 from tailrace.core.metrics import EvalMetrics, SampleLine
+from tailrace.core.objects.given import Objects
 from tailrace.core.plan import Launch, Rescoring
 from tailrace.core.recipe import config
-from tailrace.core.recipe.loading import load_recipe, recipe_file, recipe_name
-from tailrace.core.recipe.schema import TASKS
+from tailrace.core.recipe.loading import (
+    Overrides,
+    RecipeSource,
+    load_recipe,
+    override_pairs,
+    recipe_file,
+    recipe_name,
+)
+from tailrace.core.recipe.schema import is_generated
 from tailrace.core.records import Example
 from tailrace.core.rundir import RunDir
 from tailrace.core.secrets import restore_secrets, without_secrets
+from tailrace.core.usercode import refuse_while_importing
 from tailrace.models.hub import find_model
 from tailrace.monitoring.formatting import answer_line, eval_line, set_lines
 from tailrace.monitoring.terminal import print_lines
@@ -30,22 +42,36 @@ TRAINING_ROWS = 64
 _RECIPE = "recipe.json"
 
 
-def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
-    """Evaluates the recipe's model, prints the results, and writes the samples to `out`."""
-    started_at, recipe = time.time(), _without_training(_load_with_eval_sets(source, overrides))
-    folder = RunDir((out or rundir.unused(Path("runs", f"{recipe_name(source)}-eval"))).absolute())
-    if folder.path.exists() and (folder.path.is_file() or any(folder.path.iterdir())):
+def evaluate(
+    recipe: RecipeSource,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> EvalResult:
+    """Generates and scores the recipe's evaluation sets, or else its first training rows.
+
+    It takes a recipe as `train` does, and writes the samples to the new or empty folder `out`.
+    """
+    refuse_while_importing()
+    source, started_at, show = recipe, time.time(), (lambda lines: None) if quiet else print_lines
+    folder = RunDir(
+        Path(out or rundir.unused(Path("runs", f"{recipe_name(source)}-eval"))).absolute()
+    )
+    objects, is_new = Objects(folder.path), not folder.path.exists()
+    loaded = _without_training(_load_with_eval_sets(source, override_pairs(overrides), objects))
+    if not is_new and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
-    with ForkServer() as fork_server:
-        run, sources = engine_plan(fork_server, recipe, scores=True)
+    with ForkServer() as fork_server, objects.written(folder.path / _RECIPE, is_new):
+        run, sources = engine_plan(fork_server, loaded, scores=True)
         run = run.map(lambda each: replace(each, frozen=True))
         for policy in run.policies:
             folder.of(policy).logs.mkdir(parents=True)
         rundir.write_json(
-            folder.path / _RECIPE, without_secrets(recipe) | {"file": recipe_file(source)}
+            folder.path / _RECIPE, without_secrets(loaded) | {"file": recipe_file(source)}
         )
         warnings = (f"warning: {each}" for each in run.lead.warnings)
-        print_lines([f"model    {recipe.model.name}", *set_lines(run.lead), *warnings, ""])
+        show([f"model    {loaded.model.name}", *set_lines(run.lead), *warnings, ""])
         folders = str(fork_server.scratch), str(folder.path)
         launch = Launch(run, "", *folders, started_at, sources=sources)
         log = folder.log("rollout", 0)
@@ -53,23 +79,23 @@ def evaluate(source: str, overrides: list[str], out: Path | None) -> None:
     for result in results:
         path = folder.evaluation(result.name, 0)
         extras = (f"  {name} {value:.3f}" for name, value in result.reward_extras.items())
-        print_lines(
-            [eval_line(result, recipe.has_reward), *extras, *_failure_lines(_read_samples(path))]
-        )
+        show([eval_line(result, loaded.has_reward), *extras, *_failure_lines(_read_samples(path))])
         for example in result.examples:
-            answer = answer_line("answer", example, recipe.has_reward)
-            print_lines(["", f"  {example.prompt}", answer])
-        print_lines(["", f"Samples: {path}"])
+            answer = answer_line("answer", example, loaded.has_reward)
+            show(["", f"  {example.prompt}", answer])
+        show(["", f"Samples: {path}"])
     if any(result.reward_mean is None for result in results):
         raise RunError("no sample of an evaluation set could be scored")
+    return EvalResult(folder.path, {each.name: each.reward_mean for each in results})
 
 
-def _load_with_eval_sets(source: str, overrides: list[str]) -> config.Recipe:
+def _load_with_eval_sets(
+    source: RecipeSource, overrides: list[tuple[str, Any]], objects: Objects
+) -> config.Recipe:
     """Loads a recipe. If it has no evaluation set, each source of training data becomes one."""
-    eval_keys = [each for each in overrides if each.startswith(("eval.", "eval="))]
-    recipe = load_recipe(source, [each for each in overrides if each not in eval_keys])
-    if recipe.eval_sets() or any("sets" in each.partition("=")[0] for each in eval_keys):
-        return load_recipe(source, overrides)
+    recipe = load_recipe(source, overrides, objects=objects, only_evaluates=True)
+    if recipe.eval_sets():
+        return recipe
     sets = {
         each.name or "eval": {
             key: getattr(each, key) for key in config.RowSettings.__struct_fields__
@@ -77,13 +103,17 @@ def _load_with_eval_sets(source: str, overrides: list[str]) -> config.Recipe:
         | {"data": each.files, "split": each.split or _training_split(each)}
         for each in recipe.train_sources()
     }
-    tree = msgspec.to_builtins(recipe) | {"eval": {"limit": TRAINING_ROWS, "sets": sets}}
-    return load_recipe(tree, eval_keys)
+    settings = replace(recipe.eval, limit=recipe.eval.limit or TRAINING_ROWS)
+    tree = msgspec.to_builtins(recipe) | {"eval": msgspec.to_builtins(settings) | {"sets": sets}}
+    # Again, since data.eval=null has cleared them with the recipe's.
+    again = [(key, value) for key, value in overrides if key.startswith("eval.")]
+    return load_recipe(tree, again, only_evaluates=True)
 
 
 def _training_split(source: config.Source) -> str | None:
     name = source.files[0]
-    return "train" if Path(name).is_dir() or not (name.startswith("/") or name in TASKS) else None
+    is_on_hub = not (name.startswith("/") or is_generated(name))
+    return "train" if is_on_hub or Path(name).is_dir() else None
 
 
 def _without_training(recipe: config.Recipe) -> config.Recipe:
@@ -116,7 +146,9 @@ def rescore(saved: Path, overrides: list[str]) -> None:
     if not saved.exists():
         raise InputError(f"{saved}: no such run directory or file")
     folder, stored, file = _origin(saved)
-    recipe = _with_secrets(load_recipe(msgspec.to_builtins(stored), overrides), file)
+    recipe = _with_secrets(
+        load_recipe(msgspec.to_builtins(stored), overrides, only_evaluates=True), file
+    )
     if not recipe.has_reward:
         raise InputError(f"the run of {saved} has no reward; give one, as in reward.fn=exact")
     files = [folder.examples, *sorted(folder.eval_samples.glob("*.jsonl"))]

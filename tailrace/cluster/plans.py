@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tailrace.cluster.launch.launcher import ForkServer
+from tailrace.core.objects import pickles
 from tailrace.core.plan import ModelPlan, PlanRequest, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.schema import locations, plain_key
@@ -67,7 +68,11 @@ def with_fingerprints(run: RunPlan, reward_models: bool) -> tuple[RunPlan, Sourc
     """
     recipe, shared, code = run.recipe, dict[str, int](), Sources()
     for each in locations(recipe, "code"):
-        if sources := find_sources(each.value):
+        if path := pickles.file_of(each.value):
+            code |= (sources := pickles.sources_of(path))
+            values = [pickles.read_header(path).fingerprint, *sorted(sources.values())]
+            shared[each.key] = _checksum(values, shared.get(each.key, 0))
+        elif sources := find_sources(each.value):
             shared[each.key] = _checksum(sorted(sources.values()), shared.get(each.key, 0))
             code |= sources
     for name, part in recipe.reward.models().items() if reward_models else ():

@@ -93,9 +93,7 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="By default, runs/RECIPE-eval-N.")] = None,
 ) -> None:
     """Generate and score the recipe's evaluation sets, without training, and keep the samples."""
-    from tailrace.cluster import offline
-
-    offline.evaluate(recipe, overrides or [], out)
+    tailrace.evaluate(recipe, overrides or (), out=out)
 
 
 @app.command()

@@ -20,6 +20,10 @@ class TailraceError(Exception):
 
     exit_status = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would only bury the message."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(TailraceError):
     """The recipe, data, reward or model cannot be used as given."""

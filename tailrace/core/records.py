@@ -354,6 +354,8 @@ class Sample(Struct, frozen=True):
     """How many steps take as many prompts as the training data has rows."""
     raw_text: str | None = None
     """`text` with its special tokens, the end token aside, if it has any."""
+    environment: Any = None
+    """With `agent.environment_factory`: a copy of the episode's environment, as it ended."""
 
 
 class Sampling(Struct, frozen=True):

@@ -14,7 +14,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -45,6 +45,15 @@ def find_sources(name: str) -> Sources:
         named = (_files(Path(each), place) for each in [*sys.path, "."] if place)
         roots, waiting = [Path.cwd()], next(filter(None, named), [])
     roots += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    return _with_imports(waiting, roots)
+
+
+def module_sources(modules: Iterable[str], roots: list[Path]) -> Sources:
+    """The files of those modules that lie in `roots`, and all that they import from there."""
+    return _with_imports(list(_found(modules, roots)), roots)
+
+
+def _with_imports(waiting: list[Path], roots: list[Path]) -> Sources:
     found: Sources = {}
     while waiting:
         if (path := waiting.pop().absolute()).is_file() and str(path) not in found:
@@ -73,8 +82,12 @@ def _imported(path: Path, source: bytes, roots: list[Path]) -> Iterator[Path]:
         elif isinstance(node, ast.ImportFrom):
             modules = [".".join(filter(None, [node.module, each.name])) for each in node.names]
             folders = list(path.parents[node.level - 1 : node.level]) if node.level else roots
-        for module in (each for each in modules if each.partition(".")[0] != "tailrace"):
-            yield from next(filter(None, (_files(each, module) for each in folders)), [])
+        yield from _found(modules, folders)
+
+
+def _found(modules: Iterable[str], folders: list[Path]) -> Iterator[Path]:
+    for module in (each for each in modules if each.partition(".")[0] != "tailrace"):
+        yield from next(filter(None, (_files(each, module) for each in folders)), [])
 
 
 def pin(sources: Sources, folder: Path) -> None:
@@ -146,7 +159,7 @@ class _FileFinder:
 
 def _check_neighbours(file: Path, code: CodeType) -> None:
     """Refuses a file that would import another folder's module in place of the one beside it."""
-    for name in _imported_names(code):
+    for name in {each.partition(".")[0] for each in imported_modules(code)}:
         beside = (file.parent / f"{name}.py", file.parent / name / "__init__.py")
         if not (found := [each for each in beside if each.is_file()]):
             continue
@@ -157,11 +170,15 @@ def _check_neighbours(file: Path, code: CodeType) -> None:
             raise ImportError(f"{found[0]} is hidden by {taken}; rename one of them")
 
 
-def _imported_names(code: CodeType) -> set[str]:
-    """The top-level modules that the code imports, also within its functions."""
-    steps = (each for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
-    inner = (_imported_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return {each.argval.partition(".")[0] for each in steps if each.argval}.union(*inner)
+def imported_modules(code: CodeType) -> set[str]:
+    """The names that the code imports, also within its functions. Some may not be modules."""
+    found, module = set(), ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME" and (module := step.argval):
+            found.add(module)
+        elif step.opname == "IMPORT_FROM" and module:
+            found.add(f"{module}.{step.argval}")
+    return found.union(*(imported_modules(e) for e in code.co_consts if isinstance(e, CodeType)))
 
 
 sys.meta_path.append(_FileFinder)

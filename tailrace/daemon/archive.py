@@ -14,6 +14,7 @@ from typing import IO, Any
 import msgspec
 
 from tailrace.core.errors import InputError
+from tailrace.core.objects import pickles
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.loading import RecipeSource, find_recipe
 from tailrace.core.recipe.schema import Location, files_of, locations
@@ -45,6 +46,8 @@ class JobArchive:
                 raise InputError(f"--include {path}: no such file or folder")
         for location in locations(recipe, "data", "code"):
             self._add_named(location)
+            if pickled := pickles.file_of(location.value):
+                self._files.update(map(Path, pickles.sources_of(pickled)))
         self.left_out = sorted(set(self.left_out) - self._files)
 
     @property
@@ -101,7 +104,7 @@ def _code_folders(source: RecipeSource, recipe: Recipe) -> set[Path]:
         top = place.partition(".")[0]
         if place.endswith(".py"):
             folders.add(Path(place).parent)
-        elif top and (Path(top).is_dir() or Path(f"{top}.py").exists()):
+        elif top.isidentifier() and (Path(top).is_dir() or Path(f"{top}.py").exists()):
             folders.add(Path.cwd())
     return {folder.resolve() for folder in folders}
 

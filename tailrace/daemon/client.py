@@ -18,6 +18,7 @@ import httpx
 import msgspec
 
 from tailrace.core.errors import InputError, RunError, shorten
+from tailrace.core.objects.given import Objects
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.recipe.loading import Overrides, RecipeSource, load_recipe, recipe_name
 from tailrace.core.rundir import unpublished
@@ -73,11 +74,15 @@ class Client:
         include: Iterable[str | os.PathLike[str]] = (),
     ) -> records.Job:
         """Has a recipe checked and queued. Without `upload`, paths are on the daemon's machine."""
-        loaded = load_recipe(recipe, overrides)
-        tree, id, cwd = msgspec.to_builtins(loaded), None, "."
-        if upload:
-            archive = JobArchive(recipe, loaded, map(Path, include))
-            tree, id, cwd = archive.tree, self._upload(archive), archive.cwd
+        with tempfile.TemporaryDirectory() as folder:
+            loaded = load_recipe(recipe, overrides, objects=(objects := Objects(Path(folder))))
+            if objects and not upload:
+                raise InputError("a recipe with Python objects must be uploaded; set upload=True")
+            objects.write()
+            tree, id, cwd = msgspec.to_builtins(loaded), None, "."
+            if upload:
+                archive = JobArchive(recipe, loaded, map(Path, include))
+                tree, id, cwd = archive.tree, self._upload(archive), archive.cwd
         name = name or recipe_name(recipe)[:100]
         submission = records.Submission(tree, name, id, cwd, _variables(loaded.run.env, env))
         return self._call("POST", "/jobs", records.Job, submission, SUBMIT_TIMEOUT_S)

@@ -9,6 +9,7 @@ from functools import partial
 
 from tailrace.core.errors import counted, shorten
 from tailrace.core.metrics import EvalMetrics, PolicyStatus, Restart, StepMetrics, Totals
+from tailrace.core.objects.pickles import shown
 from tailrace.core.plan import GPU_MARGIN, PolicyPlan, RunPlan
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Example
@@ -124,7 +125,7 @@ def _methods(recipe: Recipe) -> str:
 
 
 def _listed(places: Iterable[str]) -> str:
-    names = list(dict.fromkeys(places))
+    names = list(dict.fromkeys(map(shown, places)))
     if len(names) > 4 and names[0].startswith("cuda:"):
         first = int(names[0].removeprefix("cuda:"))
         if names == [f"cuda:{first + each}" for each in range(len(names))]:

@@ -1,9 +1,10 @@
-"""Showing a run: a live panel on a terminal, and plain lines anywhere."""
+"""Showing a run: a live panel on a terminal or in a notebook, and plain lines anywhere."""
 
 import contextlib
 import sys
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -40,14 +41,40 @@ def print_lines(lines: Iterable[str]) -> None:
             print(printable(line).encode(encoding, "replace").decode(encoding), flush=True)
 
 
+class _CellOutput:
+    """One output of a notebook's cell, which is replaced in place. It stays after the run."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def __enter__(self) -> None:
+        from IPython.display import display
+
+        self._handle = display(Text("Starting."), display_id=True)
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def update(self, panel: RenderableType, refresh: bool) -> None:
+        self._handle.update(panel)
+
+
 class View:
-    """Prints each step, evaluation and warning, and on a terminal keeps a panel below them."""
+    """Prints each step, evaluation and warning, and on a terminal keeps a panel below them.
+
+    In a notebook the panel takes the place of the steps' lines.
+    """
 
     def __init__(self, launch: Launch, progress: Progress) -> None:
         self._launch, self._progress = launch, progress
         console = Console()
         is_live = sys.stdout.isatty() and not console.is_dumb_terminal
-        self.live = Live(console=console, auto_refresh=False, transient=True) if is_live else None
+        self._in_notebook = console.is_jupyter
+        self.live: Live | _CellOutput | None = None
+        if self._in_notebook:
+            self.live = _CellOutput()
+        elif is_live:
+            self.live = Live(console=console, auto_refresh=False, transient=True)
         self._drawn_at, self._printed_at = 0.0, time.monotonic()
         self._remarks: set[str] = set()
 
@@ -55,7 +82,8 @@ class View:
         now, status, lines = time.monotonic(), run.lead, []
         for name, each in run.policies.items():
             steps, label = self._launch.run.policies[name].steps, f"{name}: " * (each is not status)
-            news = [step_line(e, steps, overview.has_reward) for e in each.new_steps]
+            new_steps = [] if self._in_notebook and each is status else each.new_steps
+            news = [step_line(e, steps, overview.has_reward) for e in new_steps]
             news += [eval_line(e, overview.has_reward) for e in each.new_evals]
             lines += [line.replace("] ", f"] {label}", 1) for line in news]
         lines += self._new_remarks(run)
@@ -65,7 +93,9 @@ class View:
         if lines:
             print_lines(lines)
             self._printed_at = now
-        if self.live and (lines or now - self._drawn_at > REDRAW_S):
+        if self.live and (
+            lines or status.new_steps or overview.has_ended or now - self._drawn_at > REDRAW_S
+        ):
             with contextlib.suppress(OSError):
                 self.live.update(self._panel(status, overview), refresh=True)
             self._drawn_at = now

@@ -103,7 +103,11 @@ class Lengths:
         self._context, self._vocabulary, self.overall = adapter.context, adapter.vocabulary, 0
         self.warnings: list[str] = []
         self._data, self._every_row, agent = recipe.data, every_row, recipe.agent
-        program = load_program(agent)
+        self._program = program = load_program(agent)
+        if program and not (
+            program.gives_reward or recipe.reward.all_parts() or recipe.teacher.name
+        ):
+            raise InputError("reward.fn is required, since an environment has no get_reward")
         self._chat = Chat(tokenizer, agent, program.schemas if program else [])
         turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
         self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0
@@ -159,6 +163,8 @@ class Lengths:
 
     def _encode(self, item: Item, has_images: bool) -> list[int]:
         """`has_images` says that other rows of the item's dataset have."""
+        if self._program:
+            self._program.check_row(item.row)
         if self._skips_images:
             prompt = with_texts(item.prompt, partial(IMAGE_MARK.sub, ""))
             return self._chat.encode(replace(item, prompt=prompt))

@@ -11,7 +11,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, shorten
+from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.schema import REASONING_GYM
 from tailrace.core.records import Sample, Score
 from tailrace.core.rundir import RunDir
 from tailrace.engines.protocol import engine_point
@@ -26,6 +28,10 @@ from tailrace.rollout.rewards.scoring import Rewards, parts_for, unrouted
 
 QUICK_SCAN_S, QUICK_IMAGES_S = 1.0, 5.0
 MAX_TRIED_SOURCES = 32
+_NOT_A_TASK = (
+    f"the reward {REASONING_GYM} grades only its own tasks; give each reward its sources in "
+    "reward.parts"
+)
 
 
 def check_quickly(recipe: Recipe, thorough: bool = False) -> Path:
@@ -86,6 +92,9 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
             sources.add(item.source)
             parts = parts_for(recipe, item.source).values()
             problems = [answer_problem(part.fn, item.answer) for part in parts if part.fn]
+            is_task = str(item.row.get("task")).startswith(f"{REASONING_GYM}:")
+            if not is_task and any(part.fn == REASONING_GYM for part in parts):
+                problems = [_NOT_A_TASK]
             if not parts and needs_part:
                 problems = [unrouted(item.source)]
             for problem in filter(None, problems):
@@ -109,7 +118,9 @@ def _check_sources(recipe: Recipe, found: set[str | None]) -> None:
 def first_row_lines(recipe: Recipe, formatted: str = "") -> list[str]:
     """Shows how row 0 was understood. `formatted` is its prompt as the model reads it."""
     item = Dataset.of(recipe)[0]
-    rewards = ", ".join(str(p.fn or p.model) for p in parts_for(recipe, item.source).values())
+    rewards = ", ".join(
+        shown(str(p.fn or p.model)) for p in parts_for(recipe, item.source).values()
+    )
     return [
         f"row 0    prompt {formatted or shorten(repr(for_rewards(item.prompt)), 300)}",
         f"         answer {shorten(repr(item.answer), 80)}; source {item.source!r}; "

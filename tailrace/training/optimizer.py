@@ -14,11 +14,13 @@ from tailrace.training.parallel.sharding import local
 
 def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
     """The share of the peak rate for `step`, from 1. No step of the run has a rate of 0."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
+    # Rounded first, since 0.07 * 100 is a little over 7.
+    warmup = config.warmup_steps or math.ceil(round(config.warmup_ratio * steps, 9))
+    if step <= warmup:
+        return step / warmup
     if config.schedule == "constant":
         return 1.0
-    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    done = (step - 1 - warmup) / (steps - warmup)
     left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return config.min_lr_ratio + (1 - config.min_lr_ratio) * left
 

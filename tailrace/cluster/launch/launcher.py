@@ -36,6 +36,8 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
+    # A generated row, or an episode that is played again, may depend on the order of a set.
+    "PYTHONHASHSEED": "0",
     # Nothing may start threads or CUDA before the fork.
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",

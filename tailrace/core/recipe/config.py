@@ -43,6 +43,10 @@ Straggler = Literal["wait", "mask", "bootstrap"]
 Gibibytes = Annotated[float, Meta(ge=1, le=4096)]
 
 _DRIVERS = ("fn", "environment", "environment_factory")
+_OWN_PROMPTS = ("environment", "environment_factory")
+"""The keys of `[agent]` whose `reset` can give the prompt, so that no data is needed."""
+EMPTY_PROMPTS = "empty-prompts"
+"""The name of the data that such a run has."""
 _HAS_DRIVER = "|".join(f"agent.{each}" for each in _DRIVERS)
 _HAS_TOOLS = "agent.tools|agent.environment_factory"
 
@@ -228,7 +232,11 @@ class RewardSettings(Section, frozen=True):
     """One reward function or reward model: the keys that `[reward]` and its parts share."""
 
     fn: Annotated[
-        Text | None, key("A built-in name, `file.py:function` or `module:function`", names="code")
+        Text | None,
+        key(
+            "A built-in name, `file.py:function` or `module:function`; in `[reward]`, also a list",
+            names="code",
+        ),
     ] = None
     model: Annotated[Text | None, key("A classifier, instead of `fn`", names="model")] = None
     label: Annotated[Text | None, key("The classifier's label that is the reward")] = None
@@ -313,6 +321,10 @@ class AgentConfig(Section, frozen=True):
         return [each for each in _DRIVERS if getattr(self, each)]
 
     @property
+    def gives_prompts(self) -> bool:
+        return any(getattr(self, each) for each in _OWN_PROMPTS)
+
+    @property
     def tools_key(self) -> str:
         """The key that brings the tools, for an error message."""
         return "agent.tools" if self.tools or not self.drivers else f"agent.{self.drivers[0]}"
@@ -367,6 +379,7 @@ class TrainConfig(Section, frozen=True):
         NonNegative | None, key("Peak learning rate", default="`2e-5 * (576 / hidden size) ^ 1.5`")
     ] = None
     warmup_steps: Annotated[Natural, key("Warm-up step `n` has `n / warmup_steps` of the rate")] = 0
+    warmup_ratio: Annotated[Fraction, key("The warm-up as a share of all steps, rounded up")] = 0.0
     schedule: Annotated[
         Literal["constant", "linear", "cosine"], key("The learning rate after the warm-up")
     ] = "constant"
@@ -661,8 +674,8 @@ class Recipe(Section, frozen=True):
 
     def train_sources(self) -> list[Source]:
         data = self.data
-        if data.train:
-            return [_source(data.train, [data], key="data.train")]
+        if data.train or (self.agent.gives_prompts and not data.mix):
+            return [_source(data.train or EMPTY_PROMPTS, [data], key="data.train")]
         return [
             _source(part.data, [part, data], key=f"data.mix.{n}.data", name=n, weight=part.weight)
             for n, part in data.mix.items()
@@ -677,6 +690,11 @@ class Recipe(Section, frozen=True):
         origin = name if name in self.data.mix else None
         layers = [config, self.eval, shared]
         return _source(config.data, layers, key=key, name=origin, held_out=True)
+
+    def data_names(self) -> list[str]:
+        """Every file, dataset and task that the recipe trains or evaluates on."""
+        sources = [*self.train_sources(), *map(self.eval_source, self.eval_sets())]
+        return list(dict.fromkeys(name for each in sources for name in each.files))
 
     def engine_sets(self) -> dict[str, EngineSetConfig]:
         """Every set of engines, by the prefix of its keys. The `engine` section is the first."""

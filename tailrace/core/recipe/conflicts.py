@@ -65,7 +65,10 @@ def _data(recipe: Recipe) -> Rules:
         "data.chat_template_args.chat_template would hide model.chat_template: unset one": (
             bool(recipe.model.chat_template) and "chat_template" in data.chat_template_args
         ),
-        "data.train is required": not data.train and not data.mix,
+        "data.train is required": not (data.train or data.mix or recipe.agent.gives_prompts),
+        "without data.train the environment gives the prompts, so set train.steps": (
+            not (data.train or data.mix or recipe.train.steps)
+        ),
         "data.train and data.mix are both set: move data.train into the mix": (
             bool(data.train and data.mix)
         ),
@@ -158,6 +161,9 @@ def _training(recipe: Recipe) -> Rules:
     return {
         "rollout.temperature must be above 0: greedy samples are all alike and teach nothing "
         "(eval.temperature may be 0)": rollout.temperature == 0,
+        "train.warmup_steps and train.warmup_ratio are both set: unset one": (
+            bool(train.warmup_steps and train.warmup_ratio)
+        ),
         f"train.shard_size must divide train.ranks={train.ranks}": (
             train.ranks % (train.shard_size or 1) != 0
         ),

@@ -14,19 +14,29 @@ import yaml
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, describe, shorten
-from tailrace.core.recipe.config import POLICY_SECTIONS, EvalConfig, ModelConfig, Recipe
+from tailrace.core.objects.given import Given, Objects, is_object, name_of, unused_name
+from tailrace.core.recipe.config import (
+    POLICY_SECTIONS,
+    EvalConfig,
+    MixPart,
+    ModelConfig,
+    Recipe,
+    RowSettings,
+)
 from tailrace.core.recipe.conflicts import conflict
 from tailrace.core.recipe.methods import with_presets
 from tailrace.core.recipe.schema import (
+    REASONING_GYM,
     anchor,
     decode_recipe,
     is_template,
     is_users_table,
+    kind_of,
     takes_text,
 )
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
-Overrides = Iterable[str] | Mapping[str, Any]
+Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
 
 MAX_RECIPE_BYTES = 1 << 20
 _OF_ONE_MODEL = ("revision", "chat_template", "trust_remote_code")
@@ -37,11 +47,15 @@ def load_recipe(
     overrides: Overrides = (),
     cwd: Path | None = None,
     resumes: Recipe | None = None,
+    objects: Objects | None = None,
+    only_evaluates: bool = False,
 ) -> Recipe:
     """The recipe in a file or a mapping, with every path made absolute and templates read.
 
     Paths in a file are relative to it; those in a mapping or an override, to the working
     directory, or to `cwd`. `resumes` is the stored recipe of the run that it goes on with.
+    `objects` takes the recipe's Python objects, and must write them before the recipe is used.
+    A recipe that `only_evaluates` may lack either the training data or the evaluation sets.
     """
     cwd = cwd or Path.cwd()
     tree: dict[str, Any] = {}
@@ -50,10 +64,9 @@ def load_recipe(
     else:
         path = find_recipe(source)
         _merge(tree, _read(path), path.absolute().parent)
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
-    for key, value in pairs:
+    for key, value in override_pairs(overrides):
         _merge(tree, {key: value}, cwd)
+    tree = (Objects() if objects is None else objects).take(_with_listed_rewards(tree))
     stored: dict[str, Any] = {"": resumes, **resumes.policies} if resumes else {}
     began_with = {name: each.algorithm.correction for name, each in stored.items()}
     tree = _with_inheritance(tree, began_with)
@@ -61,7 +74,9 @@ def load_recipe(
     if not recipe.eval_sets() and "eval" in (tree.get("data") or {}):
         # data.eval=null turns evaluation off, settings and all.
         recipe = replace(recipe, eval=EvalConfig())
-    if reason := conflict(recipe):
+    recipe = _with_graders(_as_if_trained(recipe) if only_evaluates else recipe)
+    lacks_sets = only_evaluates and not recipe.eval_sets()
+    if reason := conflict(replace(recipe, eval=EvalConfig()) if lacks_sets else recipe):
         raise InputError(reason)
     for prefix, each in [
         ("", recipe),
@@ -74,6 +89,46 @@ def load_recipe(
         for name, each in recipe.policies.items()
     }
     return replace(recipe, model=_settled(recipe.model, "model"), policies=policies)
+
+
+def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    """The dotted keys and their values, in order."""
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    given = [overrides] if isinstance(overrides, str) else overrides
+    return [each if isinstance(each, tuple) else _parse(each) for each in given]
+
+
+def _with_listed_rewards(tree: dict[str, Any]) -> dict[str, Any]:
+    """Turns a list in `reward.fn` into `reward.parts`, each named after its function."""
+    reward = tree.get("reward")
+    if not (isinstance(reward, dict) and isinstance(reward.get("fn"), list)):
+        return tree
+    if reward.get("args") or not isinstance(parts := reward.get("parts", {}), dict):
+        raise InputError("reward.fn is a list; give a function with args its own reward.parts.NAME")
+    for each in reward.pop("fn"):
+        parts[unused_name(name_of(each), parts)] = {"fn": each}
+    return tree | {"reward": reward | {"parts": parts}}
+
+
+def _as_if_trained(recipe: Recipe) -> Recipe:
+    """Fills in what only training needs. The first evaluation set stands in for the data."""
+    data, sets = recipe.data, recipe.eval_sets()
+    if data.train or data.mix:
+        return recipe
+    if not sets:
+        return replace(recipe, train=replace(recipe.train, steps=recipe.train.steps or 1))
+    first = recipe.eval_source(next(iter(sets)))
+    settings = {name: getattr(first, name) for name in RowSettings.__struct_fields__}
+    return replace(recipe, data=replace(data, mix={"evaluated": MixPart(first.files, **settings)}))
+
+
+def _with_graders(recipe: Recipe) -> Recipe:
+    """Makes the graders of reasoning-gym's tasks the reward, unless the recipe names another."""
+    has_tasks = any(each.startswith(f"{REASONING_GYM}:") for each in recipe.data_names())
+    if not has_tasks or recipe.reward.all_parts():
+        return recipe
+    return replace(recipe, reward=replace(recipe.reward, fn=REASONING_GYM))
 
 
 def _settled(model: ModelConfig, key: str) -> ModelConfig:
@@ -211,7 +266,9 @@ def _merge(
     for name, value in new.items():
         *parents, last = [str(name)] if is_users_table(section) else _split(str(name))
         table, key = functools.reduce(_table, parents, tree), (*section, *parents, last)
-        if isinstance(value, Mapping):
+        if (kind := kind_of(".".join(key))) and is_object(kind, value):
+            table[last] = Given(kind, value)
+        elif isinstance(value, Mapping):
             _merge(_table(table, last), value, base, key)
         elif isinstance(value, list | tuple):
             table[last] = [_anchored(".".join(key), each, base) for each in value]
@@ -235,4 +292,8 @@ def _table(tree: dict[str, Any], name: str) -> dict[str, Any]:
 def _anchored(key: str, value: Any, base: Path) -> Any:
     if isinstance(value, str | os.PathLike):
         return anchor(key, os.fspath(value), base)
-    return copy.deepcopy(value)
+    if kind_of(key) == "code" and callable(value):
+        return Given("code", value)
+    if isinstance(value, list | tuple | Mapping):
+        return copy.deepcopy(value)
+    return value

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from tailrace.core.errors import InputError, shorten, suggestion
-from tailrace.core.recipe.config import Recipe
+from tailrace.core.recipe.config import EMPTY_PROMPTS, Recipe
 from tailrace.core.recipe.keys import Key, Kind, OnResume, declaration
 
 ROOT = declaration(Recipe)
@@ -35,11 +35,19 @@ _ELSEWHERE = {
     "train_files": "data.train",
     "val_files": "data.eval",
     "prompt_key": "data.prompt_column",
-    "reward_funcs": "reward.parts",
+    "reward_funcs": "reward.fn",
+    "train_dataset": "data.train",
+    "eval_dataset": "data.eval",
+    "output_dir": "run.dir",
+    "num_train_epochs": "train.epochs",
+    "lr_scheduler_type": "train.schedule",
+    "max_tool_calling_iterations": "agent.max_turns",
     "chat_template_kwargs": "data.chat_template_args",
     "max_head_offpolicyness": "staleness.bound",
 }
 TASKS = ("arithmetic", "arithmetic:train", "arithmetic:test")
+REASONING_GYM = "reasoning-gym"
+"""The prefix of that package's tasks, and the name of the reward that grades them."""
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|xlsx?)$", re.IGNORECASE)
 
 
@@ -233,14 +241,19 @@ def anchor(key: str, value: str, base: Path) -> str:
     local = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110 - Path.exists raises on long names
     on_hub = not local and re.fullmatch(r"[\w.-]+/[\w.-]+", value)
     is_path = {
-        "data": value not in TASKS and not (on_hub and _is_dataset_id(value, base)),
-        "code": value.rsplit(":", 1)[0].endswith(".py"),
+        "data": not is_generated(value) and not (on_hub and _is_dataset_id(value, base)),
+        "code": value.rsplit(":", 1)[0].endswith((".py", ".pkl")),
         "model": local,
         "template": not is_template(value),
         "program": "/" in value,
         "folder": True,
     }[kind]
     return str(path) if is_path else value
+
+
+def is_generated(name: str) -> bool:
+    """Whether this name of data is that of a task, whose rows are in no file."""
+    return name in (*TASKS, EMPTY_PROMPTS) or name.startswith(f"{REASONING_GYM}:")
 
 
 def is_template(text: str) -> bool:

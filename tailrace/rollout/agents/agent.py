@@ -37,6 +37,7 @@ from tailrace.rollout.agents.program import Program
 from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
 from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.data.messages import is_image, marked, with_names
+from tailrace.rollout.environments.snapshot import Snapshot
 from tailrace.rollout.images import Images
 from tailrace.rollout.readable import plain
 from tailrace.rollout.recorder import Answer
@@ -119,6 +120,8 @@ class Agent:
             main.events["diverged"] = 1
         if not in_time:
             main.ended_by = main.ended_by or "timeout"
+        if episode.environment is not None:
+            episode.environment = await threads.call(Snapshot, episode.environment)
         return _conclude(main, episode, *(running.result() if in_time else (None, None)))
 
     async def _wait(self, waited: list[asyncio.Future[Any]], clock: EpisodeClock) -> None:
@@ -169,7 +172,7 @@ def _conclude(
         info = plain(episode.info)
     except ValueError as problem:
         info, score = {}, failed(str(problem))
-    return conversation.result(score, info)
+    return conversation.result(score, info, episode.environment)
 
 
 def _marked_message(message: Any, images: list[Any], processor: Processor | None) -> Any:

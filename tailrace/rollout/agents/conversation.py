@@ -150,7 +150,9 @@ class Conversation:
             self._fitted[text] = self._fitted[fitted] = fitted
         return self._fitted[text]
 
-    def result(self, score: Score | None, info: dict[str, Any]) -> EpisodeResult:
+    def result(
+        self, score: Score | None, info: dict[str, Any], environment: Any = None
+    ) -> EpisodeResult:
         item, reason = self.item, self.ended_by or self._last_end
         record, policy = self.recorder.record, self._plan.policy
         tokens = (each.tokens() for each in record.trajectories if each.policy == policy)
@@ -173,6 +175,7 @@ class Conversation:
             steps=self._plan.steps,
             steps_per_epoch=self._plan.rows / self._plan.recipe.train.groups_per_step,
             raw_text=None if self._raw_text == self._text else self._raw_text,
+            environment=environment,
         )
         return EpisodeResult(sample, score, self._turns, dict(self.events))
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError, shorten
+from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import as_content, joined
-from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message
+from tailrace.rollout.agents.episode import Episode, Message
 from tailrace.rollout.agents.tools import Tools
 
 _OFFERED = ("row", "prompt", "messages", "answer", "base_url", "api_key", "seed")
@@ -28,6 +29,9 @@ class Program:
     uses_endpoint = False
     """Whether it reaches the model through `episode.base_url`."""
 
+    gives_reward = True
+    """False if it is known to return none, so that the recipe needs a reward."""
+
     def __init__(self, config: AgentConfig) -> None:
         self.config, self.tools = config, Tools(config)
 
@@ -35,6 +39,9 @@ class Program:
     def schemas(self) -> list[dict[str, Any]]:
         """Every tool that an episode may be offered."""
         return self.tools.schemas
+
+    def check_row(self, row: dict[str, Any]) -> None:
+        """Raises ValueError for a row of the data that it cannot play."""
 
     async def start(self) -> None:
         """Called before the first episode."""
@@ -55,7 +62,7 @@ class Program:
             else:
                 results = await asyncio.gather(*map(episode.call, reply.tool_calls))
             extend(messages, reply.message, *results, *unread)
-        raise EpisodeOver("max_turns")
+        await episode.generate(messages)  # It raises EpisodeOver, and records the limit.
 
 
 class FunctionProgram(Program):
@@ -85,7 +92,7 @@ class StepProgram(Program):
         for method in ("reset", "step") if inspect.isclass(kind) else ():
             if not callable(getattr(kind, method, None)):
                 hint = "; for TRL's kind, set agent.environment_factory" * (method == "step")
-                problem = f"{usercode.shown(name)} has no method {method}{hint}"
+                problem = f"{shown(name)} has no method {method}{hint}"
                 raise InputError(f"agent.environment: {problem}")
         check_binding("agent.environment", kind, config.args)
         self._make = partial(kind, **config.args)
@@ -103,7 +110,7 @@ def _parameters(
     if "episode" in names or (names and "base_url" not in wanted and names[0] not in wanted):
         wanted["episode" if "episode" in names else names[0]] = None
     if None not in wanted.values() and "base_url" not in wanted:
-        raise InputError(f"agent.fn: {usercode.shown(name)} must take the episode, or base_url")
+        raise InputError(f"agent.fn: {shown(name)} must take the episode, or base_url")
     check_binding("agent.fn", function, {**wanted, **args})
     return wanted
 

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError, TailraceError, describe, shorten
+from tailrace.core.objects.pickles import shown
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents import threads
@@ -50,7 +51,7 @@ class Tools:
                 self._slots_by_tool[name] = asyncio.Semaphore(PROGRAMS_PER_CORE * cores)
             else:
                 function = usercode.load("agent.tools", given, ["python"])
-            tool = FunctionTool.checked(f"agent.tools: {usercode.shown(given)}", name, function)
+            tool = FunctionTool.checked(f"agent.tools: {shown(given)}", name, function)
             self.add("agent.tools", tool)
             self.with_images += [name] * tool.returns_images
 
@@ -158,7 +159,7 @@ class FunctionTool:
         self.schema = {"type": "function", "function": described}
 
     @classmethod
-    def checked(cls, source: str, name: str, function: Callable[..., Any]) -> "FunctionTool":
+    def checked(cls, source: str, name: str, function: Callable[..., Any]) -> Self:
         """Raises InputError, naming the `source`, for a function that cannot be described."""
         try:
             return cls(name, function)

@@ -7,24 +7,26 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Literal
 
 from tailrace.core.errors import InputError, shorten, suggestion
-from tailrace.core.recipe.config import Recipe, RowSettings, Source
-from tailrace.core.recipe.schema import TASKS, expand
+from tailrace.core.objects.pickles import shown
+from tailrace.core.recipe.config import EMPTY_PROMPTS, Recipe, RowSettings, Source
+from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item
 from tailrace.rollout.data.formats import ExpectedColumns, open_table
 from tailrace.rollout.data.images import ImageError, RowOrigin, check_image, read_image
 from tailrace.rollout.data.names import folded
-from tailrace.rollout.data.tables import InMemory, Table
+from tailrace.rollout.data.tables import EmptyPrompts, InMemory, Table
+from tailrace.rollout.environments.reasoning_gym.tasks import TaskRows
 
 MAX_FILES = 500
 """The most files in one dataset, since each is held open."""
 MAX_MIXED_ROWS = 20_000_000
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _GENERATED_ROWS = 1000, 16
 _NUMERIC_REWARDS = ("math", "last_number")
 _CAUSES = {
     "system_prompt": "every row has a system prompt of its own",
@@ -45,10 +47,23 @@ class _Part:
         ]
         self._starts = [0, *accumulate(map(len, self.tables))]
         if not len(self):
-            raise InputError(f"{', '.join(source.files) or source.key}: it has no rows")
+            raise InputError(f"{', '.join(map(shown, source.files)) or source.key}: it has no rows")
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def is_generated(self) -> bool:
+        return any(each.is_generated for each in self.tables)
+
+    def checked(self) -> list[range]:
+        """The rows that are read before a run: all, but for the later ones of a generated table."""
+        if not self.is_generated:
+            return [range(len(self))]
+        each = zip(pairwise(self._starts), self.tables, strict=True)
+        return [
+            range(*ends)[: _GENERATED_ROWS if table.is_generated else None] for ends, table in each
+        ]
 
     def find(self, index: int) -> tuple[Table, int]:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -96,7 +111,7 @@ class Dataset:
         reading = ReadOptions(
             chat=True if implies_chat else data.chat,
             has_agent=has_agent,
-            has_custom_reward=any(":" in each for each in functions),
+            has_custom_reward=any(":" in each or each == REASONING_GYM for each in functions),
             wants_numbers=any(each in _NUMERIC_REWARDS for each in functions),
         )
         return cls(sources, reading, data.fetch_images)
@@ -125,6 +140,8 @@ class Dataset:
     def place(self, index: int) -> str:
         """The row's file, line and number, for an error message."""
         _, table, row = self._find(index)
+        if shown(table.name) != table.name:
+            return f"{shown(table.name)}, row {row}"
         return f"{table.place(row)} (row {row})"
 
     def source_of(self, index: int) -> Source:
@@ -143,17 +160,20 @@ class Dataset:
         """Yields each row's index once, up to `limit`. After `seconds` it samples the rest."""
         deadline = time.monotonic() + seconds
         for start, part in zip(self._starts, self._parts, strict=False):
-            end = min(start + len(part), limit or len(self))
-            for index in range(start, end):
-                if time.monotonic() > deadline:
-                    yield from range(end - 1, index - 1, -1 - (end - index) // _SAMPLE_ROWS)
-                    break
-                yield index
+            for rows in part.checked():
+                end = min(start + rows.stop, limit or len(self))
+                for index in range(start + rows.start, end):
+                    if time.monotonic() > deadline:
+                        yield from range(end - 1, index - 1, -1 - (end - index) // _SAMPLE_ROWS)
+                        break
+                    yield index
 
     def longest(self, limit: int | None = None) -> list[int]:
         """The indices of the rows that are likeliest to be too long, longest first."""
         found = []
         for start, part in zip(self._starts, self._parts, strict=False):
+            if part.is_generated:
+                continue
             sizes = chain.from_iterable(table.sizes() for table in part.tables)
             numbered = zip(sizes, range(start, limit or len(self)), strict=False)
             found += heapq.nlargest(_SAMPLE_ROWS, numbered)
@@ -166,6 +186,8 @@ class Dataset:
 
 
 def _origin(table: str, may_fetch: bool) -> RowOrigin:
+    if shown(table) != table:  # The rows were given in Python, where paths are relative to here.
+        return RowOrigin(Path.cwd(), may_fetch)
     return RowOrigin(Path(table) if Path(table).is_dir() else Path(table).parent, may_fetch)
 
 
@@ -180,6 +202,10 @@ def _expected_columns(source: Source, reading: ReadOptions) -> ExpectedColumns:
 
 
 def _open_tables(name: str, source: Source, expected: ExpectedColumns) -> list[Table]:
+    if name == EMPTY_PROMPTS:
+        return [EmptyPrompts(name)]
+    if name.startswith(f"{REASONING_GYM}:"):
+        return [TaskRows(name, source)]
     if name in TASKS:
         if source.subset or source.split:
             raise InputError(

@@ -35,6 +35,8 @@ class Table(Protocol):
 
     name: str
     kind: Kind
+    is_generated: bool = False
+    """Whether a row is made when it is read. That may be slow, so only the first are checked."""
 
     def __len__(self) -> int: ...
 
@@ -69,6 +71,27 @@ class InMemory(Table):
 
     def fingerprint(self) -> int:
         return zlib.crc32(json.dumps(self._rows).encode())
+
+
+class EmptyPrompts(Table):
+    """The rows of a run whose environment gives the prompts."""
+
+    is_generated = True
+
+    def __init__(self, name: str) -> None:
+        self.name, self.kind = name, "built-in"
+
+    def __len__(self) -> int:
+        return 1024
+
+    def row(self, index: int) -> Any:
+        return {"prompt": [{"role": "user", "content": ""}]}
+
+    def sizes(self) -> Sequence[int]:
+        return []
+
+    def fingerprint(self) -> int:
+        return 0
 
 
 class JsonLines(Table):

@@ -34,7 +34,7 @@ def math_score(text: str, answer: Any) -> float:
 
 def math_reward(sample: Sample) -> float:
     # The last expression of a text that was cut off is not its answer.
-    return _math_score(_answer_text(sample), sample.answer, may_guess=sample.finished)
+    return _math_score(answer_text(sample), sample.answer, may_guess=sample.finished)
 
 
 def _math_score(text: str, answer: Any, may_guess: bool) -> float:
@@ -54,12 +54,12 @@ def exact_reward(sample: Sample) -> float:
     # A column of whole numbers with a missing value is saved as floats, such as 7.0.
     spellings |= {str(int(e)) for e in answers if isinstance(e, float) and e.is_integer()}
     has_reasoning = any(_after_reasoning(each) != each for each in spellings)
-    return float((sample.text if has_reasoning else _answer_text(sample)).strip() in spellings)
+    return float((sample.text if has_reasoning else answer_text(sample)).strip() in spellings)
 
 
 def last_number_reward(sample: Sample) -> float:
     """1.0 if the answer was not cut off and its last number is right."""
-    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", _answer_text(sample))
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", answer_text(sample))
     numbers = list(_NUMBER.finditer(text := text.replace("\N{MINUS SIGN}", "-")))
     if not sample.finished or not numbers:
         return 0.0
@@ -138,7 +138,7 @@ def _after_reasoning(text: str, is_open: bool = False) -> str:
     return "" if _OPENING.search(rest) or (is_open and not thoughts) else rest
 
 
-def _answer_text(sample: Sample) -> str:
+def answer_text(sample: Sample) -> str:
     """The sample's text after its reasoning, which the prompt may have opened."""
     is_open = bool(opened_reasoning(sample.prompt_text))
     last = sample.prompt[-1] if isinstance(sample.prompt, list) and sample.prompt else {}

@@ -13,6 +13,7 @@ from typing import Any
 
 from tailrace.core import processes
 from tailrace.core.errors import InputError, KilledError
+from tailrace.core.objects.pickles import shown
 from tailrace.core.records import Score
 from tailrace.rollout.rewards import process as child
 
@@ -73,7 +74,7 @@ class ProcessHandle:
             process = self._process = _Incarnation(pipe, theirs)
         pipe.send(self._load)
         names = [*(each.fn for each in self._load.config.all_parts().values()), self._load.filter]
-        importing = f"reward.fn: importing {', '.join(filter(None, names))}"
+        importing = f"reward.fn: importing {', '.join(map(shown, filter(None, names)))}"
         try:
             async with processes.time_limit(self._import_timeout_s):
                 self.loaded = await pipe.receive()

@@ -8,7 +8,6 @@ from typing import Any
 
 from tailrace.core.errors import FatalError, counted
 from tailrace.core.processes import available_cores
-from tailrace.core.recipe.config import RewardConfig
 from tailrace.core.records import Score
 from tailrace.rollout.rewards.handle import MAX_CONCURRENT, Interrupted, ProcessHandle
 from tailrace.rollout.rewards.process import Loaded, LoadFunctions
@@ -25,11 +24,11 @@ SAMPLES_OF_ANY_ROWS = 256
 class RewardPool:
     """Runs reward functions in processes. Async ones get separate processes from plain ones."""
 
-    def __init__(self, config: RewardConfig, filter: str | None, import_timeout_s: float) -> None:
+    def __init__(self, load: LoadFunctions, import_timeout_s: float) -> None:
         self.loaded = Loaded()
-        self._load = LoadFunctions(config, filter)
+        self._load = load
         self._import_timeout_s = import_timeout_s
-        self._size = config.workers or max(2, min(16, available_cores() // 2))
+        self._size = load.config.workers or max(2, min(16, available_cores() // 2))
         self._processes: list[ProcessHandle] = []
         self._plain = self._async = _Queue([], 0, self._load)
 

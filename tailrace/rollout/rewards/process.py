@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -21,8 +22,10 @@ from tailrace.core import usercode
 from tailrace.core.errors import Failure, InputError, shorten
 from tailrace.core.processes import Pipe, die_with_parent, outlast_stop_signals
 from tailrace.core.recipe.config import RewardConfig
+from tailrace.core.recipe.schema import REASONING_GYM
 from tailrace.core.records import Score
 from tailrace.core.secrets import guard
+from tailrace.rollout.environments.reasoning_gym.reward import TaskReward
 from tailrace.rollout.rewards.builtin import BUILT_IN, math_score
 from tailrace.rollout.rewards.styles import BATCHED, RewardFunction, failed
 
@@ -37,6 +40,8 @@ current_call: ContextVar[int] = ContextVar("current_call", default=NOTHING)
 class LoadFunctions(Struct, frozen=True, tag=True):
     config: RewardConfig
     filter: str | None
+    tasks: list[str] = []
+    """The recipe's tasks of reasoning-gym."""
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -107,7 +112,7 @@ class _Server:
     def serve(self) -> None:
         wanted: LoadFunctions = self._pipe.receive()
         try:
-            self._functions = _load(wanted.config)
+            self._functions = _load(wanted.config, wanted.tasks)
             keep = usercode.load("algorithm.filter", wanted.filter) if wanted.filter else bool
         except InputError as error:
             self._pipe.send(Loaded(Failure.of(error)))
@@ -199,15 +204,19 @@ class _TrackedCoroutine(Coroutine[Any, Any, Any]):
         return getattr(self._work, name)  # asyncio and anyio inspect a task's coroutine.
 
 
-def _load(config: RewardConfig) -> dict[str, RewardFunction]:
+def _load(config: RewardConfig, tasks: list[str]) -> dict[str, RewardFunction]:
     functions = {}
     for name, part in config.all_parts().items():
         if part.fn == "math":
             math_score("1/1", "1")  # The first call is slow, and would count against a sample.
-        if part.fn:
-            key = config.key_of(name)
-            guard(part.args)
-            function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, BUILT_IN)
+        key = config.key_of(name)
+        guard(part.args)
+        if part.fn == REASONING_GYM:
+            make = partial(TaskReward, tasks, config.timeout_s)
+            functions[name] = RewardFunction(key, usercode.made(f"{key}.fn", make, part.args), {})
+        elif part.fn:
+            names = [*BUILT_IN, REASONING_GYM]
+            function = BUILT_IN.get(part.fn) or usercode.load(f"{key}.fn", part.fn, names)
             functions[name] = RewardFunction(key, function, part.args)
     return functions
 

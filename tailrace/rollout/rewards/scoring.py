@@ -4,9 +4,12 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import Recipe, RewardPart
+from tailrace.core.recipe.schema import REASONING_GYM
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
+from tailrace.rollout.rewards.process import LoadFunctions
 from tailrace.rollout.rewards.styles import combine, failed
 from tailrace.rollout.tasks import run_together
 
@@ -33,7 +36,10 @@ class Rewards:
         self.pending = self.scored = 0
         self._recipe, self._classify = recipe, classify
         self._filter = recipe.algorithm.filter if ":" in recipe.algorithm.filter else None
-        self._pool = RewardPool(recipe.reward, self._filter, recipe.stall_timeout_s)
+        tasks = [each for each in recipe.data_names() if each.startswith(f"{REASONING_GYM}:")]
+        self._pool = RewardPool(
+            LoadFunctions(recipe.reward, self._filter, tasks), recipe.stall_timeout_s
+        )
 
     async def start(self) -> None:
         """Raises InputError if a function cannot be loaded."""
@@ -77,9 +83,13 @@ class Rewards:
         verdict = (await self._pool.call(None, group, row))[0]
         if verdict.failure:
             return Rejection(
-                "error", f"filter {self._filter} failed on row {row}: {verdict.detail}"
+                "error", f"filter {shown(self._filter)} failed on row {row}: {verdict.detail}"
             )
-        return None if verdict.reward else Rejection("filtered", f"{self._filter} returned False")
+        return (
+            None
+            if verdict.reward
+            else Rejection("filtered", f"{shown(self._filter)} returned False")
+        )
 
     def _without_any(self, sample: Sample) -> Score:
         """The score of a sample that no reward applies to, and whose episode returned none."""
@@ -100,12 +110,12 @@ class Rewards:
         self, name: str, part: RewardPart, samples: list[Sample], row: int
     ) -> list[Score]:
         if part.model:
-            shown = [replace(s, transcript=None) if part.answer_only else s for s in samples]
-            scores = await self._classify(name, shown)
+            read = [replace(s, transcript=None) if part.answer_only else s for s in samples]
+            scores = await self._classify(name, read)
         elif name in self._pool.loaded.batched:
             scores = await self._pool.call(name, samples, row)
         else:
             singly = await run_together(self._pool.call(name, [each], row) for each in samples)
             scores = [each for (each,) in singly]
-        where = f"reward {part.fn or part.model} failed on row {row}"
+        where = f"reward {shown(str(part.fn or part.model))} failed on row {row}"
         return [replace(s, detail=f"{where}: {s.detail}") if s.failure else s for s in scores]

@@ -22,7 +22,7 @@ MAX_NAME_CHARACTERS, MAX_NOTE_CHARACTERS = 200, 1 << 18
 Style = Literal["native", "verl", "verl batch", "trl", "areal"]
 BATCHED: tuple[Style, ...] = ("verl batch", "trl")
 _AREAL = ("prompt", "completions", "prompt_ids", "completion_ids")
-_TRL = {"completions", "prompts", "completion_ids", "trainer_state"}
+_TRL = {"completions", "prompts", "completion_ids", "trainer_state", "environments"}
 _Logged = dict[str, list[Any]]
 """What a TRL-style function has logged: for each name, one value per sample."""
 
@@ -89,6 +89,8 @@ class RewardFunction:
 
     def __init__(self, key: str, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
         """Raises InputError for a signature of no known style. `key` is the recipe's section."""
+        if _is_factory(function, args):
+            function, args = usercode.made(f"{key}.fn", function, args), {}
         self._function, self._args = function, args
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -189,6 +191,18 @@ class RewardFunction:
         ]
 
 
+def _is_factory(function: Callable[..., Any], args: Mapping[str, Any]) -> bool:
+    """Whether this is not the reward but makes it, as a class and TRL's `get_..._reward` do."""
+    if inspect.isclass(function):
+        return any("__call__" in vars(each) for each in function.__mro__)
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return False
+    takes_only_args = bool(args) and signature.parameters.keys() <= args.keys()
+    return takes_only_args or "Callable" in str(signature.return_annotation)
+
+
 def _are_ids(names: list[str]) -> bool:
     return len(names) == 2 and all(re.search(r"ids$|tokens$", each) for each in names)
 
@@ -227,7 +241,9 @@ class TrainerState:
 
 
 def _trl_arguments(batch: list[Sample], logged: _Logged) -> dict[str, Any]:
+    environments = [each.environment for each in batch]
     return {
+        **({"environments": environments} if any(e is not None for e in environments) else {}),
         "prompts": list(map(_trl_prompt, batch)),
         "completions": list(map(_trl_completion, batch)),
         "completion_ids": [each.tokens for each in batch],

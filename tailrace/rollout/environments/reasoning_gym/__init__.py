@@ -1,0 +1,1 @@
+"""reasoning-gym's tasks as data, and their graders as the reward."""
