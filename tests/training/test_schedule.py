@@ -8,6 +8,8 @@ from tailrace.training.optimizer import rate_factor
     ("settings", "expected"),
     [
         ({"warmup_steps": 2}, [0.5, 1, 1, 1, 1, 1]),
+        ({"warmup_ratio": 0.4}, [1 / 3, 2 / 3, 1, 1, 1, 1]),
+        ({"warmup_ratio": 1, "schedule": "linear"}, [n / 6 for n in range(1, 7)]),
         ({"warmup_steps": 2, "schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         (
             {"warmup_steps": 3, "schedule": "cosine", "min_lr_ratio": 0.2},

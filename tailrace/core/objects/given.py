@@ -83,20 +83,17 @@ class Objects:
         # Those that run in one process go in one pickle, so that they still share their globals.
         section = "reward" if key == "algorithm.filter" else key.partition(".")[0]
         named = self._code.setdefault(path := self.folder / f"{section}{SUFFIX}", {})
-        if key == "agent.tools" and named.get(name_of(value), [""])[0] == key:
+        # The model sees a tool's name, so it must not get a number.
+        if key == "agent.tools" and name_of(value) in named:
             raise InputError(f"agent.tools has two named {name_of(value)}; set another __name__")
-        # The model sees a tool's name, so a tool keeps it.
-        stem = (
-            name_of(value) if key == "agent.tools" or section != "agent" else key[len("agent.") :]
-        )
-        named[name := unused_name(stem, named)] = key, value
+        named[name := unused_name(name_of(value), named)] = key, value
         return f"{path}:{name}"
 
     def _add_data(self, key: str, rows: Any) -> str:
         is_dataset = isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
         if not (is_dataset or isinstance(rows, list | tuple)):
             raise InputError(
-                f"{key} takes a Dataset, a list of dicts or a file's name, not a "
+                f"{key} takes a Dataset, a list of dicts or a file's name, not this "
                 f"{type(rows).__name__}; {_remedy(rows)}"
             )
         # A transform is applied as the rows are read, so Arrow does not have its results.
@@ -141,6 +138,6 @@ def _remedy(rows: Any) -> str:
             if is_splits
             else "use Dataset.from_dict"
         )
-    if hasattr(rows, "to_dict"):
+    if hasattr(rows, "iloc"):
         return "use Dataset.from_pandas"
     return "a resume must find the same rows again, so give as many as you need in a list"
