@@ -22,13 +22,14 @@ from tailrace.core.recipe.config import AutoscaleConfig, Recipe
 from tailrace.core.rundir import FORMAT, RunDir, default_run_dir, read_description, write_json
 from tailrace.core.secrets import without_secrets
 from tailrace.core.usercode import refuse_while_importing
+from tailrace.monitoring import history
 from tailrace.monitoring.formatting import fit_lines, memory_lines, plan_lines
 from tailrace.monitoring.monitor import Monitor
-from tailrace.monitoring.progress import Progress
+from tailrace.monitoring.progress import Progress, elapsed_before
 from tailrace.monitoring.terminal import print_lines
 from tailrace.planning.placement import gpus_needed
 from tailrace.planning.preflight import check_quickly, first_row_lines
-from tailrace.web.server import RunServer
+from tailrace.web.runs import RunServer
 
 
 def check(
@@ -121,11 +122,14 @@ def run(
         show([*plan_lines(plan), *fit_lines(plan), f"output   {run_dir.path}", *server.lines(), ""])
 
         # 3. Cut the folder back to its last checkpoint, and record the plan in it.
+        if resuming and read_description(run_dir).job != job:
+            history.keep(run_dir)
+        earlier_s = elapsed_before(run_dir)
         start = prepare(run_dir, plan, show)
         if start.finished:
             show([f"This run is finished. Weights: {run_dir.final}"])
             return _result(run_dir)
-        _write_descriptions(run_dir, plan, server.metrics_url, file)
+        _write_descriptions(run_dir, plan, server.metrics_url, file, job)
 
         # 4. Start the roles, and supervise them until the run is done or stopped.
         launch = Launch(
@@ -134,6 +138,7 @@ def run(
             scratch=str(fork_server.scratch),
             run_dir=str(run_dir.path),
             started_at=started_at,
+            earlier_s=earlier_s if start.checkpoint else 0.0,
             checkpoint=start.checkpoint,
             endpoints=(endpoint,),
             sources=sources,
@@ -146,6 +151,7 @@ def run(
             open_launcher(fork_server, launch, monitor, queued=job is not None) as launcher,
             catching_signals() as signals,
         ):
+            server.stop_by(signals)
             supervise(launcher, launch, signals, monitor, resume_with)
 
         # 5. Report how it ended.
@@ -191,14 +197,16 @@ def _check_gpus_joined(recipe: Recipe, gpus: int) -> None:
         )
 
 
-def _write_descriptions(run_dir: RunDir, run: RunPlan, metrics_url: str, file: str | None) -> None:
+def _write_descriptions(
+    run_dir: RunDir, run: RunPlan, metrics_url: str, file: str | None, job: int | None
+) -> None:
     """Makes each policy's folder, with a `run.json` if the policy is trained."""
     head = {"format": FORMAT, "tailrace": version("tailrace"), "metrics_url": metrics_url}
     for plan in run.policies.values():
         folder = run_dir.of(plan.policy)
         folder.logs.mkdir(parents=True, exist_ok=True)
         if not plan.frozen:
-            description = head | {"recipe_file": file, "plan": without_secrets(plan)}
+            description = head | {"recipe_file": file, "job": job, "plan": without_secrets(plan)}
             write_json(folder.description, description)
 
 

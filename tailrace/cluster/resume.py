@@ -25,6 +25,7 @@ from tailrace.core.recipe.schema import kind_of, leaves, on_resume, plain_key
 from tailrace.core.rundir import RunDir, StoredRun
 from tailrace.core.secrets import is_credential, without_secrets
 from tailrace.monitoring.formatting import restart_line
+from tailrace.monitoring.history import keep_cut_examples
 
 _OLD_DEFAULTS = {"rollout.max_drops_in_a_row": 64, "run.stall_timeout_s": 900.0}
 """Values that earlier releases wrote into `run.json` where the recipe left the key unset."""
@@ -66,6 +67,8 @@ def prepare(run_dir: RunDir, run: RunPlan, show: Callable[[list[str]], None]) ->
             _recipe_changes(run_dir, stored, plan)
         except InputError:
             # A run that never finished a step is replaced by one with the new recipe.
+            for name in run_dir.policies():
+                keep_cut_examples(run_dir, name, 0)
             models = run_dir.checkpoints, run_dir.exports, run_dir.best, run_dir.candidates
             for path in (*models, run_dir.policy_dirs):
                 shutil.rmtree(path, ignore_errors=True)
@@ -249,6 +252,9 @@ def cut_back(run_dir: RunDir, folder: Path | None, cause: str) -> Restart:
 
     It is safe to repeat. The result counts the steps and tokens that all policies have lost.
     """
+    for name, each in run_dir.policies().items():
+        lengths = read_outline(counterpart(each, folder)).account.lengths
+        keep_cut_examples(run_dir, name, lengths.get(each.examples.name, 0))
     folders = reversed(run_dir.policies().values())
     restarts = [_cut_back(each, counterpart(each, folder), cause) for each in folders]
     steps = sum(each.rolled_back_steps for each in restarts)

@@ -54,6 +54,8 @@ def table_lines(jobs: list[Job]) -> list[str]:
         step = job.run and job.run.last_step
         reward = f"{step.reward_mean:.3f}" if step and job.run and job.run.has_reward else ""
         note = "" if job.state in ("done", "cancelled") else shorten(job.summary, 60)
+        if job.warnings and job.state != "failed":
+            note = f"warning: {'; '.join(dict.fromkeys(e.title.lower() for e in job.warnings))}"
         rows.append(
             (str(job.id), shorten(job.name, 24), job.state, _steps(job), reward, _time(job), note)
         )
@@ -89,7 +91,12 @@ def status_lines(job: Job, title: str) -> list[str]:
         )
     rows["output"] = job.run_dir
     details = [f"  {name:<11}{text}" for name, text in rows.items() if text]
-    return [f"{title}: {job.state}", job.summary, *details]
+    return [
+        f"{title}: {job.state}",
+        job.summary,
+        *details,
+        *(f"warning: {e}" for e in job.warnings),
+    ]
 
 
 def _steps(job: Job) -> str:
@@ -97,9 +104,13 @@ def _steps(job: Job) -> str:
 
 
 def _time(job: Job) -> str:
+    if job.run and (job.has_ended or job.state == "queued" or not job.run.has_ended):
+        return duration(job.run.elapsed_s)
     if job.started_at is None or job.state == "queued":
         return ""
-    return duration(max(0, (job.ended_at or time.time()) - job.started_at))
+    # It is starting, perhaps again.
+    earlier_s = job.run.elapsed_s if job.run else 0
+    return duration(earlier_s + max(0, (job.ended_at or time.time()) - job.started_at))
 
 
 @command()
@@ -138,7 +149,7 @@ def submit(
         job = tailrace.Client().submit(
             recipe, overrides or (), name=name, env=variables, upload=upload, include=include or ()
         )
-    _show(job, as_json, [f"Job {job.id} is queued; `tailrace logs {job.id} --follow` shows it."])
+    show(job, as_json, [f"Job {job.id} is queued; `tailrace logs {job.id} --follow` shows it."])
 
 
 @command()
@@ -148,16 +159,16 @@ def jobs(
 ) -> None:
     """List the jobs, newest first."""
     found = tailrace.Client().jobs(limit)
-    _show(found, as_json, table_lines(found))
+    show(found, as_json, table_lines(found))
 
 
 @command()
 def status(job: TargetArgument, as_json: JsonOption = False) -> None:
     """Show the progress of a job or a run, its bottleneck, and the remedy."""
-    target = _target(job)
+    target = parse_target(job)
     found = tailrace.Client().status(target) if isinstance(target, int) else _run_as_job(target)
     title = f"Job {found.id} ({found.name})" if isinstance(target, int) else found.name
-    _show(found, as_json, status_lines(found, title))
+    show(found, as_json, status_lines(found, title))
 
 
 @command()
@@ -181,7 +192,7 @@ def wait(job: JobArgument, as_json: JsonOption = False) -> None:
     client = tailrace.Client()
     client.status(job)  # Fails at once if there is no daemon, whereas `wait` would retry.
     found = client.wait(job)
-    _show(found, as_json, [f"Job {job}: {found.state}."])
+    show(found, as_json, [f"Job {job}: {found.state}."])
     if found.state != "done":
         raise (InputError if found.exit_status == 2 else RunError)(found.summary)
 
@@ -190,14 +201,14 @@ def wait(job: JobArgument, as_json: JsonOption = False) -> None:
 def cancel(job: JobArgument, as_json: JsonOption = False) -> None:
     """Stop a job with a checkpoint. A second time kills it."""
     found = tailrace.Client().cancel(job)
-    _show(found, as_json, [f"Job {job}: {found.summary}"])
+    show(found, as_json, [f"Job {job}: {found.summary}"])
 
 
 @command()
 def resume(job: JobArgument, env: EnvOption = None, as_json: JsonOption = False) -> None:
     """Queue a cancelled or failed job again. It continues from its last checkpoint."""
     found = tailrace.Client().resume(job, dict(map(_variable, env or [])))
-    _show(found, as_json, [f"Job {job}: {found.summary}"])
+    show(found, as_json, [f"Job {job}: {found.summary}"])
 
 
 @command()
@@ -209,12 +220,12 @@ def scale(
     """Set the number of engines of a job or a run that is under way."""
     from tailrace.cluster import scaling
 
-    if isinstance(target := _target(job), int):
+    if isinstance(target := parse_target(job), int):
         found = tailrace.Client().scale(target, engines)
     else:
         found = _run_as_job(target)
         scaling.scale(target, engines)
-    _show(found, as_json, [f"Going to {counted(engines, 'engine')}."])
+    show(found, as_json, [f"Going to {counted(engines, 'engine')}."])
 
 
 @command()
@@ -230,14 +241,14 @@ def download(
     lines = [f"{len(paths)} files are in {folder}."]
     if not everything and not any(path.suffix == ".safetensors" for path in paths):
         lines.append("The job has exported no weights; --all adds its checkpoints.")
-    _show(list(map(str, paths)), as_json, lines)
+    show(list(map(str, paths)), as_json, lines)
 
 
 @command()
 def remove(job: JobArgument, as_json: JsonOption = False) -> None:
     """Delete a job that has ended, with its files. A run.dir that it named stays."""
     tailrace.Client().remove(job)
-    _show({"id": job}, as_json, [f"Job {job} is removed."])
+    show({"id": job}, as_json, [f"Job {job} is removed."])
 
 
 @command()
@@ -248,14 +259,15 @@ def dashboard() -> None:
     print_lines([link(client.url, client.token)])
 
 
-def _show(value: object, as_json: bool, lines: list[str]) -> None:
+def show(value: object, as_json: bool, lines: list[str]) -> None:
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(value)).decode())
     else:
         print_lines(lines)
 
 
-def _target(text: str) -> int | RunDir:
+def parse_target(text: str) -> int | RunDir:
+    """A job's id, or else a run directory."""
     is_id = text.isascii() and text.isdigit() and len(text) < 19
     return int(text) if is_id else RunDir(Path(text).expanduser().absolute())
 
@@ -265,7 +277,7 @@ def _run_as_job(run_dir: RunDir) -> Job:
         raise InputError(
             f"{run_dir.path} is not a run directory; `tailrace jobs` lists the jobs' ids"
         )
-    return job_of(run_dir, run)
+    return job_of(run_dir, run).examined()
 
 
 def _variable(text: str) -> tuple[str, str]:

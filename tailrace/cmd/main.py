@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 import tailrace
-from tailrace.cmd import jobs
+from tailrace.cmd import jobs, results
 from tailrace.cmd.jobs import OverridesArgument, RecipeArgument
 from tailrace.core.errors import TailraceError, describe, printable
 from tailrace.simulator.scenario import Scenario
@@ -218,6 +218,7 @@ def plan(
     planner.plan(gpus, run, max_bound, min_ranks, seed, None if no_plot else plot, as_json, given)
 
 
+app.add_typer(results.app)
 app.add_typer(jobs.app)
 
 

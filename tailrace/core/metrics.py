@@ -121,7 +121,7 @@ class StepMetrics(UpdateMetrics, frozen=True, kw_only=True):
     """A line of `metrics.jsonl`. A new field needs a default, since stored lines lack it."""
 
     step: Annotated[int, metric("The step's number, from 1.")]
-    elapsed_s: Annotated[float, metric("Seconds since the command started.")]
+    elapsed_s: Annotated[float, metric("Seconds that the run has taken, over all its commands.")]
     step_s: Annotated[float, metric("Seconds since the step before.")]
     groups: Annotated[int, metric("Groups trained.")]
     samples: Annotated[int, metric("Samples trained.")]
@@ -172,7 +172,7 @@ class EvalMetrics(Struct, frozen=True, kw_only=True):
     tokens_mean: Annotated[float, metric("Mean number of tokens generated for a sample.")]
     sampling: Annotated[Sampling, metric("The temperature, top_p and top_k that were used.")]
     examples: Annotated[list[Example], metric("Three prompts with an answer and its reward.")]
-    elapsed_s: Annotated[float, metric("When it ended, in seconds from the command's start.")] = 0.0
+    elapsed_s: Annotated[float, metric("The run's elapsed seconds when it ended.")] = 0.0
     skipped_rows: Annotated[int, metric("Rows skipped for being too long.")] = 0
     reward_extras: Annotated[dict[str, float], _EXTRAS] = {}
     reward_by_source: Annotated[dict[str, float], _SOURCES] = {}
@@ -267,7 +267,7 @@ class SampleLine(Struct, frozen=True):
     group: int
     row: int
     state: str
-    """"trained", "evaluated", or why it was dropped."""
+    """"trained", "evaluated", "leased" until its step commits, or why it was dropped."""
     prompt: str
     passages: list[Passage]
     reward: float | None
@@ -296,6 +296,8 @@ class SampleLine(Struct, frozen=True):
     steps_per_epoch: float = 1.0
     images: list[str] = []
     """The files in the run's `images/` that the episode's policies were shown, in order."""
+    answer: str | None = None
+    """The row's right answer, as text."""
 
 
 class Span(Struct, frozen=True):

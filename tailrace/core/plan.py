@@ -350,6 +350,13 @@ class Launch(Struct, frozen=True):
     """The user's code as it was when the command started, by path."""
     policy: str = DEFAULT_POLICY
     """The policy that `plan`, `run_dir` and `checkpoint` are of."""
+    earlier_s: float = 0.0
+    """How long the run had taken before this command resumed it."""
+
+    @property
+    def origin(self) -> float:
+        """The time from which the run's elapsed seconds count, as if it had never stopped."""
+        return self.started_at - self.earlier_s
 
     @property
     def plan(self) -> PolicyPlan:

@@ -46,6 +46,10 @@ class RunDir:
         self.counter = self.path / "generated.txt"
         self.key = self.path / "join.key"
         self.examples = self.path / "examples.jsonl"
+        self.uncommitted = self.path / "uncommitted.jsonl"
+        """The examples of the step under way, which remain if that step fails."""
+        self.earlier = self.path / ".earlier"
+        """What is kept of the daemon's jobs that a later one has continued."""
         self.eval_samples = self.path / "evals"
         self.status = self.path / "status.json"
         self.trace = self.path / "trace.json"
@@ -135,12 +139,15 @@ class StoredRun(msgspec.Struct, frozen=True):
     fingerprints: dict[str, int]
     scoring: int | None = None
     recipe_file: str | None = None
+    job: int | None = None
+    """The daemon's job that has started the run last."""
 
 
 class _Description(msgspec.Struct):
     format: int
     plan: StoredRun
     recipe_file: str | None = None
+    job: int | None = None
 
 
 def read_description(run_dir: RunDir) -> StoredRun:
@@ -152,7 +159,7 @@ def read_description(run_dir: RunDir) -> StoredRun:
     if description.get("format", FORMAT) != FORMAT:
         raise InputError(f"{path} has format {description['format']}; upgrade Tailrace")
     stored = read_json(path, _Description)
-    return replace(stored.plan, recipe_file=stored.recipe_file)
+    return replace(stored.plan, recipe_file=stored.recipe_file, job=stored.job)
 
 
 def default_run_dir(name: str) -> RunDir:

@@ -3,38 +3,28 @@
 import os
 import shutil
 import signal
-import sqlite3
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, describe
-from tailrace.core.rundir import RunDir, write_private
+from tailrace.core.rundir import RunDir, read_json, write_private
 from tailrace.daemon import processes
-from tailrace.daemon.home import Home
+from tailrace.daemon.home import Home, JobSpec
+from tailrace.daemon.store import JobEntry, JobStore
 from tailrace.daemon.submission import Machine, Uploads, check_job, decide, store_variables
+from tailrace.monitoring.comparison import Setting, recipe_settings, run_settings
 from tailrace.monitoring.exporters import exposition
+from tailrace.monitoring.history import kept_folder
 from tailrace.monitoring.progress import Overview, read_overview
-from tailrace.web.records import ConflictError, Info, Job, NotFoundError, State, Submission
+from tailrace.web.records import ConflictError, Info, Job, JobPage, State, Submission
 
-FORMAT = 1
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE jobs (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT NOT NULL, ended_at REAL, entry TEXT NOT NULL
-);
-CREATE INDEX jobs_by_state ON jobs (state);
-CREATE INDEX jobs_by_end ON jobs (ended_at);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 STOP_TIMEOUT_S = 3600.0
 """How long a job has to write its checkpoint, before it is killed."""
 MAX_LOSSES = 3
@@ -44,74 +34,6 @@ SCRAPED_FOR_S = 300.0
 _CHECKS_AT_ONCE = 4
 _WILL_RESUME = "It will resume from its last checkpoint."
 _KILLED = "Killed; the steps since its last checkpoint are lost."
-
-
-class JobEntry(msgspec.Struct):
-    """A job, and what only the daemon needs to know of it."""
-
-    job: Job
-    signalled_at: float | None = None
-    """When its process was asked to stop."""
-    losses: int = 0
-    """How often its process was killed since the job last made progress."""
-    version_at_loss: int = -1
-
-
-class JobStore:
-    """Reads and writes job entries in SQLite. Only one thread may use it at a time."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-            (found,) = self._database.execute("PRAGMA user_version").fetchone()
-            if found == 0:
-                self._database.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"cannot open {path}: {error}") from None
-        if found > FORMAT:
-            raise InputError(f"{path} has format {found}; upgrade Tailrace to read it")
-
-    def next_id(self) -> int:
-        """Returns an id that no job has had, not even one that was removed."""
-        last = self._database.execute("SELECT seq FROM sqlite_sequence").fetchone()
-        return int(last[0]) + 1 if last else 1
-
-    def put(self, entry: JobEntry) -> None:
-        row = entry.job.id, entry.job.state, entry.job.ended_at, msgspec.json.encode(entry).decode()
-        self._database.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", row)
-
-    def remove(self, id: int) -> None:
-        self._database.execute("DELETE FROM jobs WHERE id = ?", (id,))
-
-    def get(self, id: int) -> JobEntry:
-        for entry in self._select("id = ?", id):
-            return entry
-        raise NotFoundError(f"there is no job {id}; `tailrace jobs` lists them")
-
-    def active(self) -> list[JobEntry]:
-        """Returns the jobs that have not ended, oldest first."""
-        return self._select("state IN ('queued', 'running', 'cancelling') ORDER BY id")
-
-    def ended(self, limit: int) -> list[JobEntry]:
-        """Returns the jobs that ended last, latest first."""
-        return self._select("ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?", limit)
-
-    def sharing(self, folder: str) -> list[Job]:
-        """Returns the jobs whose run directory is `folder`, or is in it."""
-        entries = self._select(
-            "instr(json_extract(entry, '$.job.run_dir') || '/', ?) = 1", f"{folder}/"
-        )
-        return [entry.job for entry in entries]
-
-    def counts(self) -> dict[str, int]:
-        return dict(self._database.execute("SELECT state, count(*) FROM jobs GROUP BY state"))
-
-    def close(self) -> None:
-        self._database.close()
-
-    def _select(self, condition: str, *values: int | str) -> list[JobEntry]:
-        rows = self._database.execute(f"SELECT entry FROM jobs WHERE {condition}", values)
-        return [msgspec.json.decode(text, type=JobEntry) for (text,) in rows]
 
 
 class JobQueue:
@@ -143,6 +65,19 @@ class JobQueue:
         with self._lock:
             entries = self._store.active() + self._store.ended(limit)
         return sorted((_with_progress(e.job) for e in entries), key=lambda job: -job.id)
+
+    def search(self, text: str, offset: int, limit: int) -> JobPage:
+        with self._lock:
+            entries, total = self._store.search(text, offset, limit)
+        return JobPage([_with_progress(each.job) for each in entries], total)
+
+    def settings(self, job: Job) -> dict[str, Setting]:
+        """Those that the job's run has recorded, or else those that it was submitted with."""
+        history = job.history()
+        if history and history.last_step is None and history.own.description.exists():
+            return run_settings(history)
+        folder = self.home.job(job.id)
+        return recipe_settings(folder.recipe(read_json(folder.spec, JobSpec)))
 
     def metrics(self) -> bytes:
         with self._lock:
@@ -218,7 +153,7 @@ class JobQueue:
 
     def remove(self, id: int) -> None:
         with self._lock:
-            if not self._store.get(id).job.has_ended:
+            if not (job := self._store.get(id).job).has_ended:
                 raise ConflictError(f"job {id} has not ended; cancel it first")
             folder = self.home.job(id)
             for other in self._store.sharing(str(folder.path)):
@@ -227,6 +162,8 @@ class JobQueue:
                         f"job {other.id} has its results in the folder of job {id}; remove it first"
                     )
             self._store.remove(id)
+        if job.run:
+            shutil.rmtree(kept_folder(RunDir(job.run_dir), job.run).path, ignore_errors=True)
         shutil.rmtree(folder.path, ignore_errors=True)
 
     def tick(self, closing: bool = False) -> bool:

@@ -31,7 +31,8 @@ from tailrace.daemon.queue import JobQueue
 from tailrace.daemon.submission import Machine, find_gpus
 from tailrace.monitoring.terminal import print_lines
 from tailrace.web import records
-from tailrace.web.app import JobId, make_app, may_fail
+from tailrace.web.app import make_app
+from tailrace.web.routing import JobId, may_fail
 from tailrace.web.server import Server
 
 TICK_S = 0.2

@@ -34,7 +34,7 @@ Outbox = list[tuple[Peer, m.Message]]
 class Coordinator:
     """The hub of a run. Call `hear` with what arrives, then send what `answer` returns.
 
-    Times are seconds since the command started.
+    Times are the run's elapsed seconds, which go on across a resume.
     """
 
     def __init__(

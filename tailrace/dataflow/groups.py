@@ -241,6 +241,8 @@ class Groups:
             whole.value = self._curriculum.estimates.value(whole.row)
             leased[group] = masked(whole, oldest) if is_masked else unsettled(whole)
         self._leased |= leased
+        if leased:
+            self._journal.leased(version + 1, [self.store[each] for each in leased])
         leased = leased or self._cut_windows()
         if self._replays is None:
             with self._users_code():

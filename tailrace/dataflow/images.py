@@ -97,7 +97,9 @@ class Sweeper:
     def _written(self) -> Iterator[str]:
         """The names in the run's files. JSON and msgpack both have them as plain text."""
         for each in self._run_dir.policies().values():
-            texts = [each.examples, each.samples, *each.eval_samples.glob("*.jsonl")]
+            texts = [each.examples, each.uncommitted, each.samples]
+            texts += each.eval_samples.glob("*.jsonl")
+            texts += each.earlier.rglob("*.jsonl")
             for path in [*filter(Path.exists, texts), *snapshot_files(each)]:
                 with path.open("rb") as file:
                     for line in file:

@@ -42,6 +42,10 @@ class Journal:
         self._new_steps: deque[metrics.StepMetrics] = deque(maxlen=1000)
         self._new_evals: deque[metrics.EvalMetrics] = deque(maxlen=1000)
         self._step_began = 0.0
+        self._failed_drops = 0
+        self._shown_leases: list[Group] = []
+        """The groups of this step that are in `uncommitted.jsonl`."""
+        run_dir.uncommitted.unlink(missing_ok=True)
 
     def start(self, elapsed_s: float) -> None:
         self._step_began = elapsed_s
@@ -78,8 +82,18 @@ class Journal:
             rewards = (each.reward for each in group.episodes if each.reward is not None)
             self._state.filtered_rewards += rewards
         append_lines(self._run_dir.groups, [line])
-        if self._records_all or len(self._state.dropped_lengths) <= READABLE_GROUPS:
+        self._failed_drops += (has_failure := _has_failure(group))
+        count = self._failed_drops if has_failure else len(self._state.dropped_lengths)
+        if self._records_all or count <= READABLE_GROUPS:
             append_lines(self._run_dir.examples, _sample_lines(step, [group], reason))
+
+    def leased(self, step: int, groups: list[Group]) -> None:
+        """Writes out groups that go to the trainer, so that they can be read if the step fails."""
+        shown = self._shown_leases
+        new = groups if self._records_all else _readable(shown + groups)[len(shown) :]
+        shown += new
+        if lines := list(_sample_lines(step, new, "leased")):
+            append_lines(self._run_dir.uncommitted, lines)
 
     def committed(
         self,
@@ -136,6 +150,7 @@ class Journal:
         )
         append_lines(self._run_dir.groups, lines)
         readable = groups if self._records_all else _readable(groups)
+        self._run_dir.uncommitted.unlink(missing_ok=True)
         append_lines(self._run_dir.examples, _sample_lines(step, readable, "trained"))
         append_lines(self._run_dir.metrics, [line])
         self._close_step(line, ages, [o.example for o in outcomes if o.example][:EXAMPLES])
@@ -152,7 +167,7 @@ class Journal:
                 setattr(self.totals, each.total or field, total + count)
         _add(self.totals.token_ages, ages)
         self.examples, self.first_examples = examples, self.first_examples or examples
-        self._step_began = line.elapsed_s
+        self._step_began, self._failed_drops, self._shown_leases = line.elapsed_s, 0, []
         self._state = JournalState(self.totals, generated_before=self.totals.generated_tokens)
         self._best.settle()
 
@@ -197,8 +212,11 @@ def _add(counts: dict[Any, int], more: dict[Any, int]) -> None:
 def _readable(groups: list[Group]) -> list[Group]:
     """The groups of a step to write out as text: the first few, and a few with a failed reward."""
     first, rest = groups[:READABLE_GROUPS], groups[READABLE_GROUPS:]
-    failed = [g for g in rest if any(e.outcome and e.outcome.score.failure for e in g.episodes)]
-    return first + failed[:READABLE_GROUPS]
+    return first + list(filter(_has_failure, rest))[:READABLE_GROUPS]
+
+
+def _has_failure(group: Group) -> bool:
+    return any(each.outcome and each.outcome.score.failure for each in group.episodes)
 
 
 def _sample_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[metrics.SampleLine]:
@@ -209,7 +227,7 @@ def _sample_lines(step: int, groups: Iterable[Group], state: str) -> Iterator[me
                 reward = outcome.score.reward
                 if outcome.score.failure:
                     fate, reward = "reward_failed", None
-                line = _decode(outcome.readable.data)
+                line = replace(_decode(outcome.readable.data), failure=outcome.score.detail)
                 yield replace(line, step=step, group=group.id, state=fate, reward=reward)
 
 

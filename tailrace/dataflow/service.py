@@ -31,7 +31,7 @@ ABOUT_FILES = frozenset([m.Read, m.ReadImage, m.ImageFile])
 
 def run_coordinator(launch: Launch, index: int) -> None:
     # Monotonic from here on, so that a change of the wall clock does not look like a stall.
-    origin = time.monotonic() - (time.time() - launch.started_at)
+    origin = time.monotonic() - (time.time() - launch.origin)
     run_dir, ticked_at = RunDir(launch.run_dir), time.monotonic() - origin
     starts = [_start_of(launch.of(each.policy)) for each in launch.run.trained]
     coordinator = Coordinator(launch.run, starts, ticked_at, launch.incarnation)

@@ -261,7 +261,7 @@ def summary_lines(
     status, first, last = progress.status, progress.first_step, progress.last_step
     if status is None or first is None or last is None:
         return []
-    totals, elapsed_s = status.totals, overview.updated_at - overview.started_at
+    totals, elapsed_s = status.totals, overview.elapsed_s
     lines = [
         "",
         f"{'Done' if status.phase == 'done' else 'Stopped'} after {counted(last.step, 'step')} in "

@@ -91,6 +91,7 @@ class PolicyMonitor:
         self.overview = Overview(
             phase="starting",
             started_at=launch.started_at,
+            earlier_s=launch.earlier_s,
             updated_at=time.time(),
             summary="Starting.",
             version=self.run_dir.steps(),

@@ -53,7 +53,8 @@ def plot_runs(run_dirs: Sequence[RunDir], labels: Sequence[str] = ()) -> "Figure
     columns, rows = min(_COLUMNS, len(titles)), math.ceil(len(titles) / _COLUMNS)
     figure = Figure(figsize=(4 * columns, 2.6 * rows + 0.5), layout="constrained")
     for number, title in enumerate(titles, 1):
-        _draw(figure.add_subplot(rows, columns, number), title, panels[title])
+        shared = figure.axes[0] if figure.axes else None
+        _draw(figure.add_subplot(rows, columns, number, sharex=shared), title, panels[title])
     if len(legend) > 1:
         box = figure.legend(handles=legend, loc="outside upper center", ncols=3, frameon=False)
         for text in box.get_texts():

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tailrace.core import metrics
 from tailrace.core.errors import InputError
 from tailrace.core.plan import Launch
-from tailrace.core.rundir import FORMAT, RunDir, read_json, read_lines
+from tailrace.core.rundir import FORMAT, RunDir, decoded, read_description, read_json, read_lines
 from tailrace.monitoring.bottleneck import Shares, find_bottleneck, is_loading
 
 STALE_S = 30.0
@@ -26,6 +26,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     phase: metrics.Phase | Literal["placing", "failed"]
     started_at: float
     """When the latest command started. Times are seconds since 1970."""
+    earlier_s: float = 0.0
+    """How long the run had taken before that."""
     updated_at: Annotated[
         float,
         metrics.metric(
@@ -78,8 +80,18 @@ class Overview(Struct, frozen=True, kw_only=True):
     ] = {}
 
     @property
+    def elapsed_s(self) -> float:
+        """How long the run has taken, over all its commands."""
+        return self.earlier_s + self.updated_at - self.started_at
+
+    @property
     def has_ended(self) -> bool:
         return self.phase in ("done", "stopped", "failed")
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the run has stopped reporting without having ended."""
+        return not self.has_ended and time.time() - self.updated_at > STALE_S
 
     def as_ended(self, phase: Literal["done", "stopped", "failed"], summary: str) -> "Overview":
         """A copy for a run that has ended, with nothing under way."""
@@ -88,8 +100,9 @@ class Overview(Struct, frozen=True, kw_only=True):
 
     def current_summary(self) -> str:
         """The summary, or a warning if the run has stopped reporting."""
-        if self.has_ended or (silence := time.time() - self.updated_at) <= STALE_S:
+        if not self.is_silent:
             return self.summary
+        silence = time.time() - self.updated_at
         return f"No word for {silence:.0f} s: its command or coordinator is stuck or was killed."
 
 
@@ -98,6 +111,36 @@ def read_overview(run_dir: RunDir) -> Overview | None:
         return read_json(run_dir.status, Overview)
     except InputError:
         return None
+
+
+def stored_overview(run_dir: RunDir) -> Overview:
+    """`status.json`, or for a run without one what its other files tell. Raises InputError."""
+    if run := read_overview(run_dir):
+        return run
+    stored, written_at = read_description(run_dir), run_dir.description.stat().st_mtime
+    steps = list(decoded(read_lines(run_dir.metrics), metrics.StepMetrics))
+    return Overview(
+        phase="done" if run_dir.is_finished else "stopped",
+        summary="Done." if run_dir.is_finished else "Stopped.",
+        started_at=written_at,
+        updated_at=written_at + (steps[-1].elapsed_s if steps else 0),
+        version=len(steps),
+        steps=stored.steps,
+        bound=stored.recipe.staleness.bound,
+        has_reward=stored.recipe.has_reward,
+        counters=metrics.Totals(
+            generated_tokens=run_dir.generated(),
+            trained_tokens=sum(each.trained_tokens for each in steps),
+        ),
+        last_step=steps[-1] if steps else None,
+    )
+
+
+def elapsed_before(run_dir: RunDir) -> float:
+    """How long a run has taken so far, also if it was killed before it could report that."""
+    run = read_overview(run_dir)
+    last = decoded(deque(read_lines(run_dir.metrics), maxlen=1), metrics.StepMetrics)
+    return max([run.elapsed_s if run else 0.0, *(each.elapsed_s for each in last)])
 
 
 def advanced(total: Any, now: Any, before: Any) -> Any:
@@ -138,7 +181,7 @@ class Progress:
             self._totals = None
         for line in deque(read_lines(run_dir.metrics), maxlen=1):
             self.first_step = self.last_step = msgspec.json.decode(line, type=metrics.StepMetrics)
-            self.steps_with_signal += _has_signal(self.last_step)
+            self.steps_with_signal += has_signal(self.last_step)
         for line in read_lines(run_dir.evals):
             self._evaluated(msgspec.json.decode(line, type=metrics.EvalMetrics))
 
@@ -152,7 +195,7 @@ class Progress:
         for step in status.new_steps:
             self.first_step, self.last_step = self.first_step or step, step
             self.recent.append(step)
-            self.steps_with_signal += _has_signal(step)
+            self.steps_with_signal += has_signal(step)
         for result in status.new_evals:
             self._evaluated(result)
         self.counters = advanced(self.counters, status.totals, self._totals or status.totals)
@@ -188,6 +231,7 @@ class Progress:
         return Overview(
             phase=status.phase,
             started_at=launch.started_at,
+            earlier_s=launch.earlier_s,
             updated_at=time.time(),
             bottleneck=bottleneck.stage,
             summary="Stopping with a checkpoint." if self.stopping else bottleneck.sentence,
@@ -211,7 +255,8 @@ class Progress:
         )
 
 
-def _has_signal(step: metrics.StepMetrics) -> bool:
+def has_signal(step: metrics.StepMetrics) -> bool:
+    """Whether the step had anything to learn from."""
     return step.zero_advantage_groups < step.groups or step.teacher_kl is not None
 
 
@@ -220,4 +265,4 @@ def _is_training(status: metrics.PolicyStatus) -> bool:
 
 
 def since_1970(span: metrics.Span, launch: Launch) -> metrics.Span:
-    return replace(span, start=launch.started_at + span.start, end=launch.started_at + span.end)
+    return replace(span, start=launch.origin + span.start, end=launch.origin + span.end)

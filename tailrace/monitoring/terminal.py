@@ -115,7 +115,7 @@ class View:
         return new
 
     def _elapsed(self) -> float:
-        return time.time() - self._launch.started_at
+        return time.time() - self._launch.origin
 
     def _panel(self, status: PolicyStatus, overview: Overview) -> RenderableType:
         plan, progress = self._launch.plan, self._progress

@@ -2,13 +2,14 @@
 
 from statistics import fmean
 
+import msgspec
 from msgspec.structs import replace
 
 from tailrace.core.errors import InputError, RunError
-from tailrace.core.metrics import EvalMetrics, breakdown
+from tailrace.core.metrics import EvalMetrics, SampleLine, breakdown
 from tailrace.core.plan import EvalPlan, PolicyPlan, derive_seed
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.records import EpisodeRecord, Outcome, Payload
+from tailrace.core.records import EpisodeRecord, Outcome, Payload, Score
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
 from tailrace.rollout.data.dataset import Dataset, TooLongError
@@ -95,7 +96,16 @@ class Evaluation:
             failed = [each for each in samples if each.score.failure][: READABLE_SAMPLES // 2]
             sound = [each for each in samples if each.readable and not each.score.failure]
             samples = (failed + sound)[:READABLE_SAMPLES]
-        return [each.readable for each in samples if each.readable]
+        if self._policy.reward_field == "reward":
+            return [each.readable for each in samples if each.readable]
+        return [_with_own_reward(each.readable, each.score) for each in samples if each.readable]
+
+
+def _with_own_reward(readable: Payload, score: Score) -> Payload:
+    """A sample's line with the reward of one of several policies, in place of the episode's."""
+    line = msgspec.json.decode(readable.data, type=SampleLine)
+    line = replace(line, reward=score.reward, failure=score.detail)
+    return Payload.of_json(msgspec.json.encode(line))
 
 
 def data_fingerprints(recipe: Recipe, train: Dataset) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """Turning a scored episode into a `SampleLine`, which people can read and `rescore` can score."""
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +15,7 @@ from tailrace.models.tokenizer import Tokenizer
 
 PROMPT_CHARACTERS = 2000
 """The length at which a line's `prompt` is cut. Its `messages` have the whole prompt."""
+ANSWER_CHARACTERS = 1 << 14
 MAX_INFO_BYTES = 16 << 20
 _LATER_PROMPT_TOKENS = 64
 _SHARED_FIELDS = (
@@ -79,10 +82,20 @@ def sample_line(
         extras={},
         failure="",
         source=sample.source,
+        answer=_answer_text(sample.answer),
         messages=msgspec.json.decode(msgspec.json.encode(sample.messages, enc_hook=_plain_value)),
         images=list(dict.fromkeys(e.name for t in record.trajectories for e in t.all_images())),
         **shared_fields(sample),
     )
+
+
+def _answer_text(answer: Any) -> str | None:
+    if answer is None:
+        return None
+    if isinstance(answer, dict | list):
+        with suppress(TypeError, ValueError):
+            answer = json.dumps(answer, ensure_ascii=False, default=_plain_value)
+    return shorten(str(answer), ANSWER_CHARACTERS)
 
 
 def _passages(tokenizer: Tokenizer, trajectory: Trajectory) -> Iterator[Passage]:

@@ -1,21 +1,18 @@
-"""The HTTP app: the routes that show jobs, the dashboard's page, and the check of the token."""
+"""The HTTP app: the routes that list jobs, the dashboard's page, and the check of the token."""
 
 import base64
-import bisect
 import hashlib
 import hmac
 import logging
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Protocol, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from litestar import Litestar, MediaType, Request, Response, get
 from litestar.exceptions import HTTPException
-from litestar.openapi import OpenAPIConfig, ResponseSpec
+from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.params import Parameter
@@ -23,51 +20,25 @@ from litestar.response.base import ASGIResponse
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from tailrace.core.errors import InputError, TailraceError, describe, shorten
-from tailrace.core.metrics import SampleLine, Span
-from tailrace.core.rundir import RunDir
-from tailrace.dataflow.activity import SHOWN_ENGINES
-from tailrace.monitoring.exporters import recent_spans
 from tailrace.web import records
-from tailrace.web.thumbnails import thumbnail
+from tailrace.web.results import result_routes, sample_routes
+from tailrace.web.routing import MEANINGS, JobId, Jobs, Offset, may_fail
 
 MAX_REQUEST_BYTES = 2 << 20
-JobId = Annotated[int, Parameter(ge=0, le=2**62)]
 _STATIC = Path(__file__).with_name("static")
-_SCRIPTS = ("dom.js", "charts.js", "views.js", "main.js")
-_MEANINGS = {
-    400: "Bad input.",
-    401: "The token is missing or wrong.",
-    404: "No such job, upload or file.",
-    409: "The job's state does not allow this.",
-    413: "The request is too large.",
-}
-MAX_POINTS, MAX_SAMPLES = 500, 64
-_TAIL_BYTES = 1 << 20
-Line = TypeVar("Line")
-
-
-class Jobs(Protocol):
-    """The source of the jobs that the app shows: the daemon's queue, or a single run."""
-
-    def info(self) -> records.Info: ...
-
-    def jobs(self, limit: int) -> list[records.Job]: ...
-
-    def job(self, id: int) -> records.Job: ...
-
-    def metrics(self) -> bytes: ...
-
-
-def may_fail(*codes: int) -> dict[str, Any]:
-    """The options of a route that may give these errors, and whose function may block."""
-    specs = {n: ResponseSpec(records.Problem, False, _MEANINGS[n]) for n in (400, 401, *codes)}
-    return {"responses": specs, "sync_to_thread": True}
+_SCRIPTS = ("dom.js", "api.js", "charts.js", "views.js", "samples.js", "compare.js", "main.js")
 
 
 def make_app(jobs: Jobs, token: str, open_metrics: bool, more: Sequence[Any] = ()) -> ASGIApp:
     """Builds the app, with the routes of `more` too. With `open_metrics`, `/metrics` is public."""
     app = Litestar(
-        [*_job_routes(jobs), *_server_routes(jobs), *more],
+        [
+            *_job_routes(jobs),
+            *result_routes(jobs),
+            *sample_routes(jobs),
+            *_server_routes(jobs),
+            *more,
+        ],
         exception_handlers={Exception: _error_response, 500: _error_response},
         request_max_body_size=MAX_REQUEST_BYTES,
         logging_config=None,
@@ -90,38 +61,27 @@ def _job_routes(jobs: Jobs) -> list[Any]:
     @get("/jobs", **may_fail())
     def list_jobs(limit: Annotated[int, Parameter(ge=0, le=10_000)] = 50) -> list[records.Job]:
         """Every job that has not ended, and the latest `limit` that have; newest first."""
-        return jobs.jobs(limit)
+        return [each.examined() for each in jobs.jobs(limit)]
+
+    @get("/search", **may_fail())
+    def search_jobs(
+        text: Annotated[str, Parameter(max_length=200)] = "",
+        offset: Offset = 0,
+        limit: Annotated[int, Parameter(ge=1, le=1000)] = 50,
+    ) -> records.JobPage:
+        """A page of the jobs with `text` in their name, or as their id or state.
+
+        Those that run come first, and then the newest.
+        """
+        found = jobs.search(text, offset, limit)
+        return records.JobPage([each.examined() for each in found.jobs], found.total)
 
     @get("/jobs/{id:int}", **may_fail(404))
     def job_status(id: JobId) -> records.Job:
-        """A job's state, its bottleneck, and its run's latest figures."""
-        return jobs.job(id)
+        """A job's state, its bottleneck, its warnings, and its run's latest figures."""
+        return jobs.job(id).examined()
 
-    @get("/jobs/{id:int}/curves", **may_fail(404))
-    def job_curves(id: JobId) -> records.Curves:
-        """The main figures of a job's steps and evaluations."""
-        return curves(RunDir(jobs.job(id).run_dir))
-
-    @get("/jobs/{id:int}/timeline", **may_fail(404))
-    def job_timeline(
-        id: JobId, seconds: Annotated[int, Parameter(ge=1, le=86_400)] = 60
-    ) -> list[Span]:
-        """What each role did in the last `seconds`."""
-        job = jobs.job(id)
-        return timeline(RunDir(job.run_dir), seconds) + (job.run.doing if job.run else [])
-
-    @get("/jobs/{id:int}/samples/{step:int}", **may_fail(404))
-    def job_samples(id: JobId, step: Annotated[int, Parameter(ge=0)]) -> records.Samples:
-        """A few readable samples of one step."""
-        return samples(RunDir(jobs.job(id).run_dir), step)
-
-    @get("/jobs/{id:int}/images/{name:str}", media_type="image/png", **may_fail(404))
-    def job_image(id: JobId, name: Annotated[str, Parameter()]) -> Response[bytes]:
-        """One of a sample's `images`, scaled down if it is large."""
-        data = thumbnail(RunDir(jobs.job(id).run_dir).images, name)
-        return Response(data, media_type="image/png", headers={"x-content-type-options": "nosniff"})
-
-    return [list_jobs, job_status, job_curves, job_timeline, job_samples, job_image]
+    return [list_jobs, search_jobs, job_status]
 
 
 def _server_routes(jobs: Jobs) -> list[Any]:
@@ -162,12 +122,14 @@ def _error_response(request: Request[Any, Any, Any], error: Exception) -> Respon
 def _require_token(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
     """Checks the token ahead of the router, so for unknown routes too, before any body is read."""
     html, policy = _dashboard()
-    refusal = msgspec.json.encode(records.Problem(_MEANINGS[401]))
+    refusal, foreign = (msgspec.json.encode(records.Problem(MEANINGS[n])) for n in (401, 403))
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         has_token = scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
         is_page = scope["path"] == "/"
+        if has_token and _is_foreign(scope):
+            return await ASGIResponse(body=foreign, status_code=403)(scope, receive, send)
         if not is_page and (has_token or scope["path"] in public):
             return await app(scope, receive, send)
         # The page holds no data, so it is sent even with a 401. It then asks for the token.
@@ -180,6 +142,19 @@ def _require_token(app: ASGIApp, token: str, public: set[str]) -> ASGIApp:
         )(scope, receive, send)
 
     return guard
+
+
+def _is_foreign(scope: Scope) -> bool:
+    """Whether a browser has sent this for a page of another origin.
+
+    A browser adds the token to no request by itself, and no reply allows another origin to add it.
+    So this matters only behind a proxy that does either.
+    """
+    headers = dict(scope["headers"])
+    if site := headers.get(b"sec-fetch-site"):
+        return site not in (b"same-origin", b"none")
+    origin = headers.get(b"origin")
+    return origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
 
 
 def _dashboard() -> tuple[bytes, str]:
@@ -197,69 +172,3 @@ def _dashboard() -> tuple[bytes, str]:
 
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-
-
-def curves(run_dir: RunDir) -> records.Curves:
-    steps = _decoded(_spaced_lines(run_dir.metrics), records.StepPoint)
-    return records.Curves(
-        list(steps), list(_decoded(_spaced_lines(run_dir.evals), records.EvalPoint))
-    )
-
-
-def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
-    """Returns the trace's last `seconds`, for the first few engines and the other roles."""
-    spans = recent_spans(run_dir.trace)
-    end = max((each.end for each in spans), default=0)
-    recent = [each for each in spans if each.end > end - seconds]
-    engines = sorted({each.index for each in recent if each.role == "engine"})
-    shown = {0, *engines[:SHOWN_ENGINES]}
-    return [each for each in recent if each.index in shown]
-
-
-def samples(run_dir: RunDir, step: int) -> records.Samples:
-    """Returns one step's samples, which it finds by bisection: the file is sorted by step."""
-
-    def step_at(offset: int) -> int:
-        line = next(_decoded([_line_at(file, offset)], SampleLine), None)
-        return line.step if line else step
-
-    found: list[SampleLine] = []
-    with suppress(FileNotFoundError), run_dir.examples.open("rb") as file:
-        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=step_at)
-        _seek_line(file, start)
-        for line in _decoded(file, SampleLine):
-            if line.step != step or len(found) == MAX_SAMPLES:
-                break
-            found.append(line)
-    return records.Samples(step, found)
-
-
-def _spaced_lines(path: Path) -> list[bytes]:
-    """Returns every line, or for a long file the first, the last and evenly spaced ones."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if (size := file.seek(0, os.SEEK_END)) <= _TAIL_BYTES:
-            file.seek(0)
-            return file.readlines()
-        lines = [_line_at(file, size * n // MAX_POINTS) for n in range(MAX_POINTS)]
-        file.seek(size - _TAIL_BYTES // 16)
-        return list(dict.fromkeys(lines + file.readlines()[-1:]))
-    return []
-
-
-def _seek_line(file: BinaryIO, offset: int) -> None:
-    """Seeks to the first line that starts at `offset` or later."""
-    file.seek(max(0, offset - 1))
-    if offset:
-        file.readline()
-
-
-def _line_at(file: BinaryIO, offset: int) -> bytes:
-    _seek_line(file, offset)
-    return file.readline()
-
-
-def _decoded(lines: Iterable[bytes], kind: type[Line]) -> Iterator[Line]:
-    """Decodes the lines, and skips any that is incomplete because the run is changing the file."""
-    for line in lines:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            yield msgspec.json.decode(line, type=kind)

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
 from tailrace.core.metrics import SampleLine
 from tailrace.core.recipe.config import VARIABLE
 from tailrace.core.recipe.keys import Processes
 from tailrace.core.rundir import RunDir
-from tailrace.monitoring.progress import Overview
+from tailrace.monitoring.health import Concern, concerns
+from tailrace.monitoring.history import History
+from tailrace.monitoring.progress import Overview, read_overview
 
 MIN_TOKEN_LENGTH = 16
 Variables = Annotated[
@@ -63,10 +66,38 @@ class Job(Struct, kw_only=True):
     env: list[str] = []
     """The names of the variables that it was given."""
     run: Overview | None = None
+    policies: list[str] = []
+    """The names of those that it trains."""
+    warnings: list[Concern] = []
+    """Why it learns or measures nothing, if so."""
+    is_continued: bool = False
+    """Whether a later job has gone on in its run directory."""
 
     @property
     def has_ended(self) -> bool:
         return self.state in ("done", "failed", "cancelled")
+
+    def history(self) -> History | None:
+        """Its own files, on the machine that ran it. None until it has run."""
+        return History.of_job(RunDir(self.run_dir), self.run) if self.run else None
+
+    def examined(self) -> "Job":
+        """A copy with the last three fields filled in from its files."""
+        if not (history := self.history()) or not self.run:
+            return self
+        latest = read_overview(history.live) if self.has_ended else None
+        return replace(
+            self,
+            policies=list(history.policies()),
+            warnings=concerns(history, self.run),
+            is_continued=bool(latest and latest.started_at > self.run.started_at),
+        )
+
+
+class JobPage(Struct, frozen=True):
+    jobs: list[Job]
+    total: int
+    """How many jobs there are on all pages."""
 
 
 def job_of(run_dir: RunDir, run: Overview) -> Job:
@@ -109,12 +140,15 @@ class Upload(Struct, frozen=True):
 
 
 class Info(Struct, frozen=True):
+    """What kind of server answers, and its limits."""
+
     version: str
     daemon: bool
-    """False for the server of one `tailrace train`, whose run is job 1."""
+    """False for `tailrace train` and `tailrace view`, whose runs are the jobs from 1 on."""
     cpus: int = 0
     gpus: int = 0
     max_upload_bytes: int = 0
+    read_only: bool = False
 
 
 class Log(Struct, frozen=True):
@@ -145,23 +179,32 @@ class StepPoint(Struct, frozen=True):
     logprob_gap: float | None
     grad_norm: float | None
     teacher_kl: float | None = None
+    groups: int = 0
+    zero_advantage_groups: int = 0
+    reward_failures: int = 0
+    reward_extras: dict[str, float] = {}
 
 
 class EvalPoint(Struct, frozen=True):
     name: str
     version: int
     reward_mean: float | None
+    reward_failures: int = 0
 
 
 class Curves(Struct, frozen=True):
     steps: list[StepPoint]
     """For a long run, only evenly spaced steps."""
     evals: list[EvalPoint]
+    uncommitted_step: int | None = None
+    """The step after the last, if it has samples: it is under way, was stopped or has failed."""
 
 
 class Samples(Struct, frozen=True):
     step: int
     samples: list[SampleLine]
+    total: int = 0
+    """How many samples there are on all pages."""
 
 
 def stored_token(path: Path) -> str | None:

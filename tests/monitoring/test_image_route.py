@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tailrace.core.rundir import RunDir
-from tailrace.web.server import RunServer
+from tailrace.web.runs import RunServer
 from tests.support.daemon import fetch_reply
 
 RED = (200, 0, 0)

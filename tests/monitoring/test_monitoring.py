@@ -14,17 +14,15 @@ from PIL import Image
 
 from tailrace.core.metrics import SampleLine
 from tailrace.core.rundir import RunDir
-from tailrace.web.server import RunServer
+from tailrace.web.runs import RunServer
 from tests.support.daemon import Daemon, fetch, fetch_reply
 from tests.support.processes import free_port, wait_until
 from tests.support.runs import Job
 
-playwright_api = pytest.importorskip("playwright.sync_api")
-expect, sync_playwright = playwright_api.expect, playwright_api.sync_playwright
+expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 DEPLOY = Path(__file__).parents[2] / "deploy"
 MARKUP = '<img src=x onerror="document.title=1">\\</script>'
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +72,6 @@ def prometheus(daemon, tmp_path):
             server.kill()
 
 
-@pytest.fixture
-def page():
-    flags = [
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page, errors = browser.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        browser.close()
-    assert not errors
-
-
 def promtool(*arguments, text=None):
     done = subprocess.run(["promtool", *arguments], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -131,7 +114,7 @@ def test_the_dashboard_follows_a_run_and_shows_its_text_as_text(daemon, page):
         expect(page.locator(shown)).not_to_be_empty()
     expect(page.locator("#title h1")).to_have_text(MARKUP)
     expect(page.locator("#summary")).to_contain_text("bottleneck")
-    expect(page.locator("#curves svg")).to_have_count(6)
+    expect(page.locator("#curves svg")).to_have_count(7)
     expect(page.locator("#timeline")).to_contain_text("engine 0")
     expect(page.locator("#ages .age")).to_have_count(4)
     expect(page.locator("#step")).not_to_have_value(page.input_value("#step"))
@@ -162,18 +145,6 @@ def test_the_dashboard_follows_a_run_and_shows_its_text_as_text(daemon, page):
     assert all(url.startswith(daemon.url) and daemon.token not in url for url in asked)
 
 
-def test_train_serves_the_dashboard_too_which_says_when_the_run_is_gone(job, page):
-    job.start("train.steps=100000").wait_for_step(2)
-    url = json.loads((job.dir / "run.json").read_text())["metrics_url"].removesuffix("/metrics")
-    token = (job.dir / ".token").read_text()
-    assert (fetch(f"{url}/jobs/1")[0], token in job.out) == (401, False)
-    page.goto(f"{url}/#token={token}")
-    expect(page.locator(".sample").first).to_be_visible()
-    assert token not in page.url
-    job.process.terminate()
-    expect(page.locator("#offline")).to_contain_text("does not answer")
-
-
 def test_a_samples_images_are_shown_in_order_and_fetched_once(tmp_path, page):
     run_dir, asked = RunDir(tmp_path), []
     run_dir.images.mkdir()
@@ -193,7 +164,7 @@ def test_a_samples_images_are_shown_in_order_and_fetched_once(tmp_path, page):
         expect(page.locator(".images")).to_have_text(["image 2 is missing"])
         images.first.click()
         for _ in range(2):  # Refreshes, which leave the enlarged image as it is.
-            page.wait_for_event("request", lambda request: "/samples/" in request.url)
+            page.wait_for_event("request", lambda request: "/curves" in request.url)
         expect(images.first).to_have_js_property("height", 300)
     assert sum(url.endswith("/images/b.jpg") for url in asked) == 1
 

@@ -13,10 +13,10 @@ function ticks(low, high, count, least = 0) {
   return Array.from({ length }, (_, n) => (first + n) * step);
 }
 
-// A series is {name, tone, points: [[x, y], ...], dots}.
+// A series is {name, tone, points: [[x, y], ...], dots, failures: [[x, count], ...]}.
 function lineChart(series, width, fromZero) {
   const height = 124, left = 46, right = width - 8, top = 8, bottom = height - 20;
-  const xs = series.flatMap((each) => each.points.map(([x]) => x));
+  const xs = series.flatMap((each) => [...each.points, ...each.failures ?? []].map(([x]) => x));
   const ys = series.flatMap((each) => each.points.map(([, y]) => y));
   if (!ys.length) {
     const place = { x: width / 2, y: height / 2, "text-anchor": "middle" };
@@ -39,6 +39,9 @@ function lineChart(series, width, fromZero) {
         svg("circle", { class: `mark ${tone}`, cx: x(a), cy: y(b), r: 3 })),
     ]),
     readings(series, x, top, bottom),
+    series.flatMap(({ name, failures = [] }) => failures.map(([step, count]) =>
+      svg("text", { class: "failure", x: x(step), y: bottom - 2, "text-anchor": "middle" }, "✕",
+        svg("title", {}, `${name}, version ${step}: ${count} samples failed`)))),
   );
 }
 
@@ -53,7 +56,7 @@ function readings(series, x, top, bottom) {
   const places = [...lines.keys()].map(x);
   const width = Math.min(24, Math.max(2, (Math.max(...places) - Math.min(...places)) / lines.size));
   return [...lines].map(([step, text]) =>
-    svg("rect", { class: "hover", x: x(step) - width / 2, width, y: top, height: bottom - top },
+    svg("rect", { class: "hover", "data-step": step, x: x(step) - width / 2, width, y: top, height: bottom - top },
       svg("title", {}, text)));
 }
 

@@ -1,32 +1,10 @@
-// Polls the server, and keeps track of the job and step that the user has chosen.
+// Polls the server, and keeps track of the job, the policy and the page that the user has chosen.
 
-const REFRESH_MS = 1000, TIMEOUT_MS = 20000, OUTPUT_CHARACTERS = 200000;
-const state = { info: null, job: null, offset: 0, round: 0, timer: null, images: new Map() };
-
-class Refused extends Error {}
-
-async function ask(path, read = (reply) => reply.json()) {
-  const token = localStorage.getItem("token") ?? "";
-  if (!/^[ -~]+$/.test(token)) throw new Refused();
-  const round = state.round;
-  const reply = await fetch(path, {
-    headers: { authorization: `Bearer ${token}` },
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
-  if (reply.status === 401) throw new Refused();
-  const value = await (reply.ok ? read(reply) : reply.json());
-  if (round !== state.round) throw new Error("a later refresh has begun");
-  if (!reply.ok) throw new Error(value.detail);
-  return value;
-}
-
-// An <img> cannot send the token, so it is given the picture itself.
-async function asDataUrl(reply) {
-  const reader = new FileReader();
-  reader.readAsDataURL(await reply.blob());
-  await new Promise((resolve) => (reader.onloadend = resolve));
-  return reader.result;
-}
+const REFRESH_MS = 1000, OUTPUT_CHARACTERS = 200000, JOBS_PER_PAGE = 50, MAX_COMPARED = 8;
+const state = {
+  info: null, job: null, policy: null, offset: 0, timer: null, page: 1, pages: 1, picked: new Set(),
+  watching: false, over: false, // Of `tailrace train`: whether we await its end, and whether that has come.
+};
 
 function readAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -35,67 +13,67 @@ function readAddress() {
     given.delete("token");
     history.replaceState(null, "", `${location.pathname}#${given}`);
   }
-  return Number(given.get("job")) || null;
+  const compared = (given.get("compare") ?? "").split(",").map(Number).filter(Boolean);
+  return { wanted: Number(given.get("job")) || null, policy: given.get("policy"), compared };
 }
 
-function choose(id) {
-  if (id === state.job) return;
-  Object.assign(state, { job: id, offset: 0, images: new Map() });
-  $("follow").checked = true;
-  $("output").textContent = "";
+function choose(job, policy) {
+  if (job.id !== state.job?.id || policy !== state.policy) resetSamples();
+  if (job.id !== state.job?.id) [state.offset, $("output").textContent, $("refused").textContent] = [0, "", ""];
+  Object.assign(state, { job, policy });
 }
 
 async function update() {
-  const wanted = readAddress();
+  const { wanted, policy, compared } = readAddress();
   const info = (state.info ??= await ask("info"));
-  const jobs = await ask("jobs");
-  const find = (id) => jobs.find((each) => each.id === id);
-  const job = wanted
-    ? find(wanted) ?? await ask(`jobs/${wanted}`).catch(() => null)
-    : find(state.job) ?? jobs.find((each) => each.state === "running") ?? jobs[0];
-  const machine = info.daemon ? ` on ${info.cpus} CPUs and ${info.gpus} GPUs` : "";
-  show("server", info.version + machine);
-  show("empty", wanted ? `There is no job ${wanted}.` : "No jobs yet; `tailrace submit RECIPE` adds one.");
+  if (!info.daemon && !info.read_only && !state.watching) awaitEnd();
+  const text = $("search").value.trim(), offset = (state.page - 1) * JOBS_PER_PAGE;
+  const { jobs, total } = await ask("search", { text, offset, limit: JOBS_PER_PAGE });
+  state.pages = Math.max(1, Math.ceil(total / JOBS_PER_PAGE));
+  state.page = Math.min(state.page, state.pages);
+  const id = compared.length ? null : wanted ?? state.job?.id ?? jobs[0]?.id;
+  const job = id && (jobs.find((each) => each.id === id) ?? await ask(`jobs/${id}`).catch(unlessOffline));
+  show("server", info.version + (info.daemon ? ` on ${info.cpus} CPUs and ${info.gpus} GPUs` : ""));
+  show("empty", id ? `There is no job ${id}.` : "No jobs yet; `tailrace submit RECIPE` adds one.");
   const visible = {
-    login: false, app: true, jobs: info.daemon && jobs.length, log: info.daemon,
-    empty: !job, job, run: job?.run,
+    login: false, app: true, list: text || total > (info.daemon ? 0 : 1), log: info.daemon,
+    empty: !job && !compared.length, job, run: job?.run, comparison: compared.length,
   };
-  for (const [id, shown] of Object.entries(visible)) $(id).hidden = !shown;
-  showJobs(jobs, job?.id);
+  for (const [part, shown] of Object.entries(visible)) $(part).hidden = !shown;
+  showJobs(jobs, job?.id, state.picked);
+  showPager("job", state.page, JOBS_PER_PAGE, total);
+  if (compared.length) return updateComparison(compared);
   if (!job) return;
-  choose(job.id);
-  showHeading(job);
-  await Promise.all([job.run && updateRun(job), info.daemon && $("log").open && updateOutput(job)]);
-}
-
-async function updateRun({ id, run }) {
-  const seconds = Number($("window").value);
-  if ($("follow").checked) $("step").value = Math.max(1, run.version);
-  $("step").max = run.version;
-  const step = Math.max(1, Math.floor($("step").value) || 1);
-  showTiles(run);
-  showAges(run);
-  showStages(run);
+  choose(job, job.policies.includes(policy) ? policy : DEFAULT_POLICY);
+  showHeading(job, info, state.policy);
   await Promise.all([
-    ask(`jobs/${id}/curves`).then((curves) => showCurves(curves, run.has_reward)),
-    ask(`jobs/${id}/timeline?seconds=${seconds}`).then((spans) => showTimeline(spans, seconds)),
-    updateSamples(id, step, run.has_reward),
+    updateSettings(job), job.run && updateRun(job, state.policy),
+    info.daemon && $("log").open && updateOutput(job),
   ]);
 }
 
-// Only the images of the step on show are kept, and each is fetched once.
-async function updateSamples(id, step, hasReward) {
-  const { round, images: held } = state, found = await ask(`jobs/${id}/samples/${step}`);
-  const names = new Set(found.samples.flatMap((sample) => sample.images));
-  const load = (name) => ask(`jobs/${id}/images/${encodeURIComponent(name)}`, asDataUrl).catch(() => null);
-  const images = await Promise.all([...names].map(async (name) => [name, held.get(name) ?? await load(name)]));
-  if (round !== state.round) return;
-  state.images = new Map(images);
-  showSamples(found, state.images, hasReward);
+function unlessOffline(error) {
+  if (error instanceof Problem) return null;
+  throw error;
+}
+
+async function updateRun(job, policy) {
+  const seconds = Number($("window").value), path = `jobs/${job.id}`;
+  const [run, curves, spans] = await Promise.all([
+    policy === DEFAULT_POLICY ? job.run : ask(`${path}/overview`, { policy }),
+    ask(`${path}/curves`, { policy }),
+    ask(`${path}/timeline`, { seconds, policy }),
+  ]);
+  showTiles(run);
+  showAges(run);
+  showStages(run);
+  showCurves(curves, run.has_reward);
+  showTimeline(spans, seconds);
+  await updateSamples(job, policy, run, curves);
 }
 
 async function updateOutput({ id }) {
-  const log = await ask(`jobs/${id}/logs?offset=${state.offset}`), output = $("output");
+  const log = await ask(`jobs/${id}/logs`, { offset: state.offset }), output = $("output");
   state.offset = log.offset;
   if (!log.text) return;
   const atEnd = output.scrollTop + output.clientHeight >= output.scrollHeight - 4;
@@ -103,25 +81,60 @@ async function updateOutput({ id }) {
   if (atEnd) output.scrollTop = output.scrollHeight;
 }
 
+// `tailrace train` answers this when its run ends, and exits as soon as we hang up.
+// Unlike a timer, it also works in a tab in the background.
+async function awaitEnd() {
+  state.watching = true;
+  const connection = new AbortController();
+  try {
+    const reply = await send("jobs/1/end", { signal: connection.signal });
+    const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+    let line = "";
+    for (let part; !line.endsWith("\n") && !(part = await reader.read()).done;) line += part.value;
+    const job = JSON.parse(line);
+    [state.over, requests.round] = [true, requests.round + 1];
+    showHeading(job, state.info, state.policy);
+    await update().catch(() => null);
+    showFarewell(job);
+  } catch {
+    state.watching = false; // The next refresh tries again, or says that the server is gone.
+  } finally {
+    connection.abort();
+  }
+}
+
 async function refresh() {
   clearTimeout(state.timer);
-  const round = ++state.round;
+  if (state.over) return;
+  const round = ++requests.round;
   let trouble = null;
-  if (!document.hidden) await update().catch((error) => (trouble = error));
-  if (round !== state.round) return;
+  if (!document.hidden || !state.info) await update().catch((error) => (trouble = error));
+  if (round !== requests.round) return;
   if (trouble instanceof Refused) {
-    [$("app").hidden, $("login").hidden] = [true, false];
+    [$("app").hidden, $("login").hidden, state.info] = [true, false, null];
     show("refusal", localStorage.getItem("token") && "The server refuses this token.");
     return $("token").focus();
   }
-  show("offline", trouble && `The server does not answer (${trouble.message}); this is what it last said.`);
+  const hint = state.job && state.info?.daemon === false ? ` To see the run again: ${viewCommand(state.job)}` : "";
+  show("offline", trouble instanceof Problem ? trouble.message
+    : trouble && `The server does not answer (${trouble.message}); this is what it last said.${hint}`);
   state.timer = setTimeout(refresh, REFRESH_MS);
 }
 
-function browse(change) {
-  $("follow").checked = false;
-  const step = Number($("step").value) + change;
-  $("step").value = Math.max(1, Math.min(step, Number($("step").max)));
+async function act(button, action) {
+  const { id, state: before } = state.job;
+  if (before === "cancelling" && !confirm("End it at once? The steps since its last checkpoint are lost.")) return;
+  button.disabled = true;
+  const refusal = await send(`jobs/${id}/${action}`, { method: "POST", body: "{}" }).then(
+    () => null, (error) => `Could not ${action} it: ${error.message || "the token is refused"}.`);
+  show("refused", refusal);
+  await refresh();
+  button.disabled = state.over;
+}
+
+function turnJobs(page) {
+  state.page = Math.max(1, Math.min(page, state.pages));
+  $("jobs").scrollTop = 0;
   refresh();
 }
 
@@ -130,10 +143,28 @@ $("login").onsubmit = (event) => {
   localStorage.setItem("token", $("token").value.trim());
   refresh();
 };
-$("earlier").onclick = () => browse(-1);
-$("later").onclick = () => browse(1);
-$("step").onchange = () => browse(0);
-$("step").onfocus = () => ($("follow").checked = false);
-$("follow").onchange = $("window").onchange = $("log").ontoggle = refresh;
+$("jobs").onchange = ({ target }) => {
+  state.picked[target.checked ? "add" : "delete"](Number(target.value));
+  showPicked(state.picked);
+};
+$("compare").onclick = () => (location.hash = `compare=${[...state.picked].sort((a, b) => a - b)}`);
+$("unpick").onclick = () => {
+  state.picked.clear();
+  for (const box of $("jobs").querySelectorAll("input")) box.checked = false;
+  showPicked(state.picked);
+};
+$("warnings").onclick = async ({ target }) => {
+  const warning = state.job.warnings[target.dataset.warning];
+  if (!warning) return;
+  history.replaceState(null, "", jobLink(state.job.id, warning.policy));
+  await refresh();
+  openSamples(warning.step, warning.set, warning.only);
+};
+$("curves").onclick = ({ target }) => Number(target.dataset.step) && openSamples(target.dataset.step, null);
+$("cancel").onclick = () => act($("cancel"), "cancel");
+$("resume").onclick = () => act($("resume"), "resume");
+$("search").oninput = () => turnJobs(1);
+onPager("job", turnJobs);
+$("window").onchange = $("defaults").onchange = $("log").ontoggle = refresh;
 window.onhashchange = document.onvisibilitychange = refresh;
 refresh();
