@@ -1,27 +1,17 @@
 """The commands that look at runs: `tailrace compare` and `tailrace view`."""
 
 import itertools
-import shutil
-import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-import tailrace
-from tailrace.cmd.jobs import JsonOption, parse_target, show
-from tailrace.core.errors import InputError, describe, printable
+from tailrace.cmd.jobs import JsonOption
 from tailrace.core.rundir import RunDir
-from tailrace.monitoring import comparison
-from tailrace.monitoring.history import History
-from tailrace.monitoring.plots import plot_runs, run_names
-from tailrace.monitoring.progress import stored_overview
-from tailrace.web.records import job_of
 
 app = typer.Typer()
 DEFAULT_PLOT = "compare.png"
-_NARROWEST = 24
 
 
 class _PlotMayBeBare(TyperCommand):
@@ -49,15 +39,9 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Show the settings in which runs differ, and their results side by side."""
-    if len(runs) < 2:
-        raise InputError("compare needs two runs or more; `tailrace view RUN_DIR` shows one")
-    targets = list(map(parse_target, runs))
-    names = iter(run_names([each for each in targets if isinstance(each, RunDir)]))
-    compared = [_job(e) if isinstance(e, int) else _folder(e, next(names)) for e in targets]
-    found = comparison.compare(compared)
-    if plot:
-        _save_plot(compared, plot)
-    show(found, as_json, comparison_lines(found) + ["", f"Curves: {plot}"] * bool(plot))
+    from tailrace.cmd.compare import report
+
+    report(runs, plot, as_json)
 
 
 @app.command()
@@ -69,46 +53,3 @@ def view(
     from tailrace.web.runs import view
 
     view([RunDir(each.expanduser().resolve()) for each in runs], port)
-
-
-def _folder(run_dir: RunDir, name: str) -> comparison.Compared:
-    settings = comparison.run_settings(history := History.of_run(run_dir))
-    run = stored_overview(run_dir)
-    state = run.phase if run.has_ended else job_of(run_dir, run).state
-    return comparison.Compared(name, "no word" if run.is_silent else state, settings, history, run)
-
-
-def _job(id: int) -> comparison.Compared:
-    job = tailrace.Client().status(id)
-    if not (history := job.history()):
-        raise InputError(f"job {id} has not started, so it has no results to compare")
-    if not history.own.description.exists():
-        raise InputError(f"job {id} has no files on this machine; `tailrace download {id}` first")
-    settings = comparison.run_settings(history)
-    return comparison.Compared(f"{job.name} (job {id})", job.state, settings, history, job.run)
-
-
-def _save_plot(runs: list[comparison.Compared], path: Path) -> None:
-    figure = plot_runs([e.history.own for e in runs if e.history], [e.name for e in runs])
-    try:
-        figure.savefig(path, format=path.suffix.lstrip(".") or "png")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"--plot {path}: {describe(error)}") from None
-
-
-def comparison_lines(found: comparison.Comparison) -> list[str]:
-    """Two tables with the same columns. A long value goes on in the lines below."""
-    settings = [[e.name, *map(comparison.setting_text, e.values)] for e in found.settings]
-    results = [[e.name, *map(comparison.result_text, e.values)] for e in found.results]
-    rows = [["Settings that differ", *found.names], *settings] if settings else []
-    rows += [[""] * (len(found.names) + 1)] * bool(rows) + [["Results", *found.names], *results]
-    cells = [list(map(printable, row)) for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    room = (shutil.get_terminal_size((200, 0)).columns - first) // len(widths) - 2
-    widths = [first, *(min(each, max(room, _NARROWEST)) for each in widths)]
-    lines = [] if settings else ["The settings are the same.", ""]
-    for row in cells:
-        wrapped = (textwrap.wrap(cell, n) or [""] for cell, n in zip(row, widths, strict=True))
-        for parts in itertools.zip_longest(*wrapped, fillvalue=""):
-            lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
-    return lines

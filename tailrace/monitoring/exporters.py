@@ -55,7 +55,6 @@ _CLASSES: dict[str | None, Any] = {
 _AGE_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64)
 _DROP_REASONS = ("filtered", "reward_failed", "timeout", "error", "stale", "too_long", "unused")
 _RESTARTED_ROLES = ("all", *(name for name, role in ROLES.items() if role.if_it_dies == "replace"))
-RECENT_TRACE_BYTES = 1 << 20
 MAX_TRACE_BYTES = 64 << 20
 """Beyond this size the file becomes `trace.old.json`, in place of the one before."""
 _TRACED_ROLES = ("trainer", "engine", "reward", "sender", *stage_roles())
@@ -288,7 +287,7 @@ class Trace:
         yield _Event(span.activity, span.role, "X", start, end - start, pid, tid)
 
 
-def recent_spans(path: Path, size: int = RECENT_TRACE_BYTES) -> list[Span]:
+def recent_spans(path: Path, size: int = 1 << 20) -> list[Span]:
     """The spans in the last `size` bytes of a trace."""
     spans = []
     for line in _tail(path, size)[1].splitlines():

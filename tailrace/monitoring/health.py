@@ -1,5 +1,6 @@
 """Finding, in a run's latest results, why it learns nothing or measures nothing."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -141,6 +142,7 @@ def _these(steps: list[StepMetrics]) -> str:
 
 
 def _the_first(failure: str) -> str:
+    failure = re.sub(r"/\S+/(?=[^/\s]+:\w+ failed)", "", failure)  # The folder of the user's code.
     return f" The first failure: {shorten(failure, 500).rstrip('.')}." if failure else ""
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tailrace.core.rundir import RunDir, unpublished
-from tailrace.monitoring.exporters import RECENT_TRACE_BYTES
 from tailrace.monitoring.progress import Overview, read_overview
+
+RECENT_TRACE_BYTES = 1 << 20
+"""How much of the trace's end the dashboard reads."""
 
 
 class Extent(NamedTuple):

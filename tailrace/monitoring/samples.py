@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
+from boltons.cacheutils import LRU
 from msgspec import Struct
 
 from tailrace.core.metrics import SampleLine
@@ -17,6 +18,8 @@ from tailrace.monitoring.history import Extent, History, whole
 Only = Literal["all", "failed", "dropped", "cut_off"]
 Order = Literal["written", "lowest", "highest"]
 _NOT_DROPPED = ("trained", "evaluated", "leased", "spare", "baseline")
+_indexes: LRU[Any, Any] = LRU(16)
+"""By path and start: the extent that was last indexed there, its identity, and its index."""
 
 
 class _Head(Struct, gc=False):
@@ -58,7 +61,7 @@ def of_evaluation(history: History, name: str, version: int) -> list[Extent]:
 
 def page(extents: list[Extent], only: Only, order: Order, offset: int, limit: int) -> Page:
     """Reads the chosen samples from `offset` on. The others are never all in memory."""
-    index = (entry for each in extents for entry in _index(each, _identity(each)))
+    index = (entry for each in extents for entry in _index(each))
     entries = [(head, line) for head, line in index if head.is_among(only)]
     if order != "written":
         entries.sort(
@@ -112,12 +115,16 @@ def _identity(extent: Extent) -> int:
     return 0
 
 
-@lru_cache(16)
-def _index(extent: Extent, identity: int) -> list[tuple[_Head, Extent]]:
-    index, start = [], extent.start
-    for line in _lines(extent):
+def _index(extent: Extent) -> list[tuple[_Head, Extent]]:
+    """The head and the place of each line. Of a step that grows, only the new lines are read."""
+    known, identity, index = _indexes.get(extent[:2], (extent, None, []))
+    if known.stop > extent.stop or _identity(known) != identity:
+        index = []
+    index, start = list(index), index[-1][1].stop if index else extent.start
+    for line in _lines(extent._replace(start=start)):
         place = Extent(extent.path, start, start := start + len(line))
         index += [(head, place) for head in decoded([line], _Head)]
+    _indexes[extent[:2]] = extent, _identity(extent), index
     return index
 
 

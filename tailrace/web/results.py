@@ -16,7 +16,7 @@ from tailrace.dataflow.activity import SHOWN_ENGINES
 from tailrace.monitoring import samples
 from tailrace.monitoring.comparison import Compared, Comparison, Setting, compare
 from tailrace.monitoring.exporters import recent_spans
-from tailrace.monitoring.history import Extent, History
+from tailrace.monitoring.history import RECENT_TRACE_BYTES, Extent, History
 from tailrace.monitoring.progress import Overview, stored_overview
 from tailrace.web import records
 from tailrace.web.routing import JobId, Jobs, Offset, may_fail
@@ -134,7 +134,7 @@ def curves(history: History) -> records.Curves:
 
 def timeline(run_dir: RunDir, seconds: float) -> list[Span]:
     """Returns the trace's last `seconds`, for the first few engines and the other roles."""
-    spans = recent_spans(run_dir.trace)
+    spans = recent_spans(run_dir.trace, RECENT_TRACE_BYTES)
     end = max((each.end for each in spans), default=0)
     recent = [each for each in spans if each.end > end - seconds]
     engines = sorted({each.index for each in recent if each.role == "engine"})

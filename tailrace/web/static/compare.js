@@ -6,8 +6,8 @@ const resultText = (value) => Number.isInteger(value) ? value.toLocaleString("en
   : typeof value === "string" ? value : number(value);
 
 async function updateSettings(job) {
-  const all = $("defaults").checked, starting = job.run?.phase === "starting" && job.run.steps;
-  await whenChanged("settings", [job.id, all, job.state, job.run?.started_at, starting], async () => {
+  const all = $("defaults").checked;
+  await whenChanged("settings", [job.id, all, job.state, job.run?.started_at], async () => {
     try {
       const settings = (await ask(`jobs/${job.id}/settings`)).filter((each) => all || each.origin !== "default");
       show("settings", settings.map(({ key, value, origin }) => html(

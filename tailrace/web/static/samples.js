@@ -18,6 +18,7 @@ function resetSamples() {
 
 // Shows the samples of a step, or of the evaluation `set` at that version.
 function openSamples(step, set, only = "all") {
+  if ($("step").disabled) return; // The server has gone.
   [$("follow").checked, browsing.page] = [false, 1];
   [$("source").value, $("step").value, $("only").value] = [set ?? "", step, only];
   $("lower").scrollIntoView();
@@ -45,8 +46,8 @@ async function updateSamples(job, policy, run, curves) {
     offset: (browsing.page - 1) * SAMPLES_PER_PAGE, limit: SAMPLES_PER_PAGE,
   };
   const isOpen = !evaluation && step > run.version;
-  const facts = [job.id, step, query, job.state, run.started_at, job.run.restarts, isOpen && run.updated_at];
-  await whenChanged("samples", facts, async () => {
+  const facts = [job.id, step, query, job.state, run.started_at, job.run.restarts, isOpen];
+  await whenChanged("samples", [facts, isOpen && run.updated_at], async () => {
     const found = await ask(`jobs/${job.id}/samples/${step}`, query);
     browsing.pages = Math.max(1, Math.ceil(found.total / SAMPLES_PER_PAGE));
     if (browsing.page > browsing.pages) return turnSamples(1);
@@ -55,7 +56,8 @@ async function updateSamples(job, policy, run, curves) {
     show("unfinished", isOpen && found.total > 0 && (job.state === "failed"
       ? `The run failed before step ${step} was complete. These are the samples that the step had.`
       : `Step ${step} is not complete. These are its samples so far.`));
-    showSamples(found.samples, evaluation ? step + 1 : step, run.has_reward);
+    await whenChanged("cards", [facts, found.total], () =>
+      showSamples(found.samples, evaluation ? step + 1 : step, run.has_reward));
   });
 }
 
