@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tailrace.core.checkpoint import joint_checkpoints
 from tailrace.core.errors import RunError
 from tailrace.core.rundir import RunDir, read_lines
 from tailrace.daemon.store import JobEntry, JobStore
@@ -29,13 +29,18 @@ from tests.support.runs import Job
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 STORED = Path(__file__).parents[1] / "stored"
-OLD_JOBS, SAMPLES = 3000, 72
+OLD_JOBS, SAMPLES, SAVED, HANGS_AFTER = 3000, 72, 5, 9
 FIRST, HEIR = OLD_JOBS + 1, OLD_JOBS + 2
 MARKUP = '<img src=x onerror="document.title=1">'
 NOTE = f"{MARKUP} {'a long note ' * 60}and its end"
 SECRET = "correct-horse-battery"
 CODE = f"""
-import os
+import os, pathlib, time
+
+SIGNS = pathlib.Path(os.environ["SIGNS"])
+METRICS = SIGNS / "daemon/home/jobs/{FIRST}/run/metrics.jsonl"
+while (SIGNS / "hold").exists():
+    time.sleep(0.05)
 
 async def play(episode):
     await episode.generate()
@@ -43,11 +48,13 @@ async def play(episode):
 
 def score(sample, api_key):
     number = sample.row["number"]
-    is_heir = os.path.exists(os.environ["SIGNS"] + "/heir")
+    is_heir = (SIGNS / "heir").exists()
     return {{"reward": sum(sample.tokens) % 7, "checker": 0.5, "heir": is_heir, "why": {NOTE!r}}}
 
 def loss(tokens, config):
-    if os.path.exists(os.environ["SIGNS"] + "/break"):
+    if METRICS.exists() and METRICS.read_text().count("elapsed_s") == {HANGS_AFTER}:
+        time.sleep(0 if (SIGNS / "heir").exists() else 1000)
+    if (SIGNS / "break").exists():
         raise ValueError("the loss is broken")
     return -tokens.advantages * tokens.ratio
 """
@@ -59,7 +66,7 @@ algorithm.loss = "parts.py:loss"
 train.groups_per_step = {SAMPLES // 4}
 train.steps = 100000
 train.lr = 0.001
-checkpoint.every = 0
+checkpoint.every = {SAVED}
 run.record_samples = true
 policies.checker = {{ rollout.max_new_tokens = 2 }}
 """
@@ -71,10 +78,6 @@ def open_page(page, daemon, place=""):
 
 def lines(path):
     return [json.loads(each) for each in read_lines(path)]
-
-
-def shown_seconds(page):
-    return int(re.search(r" in (\d+) s", page.inner_text("#title"))[1])
 
 
 def plotted_steps(page, chart="Reward"):
@@ -98,8 +101,9 @@ def with_old_jobs(daemon):
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory, tiny, browser):
-    """A job of two policies is cancelled, resumed and killed, all by the page's buttons. A second
-    job goes on from its checkpoint, which rolls back its last steps, until the loss raises.
+    """A job of two policies hangs, and is killed by the page's buttons. They then resume it, and
+    cancel it while it starts. A second job goes on from its checkpoint, which rolls back the first
+    one's last steps, until the loss raises.
 
     The evaluation set lacks a column that the reward reads, and the checker's rewards are equal.
     """
@@ -112,21 +116,18 @@ def story(tmp_path_factory, tiny, browser):
     with closing(daemon), closing(browser.new_page()) as page:
         daemon.start("--cpus=2").submit(job, name="first")
         open_page(page, daemon)
-        run_dir = RunDir(daemon.wait_for_step(FIRST, 1).run_dir)
-        page.get_by_role("button", name="Cancel").click()
-        expect(page.locator("#title .pill").first).to_have_text("cancelled", timeout=300_000)
-        seen.saved, seen.stopped_at_s = run_dir.steps(), shown_seconds(page)
-        page.get_by_role("button", name="Resume").click()
-        daemon.wait_for(lambda: daemon.client.status(FIRST).starts == 2)
-        daemon.wait_for_step(FIRST, seen.saved + 4)
-        # A trainer that hangs cannot write the checkpoint, so the job has to be killed.
-        for each in json.loads(run_dir.processes.read_text()):
-            if each["role"].startswith("trainer"):
-                os.kill(each["pid"], signal.SIGSTOP)
+        run_dir = RunDir(daemon.wait_for_step(FIRST, HANGS_AFTER).run_dir)
+        daemon.wait_for(lambda: list(joint_checkpoints(run_dir)))
         page.get_by_role("button", name="Cancel").click()
         page.once("dialog", lambda dialog: dialog.accept())
         page.get_by_role("button", name="Kill").click()
+        seen.killed = daemon.client.wait(FIRST, 300)
+        (folder / "hold").touch()
+        page.get_by_role("button", name="Resume").click()
+        daemon.wait_for(lambda: daemon.client.status(FIRST).starts == 2)
+        page.get_by_role("button", name="Cancel").click()
         seen.first = daemon.client.wait(FIRST, 300)
+        (folder / "hold").unlink()
         seen.steps, seen.examples = lines(run_dir.metrics), lines(run_dir.examples)
 
         (folder / "heir").touch()
@@ -140,19 +141,19 @@ def story(tmp_path_factory, tiny, browser):
 
 def test_the_buttons_cancel_resume_and_kill_and_a_refusal_is_shown(story, page):
     assert (story.first.state, story.first.starts) == ("cancelled", 2)
-    assert story.first.summary.startswith("Killed")
+    assert story.killed.summary.startswith("Killed")
     open_page(page, story.daemon, "job=7")
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("#refused")).to_contain_text("needs its variable FORGOTTEN")
 
 
 def test_elapsed_time_goes_on_across_a_resume(story, page):
-    before, after = story.steps[story.saved - 1 : story.saved + 1]
-    assert before["elapsed_s"] <= story.stopped_at_s + 1 < after["elapsed_s"] - after["step_s"]
-    times = [each["elapsed_s"] for each in lines(story.run_dir.metrics)]
-    assert times == sorted(times) and times[story.saved] > story.steps[-1]["elapsed_s"]
+    steps = lines(story.run_dir.metrics)
+    times, after = [each["elapsed_s"] for each in steps], steps[SAVED]
+    assert steps[:SAVED] == story.steps[:SAVED] and times == sorted(times)
+    assert after["elapsed_s"] - after["step_s"] > story.steps[-1]["elapsed_s"]
     minutes, seconds = divmod(int(after["elapsed_s"]), 60)
-    output = "".join(story.daemon.client.logs(FIRST))
+    output = "".join(story.daemon.client.logs(HEIR))
     assert re.search(rf"\[{minutes}:{seconds:02}\] step +{after['step']}/", output)
     open_page(page, story.daemon, f"job={HEIR}")
     expect(page.locator("#title")).to_contain_text(" in ")
@@ -161,7 +162,7 @@ def test_elapsed_time_goes_on_across_a_resume(story, page):
 
 
 def test_an_earlier_job_keeps_its_own_curves_samples_and_settings(story, page):
-    last = story.saved + 4
+    last = HANGS_AFTER
     own = [each for each in story.examples if each["step"] == last]
     assert all(e["extras"]["heir"] for e in lines(story.run_dir.examples) if e["step"] == last)
     open_page(page, story.daemon, f"job={FIRST}")
