@@ -179,6 +179,7 @@ class StepPoint(Struct, frozen=True):
     logprob_gap: float | None
     grad_norm: float | None
     teacher_kl: float | None = None
+    finished_fraction: float | None = None
     groups: int = 0
     zero_advantage_groups: int = 0
     reward_failures: int = 0

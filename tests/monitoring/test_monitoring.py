@@ -114,7 +114,7 @@ def test_the_dashboard_follows_a_run_and_shows_its_text_as_text(daemon, page):
         expect(page.locator(shown)).not_to_be_empty()
     expect(page.locator("#title h1")).to_have_text(MARKUP)
     expect(page.locator("#summary")).to_contain_text("bottleneck")
-    expect(page.locator("#curves svg")).to_have_count(7)
+    expect(page.locator("#curves svg")).to_have_count(9)
     expect(page.locator("#timeline")).to_contain_text("engine 0")
     expect(page.locator("#ages .age")).to_have_count(4)
     expect(page.locator("#step")).not_to_have_value(page.input_value("#step"))

@@ -29,7 +29,7 @@ function openSamples(step, set, only = "all") {
 function chosenStep(job, run, { evals, uncommitted_step: open }) {
   const sets = [...new Set(evals.map((each) => each.name))], wanted = $("source").value;
   show("source", html("option", { value: "" }, "training"),
-    sets.map((name) => html("option", { value: name }, `evaluation: ${name}`)));
+    sets.map((name) => html("option", { value: name }, name)));
   const set = ($("source").value = sets.includes(wanted) ? wanted : "");
   const versions = set ? evals.filter((each) => each.name === set).map((each) => each.version) : null;
   Object.assign(browsing, { steps: versions, last: versions?.at(-1) ?? Math.max(1, run.version, open) });

@@ -135,6 +135,8 @@ function showCurves({ steps, evals }, hasReward) {
     ["Answer length", [of("tokens", "blue", (s) => s.length_trained)]],
     ["Entropy", [of("entropy", "blue", (s) => s.entropy)]],
     ["Log-probability gap", [of("gap", "blue", (s) => s.logprob_gap)]],
+    ["Gradient norm", [of("norm", "blue", (s) => s.grad_norm)]],
+    ["Share of answers that ended", [of("share", "blue", (s) => s.finished_fraction)]],
     hasReward && ["Share of groups with equal rewards", [of("share", "blue", (s) => s.zero_advantage_groups / s.groups)]],
     any("reward_failures") && ["Failed rewards", [of("samples", "red", (s) => s.reward_failures)]],
   ].filter(Boolean), true);
