@@ -46,6 +46,10 @@ class Interrupted(KeyboardInterrupt):
         super().__init__()
         self.exit_status = 128 + number
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return ["Interrupted. Run the cell again to go on."]
+
 
 @contextmanager
 def catching_signals() -> Iterator[list[int]]:
