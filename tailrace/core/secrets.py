@@ -22,6 +22,15 @@ _CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _HIDDEN = re.compile(r"<hidden [0-9a-f]{4}>")
+_NAME = r"(?:key|token|secret|passw\w*|pwd|auth|authorization|credentials?|cookie|sig|signature)"
+_IN_ADDRESS = re.compile(
+    r"://(?P<user>[^/@\s]+)(?=@)"
+    rf"|(?:{_NAME}['\"]?[=:] ?|(?<!\S)-[\w-]*{_NAME} +)['\"]?(?:Bearer |Basic )?+"
+    r"(?P<named>(?!<hidden )[^\s&'\"]+)"
+    r"|(?<![a-z0-9])(?P<random>(?=[a-z]*\d)[a-z0-9]{20,}+)(?![\w-]*\.)",
+    re.IGNORECASE,
+)
+"""Finds a URL's user and password, a value with a telling name, and a long random word."""
 _guarded: set[str] = set()
 
 
@@ -60,6 +69,23 @@ def guard(arguments: Mapping[str, Any]) -> None:
                 _guarded.update(word for word in (each, *each.split()[-1:]) if len(word) >= 6)
 
 
+def without_credentials(address: str) -> str:
+    """A URL or a command line with its credentials hidden. `${NAME}` stays, as it tells nothing."""
+
+    def hidden(match: re.Match[str]) -> str:
+        secret = match[match.lastgroup or 0]
+        is_variable = re.fullmatch(r"([\w.-]*:)?\$\{\w+\}", secret)
+        return match[0] if is_variable else match[0].removesuffix(secret) + _hide(secret)
+
+    return _IN_ADDRESS.sub(hidden, address)
+
+
+def guard_address(address: str) -> None:
+    """Registers the credentials in a URL or a command line, as `guard` does for arguments."""
+    for match in _IN_ADDRESS.finditer(address):
+        guard({"secret": [secret := match[match.lastgroup or 0], secret.rpartition(":")[2]]})
+
+
 def redact(text: str) -> str:
     """Hides the guarded secrets and those of the environment in a text, also if URL-quoted."""
     exported = (v for k, v in os.environ.items() if _is_sensitive(k) and _looks_like_key(v))
@@ -79,8 +105,15 @@ def _is_sensitive(name: str) -> bool:
 
 def _walk(value: Any) -> Any:
     if isinstance(value, dict):
-        return {k: _arguments(v) if k == "args" else _walk(v) for k, v in value.items()}
+        hiding = {"args": _arguments, "mcp": _addresses}
+        return {k: hiding.get(k, _walk)(v) for k, v in value.items()}
     return list(map(_walk, value)) if isinstance(value, list | tuple) else value
+
+
+def _addresses(value: Any) -> Any:
+    """Hides the credentials in `agent.mcp`. A table of that name is one that the user has named."""
+    is_list = isinstance(value, list | tuple)
+    return [without_credentials(each) for each in value] if is_list else _walk(value)
 
 
 def _arguments(value: Any) -> Any:

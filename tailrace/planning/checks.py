@@ -103,7 +103,7 @@ class Lengths:
         self._context, self._vocabulary, self.overall = adapter.context, adapter.vocabulary, 0
         self.warnings: list[str] = []
         self._data, self._every_row, agent = recipe.data, every_row, recipe.agent
-        self._program = program = load_program(agent)
+        self._program = program = load_program(agent, is_patient=False)
         if program and not (
             program.gives_reward or recipe.reward.all_parts() or recipe.teacher.name
         ):

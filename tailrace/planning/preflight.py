@@ -73,7 +73,7 @@ def check_before_queueing(recipe: Recipe) -> Path:
     for section, model in recipe.second_models().items():
         find_model(model, f"{section}.name")
     check_reward(recipe, call=False)
-    load_program(recipe.agent)
+    load_program(recipe.agent, is_patient=False)
     return folder
 
 

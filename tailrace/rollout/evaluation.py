@@ -13,8 +13,10 @@ from tailrace.core.records import EpisodeRecord, Outcome, Payload, Score
 from tailrace.dataflow.messages import Evaluated
 from tailrace.engines.protocol import Engine
 from tailrace.rollout.data.dataset import Dataset, TooLongError
+from tailrace.rollout.environments.server import ServerLostError
 from tailrace.rollout.episodes import EpisodeRunner
 from tailrace.rollout.recorder import EpisodeRecorder
+from tailrace.rollout.rewards import styles
 from tailrace.rollout.tasks import run_together
 from tailrace.staleness.filters import lowest_reward, with_reward
 from tailrace.staleness.store import outcome_for_policy
@@ -45,7 +47,7 @@ class Evaluation:
         async def take_rows() -> None:
             for index in indices:
                 try:
-                    outcomes[index] = await self._run_row(version, index)
+                    outcomes[index] = await self._run_row_with_retries(version, index)
                 except TooLongError:
                     if self._recipe.data.overlong != "skip":
                         raise
@@ -64,6 +66,15 @@ class Evaluation:
             for n, each in enumerate(scores)
         ]
         return Evaluated(metrics, failed, self._readable(samples))
+
+    async def _run_row_with_retries(self, version: int, index: int) -> list[Outcome]:
+        """A row that loses its server every time counts as failed, with the cause."""
+        for _ in range(self._recipe.rollout.retries + 1):
+            try:
+                return await self._run_row(version, index)
+            except ServerLostError as error:
+                score = styles.failed(f"row {index}: {error}")
+        return [Outcome(score, finished=False, stop_reason="error")] * self._plan.samples
 
     async def _run_row(self, version: int, index: int) -> list[Outcome]:
         # The same draws for every version, so that two results differ by less noise.

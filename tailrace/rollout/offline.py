@@ -73,7 +73,9 @@ class _Rescorer:
 
     def __init__(self, request: Rescoring) -> None:
         self._request, recipe = request, request.recipe
-        self._chat = chat_of(recipe, request.model_folder, load_program(recipe.agent))
+        self._chat = chat_of(
+            recipe, request.model_folder, load_program(recipe.agent, is_patient=False)
+        )
         device = "cuda" if recipe.model.device != "cpu" and torch.cuda.is_available() else "cpu"
         self._rewards = Rewards(recipe, _local_classifier(recipe.reward, device))
         self._datasets = {name: Dataset.of(recipe, name) for name in (None, *recipe.eval_sets())}

@@ -42,13 +42,16 @@ Precision = Literal["float32", "bfloat16"]
 Straggler = Literal["wait", "mask", "bootstrap"]
 Gibibytes = Annotated[float, Meta(ge=1, le=4096)]
 
-_DRIVERS = ("fn", "environment", "environment_factory")
-_OWN_PROMPTS = ("environment", "environment_factory")
+_DRIVERS = ("fn", "environment", "environment_factory", "openenv", "verifiers")
+_OWN_PROMPTS = ("environment", "environment_factory", "openenv")
 """The keys of `[agent]` whose `reset` can give the prompt, so that no data is needed."""
 EMPTY_PROMPTS = "empty-prompts"
 """The name of the data that such a run has."""
+VERIFIERS = "verifiers"
+"""The name of the data whose rows are the tasks of `agent.verifiers`."""
 _HAS_DRIVER = "|".join(f"agent.{each}" for each in _DRIVERS)
-_HAS_TOOLS = "agent.tools|agent.environment_factory"
+_HAS_SERVER = "agent.mcp|agent.openenv|agent.verifiers"
+_HAS_TOOLS = f"agent.tools|agent.environment_factory|{_HAS_SERVER}"
 
 
 class ModelConfig(Section, frozen=True):
@@ -284,6 +287,21 @@ class AgentConfig(Section, frozen=True):
     environment_factory: Annotated[
         Text | None, key("As in TRL: makes objects whose methods are tools", names="code")
     ] = None
+    mcp: Annotated[
+        Texts,
+        key(
+            "[MCP servers](environments.md#mcp), by URL or command",
+            names="command",
+            on_resume="free",
+        ),
+    ] = ()
+    openenv: Annotated[
+        Text | None,
+        key("An [OpenEnv server](environments.md#openenv)'s URL, or several", on_resume="free"),
+    ] = None
+    verifiers: Annotated[
+        Text | None, key("The id of a [verifiers taskset](environments.md#verifiers)")
+    ] = None
     args: Annotated[Table, key("Keywords for your code", needs=_HAS_DRIVER)] = {}
     tool_format: Annotated[
         Text | None,
@@ -310,10 +328,17 @@ class AgentConfig(Section, frozen=True):
         int,
         key("Memory of `python`", ge=64, le=10**6, needs="agent.tools=python", on_resume="free"),
     ] = 1024
+    server_timeout_s: Annotated[
+        Seconds, key("A longer outage ends the run", needs=_HAS_SERVER, on_resume="free")
+    ] = 600.0
+    local_shell: Annotated[
+        bool,
+        key("Run the model's commands uncontained", needs="agent.verifiers", on_resume="free"),
+    ] = False
 
     @property
     def is_set(self) -> bool:
-        return bool(self.drivers or self.tools)
+        return bool(self.drivers or self.tools or self.mcp)
 
     @property
     def drivers(self) -> list[str]:
@@ -327,7 +352,8 @@ class AgentConfig(Section, frozen=True):
     @property
     def tools_key(self) -> str:
         """The key that brings the tools, for an error message."""
-        return "agent.tools" if self.tools or not self.drivers else f"agent.{self.drivers[0]}"
+        keys = (each for each in ("tools", "mcp", *_DRIVERS) if getattr(self, each))
+        return f"agent.{next(keys, 'tools')}"
 
 
 class RolloutConfig(Section, frozen=True):
@@ -597,9 +623,9 @@ class Recipe(Section, frozen=True):
     model: ModelConfig
     data: Annotated[DataConfig, key(on_join=True)]
     reward: Annotated[RewardConfig, key(on_join=True)]
-    agent: Annotated[AgentConfig, key(on_join=True, needs=f"{_HAS_DRIVER}|agent.tools")] = (
-        AgentConfig()
-    )
+    agent: Annotated[
+        AgentConfig, key(on_join=True, needs=f"{_HAS_DRIVER}|agent.tools|agent.mcp")
+    ] = AgentConfig()
     lora: Annotated[LoraConfig, key(needs="lora.rank")] = LoraConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: Annotated[TrainConfig, key(on_resume="free")] = TrainConfig()
@@ -674,8 +700,9 @@ class Recipe(Section, frozen=True):
 
     def train_sources(self) -> list[Source]:
         data = self.data
-        if data.train or (self.agent.gives_prompts and not data.mix):
-            return [_source(data.train or EMPTY_PROMPTS, [data], key="data.train")]
+        own = VERIFIERS if self.agent.verifiers else EMPTY_PROMPTS * self.agent.gives_prompts
+        if data.train or (own and not data.mix):
+            return [_source(data.train or own, [data], key="data.train")]
         return [
             _source(part.data, [part, data], key=f"data.mix.{n}.data", name=n, weight=part.weight)
             for n, part in data.mix.items()

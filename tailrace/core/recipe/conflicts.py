@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tailrace.core.errors import shorten, suggestion
 from tailrace.core.recipe.config import (
     VARIABLE,
+    VERIFIERS,
     EvalConfig,
     Recipe,
     RolloutConfig,
@@ -17,8 +18,9 @@ from tailrace.core.recipe.config import (
 )
 from tailrace.core.recipe.keys import Key, Range
 from tailrace.core.recipe.methods import CHOICES, SamplingConfig
-from tailrace.core.recipe.schema import ROOT
+from tailrace.core.recipe.schema import ROOT, is_taskset
 from tailrace.core.records import DEFAULT_POLICY
+from tailrace.core.secrets import without_credentials
 
 _KEYS = dict(ROOT.walk())
 Rules = dict[str, bool]
@@ -65,9 +67,9 @@ def _data(recipe: Recipe) -> Rules:
         "data.chat_template_args.chat_template would hide model.chat_template: unset one": (
             bool(recipe.model.chat_template) and "chat_template" in data.chat_template_args
         ),
-        "data.train is required": not (data.train or data.mix or recipe.agent.gives_prompts),
+        "data.train is required": not recipe.train_sources(),
         "without data.train the environment gives the prompts, so set train.steps": (
-            not (data.train or data.mix or recipe.train.steps)
+            not (data.train or data.mix or recipe.train.steps or recipe.agent.verifiers)
         ),
         "data.train and data.mix are both set: move data.train into the mix": (
             bool(data.train and data.mix)
@@ -143,6 +145,18 @@ def _agent(recipe: Recipe) -> Rules:
     return {
         "agent.environment runs the episode itself: unset agent.fn and agent.tools": (
             bool(agent.environment and (agent.fn or agent.tools))
+        ),
+        "agent.environment runs the episode itself: unset agent.mcp": (
+            bool(agent.environment and agent.mcp)
+        ),
+        "agent.verifiers brings its own tools: unset agent.tools and agent.mcp": (
+            bool(agent.verifiers and (agent.tools or agent.mcp))
+        ),
+        f"the data {VERIFIERS} is the tasks of agent.verifiers: set that": (
+            not agent.verifiers and any(map(is_taskset, recipe.data_names()))
+        ),
+        "agent.openenv is shown and stored: write ${NAME} for its credential, and export NAME": (
+            without_credentials(agent.openenv or "") != (agent.openenv or "")
         ),
         f"agent.{' and agent.'.join(agent.drivers)} each run the episode: set only one": (
             len(agent.drivers) > 1

@@ -28,7 +28,7 @@ Range = tuple[NonNegative, NonNegative]
 Table = dict[str, Any]
 """Keys and values of the user's choice."""
 
-Kind = Literal["data", "code", "model", "template", "program", "folder"]
+Kind = Literal["data", "code", "model", "template", "program", "command", "folder"]
 OnResume = Literal["fixed", "free", "ignored"]
 
 

@@ -4,6 +4,7 @@ import glob
 import math
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from tailrace.core.errors import InputError, shorten, suggestion
-from tailrace.core.recipe.config import EMPTY_PROMPTS, Recipe
+from tailrace.core.recipe.config import EMPTY_PROMPTS, VERIFIERS, Recipe
 from tailrace.core.recipe.keys import Key, Kind, OnResume, declaration
 
 ROOT = declaration(Recipe)
@@ -237,6 +238,8 @@ def anchor(key: str, value: str, base: Path) -> str:
         raise InputError(f"{key} holds a NUL character")
     if not value or not (kind := kind_of(key)):
         return value
+    if kind == "command":
+        return _anchored_command(value, base)
     path = base / os.path.expanduser(value)  # noqa: PTH111 - Path.expanduser raises on "~nobody"
     local = os.path.exists(path) or value.startswith((".", "~"))  # noqa: PTH110 - Path.exists raises on long names
     on_hub = not local and re.fullmatch(r"[\w.-]+/[\w.-]+", value)
@@ -251,9 +254,27 @@ def anchor(key: str, value: str, base: Path) -> str:
     return str(path) if is_path else value
 
 
+def _anchored_command(line: str, base: Path) -> str:
+    """A command line in which each word that names a file in `base` is that file's path."""
+    try:
+        words = shlex.split(line)
+    except ValueError:
+        return line  # Reported when it is run.
+    is_file = os.path.isfile  # Path.is_file raises on long names.
+    paths = [str(base / e) if {"/", "."} & {*e} and is_file(base / e) else e for e in words]
+    return line if paths == words else shlex.join(paths)
+
+
+def is_taskset(name: str) -> bool:
+    """Whether this name of data stands for the tasks of `agent.verifiers`."""
+    return name.partition(":")[0] == VERIFIERS
+
+
 def is_generated(name: str) -> bool:
     """Whether this name of data is that of a task, whose rows are in no file."""
-    return name in (*TASKS, EMPTY_PROMPTS) or name.startswith(f"{REASONING_GYM}:")
+    return (
+        name in (*TASKS, EMPTY_PROMPTS) or is_taskset(name) or name.startswith(f"{REASONING_GYM}:")
+    )
 
 
 def is_template(text: str) -> bool:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar, get_args
 
 from tailrace.core import usercode
-from tailrace.core.errors import TailraceError
+from tailrace.core.errors import FatalError, TailraceError
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.core.records import IMAGE_MARK, Score, StopReason, image_mark
@@ -37,6 +37,7 @@ from tailrace.rollout.agents.program import Program
 from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on, users_loop
 from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.data.messages import is_image, marked, with_names
+from tailrace.rollout.environments.server import ServerLostError
 from tailrace.rollout.environments.snapshot import Snapshot
 from tailrace.rollout.images import Images
 from tailrace.rollout.readable import plain
@@ -61,6 +62,8 @@ class Agent:
         self.playing, self._images, self._processors = 0, images, processors
         guard(config.args)
         self._program, self._config, self._endpoint = program, config, Endpoint()
+        self._lost = 0
+        """Episodes that lost a server. They have no outcome, so the next one reports them."""
 
     async def start(self) -> None:
         if self._program.uses_endpoint:
@@ -77,7 +80,7 @@ class Agent:
     ) -> EpisodeResult:
         """Runs one episode, given a conversation for each policy; the first is the main one.
 
-        Raises the engine's errors, which the program never sees.
+        Raises the errors of the engine and of servers, which the program never sees.
         """
         main, *others = conversations.values()
         for other in others:
@@ -110,9 +113,15 @@ class Agent:
                 in_time, clock.has_ended = running.done(), True
                 running.cancel()
                 await bridge.close()
-        if bridge.fault.done():
-            raise bridge.fault.result()
-        main.events += episode.events
+        if (
+            fault := bridge.fault.result()
+            if bridge.fault.done()
+            else in_time and running.exception()
+        ):
+            self._lost += isinstance(fault, ServerLostError)
+            raise fault
+        main.events += episode.events + Counter(server_lost=self._lost)
+        self._lost = 0
         for other in others:
             main.ended_by = main.ended_by or other.ended_by
             main.events += other.events
@@ -140,8 +149,10 @@ class Agent:
         async def run() -> tuple[Any, BaseException | None]:
             queued.close()
             try:
+                for server in self._program.servers:
+                    await server.ready()
                 return await self._program.run(episode), None
-            except threads.OutOfThreadsError:
+            except (FatalError, ServerLostError):
                 raise
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 return None, error

@@ -12,7 +12,7 @@ import secrets
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -56,6 +56,7 @@ MAX_REQUEST_BYTES = 1 << 30
 BACKLOG = 65_535
 CLIENT_CONNECTIONS = 1000
 """The most that one OpenAI client opens. Further requests wait inside the client."""
+_SHARED = "shared"
 TICK_S, BEHIND_S = 0.1, 0.15
 
 
@@ -279,6 +280,16 @@ class _ServedEpisode:
     """The turns so far, by the hash of their request."""
 
 
+class _Addressed(msgspec.Struct):
+    user: str
+
+
+def shared_address(base_url: str) -> tuple[str, str]:
+    """A base URL that all episodes share, and the `user` by which a request names this one."""
+    server, secret, version = base_url.rsplit("/", 2)
+    return f"{server}/{_SHARED}/{version}", secret
+
+
 class Endpoint:
     """The worker's HTTP server for agents that use an OpenAI client."""
 
@@ -341,7 +352,10 @@ class Endpoint:
         return web.json_response({"object": "list", "data": models})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        if (served := self._episodes.get(request.match_info["secret"])) is None:
+        if (secret := request.match_info["secret"]) == _SHARED:
+            with suppress(msgspec.MsgspecError):
+                secret = msgspec.json.decode(await request.read(), type=_Addressed).user
+        if (served := self._episodes.get(secret)) is None:
             return _refusal(EpisodeOver(), 404)
         self._requests += 1
         try:

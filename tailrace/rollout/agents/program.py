@@ -14,6 +14,7 @@ from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import as_content, joined
 from tailrace.rollout.agents.episode import Episode, Message
 from tailrace.rollout.agents.tools import Tools
+from tailrace.rollout.environments.server import Server
 
 _OFFERED = ("row", "prompt", "messages", "answer", "base_url", "api_key", "seed")
 _UNREADABLE = {"role": "tool", "content": "Error: a tool call could not be read; check its form"}
@@ -34,11 +35,16 @@ class Program:
 
     def __init__(self, config: AgentConfig) -> None:
         self.config, self.tools = config, Tools(config)
+        self.servers: list[Server] = []
+        """Those that every episode needs. None starts while one of them is down."""
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
         """Every tool that an episode may be offered."""
         return self.tools.schemas
+
+    def discover(self, is_patient: bool) -> None:
+        """Called once `tools` is complete, to learn what only a server or a trial can tell."""
 
     def check_row(self, row: dict[str, Any]) -> None:
         """Raises ValueError for a row of the data that it cannot play."""
@@ -48,6 +54,7 @@ class Program:
 
     async def close(self) -> None:
         """Called after the last episode."""
+        await asyncio.gather(*(each.close() for each in self.servers))
 
     async def run(self, episode: Episode) -> Any:
         """Plays one episode, and may return its reward."""

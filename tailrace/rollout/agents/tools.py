@@ -25,6 +25,7 @@ from tailrace.rollout.agents.content import NotTextError, as_content, is_from
 from tailrace.rollout.agents.episode import Content, EpisodeOver, Tool
 from tailrace.rollout.agents.python_tool import python_tool
 from tailrace.rollout.agents.threads import EpisodeClock
+from tailrace.rollout.environments.server_tools import ServerTool, ToolError
 
 MAX_RESULT_CHARACTERS = 1 << 20
 PROGRAMS_PER_CORE = 4
@@ -99,7 +100,9 @@ class Tools:
                         return await self._run(name, tool, bound, events)
             except TimeoutError:
                 events["tool_timeout"] += 1
-                return f"Error: {name} took over {self._timeout_s:g} s"
+        if isinstance(tool, ServerTool):
+            await tool.after_timeout()
+        return f"Error: {name} took over {self._timeout_s:g} s"
 
     async def _run(
         self, name: str, tool: Tool, arguments: dict[str, Any], events: Counter[str]
@@ -109,6 +112,9 @@ class Tools:
             return _shortened(content) if isinstance(content, str) else [*map(_shortened, content)]
         except (NotTextError, TailraceError, EpisodeOver):
             raise
+        except ToolError as error:
+            events["tool_error"] += 1
+            return shorten(f"Error: {error}", MAX_RESULT_CHARACTERS)
         except (Exception, SystemExit) as error:
             events["tool_error"] += 1
             self._tracebacks += 1

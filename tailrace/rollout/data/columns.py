@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.core.errors import counted, shorten
-from tailrace.core.recipe.config import Source
+from tailrace.core.recipe.config import AgentConfig, Source
 from tailrace.core.records import IMAGE_MARK, Prompt, image_mark
 from tailrace.rollout.data import names
 from tailrace.rollout.data.formats import plain_number
@@ -88,6 +88,8 @@ class ReadOptions:
     chat: bool | None = None
     """Whether text is sent as a user's message. If None it is, except in the column `prompt`."""
     has_agent: bool = False
+    agent: AgentConfig | None = None
+    """Its settings, for the rows that it brings."""
     has_custom_reward: bool = False
     """A reward is the user's function, which may read any column."""
     wants_numbers: bool = False

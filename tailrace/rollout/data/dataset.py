@@ -14,13 +14,14 @@ from typing import Literal
 from tailrace.core.errors import InputError, shorten, suggestion
 from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import EMPTY_PROMPTS, Recipe, RowSettings, Source
-from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand
+from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand, is_taskset
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item
 from tailrace.rollout.data.formats import ExpectedColumns, open_table
 from tailrace.rollout.data.images import ImageError, RowOrigin, check_image, read_image
 from tailrace.rollout.data.names import folded
 from tailrace.rollout.data.tables import EmptyPrompts, InMemory, Table
+from tailrace.rollout.environments.extras import load_adapter
 from tailrace.rollout.environments.reasoning_gym.tasks import TaskRows
 
 MAX_FILES = 500
@@ -41,9 +42,9 @@ class _Part:
     """One dataset of a mix, or the only one: the rows of its files, one file after another."""
 
     def __init__(self, source: Source, reading: ReadOptions) -> None:
-        self.source, expected = source, _expected_columns(source, reading)
+        self.source = source
         self.tables = [
-            table for name in source.files for table in _open_tables(name, source, expected)
+            table for name in source.files for table in _open_tables(name, source, reading)
         ]
         self._starts = [0, *accumulate(map(len, self.tables))]
         if not len(self):
@@ -111,6 +112,7 @@ class Dataset:
         reading = ReadOptions(
             chat=True if implies_chat else data.chat,
             has_agent=has_agent,
+            agent=recipe.agent,
             has_custom_reward=any(":" in each or each == REASONING_GYM for each in functions),
             wants_numbers=any(each in _NUMERIC_REWARDS for each in functions),
         )
@@ -201,7 +203,14 @@ def _expected_columns(source: Source, reading: ReadOptions) -> ExpectedColumns:
     return ExpectedColumns(*folded, reading.wants_numbers)
 
 
-def _open_tables(name: str, source: Source, expected: ExpectedColumns) -> list[Table]:
+def _open_tables(name: str, source: Source, reading: ReadOptions) -> list[Table]:
+    if is_taskset(name):
+        if source.subset or source.split:
+            raise InputError(
+                f'{source.key}: {name} has no subset or split; write "{name}:split=test"'
+            )
+        rows = load_adapter("verifiers", "tailrace.rollout.environments.verifiers.tasks:task_rows")
+        return [InMemory(name, rows(reading.agent, name))]
     if name == EMPTY_PROMPTS:
         return [EmptyPrompts(name)]
     if name.startswith(f"{REASONING_GYM}:"):
@@ -226,7 +235,7 @@ def _open_tables(name: str, source: Source, expected: ExpectedColumns) -> list[T
         raise InputError(f"{source.key}: {name} matches over {MAX_FILES} files; name their folder")
     if odd := next((path for path in paths if not path.is_file()), None):
         raise InputError(f"{odd}: not a file")
-    return [open_table(path, expected) for path in paths]
+    return [open_table(path, _expected_columns(source, reading)) for path in paths]
 
 
 def arithmetic_rows(split: Literal["train", "test"]) -> list[dict[str, str]]:

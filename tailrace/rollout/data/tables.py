@@ -57,7 +57,7 @@ class Table(Protocol):
 class InMemory(Table):
     """The rows of a built-in task, held in memory."""
 
-    def __init__(self, name: str, rows: list[dict[str, str]]) -> None:
+    def __init__(self, name: str, rows: list[dict[str, Any]]) -> None:
         self.name, self.kind, self._rows = name, "built-in", rows
 
     def __len__(self) -> int:

@@ -1,0 +1,1 @@
+"""`agent.verifiers`: tasksets and environments of the package verifiers."""
