@@ -15,7 +15,7 @@ from tailrace.core.errors import FatalError, InputError, suggestion
 from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.conflicts import chosen
 from tailrace.core.recipe.methods import CHOICES
-from tailrace.core.records import IMAGE_MARK, EpisodeRecord, Group, Outcome, Score
+from tailrace.core.records import DEFAULT_POLICY, IMAGE_MARK, EpisodeRecord, Group, Outcome, Score
 from tailrace.core.roles import columns_of
 from tailrace.models.adapter import ModelAdapter
 from tailrace.models.tokenizer import Tokenizer
@@ -108,6 +108,12 @@ class Lengths:
             program.gives_reward or recipe.reward.all_parts() or recipe.teacher.name
         ):
             raise InputError("reward.fn is required, since an environment has no get_reward")
+        for key, name in program.policies.items() if program and is_main else ():
+            if name not in (DEFAULT_POLICY, *recipe.policies):
+                raise InputError(
+                    f"{key} is {name}, which is none of the run's policies; name one, or give that "
+                    "agent a client.base_url"
+                )
         self._chat = Chat(tokenizer, agent, program.schemas if program else [])
         turn = (recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS) + USUAL_OBSERVATION_TOKENS
         self.episode_tokens = (agent.max_tokens or agent.max_turns * turn) if program else 0

@@ -10,7 +10,15 @@ import pytest
 
 from tailrace.core.errors import FatalError, InputError
 from tailrace.rollout.environments import server as servers
-from tests.environments.servers import PROGRAMS, Served, assert_trained, losses, outcomes, runner
+from tests.environments.servers import (
+    PROGRAMS,
+    ROOT,
+    Served,
+    assert_trained,
+    losses,
+    outcomes,
+    runner,
+)
 from tests.support import vision
 from tests.support.agents import tool_call
 from tests.support.plans import plan_for
@@ -18,6 +26,17 @@ from tests.support.processes import free_port, wait_until
 from tests.support.runs import slow
 
 pytestmark = pytest.mark.environments
+OLD_SERVER = """
+from mcp.server.fastmcp import FastMCP
+
+server = FastMCP("old")
+
+@server.tool()
+def add(a: int, b: int) -> int:
+    return a + b
+
+server.run()
+"""
 AGENT = """
 async def solve(episode):
     call = {"function": {"name": "add", "arguments": {"a": episode.row["number"], "b": 100}}}
@@ -115,6 +134,16 @@ def test_episodes_wait_out_an_outage_without_using_their_time(
     assert result.observations == ["sound"] and losses(result)[1] >= 1
 
 
+@pytest.mark.slow
+def test_a_server_of_the_protocols_first_version_works_too(run, tmp_path):
+    (tmp_path / "old.py").write_text(OLD_SERVER)
+    line = f"PYTHONPATH={ROOT}/.venv-openenv {sys.executable} {tmp_path}/old.py"
+    calls = [tool_call("add", a=3, b=4), tool_call("add", a=3, b="x"), "7"]
+    sound, wrong = run(calls, mcp=[line]).observations
+    assert sound == "7" and wrong.startswith("Error: ") and "valid integer" in wrong
+
+
+@pytest.mark.slow
 def test_a_lasting_outage_ends_the_run_with_its_cause(run, new_server):
     url = f"{new_server('mcp').url}/mcp"
     with pytest.raises(FatalError, match=rf"{url} has served no episode for 1 s .*ConnectError"):

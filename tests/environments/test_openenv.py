@@ -1,16 +1,22 @@
 """Episodes on real OpenEnv servers, of each of the three kinds."""
 
+import asyncio
 import json
 import os
 import re
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace.core.errors import InputError
+from tailrace.core.plan import RunPlan
 from tailrace.rollout.environments import server as servers
+from tailrace.rollout.episodes import EpisodeRunner
+from tailrace.rollout.evaluation import Evaluation
+from tailrace.rollout.images import Images
 from tests.environments.servers import Served, assert_trained, losses, outcomes, runner
-from tests.support.agents import tool_call
+from tests.support.agents import Speaker, tool_call
 from tests.support.plans import plan_for
 from tests.support.processes import free_port
 from tests.support.runs import slow
@@ -71,9 +77,9 @@ def test_episodes_wait_for_the_only_session_without_using_their_time(run, url):
 
 def test_several_servers_share_the_episodes(run, url):
     urls, kept = f"{url}/one, {url}/other", {"run__record_samples": True}
-    result = run(["slow"] * 3, {"pause_s": 0.05}, size=2, openenv=urls, **kept)
-    first, second = (json.loads(each.readable.data)["info"]["at"] for each in outcomes(result))
-    assert abs(first - second) < 0.9  # One after the other, they would end over 1.05 s apart.
+    result = run(["slow"] * 3, size=4, openenv=urls, **kept)
+    places = {json.loads(each.readable.data)["info"]["place"] for each in outcomes(result)}
+    assert places == {"one", "other"}
 
 
 def test_a_step_that_raises_gives_a_message_and_one_that_hangs_ends_the_episode(run, url):
@@ -104,10 +110,37 @@ def test_the_episodes_of_a_lost_server_are_played_again_from_their_tokens(
 
 
 @pytest.mark.slow
-def test_one_server_may_stay_away_but_the_last_ones_outage_ends_the_run(run, url, new_server):
-    urls = f"{new_server('openenv').url}/many {url}/many"
-    result = run(["SIGKILL", "a", "b"], openenv=urls, server_timeout_s=1)
+def test_an_evaluation_plays_a_row_again_that_lost_its_server(chat_model, new_server, tmp_path):
+    server, engine = new_server("openenv"), Speaker(chat_model, ["SIGKILL", "a", "b"])
+    restart = server.start_again_when(server.has_ended)
+    keys = {"data__eval": "arithmetic", "eval__limit": 1, "reward__fn": None}
+    plan = plan_for(chat_model, agent__openenv=f"{server.url}/many", **keys)
+
+    class Unchanging:
+        async def generate(self, request):
+            async for each in engine.generate(request):
+                yield replace(each, version=0)
+
+    async def evaluate():
+        runner = EpisodeRunner(RunPlan.of(plan), None, Images(str(tmp_path)))
+        await runner.start()
+        try:
+            return await Evaluation(plan, plan.evals[0], runner, {"policy": Unchanging()}).run(0, 1)
+        finally:
+            await runner.close()
+
+    metrics = asyncio.run(evaluate()).metrics
+    restart.join()
+    assert (metrics.reward_mean, metrics.events) == (pytest.approx(0.9), {"server_lost": 1})
+
+
+@pytest.mark.slow
+def test_one_of_several_servers_may_stay_away(run, new_server):
+    servers = [new_server("openenv") for _ in range(2)]
+    urls = " ".join(f"{each.url}/many" for each in servers)
+    result = run(["SIGKILL", "a", "b"], openenv=urls, server_timeout_s=3)
     assert result.outcome.score.reward == pytest.approx(0.9)
+    assert sum(each.has_ended() for each in servers) == 1
 
 
 def test_what_cannot_work_is_one_line(chat_model, url):

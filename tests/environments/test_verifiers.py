@@ -1,7 +1,10 @@
 """Tasksets of the real verifiers: their tasks, rewards and tools, and all that must stay local."""
 
+import json
 import os
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -18,12 +21,10 @@ pytestmark = pytest.mark.environments
 @pytest.fixture(autouse=True)
 def hosted(monkeypatch, tmp_path):
     """A socket in the place of Prime's service, to which nothing may connect."""
-    from tailrace.rollout.environments.verifiers import hosted
-
     monkeypatch.syspath_prepend(PROGRAMS)
     monkeypatch.setenv("PYTHONPATH", f"{os.environ['PYTHONPATH']}:{PROGRAMS}")
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(hosted, "refusals", [])
+    monkeypatch.setattr("tailrace.rollout.environments.verifiers.hosted.refusals", [])
     with socket.create_server(("127.0.0.1", 0)) as decoy:
         for name in ("PRIME_INFERENCE_URL", "PRIME_API_BASE_URL", "PRIME_BASE_URL"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{decoy.getsockname()[1]}")
@@ -43,6 +44,26 @@ def run(chat_model, tmp_path):
 def plan(chat_model):
     own = {"agent__verifiers": "sums", "data__train": None, "reward__fn": None}
     return lambda **keys: plan_for(chat_model, **own | keys)
+
+
+class SaysYes(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        message = {"role": "assistant", "content": "yes"}
+        choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
+        head = {"id": "a", "object": "chat.completion", "created": 0, "model": "other"}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(head | {"choices": choices}).encode())
+
+
+@pytest.fixture
+def other_model():
+    with ThreadingHTTPServer(("127.0.0.1", 0), SaysYes) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
 
 
 def with_trait(trait):
@@ -79,10 +100,10 @@ def test_rows_of_the_users_own_become_tasks_and_the_recipe_may_change_a_prompt(r
 
 def test_a_tool_server_serves_calls_is_started_again_and_a_limit_leaves_a_score(run, tmp_path):
     calls = [tool_call("calc_add", a=3, b=4), tool_call("calc_crash", mark=f"{tmp_path}/mark")]
-    calls += [f"7 {tool_call('calc_add', a=0, b=0)}"]
-    result = run(calls, args={"taskset": {"calculator": {"url": None}}}, max_turns=3)
+    calls += [tool_call("calc_add", a=0, b=0), f"7 {tool_call('calc_add', a=1, b=1)}"]
+    result = run(calls, args={"taskset": {"calculator": {"url": None}}}, max_turns=4)
     assert "calc_add calc_crash " in result.texts()[0] and "bash" not in result.texts()[0]
-    assert result.observations == ["7", "sound"]
+    assert result.observations == ["7", "sound", "Not with 0."]
     (cause,), count = losses(result)
     assert "the tool server calc was lost" in cause and count == 1
     assert (result.outcome.stop_reason, result.outcome.score.reward) == ("max_turns", 2)
@@ -91,6 +112,19 @@ def test_a_tool_server_serves_calls_is_started_again_and_a_limit_leaves_a_score(
 def test_an_environment_with_several_attempts_gives_their_mean(run):
     result = run(["7"], args={"id": "best-of-n", "n": 2})
     assert (result.outcome.turns, result.outcome.score.reward) == (2, 2)
+
+
+def test_a_user_and_a_judge_on_a_server_of_ones_own_are_not_trained(run, other_model):
+    client = {"base_url": other_model, "api_key_var": "MY_KEY"}
+    task = {
+        "judges": [client | {"id": "reference"}],
+        "stops": {"end": {"fn": "sums:at_second_turn"}},
+    }
+    args = {"id": "user-sim", "user": {"client": client}, "taskset": {"task": task}}
+    result = run(["Hm.", "7"], args=args)
+    assert [each.count("<|im_start|>user\nyes") for each in result.texts()] == [1, 0, 1, 0]
+    assert (result.outcome.score.reward, len(result.episode.trajectories)) == (3, 1)
+    assert result.outcome.score.extras["reference"] == 1
 
 
 def test_a_reward_that_raises_fails_the_episode_with_its_cause(run):
@@ -127,6 +161,7 @@ def test_a_judge_or_a_runtime_that_the_code_makes_is_refused_if_it_is_hosted(run
         ({"taskset": {"task": {"judges": [{"id": "reference"}]}}}, "judges.0 would call Prime"),
         ({"agent": {"harness": {"id": "bash"}}}, "bash of `agent` would run the model's commands"),
         ({"id": "user-sim"}, "its agent `user` must not be trained; set agent.args.user.model"),
+        ({"agent": {"model": "openai/gpt"}}, "model is openai/gpt, which is none of the run's"),
         ({"taskset": {"frist": 1}}, "agent.args.taskset.frist: Extra inputs are not permitted"),
     ],
 )

@@ -37,6 +37,8 @@ class Program:
         self.config, self.tools = config, Tools(config)
         self.servers: list[Server] = []
         """Those that every episode needs. None starts while one of them is down."""
+        self.policies: dict[str, str] = {}
+        """The policies that it is known to call, by the key that names each."""
 
     @property
     def schemas(self) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any
 
 import httpx2
@@ -52,6 +52,13 @@ except OSError as error:
     print(error, file=sys.stderr, flush=True)
 end()
 """
+_tls_settings = cache(httpx2.create_ssl_context)  # Reading the certificates takes 30 ms.
+
+
+def _http_client(headers: dict[str, str]) -> Any:
+    """A client without limits of its own, since `Tools` limits the calls."""
+    limits = httpx2.Limits(max_connections=None)
+    return httpx2.AsyncClient(headers=headers, timeout=None, limits=limits, verify=_tls_settings())
 
 
 class McpServer(Server):
@@ -97,9 +104,7 @@ class McpServer(Server):
             async with AsyncExitStack() as held:
                 if self._url:
                     url, headers = split_token(self._url)
-                    limits = httpx2.Limits(max_connections=None)
-                    http = httpx2.AsyncClient(headers=headers, timeout=None, limits=limits)
-                    await held.enter_async_context(http)
+                    http = await held.enter_async_context(_http_client(headers))
                     transport = streamable_http_client(url, http_client=http)
                 else:
                     transport = stdio_client(self._command, self._stderr or sys.__stderr__)

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 from typing import Literal
 
@@ -37,7 +36,7 @@ class Counter(Environment):
     """Counts its steps, and pays for each letter. The third step is the last."""
 
     SUPPORTS_CONCURRENT_SESSIONS = True
-    state = State()
+    state, place = State(), ""
 
     def reset(self, seed=None, episode_id=None, topic="nothing", level=0):
         if topic == "broken":
@@ -57,7 +56,7 @@ class Counter(Environment):
     def step(self, action):
         self.steps += 1
         reward = len(action.message) / 10
-        done, notes = self.steps == 3, {"steps": self.steps, "at": time.time()}
+        done, notes = self.steps == 3, {"steps": self.steps, "place": self.place}
         return Heard(text=f"Step {self.steps}.", reward=reward, done=done, metadata=notes)
 
 
@@ -117,7 +116,8 @@ class Shop(MCPEnvironment):
 
 app = FastAPI()
 for path, sessions in {"one": 1, "other": 1, "many": 1024}.items():
-    app.mount(f"/{path}", create_fastapi_app(Counter, Say, Heard, max_concurrent_envs=sessions))
+    kind = type("Counter", (Counter,), {"place": path})
+    app.mount(f"/{path}", create_fastapi_app(kind, Say, Heard, max_concurrent_envs=sessions))
 app.mount("/line", create_fastapi_app(Line, Move, Place))
 app.mount("/shop", create_fastapi_app(Shop, CallToolAction, CallToolObservation))
 uvicorn.run(app, port=int(sys.argv[2]), log_level="critical")

@@ -23,6 +23,14 @@ class SumTask(vf.Task[SumData, vf.State, SumConfig]):
     async def right(self, trace):
         return float(str(self.data.answer) in trace.last_reply)
 
+    @vf.intercept
+    async def no_zeros(self, request: vf.Request):
+        *earlier, last = request.messages
+        calls = getattr(earlier[-1], "tool_calls", None) if earlier else None
+        if last.role == "tool" and calls and '"a": 0' in calls[0].arguments:
+            denied = last.model_copy(update={"content": "Not with 0."})
+            return request.model_copy(update={"messages": [*earlier, denied]})
+
     @vf.metric
     async def turns(self, trace):
         return trace.num_turns
@@ -39,6 +47,10 @@ class SumTask(vf.Task[SumData, vf.State, SumConfig]):
             case "makes_a_judge":
                 await vf.Judge().complete("Is it right?")
         return 0.0
+
+
+async def at_second_turn(trace: vf.Trace):
+    return trace.num_turns == 2
 
 
 class Calculator(vf.Toolset[vf.SharedToolsetConfig]):

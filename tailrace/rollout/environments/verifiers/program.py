@@ -74,8 +74,11 @@ class VerifiersProgram(Program):
         with suppress(Exception):  # Its `setup` may want real agents. Episodes check again.
             self._serving.ask_before_run(lambda: self._environment.setup(agents), False)
         for name in agent_config_fields(self._environment.config):
-            if not (agent := getattr(agents, name)).trainable and not _has_own_model(agent.config):
+            policy = _policy_of((agent := getattr(agents, name)).config, None)
+            if not agent.trainable and policy == DEFAULT_POLICY:
                 raise InputError(f"agent.verifiers: {_untrained(name)}")
+            if policy:
+                self.policies[f"agent.args.{name}.model"] = policy
 
     def check_row(self, row: dict[str, Any]) -> None:
         task = self._task(row)
@@ -112,12 +115,15 @@ class VerifiersProgram(Program):
                     await held.enter_async_context(self._slots)
                 await self._serving.ready()
             played = await self._serving.unless_lost(self._environment.run_episode(task, context))
-        return self._reward(played, episode, url)
+        return self._reward(played, url)
 
-    def _reward(self, played: Any, episode: Episode, url: str) -> dict[str, Any]:
-        """The mean over the trained agents' traces, with each of their rewards and metrics."""
-        for agent in (each.agent for each in played.traces if not each.agent.trainable):
-            if agent.config.client.base_url == url and agent.config.model == DEFAULT_POLICY:
+    def _reward(self, played: Any, url: str) -> dict[str, Any]:
+        """The mean over the main policy's traces, with each of their rewards and metrics.
+
+        Another policy's reward is the field of its name.
+        """
+        for agent in (each.agent for each in played.traces):
+            if not agent.trainable and _policy_of(agent.config, url) == DEFAULT_POLICY:
                 hosted.refuse(_untrained(agent.name))
         if hosted.refusals:
             raise FatalError(hosted.refusals[0])
@@ -126,13 +132,16 @@ class VerifiersProgram(Program):
             cause = redact(" ".join(f"{error.type}: {error.message}".split()))
             is_lost = error.type in _NOT_THE_MODELS
             raise self._serving.lose_episode(cause) if is_lost else RuntimeError(cause)
-        trained = [each for each in played.traces if each.agent.trainable and each.ok]
         fields: dict[str, list[float]] = {}
-        for trace in trained:
+        for trace in (each for each in played.traces if each.ok):
             if trace.stop_condition == "scoring_timeout":
                 raise TimeoutError("the task's rewards took longer than its timeout.scoring")
-            scores = {name: each and each.score for name, each in trace.rewards.items()}
-            for name, value in (trace.metrics | scores | {"reward": trace.reward}).items():
+            if (policy := _policy_of(trace.agent.config, url)) == DEFAULT_POLICY:
+                scores = {name: each and each.score for name, each in trace.rewards.items()}
+                found = trace.metrics | scores | {"reward": trace.reward}
+            else:
+                found = {policy: trace.reward} if policy else {}
+            for name, value in found.items():
                 if value is not None:
                     fields.setdefault(name, []).append(value)
         return {name: fmean(values) for name, values in fields.items()}
@@ -145,8 +154,10 @@ class _Standing:
         self.config, self.trainable = config, True
 
 
-def _has_own_model(agent: Any) -> bool:
-    return bool(agent.client or agent.model)
+def _policy_of(agent: Any, url: str | None) -> str | None:
+    """The policy that answers this agent. None if it has a server of its own, other than `url`."""
+    is_ours = agent.client is None or agent.client.base_url == url
+    return (agent.model or DEFAULT_POLICY) if is_ours else None
 
 
 def _untrained(name: str) -> str:

@@ -45,6 +45,9 @@ def _environment(settings: str, has_shell: bool, max_turns: int) -> Any:
     sys.modules[harness.HARNESS_ID] = harness
     add_folder(Path.cwd())
     given = json.loads(settings)
+    for each in given.values():
+        if isinstance(each, dict) and isinstance(each.get("client"), dict):
+            each["client"].setdefault("type", "eval")
     try:
         config = vf.resolve_env_config(copy.deepcopy(given))
         for name, agent in agent_config_fields(config).items():
