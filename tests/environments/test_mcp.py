@@ -88,6 +88,13 @@ def test_a_tool_that_fails_or_never_returns_gives_a_message_and_the_episode_goes
     assert (result.outcome.events, result.outcome.stop_reason) == (counts, "stop")
 
 
+@pytest.mark.slow
+def test_hundreds_of_episodes_share_a_connection(run, url):
+    result = run([tool_call("add", a=3, b=4), "7"], size=512, mcp=[url])
+    assert all(set(each.events) <= {"tool_call", "tool_queued"} for each in outcomes(result))
+    assert {(each.stop_reason, each.turns) for each in outcomes(result)} == {("stop", 2)}
+
+
 def test_an_image_reaches_a_vision_model(url, tmp_path):
     model = vision.build(tmp_path / "model", "qwen2_5_vl")
     result = runner(model, tmp_path)(

@@ -60,6 +60,19 @@ def test_a_structured_action_is_a_tool_whose_wrong_call_gives_a_message(run, url
     assert (result.outcome.score.reward, result.outcome.stop_reason) == (1, "stop")
 
 
+def test_beside_the_recipes_tools_a_text_action_is_a_tool_too(run, url):
+    calls = [tool_call("add", a=3, b=4), tool_call("step", message="seven"), "."]
+    result = run(calls, openenv=f"{url}/many", tools=["add"])
+    assert (result.observations, result.outcome.score.reward) == (["7", "Step 1."], 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["one", "many"])
+def test_hundreds_of_episodes_at_once_all_finish(run, url, path):
+    result = run(["a", "b", "c"], size=512, openenv=f"{url}/{path}")
+    assert {(e.stop_reason, e.turns) for e in outcomes(result)} == {("stop", 3)}
+
+
 def test_an_environments_mcp_tools_are_called_by_name(run, url):
     calls = [tool_call("buy", item=each) for each in ("tea", "moon", "milk")]
     result = run(calls, openenv=f"{url}/shop", data__train=None, train__steps=1)

@@ -10,10 +10,10 @@ import pytest
 
 from tailrace.core.errors import FatalError, InputError
 from tailrace.rollout.data.dataset import Dataset
-from tests.environments.servers import PROGRAMS, assert_trained, losses, runner
+from tests.environments.servers import PROGRAMS, assert_trained, losses, outcomes, runner
 from tests.support.agents import tool_call
 from tests.support.plans import plan_for
-from tests.support.processes import addresses
+from tests.support.processes import addresses, wait_until
 
 pytestmark = pytest.mark.environments
 
@@ -105,8 +105,13 @@ def test_a_tool_server_serves_calls_is_started_again_and_a_limit_leaves_a_score(
     assert "calc_add calc_crash " in result.texts()[0] and "bash" not in result.texts()[0]
     assert result.observations == ["7", "sound", "Not with 0."]
     (cause,), count = losses(result)
-    assert "the tool server calc was lost" in cause and count == 1
+    assert "tool server calc" in cause and count == 1
     assert (result.outcome.stop_reason, result.outcome.score.reward) == ("max_turns", 2)
+
+
+@pytest.mark.slow
+def test_hundreds_of_episodes_at_once_are_all_scored(run):
+    assert [each.score.reward for each in outcomes(run(["7"], size=512))] == [2] * 512
 
 
 def test_an_environment_with_several_attempts_gives_their_mean(run):
@@ -181,7 +186,12 @@ def test_a_run_trains_and_evaluates_on_the_tasks_and_talks_only_to_loopback(new_
     settings = ["data.train=null", "reward.fn=null", "data.eval=verifiers:first=10,rows=2"]
     settings += ["agent.verifiers=sums", "agent.args.taskset.task.trait=varies"]
     job.start(*settings, "train.groups_per_step=2")
-    job.wait_for(lambda: seen.update(addresses(job.processes())) or job.process.poll() is not None)
+
+    def has_ended():
+        seen.update(addresses(job.processes()))
+        return job.process.poll() is not None
+
+    wait_until(has_ended, every_s=0.2)
     assert_trained(job.finish(), 4)
     assert seen == {"127.0.0.1"}
     assert {(each["rows"], each["reward_failures"]) for each in job.lines("evals")} == {(2, 0)}

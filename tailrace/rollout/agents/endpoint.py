@@ -353,7 +353,7 @@ class Endpoint:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         if (secret := request.match_info["secret"]) == _SHARED:
-            with suppress(msgspec.MsgspecError):
+            with suppress(msgspec.MsgspecError, ConnectionError):
                 secret = msgspec.json.decode(await request.read(), type=_Addressed).user
         if (served := self._episodes.get(secret)) is None:
             return _refusal(EpisodeOver(), 404)

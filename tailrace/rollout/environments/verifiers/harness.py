@@ -17,7 +17,7 @@ from verifiers.v1.dialects.chat import message_to_wire
 from tailrace.core.recipe.config import AgentConfig
 from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message, Tool
 from tailrace.rollout.environments.mcp import McpServer
-from tailrace.rollout.environments.server import Server, cause_of
+from tailrace.rollout.environments.server import Server, ServerLostError, cause_of
 from tailrace.rollout.environments.verifiers.hosted import refuse
 
 __all__ = ["ChatHarness"]  # This is how verifiers finds a module's harness.
@@ -70,7 +70,8 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):  # type: ignore[misc]
         async with AsyncExitStack() as held:
             tools: dict[str, Tool] = {}
             for name, url in mcp_urls.items():
-                tools |= await _connect(playing, name, url, held)
+                held.push_async_callback((server := _ToolServer(playing, name, url)).close)
+                tools |= await server.open_tools()
             for name in self.config.disabled_tools or ():
                 tools.pop(name, None)
             headers = {"Authorization": f"Bearer {secret}"}
@@ -93,29 +94,28 @@ def forbid_commands(runtime: Any) -> None:
     runtime.run = runtime.open_process = runtime.run_background = refused
 
 
-async def _connect(playing: Playing, name: str, url: str, held: AsyncExitStack) -> dict[str, Tool]:
-    """A tool server's tools. Their names start with the server's, as in verifiers' harnesses."""
-    server = McpServer(url, playing.config, "agent.verifiers")
-    server.name = f"agent.verifiers: the tool server {name}".strip()
+class _ToolServer(McpServer):
+    """An episode's connection to a tool server. A shared one that is lost is started again."""
 
-    async def close() -> None:
-        if not server.is_up and name in playing.shared_tools:
-            playing.serving.lose(f"its tool server {name}: {server.cause}")
-        await server.close()
+    def __init__(self, playing: Playing, name: str, url: str) -> None:
+        super().__init__(url, playing.config, "agent.verifiers")
+        self.name, self._own_name = f"agent.verifiers: the tool server {name}".strip(), name
+        self._serving = playing.serving if name in playing.shared_tools else None
 
-    try:
-        await server.open()
-        tools = await server.tools(f"{name}_" if name else "")
-    except Exception as error:
-        server.lose(cause := cause_of(error))
-        server.cause = cause
-        await close()
-        raise vf.ToolsetError(f"the tool server {name}: {cause}") from None
-    except BaseException:
-        await server.close()
-        raise
-    held.push_async_callback(close)
-    return {each.schema["function"]["name"]: each for each in tools}
+    def lose(self, cause: str) -> ServerLostError:
+        if self._serving:
+            self._serving.lose(f"its tool server {self._own_name}: {cause}")
+        return super().lose(cause)
+
+    async def open_tools(self) -> dict[str, Tool]:
+        """Their names start with the server's, as in verifiers' own harnesses."""
+        try:
+            await self.open()
+            tools = await self.tools(f"{self._own_name}_" if self._own_name else "")
+        except Exception as error:
+            self.lose(cause := cause_of(error))
+            raise vf.ToolsetError(f"the tool server {self._own_name}: {cause}") from None
+        return {each.schema["function"]["name"]: each for each in tools}
 
 
 @dataclass(frozen=True, slots=True)
