@@ -23,8 +23,8 @@ from tailrace.rollout.worker import Worker
 
 PACKAGE = Path(tailrace.__file__).parent
 PUBLIC = {
-    "tailrace": "train check evaluate EvalResult Result Client Job Sample Episode Reply EpisodeOver Tokens "
-    "TailraceError InputError RunError",
+    "tailrace": "train check evaluate EvalResult Result Client Job Sample Episode Reply "
+    "EpisodeOver Tokens TailraceError InputError RunError",
     "tailrace.engines": "Engine Abilities EngineSpec EnginePlan Request RequestError Sampling "
     "Chunk Health WeightUpdate FileSource",
     "tailrace.engines.conformance.suite": "Conformance",

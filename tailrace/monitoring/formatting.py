@@ -15,6 +15,7 @@ from tailrace.core.recipe.config import Recipe
 from tailrace.core.records import Example
 from tailrace.core.roles import held_by_trainer, stage_memory, stage_roles
 from tailrace.core.rundir import RunDir
+from tailrace.core.secrets import without_credentials
 from tailrace.monitoring.progress import Overview, Progress
 
 _NORMAL = ("stop", "stop_string", "length", "tool_call")
@@ -73,6 +74,7 @@ def _settings_lines(plan: PolicyPlan, checking: bool) -> list[str]:
     rewards = (str(each.fn or each.model) for each in recipe.reward.all_parts().values())
     scored_by = _listed(rewards) or ("own" if recipe.has_reward else "none")
     acting = *(getattr(agent, each) for each in agent.drivers), *agent.tools
+    acting += tuple(map(without_credentials, agent.mcp))
     limits = f"up to {agent.max_turns} turns and {plan.max_episode_tokens:,} tokens"
     lora = f", LoRA of rank {plan.lora.rank}" if plan.lora else ""
     revision = f" at {recipe.model.revision}" if recipe.model.revision else ""

@@ -11,6 +11,9 @@ def load_adapter(key: str, name: str) -> Any:
     try:
         return resolve_name(name)
     except ImportError as error:
-        raise InputError(
-            f"agent.{key} needs its package ({describe(error)}): pip install 'tailrace[{key}]'"
-        ) from None
+        raise missing_extra(f"agent.{key}", key, error) from None
+
+
+def missing_extra(subject: str, extra: str, error: ImportError) -> InputError:
+    remedy = f"in Tailrace's clone, run pip install '.[{extra}]'"
+    return InputError(f"{subject} needs its package ({describe(error)}); {remedy}")

@@ -13,6 +13,7 @@ from tailrace.core.errors import InputError, describe, shorten, suggestion
 from tailrace.core.recipe.config import Source
 from tailrace.core.recipe.schema import REASONING_GYM
 from tailrace.rollout.data.tables import Table
+from tailrace.rollout.environments.extras import missing_extra
 
 TRAINING_ROWS, HELD_OUT_ROWS, MAX_ROWS = 10_000, 200, 10_000_000
 _SEED_STRIDE = 2 * MAX_ROWS
@@ -42,8 +43,7 @@ def create(name: str, held_out: bool = False) -> Any:
     try:
         tasks = import_module("reasoning_gym.factory").DATASETS
     except ImportError as error:
-        remedy = 'install Tailrace with its extra, as in pip install ".[reasoning-gym]"'
-        raise InputError(f"{name} needs reasoning-gym ({describe(error)}); {remedy}") from None
+        raise missing_extra(name, REASONING_GYM, error) from None
     if task not in tasks:
         raise InputError(
             f"{REASONING_GYM} has no task {shorten(task, 60)!r}{suggestion(task, tasks)}"
