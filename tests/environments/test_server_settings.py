@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.recipe.loading import load_recipe
 from tailrace.core.secrets import without_credentials, without_secrets
 from tailrace.rollout.agents.loading import load_program
@@ -70,5 +70,5 @@ def test_keys_that_cannot_work_together_are_refused(keys, expected):
 @pytest.mark.parametrize(("key", "value"), [("mcp", ("server",)), ("verifiers", "sums")])
 def test_a_missing_package_names_its_extra(monkeypatch, key, value):
     monkeypatch.setitem(sys.modules, key, None)
-    with pytest.raises(InputError, match=rf"^agent.{key} needs .*pip install 'tailrace\[{key}\]'$"):
+    with pytest.raises(InputError, match=rf"^agent.{key} needs .*pip install '.*clone\[{key}\]'$"):
         load_program(AgentConfig(**{key: value}))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.dataflow import messages as m
 from tailrace.rollout.agents.loading import load_program
 from tests.support.agents import END, WITHOUT_TOOLS, Run, make_chat_model, tool_call

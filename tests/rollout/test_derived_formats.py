@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.models.tokenizer import Tokenizer
 from tailrace.rollout.agents.calls import RawAnswer
 from tailrace.rollout.agents.chat import Chat

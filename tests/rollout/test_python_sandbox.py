@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 import tailrace
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents.python_tool import python_tool
 
 TRIES = """
@@ -27,7 +27,7 @@ def can(action):
 """
 CALLS = """
 import asyncio, sys
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents.python_tool import python_tool
 print(asyncio.run(python_tool(AgentConfig())(sys.argv[1])), end="")
 """
@@ -157,7 +157,7 @@ def test_without_user_namespaces_it_is_refused_unless_the_user_contains_it():
     program = f"""{UNSHARES}
 Path("/proc/sys/user/max_user_namespaces").write_text("0")
 import asyncio
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.errors import InputError
 from tailrace.rollout.agents.loading import load_program
 from tailrace.rollout.agents.python_tool import python_tool

@@ -8,9 +8,9 @@ from typing import get_args
 from msgspec.structs import replace
 
 from tailrace.core.errors import shorten, suggestion
+from tailrace.core.recipe.agent import VERIFIERS
 from tailrace.core.recipe.config import (
     VARIABLE,
-    VERIFIERS,
     EvalConfig,
     Recipe,
     RolloutConfig,

@@ -1,6 +1,6 @@
 """How a recipe key is declared: the types of its value, and `key()` for everything else.
 
-A key is one field of a section in `config.py` or `methods.py`. Its validation, the handling of its
+A key is one field of a section, such as those in `config.py`. Its validation, the handling of its
 paths, what a resume or `join` may do with it, and its row in `docs/recipe.md` follow from that.
 """
 

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import inspect
 
 from tailrace.core.errors import InputError, shorten, suggestion
-from tailrace.core.recipe.config import EMPTY_PROMPTS, VERIFIERS, Recipe
+from tailrace.core.recipe.agent import EMPTY_PROMPTS, VERIFIERS
+from tailrace.core.recipe.config import Recipe
 from tailrace.core.recipe.keys import Key, Kind, OnResume, declaration
 
 ROOT = declaration(Recipe)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, get_args
 from tailrace.core import usercode
 from tailrace.core.errors import FatalError, TailraceError
 from tailrace.core.processes import time_limit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.records import IMAGE_MARK, Score, StopReason, image_mark
 from tailrace.core.secrets import guard
 from tailrace.models.processor import Processor

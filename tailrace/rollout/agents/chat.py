@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.records import Prompt
 from tailrace.models.tokenizer import Formatted, Tokenizer
 from tailrace.rollout.agents import calls

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents.program import Program
 from tailrace.rollout.environments.extras import load_adapter
 

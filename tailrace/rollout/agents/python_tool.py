@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tailrace.core.errors import RunError
 from tailrace.core.processes import describe_exit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.sandbox import host, namespaces
 
 MIN_OUTPUT_BYTES = 64 << 10

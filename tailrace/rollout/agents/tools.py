@@ -19,7 +19,7 @@ from tailrace.core import usercode
 from tailrace.core.errors import InputError, TailraceError, describe, shorten
 from tailrace.core.objects.pickles import shown
 from tailrace.core.processes import time_limit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import NotTextError, as_content, is_from
 from tailrace.rollout.agents.episode import Content, EpisodeOver, Tool

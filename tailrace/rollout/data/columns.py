@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.core.errors import counted, shorten
-from tailrace.core.recipe.config import AgentConfig, Source
+from tailrace.core.recipe.agent import AgentConfig
+from tailrace.core.recipe.config import Source
 from tailrace.core.records import IMAGE_MARK, Prompt, image_mark
 from tailrace.rollout.data import names
 from tailrace.rollout.data.formats import plain_number

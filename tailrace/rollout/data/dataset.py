@@ -13,7 +13,8 @@ from typing import Literal
 
 from tailrace.core.errors import InputError, shorten, suggestion
 from tailrace.core.objects.pickles import shown
-from tailrace.core.recipe.config import EMPTY_PROMPTS, Recipe, RowSettings, Source
+from tailrace.core.recipe.agent import EMPTY_PROMPTS
+from tailrace.core.recipe.config import Recipe, RowSettings, Source
 from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand, is_taskset
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item

@@ -15,5 +15,5 @@ def load_adapter(key: str, name: str) -> Any:
 
 
 def missing_extra(subject: str, extra: str, error: ImportError) -> InputError:
-    remedy = f"in Tailrace's clone, run pip install '.[{extra}]'"
+    remedy = f"pip install '/path/to/clone[{extra}]'"
     return InputError(f"{subject} needs its package ({describe(error)}); {remedy}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tailrace.core import usercode
 from tailrace.core.errors import InputError, shorten
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import as_content, joined
 from tailrace.rollout.agents.episode import Episode, EpisodeOver

@@ -19,7 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types import CONNECTION_CLOSED
 
 from tailrace.core.errors import InputError
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.secrets import guard_address
 from tailrace.rollout.environments.server import (
     PROBE_S,

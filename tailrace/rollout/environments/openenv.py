@@ -10,7 +10,7 @@ from typing import Any
 
 from tailrace.core.errors import FatalError, InputError
 from tailrace.core.processes import time_limit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents.content import as_text, joined
 from tailrace.rollout.agents.episode import Episode, EpisodeOver
 from tailrace.rollout.agents.program import Program, extend, last_question

@@ -18,7 +18,7 @@ from yarl import URL
 from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import time_limit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.environments.server import (
     CONNECT_S,
     PROBE_S,

@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 from tailrace.core.errors import FatalError, InputError, TailraceError, describe, shorten
 from tailrace.core.processes import time_limit
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.secrets import guard, guard_address, redact, without_credentials
 from tailrace.engines.protocol import RequestError
 from tailrace.rollout.agents.threads import CURRENT_CLOCK

@@ -14,7 +14,7 @@ import aiohttp
 import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
 
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents.episode import Episode, EpisodeOver, Message, Tool
 from tailrace.rollout.environments.mcp import McpServer
 from tailrace.rollout.environments.server import Server, ServerLostError, cause_of

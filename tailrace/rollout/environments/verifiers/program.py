@@ -10,7 +10,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.compile import resolve_runtime_config
 
 from tailrace.core.errors import FatalError, InputError, describe
-from tailrace.core.recipe.config import AgentConfig
+from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.records import DEFAULT_POLICY
 from tailrace.core.secrets import redact
 from tailrace.rollout.agents.endpoint import shared_address

@@ -14,7 +14,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.compile import validate_pairing
 
 from tailrace.core.errors import InputError, TailraceError, describe
-from tailrace.core.recipe.config import VERIFIERS, AgentConfig
+from tailrace.core.recipe.agent import VERIFIERS, AgentConfig
 from tailrace.core.secrets import guard, redact
 from tailrace.core.sources import add_folder
 from tailrace.rollout.environments.verifiers import harness, hosted
