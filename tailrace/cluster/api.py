@@ -110,7 +110,7 @@ def run(
         if resuming:
             recipe = with_stored_choices(recipe, run_dir)
         if objects:
-            stack.enter_context(objects.written(run_dir.description, whole_folder=is_new))
+            stack.enter_context(objects.on_trial(is_new))
 
         # 2. Check the recipe and make the plan. Only then does a new run get its folder.
         fork_server = stack.enter_context(ForkServer())
@@ -130,6 +130,8 @@ def run(
             show([f"This run is finished. Weights: {run_dir.final}"])
             return _result(run_dir)
         _write_descriptions(run_dir, plan, server.metrics_url, file, job)
+        if objects:
+            objects.accept()
 
         # 4. Start the roles, and supervise them until the run is done or stopped.
         launch = Launch(

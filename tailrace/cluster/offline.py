@@ -62,7 +62,7 @@ def evaluate(
     loaded = _without_training(_load_with_eval_sets(source, override_pairs(overrides), objects))
     if not is_new and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
-    with ForkServer() as fork_server, objects.written(folder.path / _RECIPE, is_new):
+    with ForkServer() as fork_server, objects.on_trial(is_new):
         run, sources = engine_plan(fork_server, loaded, scores=True)
         run = run.map(lambda each: replace(each, frozen=True))
         for policy in run.policies:
@@ -70,6 +70,7 @@ def evaluate(
         rundir.write_json(
             folder.path / _RECIPE, without_secrets(loaded) | {"file": recipe_file(source)}
         )
+        objects.accept()
         warnings = (f"warning: {each}" for each in run.lead.warnings)
         show([f"model    {loaded.model.name}", *set_lines(run.lead), *warnings, ""])
         folders = str(fork_server.scratch), str(folder.path)

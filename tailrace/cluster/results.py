@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailrace.core.errors import InputError
-from tailrace.core.rundir import RunDir, read_lines
+from tailrace.core.rundir import RunDir, read_lines, run_names
+from tailrace.monitoring.history import History
 from tailrace.monitoring.plots import plot_runs
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class Result:
     def plot(self, *others: "Result | str | Path") -> "Figure":
         """Draws this run's curves, with those of other results or run directories."""
         folders = (each.run_dir if isinstance(each, Result) else each for each in (self, *others))
-        figure = plot_runs(list(map(RunDir, folders)))
+        runs = list(map(RunDir, folders))
+        figure = plot_runs(list(map(History.of_run, runs)), run_names(runs))
 
         def as_png() -> bytes:
             figure.savefig(file := io.BytesIO(), format="png")

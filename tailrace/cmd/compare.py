@@ -1,18 +1,21 @@
 """What `tailrace compare` does: finding the runs, printing the tables and saving the plot."""
 
 import itertools
+import json
 import shutil
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import tailrace
 from tailrace.cmd.jobs import parse_target, show
 from tailrace.core.errors import InputError, describe, printable
-from tailrace.core.rundir import RunDir
+from tailrace.core.rundir import RunDir, run_names
 from tailrace.monitoring import comparison
 from tailrace.monitoring.history import History
-from tailrace.monitoring.plots import plot_runs, run_names
+from tailrace.monitoring.plots import plot_runs
 from tailrace.monitoring.progress import stored_overview
+from tailrace.monitoring.settings import run_settings
 from tailrace.web.records import job_of
 
 _NARROWEST = 24
@@ -32,24 +35,26 @@ def report(runs: list[str], plot: Path | None, as_json: bool) -> None:
 
 
 def _folder(run_dir: RunDir, name: str) -> comparison.Compared:
-    settings = comparison.run_settings(history := History.of_run(run_dir))
+    settings = run_settings(history := History.of_run(run_dir))
     run = stored_overview(run_dir)
     state = run.phase if run.has_ended else job_of(run_dir, run).state
     return comparison.Compared(name, "no word" if run.is_silent else state, settings, history, run)
 
 
 def _job(id: int) -> comparison.Compared:
-    job = tailrace.Client().status(id)
-    if not (history := job.history()):
-        raise InputError(f"job {id} has not started, so it has no results to compare")
-    if not history.own.description.exists():
-        raise InputError(f"job {id} has no files on this machine; `tailrace download {id}` first")
-    settings = comparison.run_settings(history)
+    job = (client := tailrace.Client()).status(id)
+    if (history := job.history()) and not history.own.description.exists():
+        raise InputError(
+            f"job {id} has no files on this machine; run `tailrace download {id}`, and compare "
+            "that folder"
+        )
+    settings = {each.key: each for each in client.settings(id)}
     return comparison.Compared(f"{job.name} (job {id})", job.state, settings, history, job.run)
 
 
 def _save_plot(runs: list[comparison.Compared], path: Path) -> None:
-    figure = plot_runs([e.history.own for e in runs if e.history], [e.name for e in runs])
+    started = [(each.history, each.name) for each in runs if each.history]
+    figure = plot_runs([history for history, _ in started], [name for _, name in started])
     try:
         figure.savefig(path, format=path.suffix.lstrip(".") or "png")
     except (OSError, ValueError, RuntimeError) as error:
@@ -58,8 +63,8 @@ def _save_plot(runs: list[comparison.Compared], path: Path) -> None:
 
 def comparison_lines(found: comparison.Comparison) -> list[str]:
     """Two tables with the same columns. A long value goes on in the lines below."""
-    settings = [[e.name, *map(comparison.setting_text, e.values)] for e in found.settings]
-    results = [[e.name, *map(comparison.result_text, e.values)] for e in found.results]
+    settings = [[e.name, *map(setting_text, e.values)] for e in found.settings]
+    results = [[e.name, *map(result_text, e.values)] for e in found.results]
     rows = [["Settings that differ", *found.names], *settings] if settings else []
     rows += [[""] * (len(found.names) + 1)] * bool(rows) + [["Results", *found.names], *results]
     cells = [list(map(printable, row)) for row in rows]
@@ -72,3 +77,16 @@ def comparison_lines(found: comparison.Comparison) -> list[str]:
         for parts in itertools.zip_longest(*wrapped, fillvalue=""):
             lines.append("  ".join(map(str.ljust, parts, widths)).rstrip())
     return lines
+
+
+def setting_text(value: Any) -> str:
+    """A setting's value as one would write it in an override."""
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def result_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)

@@ -17,7 +17,7 @@ from tailrace.core.plan import LOOPBACK
 from tailrace.core.rundir import RunDir
 from tailrace.daemon.home import DEFAULT_PORT
 from tailrace.monitoring.formatting import duration, problem_counts
-from tailrace.monitoring.progress import read_overview
+from tailrace.monitoring.progress import stored_overview
 from tailrace.monitoring.terminal import print_lines
 from tailrace.web.records import Job, job_of, link
 
@@ -273,11 +273,11 @@ def parse_target(text: str) -> int | RunDir:
 
 
 def _run_as_job(run_dir: RunDir) -> Job:
-    if (run := read_overview(run_dir)) is None:
+    if not (run_dir.status.exists() or run_dir.description.exists()):
         raise InputError(
             f"{run_dir.path} is not a run directory; `tailrace jobs` lists the jobs' ids"
         )
-    return job_of(run_dir, run).examined()
+    return job_of(run_dir, stored_overview(run_dir)).examined()
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """The run directory: the names of its files, and how they are written."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -169,6 +169,15 @@ def default_run_dir(name: str) -> RunDir:
     while (candidate := RunDir(next(paths))).path.exists():
         last = candidate
     return last if last and last.description.exists() and not last.is_finished else candidate
+
+
+def run_names(run_dirs: Sequence[RunDir]) -> list[str]:
+    """Names each run by the shortest end of its path that tells the runs apart."""
+    paths = [each.path.absolute().parts for each in run_dirs]
+    length = 1
+    while len({parts[-length:] for parts in paths}) < len(set(paths)):
+        length += 1
+    return ["/".join(parts[-length:]) for parts in paths]
 
 
 def unused(path: Path, suffix: str = "") -> Path:

@@ -105,15 +105,16 @@ def _is_sensitive(name: str) -> bool:
 
 def _walk(value: Any) -> Any:
     if isinstance(value, dict):
-        hiding = {"args": _arguments, "mcp": _addresses}
+        hiding = {"args": _arguments, "mcp": _addresses, "urls": _addresses, "url": _addresses}
         return {k: hiding.get(k, _walk)(v) for k, v in value.items()}
     return list(map(_walk, value)) if isinstance(value, list | tuple) else value
 
 
 def _addresses(value: Any) -> Any:
-    """Hides the credentials in `agent.mcp`. A table of that name is one that the user has named."""
-    is_list = isinstance(value, list | tuple)
-    return [without_credentials(each) for each in value] if is_list else _walk(value)
+    """Hides the credentials in the addresses of servers. A table is one that the user has named."""
+    if isinstance(value, list | tuple):
+        return list(map(_addresses, value))
+    return without_credentials(value) if isinstance(value, str) else _walk(value)
 
 
 def _arguments(value: Any) -> Any:

@@ -24,6 +24,7 @@ from tailrace.core.recipe.loading import Overrides, RecipeSource, load_recipe, r
 from tailrace.core.rundir import unpublished
 from tailrace.daemon.archive import JobArchive
 from tailrace.daemon.home import DEFAULT_PORT, Home, within
+from tailrace.monitoring.settings import Setting
 from tailrace.web import records
 
 Answer = TypeVar("Answer")
@@ -93,6 +94,10 @@ class Client:
 
     def status(self, job: int) -> records.Job:
         return self._call("GET", f"/jobs/{job}", records.Job)
+
+    def settings(self, job: int) -> list[Setting]:
+        """Every key of the job's recipe, without secrets."""
+        return self._call("GET", f"/jobs/{job}/settings", list[Setting])
 
     def wait(self, job: int, timeout_s: float | None = None) -> records.Job:
         """Returns the job once it has ended, in whatever state. Raises TimeoutError."""

@@ -19,10 +19,10 @@ from tailrace.daemon import processes
 from tailrace.daemon.home import Home, JobSpec
 from tailrace.daemon.store import JobEntry, JobStore
 from tailrace.daemon.submission import Machine, Uploads, check_job, decide, store_variables
-from tailrace.monitoring.comparison import Setting, recipe_settings, run_settings
 from tailrace.monitoring.exporters import exposition
 from tailrace.monitoring.history import kept_folder
 from tailrace.monitoring.progress import Overview, read_overview
+from tailrace.monitoring.settings import Setting, recipe_settings, run_settings
 from tailrace.web.records import ConflictError, Info, Job, JobPage, State, Submission
 
 STOP_TIMEOUT_S = 3600.0
@@ -142,6 +142,8 @@ class JobQueue:
                 raise InputError(f"job {id} needs its variable {missing[0]} again; export it")
             store_variables(self.home.job(id), env)
             job.ended_at = job.exit_status = None
+            if job.run is None:  # Or it would take for its own what other jobs have done since.
+                job.submitted_at = time.time()
             self._put(JobEntry(job), "queued", _WILL_RESUME)
         return self.job(id)
 

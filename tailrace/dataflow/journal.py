@@ -88,9 +88,12 @@ class Journal:
             append_lines(self._run_dir.examples, _sample_lines(step, [group], reason))
 
     def leased(self, step: int, groups: list[Group]) -> None:
-        """Writes out groups that go to the trainer, so that they can be read if the step fails."""
+        """Writes out a few of the groups that go to the trainer, to be read if the step fails.
+
+        Never all, even with `run.record_samples`, since the trainer waits for this.
+        """
         shown = self._shown_leases
-        new = groups if self._records_all else _readable(shown + groups)[len(shown) :]
+        new = _readable(shown + groups)[len(shown) :]
         shown += new
         if lines := list(_sample_lines(step, new, "leased")):
             append_lines(self._run_dir.uncommitted, lines)

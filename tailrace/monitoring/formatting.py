@@ -66,7 +66,12 @@ def _settings_lines(plan: PolicyPlan, checking: bool) -> list[str]:
         roles.append(f"{stage.title} on {placement.trainers[stage.beside_rank or 0]}")
     for kind, count in Counter(each.kind for each in plan.engines).items():
         pairs = zip(plan.engines, placement.engines, strict=True)
-        places = [place for e, on in pairs if e.kind == kind for place in on or [str(e.url)]]
+        places = [
+            place
+            for e, on in pairs
+            if e.kind == kind
+            for place in on or [without_credentials(str(e.url))]
+        ]
         roles.append(f"{count} x {kind} engine on {_listed(places)}")
     roles += ["taking turns"] * plan.is_colocated
     sent = "adapter" if plan.sends_adapter else "merged weights" if plan.lora else "weights"

@@ -16,12 +16,14 @@ from tailrace.core.records import DEFAULT_POLICY
 from tailrace.core.rundir import decoded
 from tailrace.monitoring import samples
 from tailrace.monitoring.history import History, whole
-from tailrace.monitoring.progress import Overview, has_signal
+from tailrace.monitoring.progress import Overview, has_signal, stored_overview
 
 WINDOW_STEPS, FEWEST_STEPS = 10, 3
 """The latest 10 steps are judged; of a run that is under way, only once there are 3."""
 FAILED_IN_TRAINING, FAILED_IN_EVALUATION = 0.1, 0.01
 """The shares of failed samples from which a run is flagged."""
+FAILED_CALLS = 0.9
+"""High, since a tool may rightly raise for what the model asks."""
 _LATEST_EVALUATIONS = 32
 _FIX_THE_REWARD = (
     "The failed samples have the traceback. Fix the code, or after timeouts raise "
@@ -56,7 +58,8 @@ def concerns(history: History, run: Overview) -> list[Concern]:
         steps = [each for each in steps if policy.includes(each.step)]
         own = list(_of_evaluations(policy))
         if len(steps) >= (1 if run.has_ended else FEWEST_STEPS):
-            own += [*_of_failures(policy, steps, run), *_of_gradients(steps)]
+            its_run = run if name == DEFAULT_POLICY else stored_overview(policy.own)
+            own += [*_of_failures(policy, steps, its_run), *_of_tools(steps), *_of_gradients(steps)]
             own += _of_signal(policy, steps, run)
         found += [replace(each, policy=name) for each in own]
     return found
@@ -73,7 +76,7 @@ def _of_evaluations(history: History) -> Iterator[Concern]:
             yield Concern(
                 title="Evaluations fail",
                 cause=f"{failed:,} of the {total:,} samples of {name} failed at version "
-                f"{result.version}, so {effect}.{_the_first(first)}",
+                f"{result.version}, so {effect}.{_quote_failure(first)}",
                 remedy=f"See that the set has the columns that the reward reads. {_FIX_THE_REWARD}",
                 step=result.version,
                 set=name,
@@ -81,12 +84,14 @@ def _of_evaluations(history: History) -> Iterator[Concern]:
 
 
 def _of_failures(history: History, steps: list[StepMetrics], run: Overview) -> Iterator[Concern]:
-    failed, total = sum(e.reward_failures for e in steps), sum(e.samples for e in steps)
+    failed = sum(each.reward_failures for each in steps)
+    # `samples` leaves out those that were skipped for their failure.
+    total = sum(sum(each.stop_reasons.values()) or each.samples for each in steps)
     # A group whose samples have all failed is dropped, and is then in no step's failures.
     dropped = run.counters.drops.get("reward_failed", 0)
     ended = dropped + run.groups.get("committed", 0)
     if failed >= FAILED_IN_TRAINING * total > 0:
-        cause = f"{failed:,} of {total:,} samples failed in {_these(steps)}."
+        cause = f"{failed:,} of {total:,} samples failed in {_name_steps(steps)}."
         suspects = [each.step for each in steps if each.reward_failures]
     elif dropped >= FAILED_IN_TRAINING * ended > 0:
         cause = f"{dropped:,} of {ended:,} groups were dropped because all their samples failed."
@@ -95,17 +100,30 @@ def _of_failures(history: History, steps: list[StepMetrics], run: Overview) -> I
         return
     for step in reversed(suspects):
         if first := samples.first_failure(samples.of_step(history, step)):
-            cause += _the_first(first)
+            cause += _quote_failure(first)
             break
     if suspects:
         yield Concern(title="Rewards fail", cause=cause, remedy=_FIX_THE_REWARD, step=step)
+
+
+def _of_tools(steps: list[StepMetrics]) -> Iterator[Concern]:
+    calls = sum(each.events.get("tool_call", 0) for each in steps)
+    failed = sum(e.events.get(name, 0) for e in steps for name in ("tool_error", "tool_timeout"))
+    if failed >= FAILED_CALLS * calls > 0:
+        yield Concern(
+            title="Tools fail",
+            cause=f"{failed:,} of {calls:,} calls raised or timed out in {_name_steps(steps)}.",
+            remedy="The samples have the errors, and logs/rollout-N.log the tracebacks.",
+            step=steps[-1].step,
+            only="all",
+        )
 
 
 def _of_gradients(steps: list[StepMetrics]) -> Iterator[Concern]:
     if len(skipped := [each.step for each in steps if each.nonfinite]) > 1:
         yield Concern(
             title="Steps are skipped",
-            cause=f"The gradient was not finite in {len(skipped)} of {_these(steps)}.",
+            cause=f"The gradient was not finite in {len(skipped)} of {_name_steps(steps)}.",
             remedy="Lower train.lr, and look for huge rewards or a fault in a loss of your own.",
             step=skipped[-1],
             only="all",
@@ -117,7 +135,7 @@ def _of_signal(history: History, steps: list[StepMetrics], run: Overview) -> Ite
         return
     reward, last = fmean(each.reward_mean for each in steps), steps[-1].step
     cause = (
-        f"In {_these(steps)}, all samples of each prompt had the same reward ({reward:.3g} on "
+        f"In {_name_steps(steps)}, all samples of each prompt had the same reward ({reward:.3g} on "
         "average), so every advantage was zero."
     )
     with history.own.metrics.open("rb") as file:
@@ -137,11 +155,11 @@ def _of_signal(history: History, steps: list[StepMetrics], run: Overview) -> Ite
     yield Concern(title="Nothing is learned", cause=cause, remedy=remedy, step=last, only="all")
 
 
-def _these(steps: list[StepMetrics]) -> str:
+def _name_steps(steps: list[StepMetrics]) -> str:
     return f"the last {counted(len(steps), 'step')}" if len(steps) > 1 else f"step {steps[0].step}"
 
 
-def _the_first(failure: str) -> str:
+def _quote_failure(failure: str) -> str:
     failure = re.sub(r"/\S+/(?=[^/\s]+:\w+ failed)", "", failure)  # The folder of the user's code.
     return f" The first failure: {shorten(failure, 500).rstrip('.')}." if failure else ""
 

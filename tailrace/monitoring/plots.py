@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from tailrace.core.errors import InputError
 from tailrace.core.metrics import EvalMetrics, StepMetrics
 from tailrace.core.records import DEFAULT_POLICY
-from tailrace.core.rundir import RunDir, decoded, read_description, read_lines
+from tailrace.core.rundir import decoded, read_description, read_lines
+from tailrace.monitoring.history import History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,22 +32,20 @@ _STEP_PANELS: dict[str, Callable[[StepMetrics], float | None]] = {
 }
 
 
-def plot_runs(run_dirs: Sequence[RunDir], labels: Sequence[str] = ()) -> "Figure":
+def plot_runs(runs: Sequence[History], labels: Sequence[str]) -> "Figure":
     """Draws a panel for each figure that the runs report, with a line for each run and policy.
 
-    The reward and the evaluations come first. `labels` name the runs; by default, their folders do.
+    The reward and the evaluations come first. `labels` name the runs.
     """
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    if labels and len(labels) != len(run_dirs):
-        raise InputError(f"{len(run_dirs)} runs need as many labels, not {len(labels)}")
     panels: dict[str, list[tuple[str, Points]]] = defaultdict(list)
     legend: list[Line2D] = []
-    for label, folder in _policy_folders(run_dirs, labels or run_names(run_dirs)):
+    for label, history in _policies(runs, labels):
         color = f"C{len(legend)}"
         legend.append(Line2D([], [], color=color, label=label))
-        for title, points in _curves(folder).items():
+        for title, points in _curves(history).items():
             panels[title].append((color, points))
     titles = sorted(panels, key=_rank) or [_REWARD]
     columns, rows = min(_COLUMNS, len(titles)), math.ceil(len(titles) / _COLUMNS)
@@ -62,24 +60,15 @@ def plot_runs(run_dirs: Sequence[RunDir], labels: Sequence[str] = ()) -> "Figure
     return figure
 
 
-def run_names(run_dirs: Sequence[RunDir]) -> list[str]:
-    """Names each run by the shortest end of its path that tells the runs apart."""
-    paths = [each.path.absolute().parts for each in run_dirs]
-    length = 1
-    while len({parts[-length:] for parts in paths}) < len(set(paths)):
-        length += 1
-    return ["/".join(parts[-length:]) for parts in paths]
+def _policies(runs: Sequence[History], labels: Sequence[str]) -> Iterator[tuple[str, History]]:
+    for label, run in zip(labels, runs, strict=True):
+        for policy, history in run.policies().items():
+            yield label if policy == DEFAULT_POLICY else f"{label}: {policy}", history
 
 
-def _policy_folders(runs: Sequence[RunDir], labels: Sequence[str]) -> Iterator[tuple[str, RunDir]]:
-    for label, run_dir in zip(labels, runs, strict=True):
-        for policy, folder in run_dir.policies().items():
-            yield label if policy == DEFAULT_POLICY else f"{label}: {policy}", folder
-
-
-def _curves(folder: RunDir) -> dict[str, Points]:
+def _curves(history: History) -> dict[str, Points]:
     """One policy's curves by title, without those that have no point."""
-    has_reward = read_description(folder).recipe.has_reward
+    has_reward = read_description(folder := history.own).recipe.has_reward
     curves: dict[str, Points] = defaultdict(list)
     for step in decoded(read_lines(folder.metrics), StepMetrics):
         values = {title: value_of(step) for title, value_of in _STEP_PANELS.items()}
@@ -87,10 +76,10 @@ def _curves(folder: RunDir) -> dict[str, Points]:
             values[_REWARD] = step.reward_mean
             values |= {f"{_REWARD}: {name}": value for name, value in step.reward_extras.items()}
         for title, value in values.items():
-            if value is not None:
+            if value is not None and history.includes(step.step):
                 curves[title].append((step.step, value))
     for result in decoded(read_lines(folder.evals), EvalMetrics) if has_reward else ():
-        if result.reward_mean is not None:
+        if result.reward_mean is not None and history.includes(result.version):
             curves[_EVALUATION + result.name].append((result.version, result.reward_mean))
     return curves
 

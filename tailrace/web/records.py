@@ -82,7 +82,7 @@ class Job(Struct, kw_only=True):
         return History.of_job(RunDir(self.run_dir), self.run) if self.run else None
 
     def examined(self) -> "Job":
-        """A copy with the last three fields filled in from its files."""
+        """A copy with `policies`, `warnings` and `is_continued` filled in from its files."""
         if not (history := self.history()) or not self.run:
             return self
         latest = read_overview(history.live) if self.has_ended else None

@@ -11,13 +11,14 @@ from litestar.params import Parameter
 from tailrace.core.errors import InputError, counted, shorten
 from tailrace.core.metrics import Span
 from tailrace.core.records import DEFAULT_POLICY
-from tailrace.core.rundir import RunDir, decoded
+from tailrace.core.rundir import RunDir, decoded, read_lines
 from tailrace.dataflow.activity import SHOWN_ENGINES
 from tailrace.monitoring import samples
-from tailrace.monitoring.comparison import Compared, Comparison, Setting, compare
+from tailrace.monitoring.comparison import Compared, Comparison, compare
 from tailrace.monitoring.exporters import recent_spans
 from tailrace.monitoring.history import RECENT_TRACE_BYTES, Extent, History
 from tailrace.monitoring.progress import Overview, stored_overview
+from tailrace.monitoring.settings import Setting
 from tailrace.web import records
 from tailrace.web.routing import JobId, Jobs, Offset, may_fail
 from tailrace.web.thumbnails import thumbnail
@@ -122,7 +123,7 @@ def _history(job: records.Job, policy: str) -> History | None:
 
 def curves(history: History) -> records.Curves:
     steps = decoded(_spaced_lines(history.own.metrics), records.StepPoint)
-    evals = decoded(_spaced_lines(history.own.evals), records.EvalPoint)
+    evals = decoded(read_lines(history.own.evals), records.EvalPoint)
     own = [each for each in steps if history.includes(each.step)]
     following = own[-1].step + 1 if own else 1
     return records.Curves(

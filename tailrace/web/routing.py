@@ -5,7 +5,7 @@ from typing import Annotated, Any, Protocol
 from litestar.openapi import ResponseSpec
 from litestar.params import Parameter
 
-from tailrace.monitoring.comparison import Setting
+from tailrace.monitoring.settings import Setting
 from tailrace.web import records
 
 JobId = Annotated[int, Parameter(ge=0, le=2**62)]

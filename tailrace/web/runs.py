@@ -15,13 +15,12 @@ from msgspec.structs import replace
 from tailrace.core.errors import InputError, describe
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import catching_signals
-from tailrace.core.rundir import RunDir, write_private
-from tailrace.monitoring.comparison import Setting, run_settings
+from tailrace.core.rundir import RunDir, run_names, write_private
 from tailrace.monitoring.exporters import exposition
 from tailrace.monitoring.history import History
 from tailrace.monitoring.monitor import PolicyMonitor
-from tailrace.monitoring.plots import run_names
 from tailrace.monitoring.progress import Overview, stored_overview
+from tailrace.monitoring.settings import Setting, run_settings
 from tailrace.monitoring.terminal import print_lines
 from tailrace.web import records
 from tailrace.web.records import Job, job_of
@@ -45,9 +44,12 @@ class StoredRuns:
         return [self.job(id) for id in range(1, len(self._run_dirs) + 1)]
 
     def search(self, text: str, offset: int, limit: int) -> records.JobPage:
-        names = enumerate(self._names, 1)
-        ids = [id for id, name in names if text.lower() in name.lower() or text == str(id)]
-        return records.JobPage(list(map(self.job, ids[offset : offset + limit])), len(ids))
+        found = [
+            job
+            for job in self.jobs(0)
+            if text.lower() in job.name.lower() or text.lower() in (str(job.id), job.state)
+        ]
+        return records.JobPage(found[offset : offset + limit], len(found))
 
     def job(self, id: int) -> Job:
         if not 1 <= id <= (count := len(self._run_dirs)):

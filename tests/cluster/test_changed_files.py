@@ -151,6 +151,7 @@ def test_a_running_job_imports_its_code_as_it_was_at_the_start(project, tmp_path
         {"agent": {"args": {"headers": [{"X-Mine": f"Bearer {KEY}"}]}}},
         {"agent": {"args": {"password": KEY[:7]}}},
         {"engine": {"args": ["--api-key", KEY]}},
+        {"engine": {"urls": [f"http://me:{KEY}@host:1"]}},
         {"engine": {"args": [f"--hf-token={KEY}"]}},
     ],
 )

@@ -163,3 +163,14 @@ def test_a_job_is_held_against_the_smallest_gpu_of_the_nodes(job, tmp_path, monk
         job.run(RAY, "model.device=cuda", status=2, env=cluster.env)
     assert "the job does not fit" in job.err
     assert "2 GiB (Ray's nodes)" in job.err
+
+
+@pytest.mark.slow
+def test_python_objects_reach_the_roles_on_a_node(cluster, job, tiny):
+    cluster.add("head", cpus=2)
+    recipe = {"model.name": str(tiny()), "model.device": "cpu", "run.dir": str(job.dir)}
+    recipe |= {"cluster.launcher": "ray", "train.steps": 2, "rollout.max_new_tokens": 4}
+    objects = "{'data.train': [{'question': 'a', 'n': 3}], 'reward.fn': lambda s: s.row['n']}"
+    command = [sys.executable, "-c", f"import tailrace; tailrace.train({recipe}, {objects})"]
+    subprocess.run(command, env=os.environ | cluster.env, cwd=job.folder, check=True, timeout=600)
+    assert [each["reward_mean"] for each in job.lines("metrics")] == [3, 3]

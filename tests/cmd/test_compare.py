@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from tailrace.cmd.main import app
 from tailrace.core.rundir import RunDir
+from tailrace.monitoring.history import History
 from tailrace.monitoring.plots import plot_runs
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -75,8 +76,15 @@ def test_a_changed_file_shows_and_no_credential_does(tmp_path):
     assert "hunter" not in printed + as_json and "\x1b" not in printed
     settings = {each["name"]: each["values"] for each in json.loads(as_json)["settings"]}
     assert settings["reward.args.scale"] == [1, 255]
-    assert settings["engine.urls"][1] == ["http://<hidden>@b:1/v1?<hidden>"]
+    assert re.fullmatch(
+        "http://<hidden ....>@b:1/v1.key=<hidden ....>", settings["engine.urls"][1][0]
+    )
     assert settings["data.train"][1].endswith("rows.jsonl (contents 000000ff)")
+
+
+def test_urls_that_differ_only_in_their_query_differ(tmp_path):
+    runs = [variant(tmp_path / n, data={"system_prompt": f"See http://a/?task={n}"}) for n in "xy"]
+    assert table(command("compare", *runs))["data.system_prompt"][1].endswith("?task=y")
 
 
 def test_a_value_that_was_left_open_equals_the_same_value_given(tmp_path):
@@ -96,7 +104,7 @@ def test_plot_takes_a_file_or_none(tmp_path, monkeypatch):
 
 
 def test_the_plot_has_a_line_for_each_run_and_policy():
-    figure = plot_runs([RunDir(ONE), RunDir(TWO)], ["one", "two"])
+    figure = plot_runs([History.of_run(RunDir(each)) for each in (ONE, TWO)], ["one", "two"])
     assert [each.get_title("left") for each in figure.axes[:2]] == ["Reward", "Evaluation: eval"]
     assert [e.get_text() for e in figure.legends[0].get_texts()] == ["one", "two", "two: checker"]
     assert [list(each.get_ydata()) for each in figure.axes[0].lines] == [

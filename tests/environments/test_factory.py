@@ -1,6 +1,7 @@
 """TRL's kinds of environment, reward and tool, played against a scripted engine."""
 
 import json
+import sqlite3
 import threading
 import time
 
@@ -46,11 +47,8 @@ def _value(recipe, key):
 
 def counter():
     class Counter:
-        made = 0
-
         def __init__(self):
             self.lock, self.count = threading.Lock(), None
-            Counter.made += 1
 
         @property
         def broken(self):
@@ -207,3 +205,69 @@ def test_a_class_is_made_once_with_its_args(run):
 
     keys = {"reward__args": {"by": 3}, "agent__args": {"by": 100}}
     assert run(["ab"], reward__fn=Scaled, agent__fn=Agent, **keys)[0].score.reward == 230
+
+
+@pytest.mark.parametrize("answer", [tool_call("stop"), UP])
+def test_a_get_reward_that_raises_fails_the_episode_however_it_ended(run, answer):
+    class Faulty(counter()):
+        def get_reward(self):
+            return self.cuont
+
+    keys = {"reward__fn": lambda sample: 0.5, "agent__max_turns": 1}
+    (outcome,) = run([answer], agent__environment_factory=Faulty, **keys)
+    assert outcome.score.reward is None
+    assert (
+        "no attribute 'cuont'" in outcome.score.detail
+        and "return self.cuont" in run.line["traceback"]
+    )
+
+
+def test_an_episode_that_runs_out_of_time_still_gets_its_reward(run):
+    class Slow(counter()):
+        def wait(self):
+            time.sleep(300)
+
+        def get_reward(self):
+            return self.count
+
+    keys = {"agent__environment_factory": Slow, "agent__timeout_s": 2}
+    (outcome,) = run([tool_call("up", by=-11), tool_call("wait")], **keys)
+    assert (outcome.score.reward, outcome.stop_reason) == (-1, "timeout")
+
+
+def test_an_instance_keeps_one_thread_so_that_it_can_hold_a_database(run):
+    class Database:
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")
+
+        def reset(self):
+            self.connection.execute("CREATE TABLE IF NOT EXISTS t (n)")
+
+        def up(self, by: int):
+            self.connection.execute("INSERT INTO t VALUES (?)", [by])
+
+        def step(self, text):
+            self.up(5)
+            return "", self.get_reward(), True
+
+        def get_reward(self):
+            return self.connection.execute("SELECT sum(n) FROM t").fetchone()[0]
+
+    assert run(["."], agent__environment=Database)[0].score.reward == 5
+    del Database.step
+    assert run([UP, UP, "."], agent__environment_factory=Database)[0].score.reward == 4
+
+
+def test_a_key_in_a_closure_reaches_neither_the_model_nor_the_samples(run, capfd):
+    key = "sk-" + "a1b2c3d4" * 4
+
+    def search():
+        raise ConnectionError(f"401 for ?key={key}")
+
+    def judge(sample):
+        return {"reward": 0, "error": f"401 for ?key={key}"}
+
+    run([tool_call("search"), "."], agent__tools=search, reward__fn=judge)
+    assert "?key=<hidden" in run.line["notes"]["error"]
+    assert "?key=<hidden" in run.line["messages"][2]["content"]
+    assert key not in json.dumps(run.line) + capfd.readouterr().err

@@ -95,11 +95,11 @@ def test_several_servers_share_the_episodes(run, url):
     assert places == {"one", "other"}
 
 
-def test_a_step_that_raises_gives_a_message_and_one_that_hangs_ends_the_episode(run, url):
+def test_a_step_that_raises_gives_a_message_and_one_that_hangs_fails_the_episode(run, url):
     result = run(["raise", "abc", "hang"], openenv=f"{url}/many", tool_timeout_s=1)
     assert asked(result.outcome)[1:] == ["Error: not a move", "Step 1."]
     assert result.outcome.events == {"tool_error": 1, "tool_timeout": 1}
-    assert (result.outcome.score.reward, result.outcome.stop_reason) == (0.3, "timeout")
+    assert "longer than agent.tool_timeout_s" in result.outcome.score.detail
 
 
 def test_a_reset_that_raises_fails_the_episode_with_its_cause(run, url):

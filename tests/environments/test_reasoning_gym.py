@@ -4,6 +4,7 @@ import socket
 
 import pytest
 from reasoning_gym.factory import DATASETS
+from trl.rewards import think_format_reward
 
 from tailrace import Sample
 from tailrace.cluster.audit import audit
@@ -12,6 +13,7 @@ from tailrace.core.recipe.loading import load_recipe
 from tailrace.planning.preflight import check_data
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.environments.reasoning_gym.reward import GraderError, TaskReward
+from tailrace.rollout.rewards.styles import RewardFunction
 from tests.support.agents import make_chat_model
 
 SUMS, QUEENS = "reasoning-gym:chain_sum(max_terms=2, max_digits=4)", "reasoning-gym:n_queens"
@@ -130,3 +132,12 @@ def test_every_task_reads_and_is_graded_as_by_its_package():
             str(sample.row["answer"]).strip(), sample.row
         )
         assert reward(sample) == expected, name
+
+
+def test_a_reward_of_trls_gets_messages_and_a_template_gets_the_question():
+    item = Dataset.of(recipe_of("reasoning_gym:chain_sum", data__prompt_template="Q: {question}"))[
+        0
+    ]
+    assert item.question == f"Q: {item.row['question']}"
+    sample = Sample("<think>a</think>b", [], True, item.row, prompt=item.prompt)
+    assert RewardFunction("reward", think_format_reward, {}).score([sample], None)[0].reward == 1

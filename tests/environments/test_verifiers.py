@@ -195,3 +195,9 @@ def test_a_run_trains_and_evaluates_on_the_tasks_and_talks_only_to_loopback(new_
     assert_trained(job.finish(), 4)
     assert seen == {"127.0.0.1"}
     assert {(each["rows"], each["reward_failures"]) for each in job.lines("evals")} == {(2, 0)}
+
+
+def test_a_reward_that_raises_fails_the_episode_even_after_a_limit(run):
+    args = {"taskset": {"task": {"trait": "raises"}, "calculator": {}}}
+    outcome = run([tool_call("calc_add", a=3, b=4)] * 2, args=args, max_turns=1).outcome
+    assert outcome.score.reward is None and "no rubric" in outcome.score.detail

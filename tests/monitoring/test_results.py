@@ -117,6 +117,7 @@ def test_the_time_so_far_is_that_of_the_status_or_of_a_later_step(tmp_path):
 
 
 SOUND = {"groups": 2, "samples": 8, "zero_advantage_groups": 1, "reward_mean": 0.2}
+SOUND["stop_reasons"] = {"stop": 8}
 EQUAL = SOUND | {"zero_advantage_groups": 2}
 SOLVED = [SOUND] + [EQUAL | {"reward_mean": 1.0}] * 10
 DROPPING = replace(RUNNING, counters=Totals(drops={"reward_failed": 3}), groups={"committed": 6})
@@ -134,6 +135,9 @@ DROPPING = replace(RUNNING, counters=Totals(drops={"reward_failed": 3}), groups=
         (SOLVED, RUNNING, "has risen from 0.2: stop, or use harder prompts"),
         (SOLVED, replace(RUNNING, phase="done"), ""),
         ([SOUND | {"reward_failures": 1}] * 3, RUNNING, "3 of 24 samples failed"),
+        ([SOUND | {"reward_failures": 6, "samples": 2}] * 3, RUNNING, "18 of 24 samples failed"),
+        ([SOUND | {"events": {"tool_call": 9, "tool_error": 9}}] * 3, RUNNING, "27 of 27 calls"),
+        ([SOUND | {"events": {"tool_call": 9, "tool_error": 4}}] * 3, RUNNING, ""),
         ([SOUND] * 9 + [SOUND | {"reward_failures": 1}], RUNNING, ""),
         ([SOUND | {"dropped_groups": 1}] * 3, DROPPING, "3 of 9 groups were dropped"),
         ([SOUND | {"dropped_groups": 9}] * 3, RUNNING, ""),
@@ -153,3 +157,18 @@ def test_only_the_latest_evaluation_of_a_set_is_judged(tmp_path):
     append_lines(run_dir.evals, [failing, failing | {"name": "hard"}, sound | {"version": 5}])
     (found,) = concerns(History.of_run(run_dir), RUNNING)
     assert "1 of the 4 samples of hard failed at version 0" in found.cause
+
+
+def test_a_second_policy_is_judged_by_its_own_drops(tmp_path):
+    run_dir = RunDir(shutil.copytree(STORED, tmp_path / "run"))
+    checker = run_dir.of("checker")
+    write_json(checker.status, DROPPING)
+    append_lines(checker.metrics, [replace(STEP, step=4, dropped_groups=3)])
+    found = concerns(History.of_run(run_dir), RUNNING)
+    assert [(each.policy, each.title) for each in found] == [("checker", "Rewards fail")]
+
+
+def test_a_long_run_keeps_every_evaluation_on_its_page(tmp_path):
+    result = json.loads(next(read_lines(STORED / "evals.jsonl"))) | {"padding": "x" * 2000}
+    append_lines(RunDir(tmp_path).evals, (result | {"version": n} for n in range(900)))
+    assert [e.version for e in curves(History.of_run(RunDir(tmp_path))).evals] == list(range(900))

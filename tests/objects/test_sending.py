@@ -204,3 +204,46 @@ def test_a_pickle_of_another_python_is_refused(tmp_path):
     path.write_bytes(path.read_bytes().replace(pickles.PYTHON.encode(), b"3.9", 1))
     with pytest.raises(InputError, match=r"made with Python 3\.9"):
         pickles.read_objects(path)
+
+
+def test_what_a_script_has_changed_in_its_own_modules_comes_along(tmp_path):
+    (tmp_path / "deep.py").write_text("class Settings:\n    scale = 1\nSETTINGS = Settings()\n")
+    (tmp_path / "helpers.py").write_text(
+        "import threading, deep\nTARGET, LOCK, NONE = 1, threading.Lock(), object()\n"
+        "def score(sample, x=NONE):\n    return TARGET * deep.SETTINGS.scale * (x is NONE)\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "import deep, helpers\nhelpers.TARGET = 5\ndeep.SETTINGS.scale = 3\n"
+        f"given = {{'reward.fn': helpers.score}}\n{SEND}"
+    )
+    python(tmp_path, "script.py")
+    assert received(tmp_path, "reward", "o['score'](None)") == "15"
+
+
+def test_a_cached_function_and_a_postponed_dataclass_of_the_script_come_along(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, functools, typing as t\n"
+        "@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
+        "@dataclasses.dataclass\nclass Move:\n    way: t.Literal['up']\n"
+        "def go(move: Move): return fib(80)\n"
+        f"given = {{'agent.tools': [go]}}\n{SEND}"
+    )
+    python(tmp_path, "script.py")
+    assert received(tmp_path, "agent", "o['go'](None)") == "23416728348467685"
+    tools = [f"{tmp_path}/sent/.objects/agent.pkl:go"]
+    (schema,) = load_program(load_recipe(BASE, {"agent.tools": tools}).agent).schemas
+    assert schema["function"]["parameters"]["$defs"]["Move"]["properties"] == {
+        "way": {"enum": ["up"]}
+    }
+
+
+def test_objects_that_are_not_accepted_leave_the_earlier_ones(tmp_path):
+    def attempt(rows, is_accepted):
+        load_recipe(BASE, {"data.train": rows}, objects=(objects := Objects(tmp_path)))
+        with objects.on_trial(is_new=False):
+            if is_accepted:
+                objects.accept()
+        (path,) = tmp_path.glob("*/*")
+        return len(path.read_text().splitlines())
+
+    assert [attempt(ROWS[:9], True), attempt(ROWS[:4], False), attempt(ROWS[:5], True)] == [9, 9, 5]

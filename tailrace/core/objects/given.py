@@ -15,6 +15,8 @@ from tailrace.core.errors import InputError
 from tailrace.core.objects.pickles import FOLDER, SUFFIX
 from tailrace.core.recipe.keys import Kind
 
+_PLAIN = (str, os.PathLike, int, float, type(None))
+
 
 @dataclass(frozen=True, eq=False)
 class Given:
@@ -27,14 +29,14 @@ class Given:
 def is_object(kind: Kind | None, value: Any) -> bool:
     """Whether this value, of a key that names code or data, is the thing itself."""
     if kind == "code":
-        return callable(value) or (
-            isinstance(value, Mapping) and any(map(callable, value.values()))
-        )
+        if isinstance(value, Mapping):
+            return any(map(callable, value.values()))
+        return not isinstance(value, (*_PLAIN, list, tuple))
     if kind != "data":
         return False
     if isinstance(value, list | tuple):
         return not all(isinstance(each, str | os.PathLike) for each in value)
-    return not isinstance(value, str | os.PathLike | int | float | None)
+    return not isinstance(value, _PLAIN)
 
 
 def name_of(value: Any) -> str:
@@ -57,7 +59,9 @@ class Objects:
     """The Python objects of one recipe, and the files under `parent` that are to hold them."""
 
     def __init__(self, parent: Path = Path("/")) -> None:
-        self.folder = parent / FOLDER
+        """The default is for a recipe that is only looked at, and whose objects are not written."""
+        self.folder, self._replaced = parent / FOLDER, parent / f"{FOLDER}.replaced"
+        self._is_accepted = False
         self._data: dict[Path, tuple[str, Any]] = {}
         self._code: dict[Path, dict[str, tuple[str, Any]]] = {}
         """For each file, the recipe's key and the object under each name."""
@@ -115,19 +119,26 @@ class Objects:
             rows.write(path, key, data)
 
     @contextmanager
-    def written(self, user: Path, whole_folder: bool) -> Iterator[None]:
-        """Writes the files, and removes them afterwards unless `user`, which names them, exists.
+    def on_trial(self, is_new: bool) -> Iterator[None]:
+        """Writes the files. Unless `accept` is called within the block, all is then as before.
 
-        With `whole_folder`, their parent is removed with them.
+        `is_new` says that the folder around them was made for this, and so is removed too.
         """
+        if self.folder.exists() and not self._replaced.exists():  # It exists after a kill.
+            self.folder.rename(self._replaced)
         try:
             self.write()
             yield
         finally:
-            if not user.exists():
-                shutil.rmtree(
-                    self.folder.parent if whole_folder else self.folder, ignore_errors=True
-                )
+            if not self._is_accepted:
+                shutil.rmtree(self.folder.parent if is_new else self.folder, ignore_errors=True)
+                if self._replaced.exists():
+                    self._replaced.rename(self.folder)
+
+    def accept(self) -> None:
+        """Says that a stored recipe now names these files."""
+        self._is_accepted = True
+        shutil.rmtree(self._replaced, ignore_errors=True)
 
 
 def _remedy(rows: Any) -> str:

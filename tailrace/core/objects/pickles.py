@@ -5,12 +5,14 @@ import linecache
 import os
 import pickle
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tailrace.core.errors import InputError
+from tailrace.core.secrets import guard
 from tailrace.core.sources import Sources, add_folder, module_sources
 
 FOLDER, SUFFIX = ".objects", ".pkl"
@@ -28,8 +30,10 @@ class Header(msgspec.Struct, frozen=True):
     """Where the user's own modules are. Relative to the file, so that it can be uploaded."""
     modules: list[str]
     """The modules that the objects refer to, or import when they run."""
-    cells: dict[str, list[str]]
-    """The lines of code that is in no file, for tracebacks."""
+    lines: dict[str, list[str]]
+    """The text of the scripts and cells that the code came from, for tracebacks."""
+    keys: list[str]
+    """Texts in the objects that look like keys, and so are kept out of messages."""
 
 
 def file_of(name: str) -> Path | None:
@@ -72,14 +76,22 @@ def sources_of(path: Path) -> Sources:
 def read_objects(path: Path) -> dict[str, Any]:
     """The objects by name. They are unpickled once in each process."""
     header = read_header(path)
+    guard({"secret": header.keys})
     for folder in _folders(path, header):
         add_folder(folder)
-    for name, lines in header.cells.items():
+    for name, lines in header.lines.items():
         linecache.cache[name] = (0, None, lines, name)
     with path.open("rb") as file:
         file.readline()
-        objects: dict[str, Any] = pickle.load(file)
-    return objects
+        state, objects = pickle.load(file)
+    for module, changed in state.items():
+        vars(import_module(module)).update(changed)
+    return dict(objects)
+
+
+def with_cache(function: Any, settings: dict[str, Any]) -> Any:
+    """Unpickles a function that had `functools.lru_cache`. Its cache starts empty."""
+    return functools.lru_cache(**settings)(function)
 
 
 def _folders(path: Path, header: Header) -> list[Path]:

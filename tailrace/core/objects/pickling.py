@@ -1,4 +1,4 @@
-"""Writing functions and classes with cloudpickle, and naming the part that cannot be sent."""
+"""Writing a file of functions and classes, or naming the part that cannot be sent."""
 
 import inspect
 import linecache
@@ -6,8 +6,6 @@ import os
 import site
 import sys
 import sysconfig
-import typing
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -20,8 +18,10 @@ import msgspec
 from boltons.fileutils import atomic_save
 
 from tailrace.core.errors import InputError, describe, shorten
+from tailrace.core.objects.module_state import changed_globals
+from tailrace.core.objects.picklers import Pickler, Survey, checksum_of
 from tailrace.core.objects.pickles import PYTHON, Header
-from tailrace.core.sources import imported_modules
+from tailrace.core.sources import module_sources
 
 _INSTALLED = (
     *(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")),
@@ -38,28 +38,49 @@ def write(path: Path, named: Mapping[str, tuple[str, Any]]) -> None:
     folders = [Path(each).resolve() for each in sys.path if Path(each).is_dir()]
     folders = [each for each in dict.fromkeys(folders) if not _is_installed(each)]
     with ExitStack() as undo:
-        while True:
-            try:
-                (survey := _Survey()).dump(objects)
-            except Exception as error:  # An object's own `__reduce__` may raise anything.
-                raise _refusal(named, error) from None
-            registered = cloudpickle.list_registry_pickle_by_value()
-            modules = (sys.modules.get(each) for each in survey.modules - registered)
-            if not (copied := [e for e in modules if e and _must_be_copied(e, folders)]):
-                break
-            for module in copied:
-                cloudpickle.register_pickle_by_value(module)
-                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            survey = _survey(objects, folders, undo)
+            state = changed_globals(_own_modules(survey, folders))
+            survey = _survey((state, objects), folders, undo) if state else survey
+        except Exception as error:  # An object's own `__reduce__` may raise anything.
+            raise _refusal(named, error) from None
         header = Header(
             PYTHON,
             survey.checksum,
             [os.path.relpath(each, path.parent.resolve()) for each in folders],
-            sorted(survey.modules - registered - {"__main__"}),
-            {name: linecache.getlines(name) for name in survey.files if not os.path.exists(name)},  # noqa: PTH110 - Path.exists raises on long names
+            sorted(survey.modules),
+            {name: linecache.getlines(name) for name in survey.files},
+            sorted(survey.keys),
         )
         with atomic_save(path, file_perms=0o600, overwrite_part=True) as file:
             file.write(msgspec.json.encode(header) + b"\n")
-            _Pickler(file).dump(objects)
+            Pickler(file).dump((state, objects))
+
+
+def _survey(objects: Any, folders: list[Path], undo: ExitStack) -> Survey:
+    """Examines the objects. Until `undo`, modules that cannot be imported are pickled whole."""
+    while True:
+        (survey := Survey()).dump(objects)
+        survey.modules -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        modules = map(sys.modules.get, survey.modules)
+        if not (copied := [each for each in modules if each and _must_be_copied(each, folders)]):
+            return survey
+        for module in copied:
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def _own_modules(survey: Survey, folders: list[Path]) -> list[str]:
+    """The loaded modules among the user's files that the objects need."""
+    files = module_sources(survey.modules, folders)
+    return [
+        name
+        for name, module in (list(sys.modules.items()) if files else ())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and str(Path(file).resolve()) in files
+        and name == module.__name__ != "__main__"
+        and not _must_be_copied(module, folders)
+    ]
 
 
 def _is_installed(path: Path) -> bool:
@@ -82,60 +103,6 @@ def _must_be_copied(module: ModuleType, folders: list[Path]) -> bool:
     top = name.partition(".")[0]
     hooks = (each for each in sys.meta_path if "editable" in repr(each).lower())
     return not any(each.find_spec(top, None) for each in hooks)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle's pickler, with annotations resolved while the names in them are at hand."""
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        is_copied = isinstance(value, FunctionType) and reduced is not NotImplemented
-        if is_copied and any(isinstance(each, str) for each in value.__annotations__.values()):
-            with suppress(Exception):  # Only a tool needs them, and loading it names the cause.
-                reduced[2][1]["__annotations__"] = typing.get_type_hints(value, include_extras=True)
-        return reduced
-
-
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles to nowhere, to find the modules and files behind the objects, and their checksum.
-
-    The checksum leaves out what differs between two sessions: the names of cells, the order of
-    sets, and the ids that cloudpickle gives to classes.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(self)
-        self.checksum = 0
-        self.modules: set[str] = set()
-        self.files: set[str] = set()
-
-    def write(self, data: bytes) -> None:
-        self.checksum = zlib.crc32(data, self.checksum)
-
-    def persistent_id(self, value: Any) -> Any:
-        is_plain_set = type(value) in (set, frozenset) and {*map(type, value)} <= {str, int}
-        if is_plain_set:
-            return repr(sorted(map(repr, value))).encode()
-        # As bytes, equal texts are written alike whether or not they are one object.
-        return value.encode(errors="surrogatepass") if type(value) is str else None
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
-            self.files.add(value.co_filename)
-            self.modules |= imported_modules(value)
-            return tuple, ((value.co_code, value.co_consts, value.co_names, value.co_varnames),)
-        if isinstance(value, ModuleType):
-            self.modules.add(value.__name__)
-        elif isinstance(module := getattr(_owner(value), "__module__", None), str):
-            self.modules.add(module)
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and reduced[2:]:
-            return tuple, ((value.__name__, value.__bases__),), *reduced[2:]
-        return reduced
-
-
-def _owner(value: Any) -> Any:
-    return value if isinstance(value, type) or inspect.isroutine(value) else type(value)
 
 
 def _refusal(named: Mapping[str, tuple[str, Any]], error: Exception) -> InputError:
@@ -169,11 +136,7 @@ def _is_from_library(value: Any) -> bool:
 
 
 def _can_pickle(value: Any) -> bool:
-    try:
-        _Survey().dump(value)
-    except Exception:
-        return False
-    return True
+    return checksum_of(value) is not None
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
@@ -188,6 +151,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((name, each.default) for name, each in parameters)
     elif isinstance(value, partial):
         yield from [("", value.func), *value.keywords.items(), (".args", value.args)]
+    elif hasattr(value, "cache_info"):
+        yield "", value.__wrapped__
     elif inspect.ismethod(value):
         yield "self", value.__self__
     elif isinstance(value, Mapping | list | tuple):

@@ -100,15 +100,20 @@ def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
 
 
 def _with_listed_rewards(tree: dict[str, Any]) -> dict[str, Any]:
-    """Turns a list in `reward.fn` into `reward.parts`, each named after its function."""
-    reward = tree.get("reward")
-    if not (isinstance(reward, dict) and isinstance(reward.get("fn"), list)):
+    """Turns a list or a dict of functions in `reward.fn` into `reward.parts`."""
+    given = reward.get("fn") if isinstance(reward := tree.get("reward"), dict) else None
+    if isinstance(given, Given) and isinstance(given.value, Mapping):
+        named = [(str(n), _anchored("reward.fn", e, Path.cwd())) for n, e in given.value.items()]
+    elif isinstance(given, list):
+        named = [(name_of(each), each) for each in given]
+    else:
         return tree
-    if reward.get("args") or not isinstance(parts := reward.get("parts", {}), dict):
+    rest = {key: value for key, value in tree["reward"].items() if key != "fn"}
+    if rest.get("args") or not isinstance(parts := rest.setdefault("parts", {}), dict):
         raise InputError("reward.fn is a list; give a function with args its own reward.parts.NAME")
-    for each in reward.pop("fn"):
-        parts[unused_name(name_of(each), parts)] = {"fn": each}
-    return tree | {"reward": reward | {"parts": parts}}
+    for name, each in named:
+        parts[unused_name(name, parts)] = {"fn": each}
+    return tree | {"reward": rest}
 
 
 def _as_if_trained(recipe: Recipe) -> Recipe:
@@ -267,7 +272,12 @@ def _merge(
         *parents, last = [str(name)] if is_users_table(section) else _split(str(name))
         table, key = functools.reduce(_table, parents, tree), (*section, *parents, last)
         if (kind := kind_of(".".join(key))) and is_object(kind, value):
-            table[last] = Given(kind, value)
+            given = Given(kind, value)
+            table[last] = [given] if key == ("agent", "tools") else given
+        elif key == ("agent", "mcp") and isinstance(value, str):
+            table[last] = [_anchored("agent.mcp", value, base)]
+        elif key == ("agent", "openenv") and isinstance(value, list | tuple):
+            table[last] = ",".join(map(str, value))
         elif isinstance(value, Mapping):
             _merge(_table(table, last), value, base, key)
         elif isinstance(value, list | tuple):

@@ -40,6 +40,9 @@ _ELSEWHERE = {
     "reward_funcs": "reward.fn",
     "train_dataset": "data.train",
     "eval_dataset": "data.eval",
+    "reward.weights": "reward.parts",
+    "reward_weights": "reward.parts",
+    "train.warmup_steps": "train.warmup_ratio",
     "output_dir": "run.dir",
     "num_train_epochs": "train.epochs",
     "lr_scheduler_type": "train.schedule",
@@ -239,6 +242,8 @@ def anchor(key: str, value: str, base: Path) -> str:
         raise InputError(f"{key} holds a NUL character")
     if not value or not (kind := kind_of(key)):
         return value
+    if kind == "data" and value.startswith("reasoning_gym:"):  # As the module is spelled.
+        return value.replace("_", "-", 1)
     if kind == "command":
         return _anchored_command(value, base)
     path = base / os.path.expanduser(value)  # noqa: PTH111 - Path.expanduser raises on "~nobody"

@@ -31,6 +31,7 @@ from tailrace.rollout.agents.episode import (
     EpisodeOver,
     GenerateRequest,
     Reply,
+    ScoringError,
     Tool,
 )
 from tailrace.rollout.agents.program import Program
@@ -38,7 +39,6 @@ from tailrace.rollout.agents.threads import CURRENT_CLOCK, EpisodeClock, run_on,
 from tailrace.rollout.agents.tools import Tools
 from tailrace.rollout.data.messages import is_image, marked, with_names
 from tailrace.rollout.environments.server import ServerLostError
-from tailrace.rollout.environments.snapshot import Snapshot
 from tailrace.rollout.images import Images
 from tailrace.rollout.readable import plain
 from tailrace.rollout.recorder import Answer
@@ -113,11 +113,8 @@ class Agent:
                 in_time, clock.has_ended = running.done(), True
                 running.cancel()
                 await bridge.close()
-        if (
-            fault := bridge.fault.result()
-            if bridge.fault.done()
-            else in_time and running.exception()
-        ):
+        fault: BaseException | None = running.exception() if in_time else None
+        if fault := bridge.fault.result() if bridge.fault.done() else fault:
             self._lost += isinstance(fault, ServerLostError)
             raise fault
         main.events += episode.events + Counter(server_lost=self._lost)
@@ -129,9 +126,27 @@ class Agent:
             main.events["diverged"] = 1
         if not in_time:
             main.ended_by = main.ended_by or "timeout"
-        if episode.environment is not None:
-            episode.environment = await threads.call(Snapshot, episode.environment)
-        return _conclude(main, episode, *(running.result() if in_time else (None, None)))
+        result, error = running.result() if in_time else (None, None)
+        if episode.environment is not None and (not error or isinstance(error, EpisodeOver)):
+            result, error = await self._finish(episode)
+        return _conclude(main, episode, result, error, self._program.uses_endpoint)
+
+    async def _finish(self, episode: Episode) -> tuple[Any, BaseException | None]:
+        """Gives the program's `finish` a time limit of its own, and returns as `_run` does."""
+
+        async def finish() -> tuple[Any, BaseException | None]:
+            try:
+                return await self._program.finish(episode), None
+            except FatalError:
+                raise
+            except (Exception, SystemExit) as error:
+                return None, error
+
+        try:
+            async with time_limit(limit_s := self._config.timeout_s):
+                return await run_on(users_loop(), finish())
+        except TimeoutError:
+            return None, ScoringError(f"its reward took over {limit_s:g} s (agent.timeout_s)")
 
     async def _wait(self, waited: list[asyncio.Future[Any]], clock: EpisodeClock) -> None:
         """Waits for one of the futures, or until the episode has used up `agent.timeout_s`."""
@@ -164,16 +179,23 @@ class Agent:
 
 
 def _conclude(
-    conversation: Conversation, episode: Episode, result: Any, error: BaseException | None
+    conversation: Conversation,
+    episode: Episode,
+    result: Any,
+    error: BaseException | None,
+    has_client: bool,
 ) -> EpisodeResult:
-    """Makes the episode's result from what its program returned or raised."""
+    """Makes the episode's result from what its program returned or raised.
+
+    A program that `has_client` learns of a limit through an error of that client's, of any type.
+    """
     if isinstance(error, EpisodeOver):
         reason = error.args[0] if error.args and error.args[0] in get_args(StopReason) else None
         conversation.ended_by, error = conversation.ended_by or reason, None
     result = episode.reward if result is None else result
     score: Score | None = None if result is None else score_of(result)
-    # An error after a limit is no failure: it is how the limit reached the agent.
-    if error and not conversation.ended_by:
+    is_excused = has_client and conversation.ended_by and not isinstance(error, ScoringError)
+    if error and not is_excused:
         conversation.ended_by, score = "error", usercode.failure(error)
     elif not any(conversation.recorder.record.sampled()):
         limit = conversation.ended_by

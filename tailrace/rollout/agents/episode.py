@@ -18,6 +18,10 @@ class EpisodeOver(Exception):
     """Ends an episode, which is scored as it stands. `generate` raises it, and a tool may."""
 
 
+class ScoringError(Exception):
+    """An environment could not score the episode. No limit excuses that."""
+
+
 class Tool(Protocol):
     """Something that the model can call."""
 
@@ -92,7 +96,7 @@ class Episode:
     events: Counter[str] = field(default_factory=Counter)
     """What happened in the episode, to be counted in the run's metrics."""
     environment: Any = None
-    """An object of which the rewards get a copy."""
+    """What the program keeps for its `finish`, and after that what the rewards get."""
 
     async def generate(
         self,

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -73,6 +74,9 @@ class Program:
             extend(messages, reply.message, *results, *unread)
         await episode.generate(messages)  # It raises EpisodeOver, and records the limit.
 
+    async def finish(self, episode: Episode) -> Any:
+        """May return the reward of an episode with an `environment`, even after a limit."""
+
 
 class FunctionProgram(Program):
     """`agent.fn`: the user's function, or an instance of the user's class, runs the episode."""
@@ -133,9 +137,15 @@ def check_binding(key: str, function: Callable[..., Any], given: Mapping[str, An
 
 
 async def run_environment(make: Callable[[], Any], episode: Episode) -> None:
-    environment, messages = await threads.call(make), episode.messages
+    with closing(threads.OwnThread()) as thread:
+        await _play_environment(await thread.call(make), thread, episode)
+
+
+async def _play_environment(environment: Any, thread: threads.OwnThread, episode: Episode) -> None:
+    messages = episode.messages
     try:
-        first = await _reset(environment, episode)
+        first = await thread.call(environment.reset, **_for_reset(environment, episode))
+        first = first[0] if isinstance(first, tuple) else first
         seen = None if first is None else as_content(first, "the environment's reset")
         question = last_question(messages)
         if seen is not None and seen != question["content"]:
@@ -144,7 +154,7 @@ async def run_environment(make: Callable[[], Any], episode: Episode) -> None:
         episode.reward, done = 0.0, False
         while not done:
             reply = await episode.generate(messages)
-            stepped = await threads.call(environment.step, reply.text)
+            stepped = await thread.call(environment.step, reply.text)
             observation, reward, done, info = _unpack_step(stepped)
             episode.reward += reward
             episode.info |= info
@@ -154,7 +164,7 @@ async def run_environment(make: Callable[[], Any], episode: Episode) -> None:
                 extend(messages, reply.message, {"role": "user", "content": content})
     finally:
         if hasattr(environment, "close"):
-            await threads.call(environment.close)
+            await thread.call(environment.close)
 
 
 def last_question(messages: list[Message]) -> Message:
@@ -167,15 +177,14 @@ def extend(messages: list[Message], *more: Message) -> None:
     messages[len(messages) - (messages[-1]["role"] == "assistant") :] = more
 
 
-async def _reset(environment: Any, episode: Episode) -> Any:
-    """Calls `reset` with those that it names of the row's columns, `row` and `seed`."""
+def _for_reset(environment: Any, episode: Episode) -> dict[str, Any]:
+    """Those that `reset` names of the row's columns, `row` and `seed`."""
     parameters = inspect.signature(environment.reset).parameters
     offered = {"seed": episode.seed} | episode.row | {"row": episode.row}
     given = {name: value for name, value in offered.items() if name in parameters}
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         given = episode.row | given
-    result = await threads.call(environment.reset, **given)
-    return result[0] if isinstance(result, tuple) else result
+    return given
 
 
 def _unpack_step(result: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:

@@ -10,13 +10,15 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
 
 from tailrace.core.errors import FatalError
 
 T = TypeVar("T")
+_Call = tuple[Callable[[], Any], Future[Any]]
 Activity = Literal["answer", "queue", "tool"]
 """Waiting for the engine; waiting for a slot, an event loop or the bus; running a tool."""
 
@@ -54,28 +56,65 @@ async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a user's function; a plain one in a new daemon thread, which runs on if cancelled."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
+    with closing(OwnThread()) as thread:
+        return await thread.call(function, *args, **kwargs)
 
-    def run() -> None:
+
+class OwnThread:
+    """Makes one object's plain calls on one daemon thread, as a connection of sqlite3 demands.
+
+    Calls must come one after the other. The thread starts with the first call, and ends after `close`.
+    """
+
+    def __init__(self) -> None:
+        self.was_abandoned = False
+        """Whether a call came while an earlier one still ran, and so got another thread."""
+        self._calls: SimpleQueue[_Call | None] | None = None
+        self._last: Future[Any] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        result = await asyncio.wrap_future(
+            self.submit(functools.partial(function, *args, **kwargs))
+        )
+        return await result if inspect.isawaitable(result) else result
+
+    def submit(self, function: Callable[[], Any]) -> Future[Any]:
+        if self._last and not self._last.done():
+            self.was_abandoned = True
+            self.close()
+        if self._calls is None:
+            calls: SimpleQueue[_Call | None] = SimpleQueue()
+            try:
+                threading.Thread(target=_serve, args=(calls,), daemon=True).start()
+            except RuntimeError:
+                raise OutOfThreadsError(
+                    f"the machine allows no more than {threading.active_count():,} threads for "
+                    "agents and tools; raise `ulimit -u`, make them async, or lower "
+                    "engine.max_sequences"
+                ) from None
+            self._calls = calls
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._calls.put((function, future))
+        self._last = future
+        return future
+
+    def close(self) -> None:
+        calls, self._calls = self._calls, None
+        if calls:
+            calls.put(None)
+
+
+def _serve(calls: SimpleQueue[_Call | None]) -> None:
+    for function, future in iter(calls.get, None):
         try:
-            future.set_result(function(*args, **kwargs))
+            future.set_result(function())
         except StopIteration as error:  # An asyncio future cannot hold this exception.
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, daemon=True).start()
-    except RuntimeError:
-        raise OutOfThreadsError(
-            f"the machine allows no more than {threading.active_count():,} threads for agents and "
-            "tools; raise `ulimit -u`, make them async, or lower engine.max_sequences"
-        ) from None
-    result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
 
 
 class EpisodeClock:

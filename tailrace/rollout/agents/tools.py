@@ -8,8 +8,8 @@ import sys
 import traceback
 import typing
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from tailrace.core.errors import InputError, TailraceError, describe, shorten
 from tailrace.core.objects.pickles import shown
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.agent import AgentConfig
+from tailrace.core.secrets import redact
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import NotTextError, as_content, is_from
 from tailrace.rollout.agents.episode import Content, EpisodeOver, Tool
@@ -30,6 +31,8 @@ from tailrace.rollout.environments.server_tools import ServerTool, ToolError
 MAX_RESULT_CHARACTERS = 1 << 20
 PROGRAMS_PER_CORE = 4
 """Concurrent calls of the `python` tool. More would use up their time waiting for a core."""
+Caller = Callable[..., Awaitable[Any]]
+"""Calls a function with arguments, as `threads.call` does."""
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -114,13 +117,13 @@ class Tools:
             raise
         except ToolError as error:
             events["tool_error"] += 1
-            return shorten(f"Error: {error}", MAX_RESULT_CHARACTERS)
+            return shorten(redact(f"Error: {error}"), MAX_RESULT_CHARACTERS)
         except (Exception, SystemExit) as error:
             events["tool_error"] += 1
             self._tracebacks += 1
             if self._tracebacks <= usercode.MAX_TRACEBACKS:
-                traceback.print_exc(file=sys.stderr)
-            return f"Error: {describe(error)}"
+                print(redact(traceback.format_exc()), end="", file=sys.stderr)
+            return redact(f"Error: {describe(error)}")
 
 
 def _shortened(part: Any) -> Any:
@@ -130,7 +133,8 @@ def _shortened(part: Any) -> Any:
 class FunctionTool:
     """One function, and the schema that is made from its types and docstring."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], call: Caller) -> None:
+        self._call = call
         self._function, signature = function, inspect.signature(function)
         # What a partial has fixed is not the model's to set.
         fixed = function.keywords if isinstance(function, partial) else {}
@@ -149,12 +153,16 @@ class FunctionTool:
         self._types = {each: hints[each] for each in parameters}
         is_special = function.__name__ in ("__call__", "__init__") and not function.__doc__
         text = inspect.getdoc(self._function if is_special else function) or ""
-        schemas, shared = msgspec.json.schema_components(self._types.values())
+        try:
+            schemas, shared = msgspec.json.schema_components(self._types.values())
+        except TypeError as error:
+            cause = str(error).partition(" - ")[0]
+            raise TypeError(f"{cause}; use plain types, a dataclass or a TypedDict") from None
         properties = {}
         for each, schema in zip(parameters, schemas, strict=True):
             properties[each] = _with_type(schema)
             if match := re.search(rf"^( +){each}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", text, re.M):
-                properties[each]["description"] = " ".join(match[2].split())
+                properties[each] |= _described(" ".join(match[2].split()))
         required = [n for n, each in parameters.items() if each.default is each.empty]
         arguments = {"type": "object", "properties": properties, "required": required}
         described = {
@@ -165,10 +173,12 @@ class FunctionTool:
         self.schema = {"type": "function", "function": described}
 
     @classmethod
-    def checked(cls, source: str, name: str, function: Callable[..., Any]) -> Self:
+    def checked(
+        cls, source: str, name: str, function: Callable[..., Any], call: Caller = threads.call
+    ) -> Self:
         """Raises InputError, naming the `source`, for a function that cannot be described."""
         try:
-            return cls(name, function)
+            return cls(name, function, call)
         except (TypeError, ValueError, NameError) as error:
             raise InputError(f"{source} cannot be a tool: {error}") from None
 
@@ -184,7 +194,15 @@ class FunctionTool:
         return converted
 
     async def run(self, arguments: dict[str, Any]) -> Any:
-        return await threads.call(self._function, **arguments)
+        return await self._call(self._function, **arguments)
+
+
+def _described(text: str) -> dict[str, Any]:
+    """A parameter's description. As in transformers, `(choices: [...])` at its end is an enum."""
+    if found := re.fullmatch(r"(.*?) *\(choices: *(\[.*\])\)", text, re.IGNORECASE):
+        with suppress(msgspec.DecodeError):
+            return {"enum": msgspec.json.decode(found[2]), "description": found[1]}
+    return {"description": text}
 
 
 def _with_type(schema: dict[str, Any]) -> dict[str, Any]:

@@ -229,7 +229,11 @@ def _open_tables(name: str, source: Source, reading: ReadOptions) -> list[Table]
 
         return [Arrow(name, path.open("rb"), path) for path in arrow_files(name, source)]
     if not paths:
-        raise InputError(f"{name}: no such file{suggestion(Path(name).name, TASKS)}")
+        is_prose = " " in Path(name).name and not Path(name).suffix[1:].isalnum()
+        hint = (
+            '; write a row as {"prompt": ...}' if is_prose else suggestion(Path(name).name, TASKS)
+        )
+        raise InputError(f"{name}: no such file{hint}")
     if source.subset or source.split:
         raise InputError(f"{source.key}: {name} has no subset or split, as it is a plain file")
     if len(paths) > MAX_FILES:

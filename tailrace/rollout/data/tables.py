@@ -27,6 +27,7 @@ Kind = Literal["jsonl", "json", "csv", "arrow", "built-in"]
 SMALL_BYTES = 4 << 20
 """A file up to this size is not cached: each process converts it again."""
 KEEP_UNUSED_S = 30 * 86_400
+EMPTY_PROMPT = [{"role": "user", "content": ""}]
 _FORMAT = 1
 
 
@@ -85,7 +86,7 @@ class EmptyPrompts(Table):
         return 1024
 
     def row(self, index: int) -> Any:
-        return {"prompt": [{"role": "user", "content": ""}]}
+        return {"prompt": [dict(each) for each in EMPTY_PROMPT]}
 
     def sizes(self) -> Sequence[int]:
         return []

@@ -1,10 +1,8 @@
 """`agent.environment_factory`: TRL's environments, whose public methods are the model's tools."""
 
-import asyncio
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +11,10 @@ from tailrace.core.errors import InputError, shorten
 from tailrace.core.recipe.agent import AgentConfig
 from tailrace.rollout.agents import threads
 from tailrace.rollout.agents.content import as_content, joined
-from tailrace.rollout.agents.episode import Episode, EpisodeOver
+from tailrace.rollout.agents.episode import Episode
 from tailrace.rollout.agents.program import Program, check_binding, last_question
 from tailrace.rollout.agents.tools import FunctionTool
+from tailrace.rollout.environments.snapshot import Snapshot
 
 KEY = "agent.environment_factory"
 
@@ -23,8 +22,9 @@ KEY = "agent.environment_factory"
 class _Instance:
     """One object of an environment, with its methods as tools."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.environment, self.is_sound = make(), True
+    def __init__(self, environment: Any, thread: threads.OwnThread) -> None:
+        """`thread` has made the object, and makes all its calls."""
+        self.environment, self.thread, self.is_sound = environment, thread, True
         kind = type(self.environment)
         # Listed on the class, so that no property is evaluated.
         names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
@@ -32,25 +32,12 @@ class _Instance:
             raise InputError(f"{KEY}: {kind.__name__} has no method reset")
         self.gives_reward = "get_reward" in names
         self.tools = {
-            name: _Method.checked(
-                f"{KEY}: {kind.__name__}.{name}", name, getattr(self.environment, name)
+            name: FunctionTool.checked(
+                f"{KEY}: {kind.__name__}.{name}", name, getattr(environment, name), thread.call
             )
             for name in names
             if not name.startswith("_") and name not in ("reset", "get_reward")
         }
-
-
-class _Method(FunctionTool):
-    """A tool that knows whether a call was given up, and so may still be changing its object."""
-
-    was_abandoned = False
-
-    async def run(self, arguments: dict[str, Any]) -> Any:
-        try:
-            return await super().run(arguments)
-        except asyncio.CancelledError:
-            self.was_abandoned = True
-            raise
 
 
 class FactoryProgram(Program):
@@ -66,8 +53,6 @@ class FactoryProgram(Program):
         firsts = [instances[0] for instances in self._idle.values()]
         self.gives_reward = all(each.gives_reward for each in firsts)
         self._schemas = {n: tool.schema for each in firsts for n, tool in each.tools.items()}
-        for name in self._schemas.keys() & {e["function"]["name"] for e in self.tools.schemas}:
-            raise InputError(f"agent.tools and {KEY} both have a tool {name}; rename one")
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
@@ -79,29 +64,51 @@ class FactoryProgram(Program):
             known = shorten(", ".join(map(repr, self._makers)), 200)
             raise ValueError(f'its "environment" is {shorten(repr(name), 60)}; {KEY} has {known}')
 
-    async def run(self, episode: Episode) -> Any:
+    async def run(self, episode: Episode) -> None:
         self.check_row(row := dict(episode.row))
-        name = row.pop("environment") if self._is_routed else None
-        idle = self._idle[name]
-        instance = idle.pop() if idle else await threads.call(_Instance, self._makers[name])
-        instance.is_sound, episode.environment = False, instance.environment
-        episode.until_scored.callback(_put_back, instance, idle)
+        instance = await self._take(row.pop("environment") if self._is_routed else None, episode)
         episode.own_tools = dict(instance.tools)
         shared = [each for each in episode.tools if each["function"]["name"] not in self._schemas]
         episode.tools = shared + copy.deepcopy([each.schema for each in instance.tools.values()])
-        await _reset(instance.environment, row, episode)
-        with suppress(EpisodeOver):  # What a limit or a tool has ended is scored as it stands.
-            await super().run(episode)
-        reward = (
-            await threads.call(instance.environment.get_reward) if instance.gives_reward else None
-        )
-        instance.is_sound = not any(each.was_abandoned for each in instance.tools.values())
+        await _reset(instance, row, episode)
+        episode.environment = instance
+        await super().run(episode)
+
+    async def _take(self, name: Any, episode: Episode) -> _Instance:
+        """An idle instance or a new one, which is the episode's until that has its score."""
+        idle = self._idle[name]
+        instance = idle.pop() if idle else None
+        thread = instance.thread if instance else threads.OwnThread()
+
+        def put_back() -> None:
+            if instance and instance.is_sound:
+                idle.append(instance)
+            else:
+                thread.close()
+
+        episode.until_scored.callback(put_back)
+        instance = instance or _Instance(await thread.call(self._makers[name]), thread)
+        instance.is_sound = False
+        return instance
+
+    async def finish(self, episode: Episode) -> Any:
+        instance, reward = episode.environment, None
+        if instance.gives_reward:
+            reward = await instance.thread.call(instance.environment.get_reward)
+        episode.environment = await instance.thread.call(Snapshot, instance.environment)
+        instance.is_sound = not instance.thread.was_abandoned
         return reward
+
+    async def close(self) -> None:
+        await super().close()
+        for instance in (each for idle in self._idle.values() for each in idle):
+            instance.thread.close()
 
 
 def _maker(factory: Any, args: Mapping[str, Any]) -> Callable[[], Any]:
     if not callable(factory):
-        problem = f"must be a class, a function or a dict of them, not {shorten(repr(factory), 60)}"
+        kind = type(factory).__name__
+        problem = f"must be a class, a function or a dict of them, not an instance of {kind}"
         raise InputError(f"{KEY} {problem}")
     check_binding(KEY, factory, args)
     return partial(factory, **args)
@@ -109,26 +116,21 @@ def _maker(factory: Any, args: Mapping[str, Any]) -> Callable[[], Any]:
 
 def _first_instance(make: Callable[[], Any]) -> _Instance:
     try:
-        return _Instance(make)
+        return _Instance((thread := threads.OwnThread()).submit(make).result(), thread)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{KEY} raised {usercode.failure(error).detail}") from error
 
 
-def _put_back(instance: _Instance, idle: list[_Instance]) -> None:
-    if instance.is_sound:
-        idle.append(instance)
-
-
-async def _reset(environment: Any, row: dict[str, Any], episode: Episode) -> None:
+async def _reset(instance: _Instance, row: dict[str, Any], episode: Episode) -> None:
     """Gives `reset` the columns that it takes, and appends what it returns to the prompt."""
-    parameters = inspect.signature(environment.reset).parameters
+    parameters = inspect.signature(reset := instance.environment.reset).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     offered = {"seed": episode.seed} | row if "seed" in parameters else row
     given = {name: value for name, value in offered.items() if takes_all or name in parameters}
     question = last_question(episode.messages)
-    if (first := await threads.call(environment.reset, **given)) is not None:
+    if (first := await instance.thread.call(reset, **given)) is not None:
         seen = await episode.observation(as_content(first, "the environment's reset"))
         question["content"] = joined(question["content"], seen)
     if not any(each["content"] for each in episode.messages):

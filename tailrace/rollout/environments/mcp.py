@@ -21,14 +21,13 @@ from mcp_types import CONNECTION_CLOSED
 from tailrace.core.errors import InputError
 from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.secrets import guard_address
+from tailrace.rollout.environments.credentials import split_token, with_variables
 from tailrace.rollout.environments.server import (
     PROBE_S,
     Server,
     ServerLostError,
     cause_of,
     in_background,
-    split_token,
-    with_variables,
 )
 from tailrace.rollout.environments.server_tools import (
     ServerTool,

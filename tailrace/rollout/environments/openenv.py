@@ -11,9 +11,11 @@ from typing import Any
 from tailrace.core.errors import FatalError, InputError
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.agent import AgentConfig
+from tailrace.core.secrets import redact
 from tailrace.rollout.agents.content import as_text, joined
-from tailrace.rollout.agents.episode import Episode, EpisodeOver
+from tailrace.rollout.agents.episode import Episode, EpisodeOver, ScoringError
 from tailrace.rollout.agents.program import Program, extend, last_question
+from tailrace.rollout.data.tables import EMPTY_PROMPT
 from tailrace.rollout.environments.openenv_sessions import OpenEnvServer, Session, Sessions
 from tailrace.rollout.environments.server_tools import (
     ServerTool,
@@ -23,7 +25,6 @@ from tailrace.rollout.environments.server_tools import (
 )
 
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
-_NO_PROMPT = [{"role": "user", "content": ""}]
 
 
 class OpenEnvProgram(Program):
@@ -108,8 +109,8 @@ class OpenEnvProgram(Program):
 
     async def _reset(self, session: Session, episode: Episode) -> None:
         """Adds the first observation to the prompt."""
-        columns = {k: v for k, v in episode.row.items() if k != "prompt" or v != _NO_PROMPT}
-        given = {"seed": episode.seed} | self.config.args | columns
+        columns = {k: v for k, v in episode.row.items() if k != "prompt" or v != EMPTY_PROMPT}
+        given = {"seed": episode.seed} | columns | self.config.args
         try:
             async with time_limit(self.config.tool_timeout_s):
                 result = await session.ask_in_episode("reset", given)
@@ -119,6 +120,8 @@ class OpenEnvProgram(Program):
             raise session.server.lose_episode(f"a reset took over {limit}") from None
         except ToolError as error:
             raise RuntimeError(f"the environment's reset failed: {error}") from None
+        if result.get("done"):
+            raise RuntimeError("the environment was done at its reset")
         question, seen = last_question(episode.messages), _shown(result)
         if seen and seen != question["content"]:
             gap = "\n\n" if question["content"] else ""
@@ -133,7 +136,7 @@ class OpenEnvProgram(Program):
                     seen = _shown(await _step(session, episode, {field: _answer(reply.message)}))
             except ToolError as error:
                 episode.events["tool_error"] += 1
-                seen = f"Error: {error}"
+                seen = redact(f"Error: {error}")
             except TimeoutError:
                 episode.events["tool_timeout"] += 1
                 await _time_out(session)
@@ -165,9 +168,9 @@ async def _step(session: Session, episode: Episode, action: dict[str, Any]) -> d
 
 
 async def _time_out(session: Session) -> None:
-    """Ends an episode whose step never returned, since its session takes no further one."""
+    """Fails an episode whose step never returned, so that a stall earns no more than play."""
     await session.server.check()
-    raise EpisodeOver("timeout")
+    raise ScoringError("a step took longer than agent.tool_timeout_s")
 
 
 def _answer(message: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from tailrace.core.errors import InputError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.agent import AgentConfig
+from tailrace.rollout.environments.credentials import split_token, with_variables
 from tailrace.rollout.environments.server import (
     CONNECT_S,
     PROBE_S,
@@ -26,9 +27,7 @@ from tailrace.rollout.environments.server import (
     Server,
     ServerLostError,
     cause_of,
-    split_token,
     waiting,
-    with_variables,
 )
 from tailrace.rollout.environments.server_tools import ToolError
 
@@ -80,7 +79,7 @@ class OpenEnvServer(Server):
 
 
 class Session:
-    """One instance of the environment. Leaving the `async with` frees it on the server."""
+    """One instance of the environment. `close` frees it on the server."""
 
     def __init__(self, server: OpenEnvServer) -> None:
         self.server, self._client, self._is_idle = server, server.client(), False

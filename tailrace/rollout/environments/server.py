@@ -6,21 +6,18 @@ and their groups are played again from the stored tokens, as after a failed requ
 
 import asyncio
 import contextvars
-import os
-import re
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
 
 from tailrace.core.errors import FatalError, InputError, TailraceError, describe, shorten
 from tailrace.core.processes import time_limit
 from tailrace.core.recipe.agent import AgentConfig
-from tailrace.core.secrets import guard, guard_address, redact, without_credentials
+from tailrace.core.secrets import redact, without_credentials
 from tailrace.engines.protocol import RequestError
 from tailrace.rollout.agents.threads import CURRENT_CLOCK
 
@@ -203,25 +200,3 @@ def cause_of(error: BaseException) -> str:
         return "it does not answer"
     is_plain = type(error) is ConnectionError or isinstance(error, TailraceError)
     return shorten(redact(" ".join(str(error).split()) if is_plain else describe(error)), 400)
-
-
-def with_variables(key: str, text: str) -> str:
-    """Fills in each `${NAME}` from the environment, and has the secrets kept out of messages."""
-
-    def value(match: re.Match[str]) -> str:
-        if (found := os.environ.get(match[1])) is None:
-            raise InputError(f"{key} names ${{{match[1]}}}, which is not set; export it")
-        guard({match[1]: found})
-        return found
-
-    guard_address(text := re.sub(r"\$\{(\w+)\}", value, text))
-    return text
-
-
-def split_token(url: str) -> tuple[str, dict[str, str]]:
-    """The URL and its headers. A password without a user becomes a bearer token."""
-    with suppress(ValueError):
-        if (parts := urlsplit(url)).password and not parts.username:
-            bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-            return bare, {"Authorization": f"Bearer {unquote(parts.password)}"}
-    return url, {}

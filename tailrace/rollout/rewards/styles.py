@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tailrace.core import usercode
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.records import Prompt, Sample, Score
+from tailrace.core.secrets import redact
 from tailrace.core.usercode import finite
 
 MAX_FIELDS = 10_000
@@ -52,7 +53,7 @@ def score_of(
         if (number := finite(value)) is not None:
             extras[_cut(name, MAX_NAME_CHARACTERS)] = number
         elif value is not None:
-            notes[_cut(name, MAX_NAME_CHARACTERS)] = _cut(value, MAX_NOTE_CHARACTERS)
+            notes[_cut(name, MAX_NAME_CHARACTERS)] = _cut(redact(str(value)), MAX_NOTE_CHARACTERS)
     return Score(reward, extras, notes=notes)
 
 
@@ -113,7 +114,7 @@ class RewardFunction:
             return "verl" if "solution_str" in names else "verl batch"
         if names[:1] == ["prompt"] and ("completions" in names or _are_ids(names[2:4])):
             return "areal"
-        if _TRL & set(names):
+        if _TRL & set(names) or (self._takes_all and not names):  # As behind a bare decorator.
             return "trl"
         if names and len(required) <= 1 and not {"answer", "ground_truth", "solution"} & set(names):
             return "native"

@@ -64,6 +64,7 @@ async function updateRun(job, policy) {
     ask(`${path}/curves`, { policy }),
     ask(`${path}/timeline`, { seconds, policy }),
   ]);
+  if (policy !== DEFAULT_POLICY && ["running", "done"].includes(job.state)) show("summary", run.summary);
   showTiles(run);
   showAges(run);
   showStages(run);

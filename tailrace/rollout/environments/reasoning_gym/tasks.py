@@ -78,7 +78,7 @@ class TaskRows(Table):
         self._rows = create(name, source.held_out)
         # The graders read what is within <answer>, which no question asks for.
         usual = import_module("reasoning_gym.utils").SYSTEM_PROMPTS["default"].strip()
-        self._system = {"system": usual} if source.system_prompt is None else {}
+        self._system = usual if source.system_prompt is None else None
         self._origin = {} if source.name else {"data_source": self._task}
 
     def __len__(self) -> int:
@@ -93,7 +93,11 @@ class TaskRows(Table):
             raise ValueError(f"the task could not make this row: {describe(error)}") from None
         finally:
             random.setstate(state)
-        return {**entry, **self._system, **self._origin, "task": self.name}
+        row = {**entry, **self._origin, "task": self.name}
+        if self._system:
+            asked = {"role": "user", "content": entry["question"]}
+            row["prompt"] = [{"role": "system", "content": self._system}, asked]
+        return row
 
     def sizes(self) -> Sequence[int]:
         return []

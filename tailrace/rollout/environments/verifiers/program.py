@@ -14,7 +14,7 @@ from tailrace.core.recipe.agent import AgentConfig
 from tailrace.core.records import DEFAULT_POLICY
 from tailrace.core.secrets import redact
 from tailrace.rollout.agents.endpoint import shared_address
-from tailrace.rollout.agents.episode import Episode
+from tailrace.rollout.agents.episode import Episode, ScoringError
 from tailrace.rollout.agents.program import Program
 from tailrace.rollout.environments.server import PROBE_S, Server, in_background, waiting
 from tailrace.rollout.environments.verifiers import hosted, tasks
@@ -22,6 +22,8 @@ from tailrace.rollout.environments.verifiers.harness import HARNESS_ID, PLAYING,
 
 _NOT_THE_MODELS = ("SandboxError", "ToolsetError", "InterceptionError")
 """The errors of verifiers that say that a container or a server has failed."""
+_FROM_A_LIMIT = ("HarnessError", "ProviderError")
+"""Those by which a harness may report that the episode has met a limit."""
 
 
 class Serving(Server):
@@ -70,7 +72,7 @@ class VerifiersProgram(Program):
 
     def discover(self, is_patient: bool) -> None:
         """Refuses an agent that must not be trained, such as a judge, and has no other model."""
-        agents = vf.Agents(self._environment.config, lambda name, agent: _Standing(agent))
+        agents = vf.Agents(self._environment.config, lambda name, agent: _AgentStub(agent))
         with suppress(Exception):  # Its `setup` may want real agents. Episodes check again.
             self._serving.ask_before_run(lambda: self._environment.setup(agents), False)
         for name in agent_config_fields(self._environment.config):
@@ -130,12 +132,13 @@ class VerifiersProgram(Program):
         if not self._environment.complete(played):
             error = [*(e for each in played.traces for e in each.errors), *played.errors][0]
             cause = redact(" ".join(f"{error.type}: {error.message}".split()))
-            is_lost = error.type in _NOT_THE_MODELS
-            raise self._serving.lose_episode(cause) if is_lost else RuntimeError(cause)
+            if error.type in _NOT_THE_MODELS:
+                raise self._serving.lose_episode(cause)
+            raise (RuntimeError if error.type in _FROM_A_LIMIT else ScoringError)(cause)
         fields: dict[str, list[float]] = {}
         for trace in (each for each in played.traces if each.ok):
             if trace.stop_condition == "scoring_timeout":
-                raise TimeoutError("the task's rewards took longer than its timeout.scoring")
+                raise ScoringError("the task's rewards took longer than its timeout.scoring")
             if (policy := _policy_of(trace.agent.config, url)) == DEFAULT_POLICY:
                 scores = {name: each and each.score for name, each in trace.rewards.items()}
                 found = trace.metrics | scores | {"reward": trace.reward}
@@ -147,7 +150,7 @@ class VerifiersProgram(Program):
         return {name: fmean(values) for name, values in fields.items()}
 
 
-class _Standing:
+class _AgentStub:
     """Stands in for an agent, for an environment's `setup` to say whether it is trained."""
 
     def __init__(self, config: Any) -> None:
