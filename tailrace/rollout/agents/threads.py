@@ -63,7 +63,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 class OwnThread:
     """Makes one object's plain calls on one daemon thread, as a connection of sqlite3 demands.
 
-    Calls must come one after the other. The thread starts with the first call, and ends after `close`.
+    Calls must come one after the other. The thread lasts from the first until `close`.
     """
 
     def __init__(self) -> None:
