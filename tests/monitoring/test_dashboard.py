@@ -325,6 +325,7 @@ def test_a_page_of_another_site_can_neither_cancel_nor_resume(story, served, pag
                 submit = "(form, url) => { form.action = url; form.submit() }"
                 page.locator("form").evaluate(submit, f"{base}/{path}")
             assert posted.value.status == 401
+            page.wait_for_url(f"{base}/{path}")
             # As behind a proxy that adds the token to every request.
             headers = {"authorization": f"Bearer {key}", "origin": other}
             assert page.request.post(f"{base}/{path}", headers=headers).status == 403
