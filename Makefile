@@ -27,7 +27,7 @@ test-install: .venv/installed
 	PYTHON=$(PYTHON) bash tests/install.sh
 
 test-gpu: .venv/installed .venv-triton/installed
-	PYTHONPATH=$(CURDIR)/.venv-triton $(PYTEST) -m gpu $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-triton $(PYTEST) -m 'gpu and not slow' $(ARGS)
 
 test-lowest: .venv/installed .venv-lowest/installed
 	PYTHONPATH=$(CURDIR)/.venv-lowest $(PYTEST) $(ARGS)
@@ -58,8 +58,9 @@ server-envs: .venv-sglang/installed .venv-vllm/installed
 test-servers: .venv/installed server-envs
 	$(PYTEST) -m 'servers and not slow' $(ARGS)
 
-test-slow: .venv/installed server-envs .venv-sglang-0.5/installed
-	$(PYTEST) -m 'slow and not environments' $(ARGS)
+test-slow: .venv/installed server-envs .venv-sglang-0.5/installed .venv-triton/installed
+	$(PYTEST) -m 'slow and not environments and not gpu' $(ARGS)
+	$(MAKE) test-gpu ARGS="-m 'gpu and slow'"
 	$(MAKE) test-environments WHICH='and slow'
 
 chaos: .venv/installed

@@ -27,6 +27,7 @@ def test_the_gpu_tests_are_collected_without_those_packages(monkeypatch):
     assert "test_a_run_on_cuda_learns" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="there it is a benchmark")
 def test_a_part_of_the_benchmark_that_fails_leaves_the_others():
     parts = "--parts", "trl", "trainer", "engine", "--trl-python", "false", "--patience", "3"

@@ -95,6 +95,7 @@ def test_killing_the_command_while_torch_is_imported_leaves_nothing(job):
     assert not job.dir.exists()
 
 
+@pytest.mark.recovery
 def test_a_frozen_trainer_is_named(job):
     job.start(ENDLESS, "run.stall_timeout_s=15", "cluster.max_restarts=0").wait_for_step(2)
     os.kill(job.pid("trainer"), signal.SIGSTOP)

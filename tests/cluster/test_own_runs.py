@@ -64,6 +64,7 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.recovery
 def test_turns_that_span_updates_and_a_killed_worker_match_plain_transformers(new_job, tmp_path):
     job = new_job(make_chat_model(tmp_path / "model"))
     (job.folder / "own.py").write_text(OWN)

@@ -13,6 +13,7 @@ from tailrace.staleness import curriculum
 from tailrace.staleness.bootstrap import BootstrapLedger
 from tailrace.staleness.ledger import Ledger
 from tests.support.plans import plan_for
+from tests.support.runs import slow
 from tests.support.simulation import World, simulate
 
 
@@ -22,7 +23,7 @@ def base(tiny):
 
 
 @pytest.mark.recovery
-@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("block", [0, 1, slow(2), slow(3)])
 def test_the_promises_hold_under_crashes_zombies_and_a_bad_network(base, block):
     met = sum((simulate(base, seed) for seed in range(250 * block, 250 * block + 250)), Counter())
     kinds = ("crash", "stop", "given up", "lost", "twice", "early", "masked", "rolled back")

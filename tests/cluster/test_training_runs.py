@@ -201,8 +201,15 @@ def test_only_the_adapter_is_sent_and_exported(job, others):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
-@pytest.mark.parametrize(("transport", "graphs"), [("file", "false"), ("shared", "true")])
+@pytest.mark.parametrize(
+    ("transport", "graphs", "dtype", "tolerance"),
+    [
+        ("file", "false", "bfloat16", 0.3),
+        ("shared", "true", "float32", 1e-3),
+        slow("file", "false", "float32", 1e-3),
+        slow("shared", "true", "bfloat16", 0.3),
+    ],
+)
 def test_a_run_on_cuda_learns_with_true_logprobs(job, dtype, tolerance, transport, graphs):
     job.run(
         f"weights.transport={transport}",

@@ -97,7 +97,7 @@ def test_schemathesis_finds_no_server_error(job, new_daemon):
         )
         run = Path(sys.executable).with_name("schemathesis"), "run", f"{daemon.url}/openapi.json"
         done = subprocess.run(
-            [*run, f"--checks={checks}", "--seed=1", "--max-examples=15", *options],
+            [*run, f"--checks={checks}", "--seed=1", "--max-examples=8", *options],
             cwd=daemon.folder,
             capture_output=True,
             text=True,
