@@ -62,7 +62,9 @@ def evaluate(
     loaded = _without_training(_load_with_eval_sets(source, override_pairs(overrides), objects))
     if not is_new and (folder.path.is_file() or any(folder.path.iterdir())):
         raise InputError(f"--out {folder.path} is not an empty folder; choose another")
-    with ForkServer() as fork_server, objects.on_trial(is_new):
+    # Made at once, so that a second command neither chooses it nor removes it on a failure.
+    folder.path.mkdir(parents=True, exist_ok=not is_new)
+    with objects.on_trial(is_new), ForkServer() as fork_server:
         run, sources = engine_plan(fork_server, loaded, scores=True)
         run = run.map(lambda each: replace(each, frozen=True))
         for policy in run.policies:
