@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tailrace.core.errors import InputError, shorten
 from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import Recipe
-from tailrace.core.recipe.schema import REASONING_GYM
+from tailrace.core.recipe.schema import REASONING_GYM, is_gym_task
 from tailrace.core.records import Sample, Score
 from tailrace.core.rundir import RunDir
 from tailrace.engines.protocol import engine_point
@@ -92,7 +92,7 @@ def check_data(recipe: Recipe, thorough: bool) -> None:
             sources.add(item.source)
             parts = parts_for(recipe, item.source).values()
             problems = [answer_problem(part.fn, item.answer) for part in parts if part.fn]
-            is_task = str(item.row.get("task")).startswith(f"{REASONING_GYM}:")
+            is_task = is_gym_task(str(item.row.get("task")))
             if not is_task and any(part.fn == REASONING_GYM for part in parts):
                 problems = [_NOT_A_TASK]
             if not parts and needs_part:

@@ -42,11 +42,16 @@ def file_of(name: str) -> Path | None:
     return Path(place) if place.endswith(SUFFIX) else None
 
 
+def is_from_python(data: str) -> bool:
+    """Whether this name of data is that of rows which were given as an object."""
+    return Path(data).parent.name == FOLDER
+
+
 def shown(name: str) -> str:
     """A name of code or data for a message: without the file, if it was given as an object."""
     if file_of(name):
         return name.rpartition(":")[2]
-    return f"{Path(name).stem} from Python" if Path(name).parent.name == FOLDER else name
+    return f"{Path(name).stem} from Python" if is_from_python(name) else name
 
 
 def read_header(path: Path) -> Header:

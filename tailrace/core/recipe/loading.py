@@ -29,6 +29,7 @@ from tailrace.core.recipe.schema import (
     REASONING_GYM,
     anchor,
     decode_recipe,
+    is_gym_task,
     is_template,
     is_users_table,
     kind_of,
@@ -130,7 +131,7 @@ def _as_if_trained(recipe: Recipe) -> Recipe:
 
 def _with_graders(recipe: Recipe) -> Recipe:
     """Makes the graders of reasoning-gym's tasks the reward, unless the recipe names another."""
-    has_tasks = any(each.startswith(f"{REASONING_GYM}:") for each in recipe.data_names())
+    has_tasks = any(map(is_gym_task, recipe.data_names()))
     if not has_tasks or recipe.reward.all_parts():
         return recipe
     return replace(recipe, reward=replace(recipe.reward, fn=REASONING_GYM))

@@ -276,11 +276,14 @@ def is_taskset(name: str) -> bool:
     return name.partition(":")[0] == VERIFIERS
 
 
+def is_gym_task(name: str) -> bool:
+    """Whether this name of data is that of a task of reasoning-gym."""
+    return name.startswith(f"{REASONING_GYM}:")
+
+
 def is_generated(name: str) -> bool:
     """Whether this name of data is that of a task, whose rows are in no file."""
-    return (
-        name in (*TASKS, EMPTY_PROMPTS) or is_taskset(name) or name.startswith(f"{REASONING_GYM}:")
-    )
+    return name in (*TASKS, EMPTY_PROMPTS) or is_taskset(name) or is_gym_task(name)
 
 
 def is_template(text: str) -> bool:

@@ -68,7 +68,6 @@ class Agent:
     async def start(self) -> None:
         if self._program.uses_endpoint:
             await self._endpoint.start()
-        await run_on(users_loop(), self._program.start())
 
     async def close(self) -> None:
         await self._endpoint.close()

@@ -52,9 +52,6 @@ class Program:
     def check_row(self, row: dict[str, Any]) -> None:
         """Raises ValueError for a row of the data that it cannot play."""
 
-    async def start(self) -> None:
-        """Called before the first episode."""
-
     async def close(self) -> None:
         """Called after the last episode."""
         await asyncio.gather(*(each.close() for each in self.servers))
@@ -111,7 +108,8 @@ class StepProgram(Program):
         self._make = partial(kind, **config.args)
 
     async def run(self, episode: Episode) -> None:
-        await run_environment(self._make, episode)
+        with closing(threads.OwnThread()) as thread:
+            await _play_environment(await thread.call(self._make), thread, episode)
 
 
 def _parameters(
@@ -134,11 +132,6 @@ def check_binding(key: str, function: Callable[..., Any], given: Mapping[str, An
     except TypeError as error:
         others = f"episode, {', '.join(_OFFERED)} and " * (key == "agent.fn")
         raise InputError(f"{key}: {error}; it is given {others}agent.args") from None
-
-
-async def run_environment(make: Callable[[], Any], episode: Episode) -> None:
-    with closing(threads.OwnThread()) as thread:
-        await _play_environment(await thread.call(make), thread, episode)
 
 
 async def _play_environment(environment: Any, thread: threads.OwnThread, episode: Episode) -> None:

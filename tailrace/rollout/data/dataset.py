@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Literal
 
 from tailrace.core.errors import InputError, shorten, suggestion
-from tailrace.core.objects.pickles import shown
+from tailrace.core.objects.pickles import is_from_python, shown
 from tailrace.core.recipe.agent import EMPTY_PROMPTS
 from tailrace.core.recipe.config import Recipe, RowSettings, Source
-from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand, is_taskset
+from tailrace.core.recipe.schema import REASONING_GYM, TASKS, expand, is_gym_task, is_taskset
 from tailrace.rollout.data import names
 from tailrace.rollout.data.columns import Item, ReadOptions, read_item
 from tailrace.rollout.data.formats import ExpectedColumns, open_table
@@ -143,7 +143,7 @@ class Dataset:
     def place(self, index: int) -> str:
         """The row's file, line and number, for an error message."""
         _, table, row = self._find(index)
-        if shown(table.name) != table.name:
+        if is_from_python(table.name):
             return f"{shown(table.name)}, row {row}"
         return f"{table.place(row)} (row {row})"
 
@@ -189,7 +189,7 @@ class Dataset:
 
 
 def _origin(table: str, may_fetch: bool) -> RowOrigin:
-    if shown(table) != table:  # The rows were given in Python, where paths are relative to here.
+    if is_from_python(table):  # There, paths are relative to the working directory.
         return RowOrigin(Path.cwd(), may_fetch)
     return RowOrigin(Path(table) if Path(table).is_dir() else Path(table).parent, may_fetch)
 
@@ -214,7 +214,7 @@ def _open_tables(name: str, source: Source, reading: ReadOptions) -> list[Table]
         return [InMemory(name, rows(reading.agent, name))]
     if name == EMPTY_PROMPTS:
         return [EmptyPrompts(name)]
-    if name.startswith(f"{REASONING_GYM}:"):
+    if is_gym_task(name):
         return [TaskRows(name, source)]
     if name in TASKS:
         if source.subset or source.split:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tailrace.core.objects.pickles import shown
 from tailrace.core.recipe.config import Recipe, RewardPart
-from tailrace.core.recipe.schema import REASONING_GYM
+from tailrace.core.recipe.schema import is_gym_task
 from tailrace.core.records import Rejection, Sample, Score
 from tailrace.rollout.rewards.pool import RewardPool
 from tailrace.rollout.rewards.process import LoadFunctions
@@ -36,7 +36,7 @@ class Rewards:
         self.pending = self.scored = 0
         self._recipe, self._classify = recipe, classify
         self._filter = recipe.algorithm.filter if ":" in recipe.algorithm.filter else None
-        tasks = [each for each in recipe.data_names() if each.startswith(f"{REASONING_GYM}:")]
+        tasks = list(filter(is_gym_task, recipe.data_names()))
         self._pool = RewardPool(
             LoadFunctions(recipe.reward, self._filter, tasks), recipe.stall_timeout_s
         )
