@@ -3,9 +3,9 @@ BIN := .venv/bin
 SGLANG_VERSION ?= 1.0.1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadscope
 export HF_HUB_DISABLE_TELEMETRY := 1
-chaos bench-soak bench-size bench-loading bench-weights bench-gsm8k bench-gpu: export HF_HUB_DISABLE_PROGRESS_BARS := 1
+chaos bench-soak bench-size bench-loading bench-weights bench-gsm8k bench-decode bench-speculation bench-gpu: export HF_HUB_DISABLE_PROGRESS_BARS := 1
 
-.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster environment-packages test-environments server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl bench-models bench-vision bench-distill chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-bootstrap bench-sampling bench-bus bench-weights bench-gsm8k bench-schedule bench-plan bench-memory bench-loading bench-gpu bench-size
+.PHONY: demo test lint format test-install test-gpu test-lowest test-recovery test-cluster environment-packages test-environments server-envs test-servers test-slow sglang-cpu vllm-cpu bench-trl bench-models bench-vision bench-distill chaos bench-soak bench-math bench-data bench-recipes bench-staleness bench-bootstrap bench-sampling bench-bus bench-weights bench-gsm8k bench-decode bench-speculation bench-turns bench-schedule bench-plan bench-memory bench-loading bench-gpu bench-size
 
 demo: .venv/installed
 	$(BIN)/tailrace train recipes/demo.toml
@@ -105,6 +105,15 @@ bench-models: .venv/installed .venv-trl/installed
 bench-gsm8k: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.trl.gsm8k "$(DATA)" --trl-python .venv-trl/bin/python $(ARGS)
 
+bench-decode: .venv/installed .venv-llama/installed
+	PYTHONPATH=$(CURDIR)/.venv-llama/gguf $(BIN)/python -m benchmarks.decoding.llama_cpp --program .venv-llama/bin/llama-batched-bench $(ARGS)
+
+bench-speculation: .venv/installed
+	$(BIN)/python -m benchmarks.decoding.speculation "$(DATA)" $(ARGS)
+
+bench-turns: .venv/installed
+	$(BIN)/python -m benchmarks.size.turns $(ARGS)
+
 bench-bus: .venv/installed .venv-transferqueue/installed
 	$(BIN)/python -m benchmarks.bus.compare --peer-python .venv-transferqueue/bin/python $(ARGS)
 
@@ -163,6 +172,12 @@ bench-gpu: .venv/installed .venv-trl/installed
 .venv-trl/installed: benchmarks/trl/requirements.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/pip install --quiet --requirement benchmarks/trl/requirements.txt
+	touch $@
+
+# llama.cpp from conda-forge, and its makers' package for writing a model's file.
+.venv-llama/installed: .venv/installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/pip install --quiet --no-deps --target $(@D)/gguf gguf==0.19.0
 	touch $@
 
 .venv-transferqueue/installed: benchmarks/bus/requirements.txt

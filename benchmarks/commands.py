@@ -62,6 +62,11 @@ def launchers_allocator():
     return patch.dict(os.environ, GLIBC_TUNABLES=ENVIRONMENT["GLIBC_TUNABLES"])
 
 
+def as_a_role():
+    """Processes that start in this context have all the settings of a run's roles."""
+    return patch.dict(os.environ, ENVIRONMENT)
+
+
 def apart(function, *arguments):
     """In a process of its own, which leaves no thread or memory behind."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -26,11 +26,15 @@ def load_model(plan):
     return AutoModelForCausalLM.from_pretrained(plan.model.folder, dtype=plan.model.dtype)
 
 
+def spec_of(plan, folder):
+    return engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0)
+
+
 @contextlib.asynccontextmanager
 async def running_engine(plan):
     """In its own process and behind its adapter, as in a run."""
     with tempfile.TemporaryDirectory() as folder:
-        engine = BuiltinEngine(engine_spec(Launch(RunPlan.of(plan), "", folder, folder, 0), 0))
+        engine = BuiltinEngine(spec_of(plan, folder))
         try:
             await engine.start()
             yield engine

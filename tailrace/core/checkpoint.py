@@ -49,6 +49,7 @@ class JournalState(Struct):
     lengths: dict[str, int] = {}
     # Since the last step.
     generated_before: int = 0
+    accepted_draft_tokens: int = 0
     dropped_lengths: list[float] = []
     filtered_rewards: list[float] = []
 

@@ -152,6 +152,9 @@ class StepMetrics(UpdateMetrics, frozen=True, kw_only=True):
     unfinished_tokens: Annotated[
         int, metric("Tokens trained before their episode had a reward.", kind="counter")
     ] = 0
+    accepted_draft_tokens: Annotated[
+        int, metric("Tokens that came from a draft, and so took no pass.", kind="counter")
+    ] = 0
     replayed_groups: Annotated[list[int], metric("The ids of the replayed groups.")] = []
     replayed_tokens: Annotated[int, metric("Tokens trained again in replays.", kind="counter")] = 0
     replay_staleness_max: Annotated[int | None, metric("Age of the oldest replayed token.")] = None

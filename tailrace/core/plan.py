@@ -128,6 +128,7 @@ class EnginePlan(Struct, frozen=True, kw_only=True):
     max_sequences: int
     prefill_tokens: int = 2048
     cuda_graphs: bool = False
+    speculate: bool | Literal["auto"] = "auto"
     python: str | None = None
     url: str | None = None
     """The address of a running server to attach to."""

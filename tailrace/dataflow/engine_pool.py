@@ -184,7 +184,9 @@ class EnginePool:
         self._post(peer, m.Ack())
         engine, totals = peer.number, self._journal.totals
         totals.eval_tokens += load.eval_tokens
-        totals.engine_pause_s += load.paused_s - self.membership.workers[engine].load.paused_s
+        before = self.membership.workers[engine].load
+        totals.engine_pause_s += load.paused_s - before.paused_s
+        self._journal.drafts_accepted(load.accepted_draft_tokens - before.accepted_draft_tokens)
         if load.slots:
             self._ledger.engine_resized(engine, load.slots)
         if load.cache_limit and not self.crowding:

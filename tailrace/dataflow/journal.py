@@ -137,6 +137,7 @@ class Journal:
             finished_fraction=fmean(outcome.finished for outcome in outcomes),
             dropped_groups=len(state.dropped_lengths),
             generated_tokens=self.totals.generated_tokens - state.generated_before,
+            accepted_draft_tokens=state.accepted_draft_tokens,
             trained_tokens=ages.total(),
             unfinished_tokens=unfinished_ages.total(),
             masked_tokens=sum(line["masked_tokens"] for line in lines),
@@ -173,6 +174,9 @@ class Journal:
         self._step_began, self._failed_drops, self._shown_leases = line.elapsed_s, 0, []
         self._state = JournalState(self.totals, generated_before=self.totals.generated_tokens)
         self._best.settle()
+
+    def drafts_accepted(self, tokens: int) -> None:
+        self._state.accepted_draft_tokens += tokens
 
     def evaluated(
         self, result: metrics.EvalMetrics, samples: list[Payload], elapsed_s: float

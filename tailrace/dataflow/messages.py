@@ -76,6 +76,7 @@ class Heartbeat(Message, frozen=True):
     acting: int  # Agents' episodes that are under way.
     slots: int  # The current value of `WorkerReady.slots`; 0 changes nothing.
     cache_limit: int  # How many sequences run, if the KV cache has no room for more; else 0.
+    accepted_draft_tokens: int = 0  # In all.
 
 
 class Assign(Message, frozen=True):

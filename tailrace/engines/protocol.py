@@ -48,6 +48,8 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     """That of the run's training requests."""
     images: str = ""
     """The folder with the files that `Request.images` name."""
+    has_turns: bool = False
+    """Whether the run has an agent, whose requests may continue ones that have ended."""
 
 
 class Request(Struct, frozen=True):
@@ -99,6 +101,8 @@ class Health(Struct, frozen=True):
     """How long, in all, updates have kept it from decoding."""
     slots: int | None = None
     """How many requests it can run at once just now, if that may be below `max_sequences`."""
+    accepted_draft_tokens: int = 0
+    """How many tokens, in all, it had drafted before it drew them."""
 
 
 class RequestError(RunError):

@@ -93,19 +93,19 @@ def release_freed_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def speed_up_linear_layers(model: nn.Module, *, training: bool) -> None:
+def speed_up_linear_layers(model: nn.Module, *, few_tokens: bool = False) -> None:
     """Makes a model that computes in fp32 on a CPU multiply by oneDNN, where that is faster.
 
     torch's own choice, MKL, leaves AVX-512 unused on AMD's processors.
     """
-    is_wide = torch.backends.cpu.get_cpu_capability().startswith("AVX512" if training else "AVX")
+    is_wide = torch.backends.cpu.get_cpu_capability().startswith("AVX" if few_tokens else "AVX512")
     if not (is_wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return
-    if training:
+    if not few_tokens:
         # oneDNN's cache and torch's own, each of which reads its variable at the first product.
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, str(KEPT_PLANS))
-    forward, least = (training_linear, MIN_TRAINING_WEIGHTS) if training else (decoding_linear, 0)
+    forward, least = (decoding_linear, 0) if few_tokens else (training_linear, MIN_TRAINING_WEIGHTS)
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= least:
             layer.forward = partial(forward, layer)  # type: ignore[method-assign]

@@ -11,7 +11,13 @@ from tailrace.dataflow.weights.transport import TRANSPORTS
 from tailrace.engines.protocol import engine_class
 
 _LAUNCH_SETTINGS = ("python", "tensor_parallel", "args", "cache_tokens")
-_COPIED_SETTINGS = (*_LAUNCH_SETTINGS, "prefill_tokens", "cuda_graphs", "start_timeout_s")
+_COPIED_SETTINGS = (
+    *_LAUNCH_SETTINGS,
+    "prefill_tokens",
+    "cuda_graphs",
+    "speculate",
+    "start_timeout_s",
+)
 
 
 def plan_engines(recipe: Recipe, on_cpu: bool) -> tuple[EnginePlan, ...]:
@@ -65,6 +71,8 @@ def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
             raise InputError(f"{key}.{name} has no effect on the running servers of {key}.urls")
     if config.cuda_graphs and config.kind in ("sglang", "vllm"):
         raise InputError(f"{key}.cuda_graphs is for the built-in engine; a server uses its own")
+    if config.speculate is True and config.kind in ("sglang", "vllm"):
+        raise InputError(f"{key}.speculate is for the built-in engine; unset it")
     if config.prefill_tokens != defaults.prefill_tokens and config.kind == "sglang":
         raise InputError(f"{key}.prefill_tokens has no effect on SGLang; use {key}.args")
     if config.urls and config.count not in (None, len(config.urls)):

@@ -11,6 +11,7 @@ import torch
 from tailrace.core.plan import EnginePlan, GpuSize, LoraPlan, Memory, ModelPlan, PlanRequest
 from tailrace.core.recipe.config import TrainConfig
 from tailrace.engines.builtin.paged_cache import GATHER_TOKENS, PAGE
+from tailrace.engines.builtin.scheduler import MIN_SCORED_TOKENS
 from tailrace.models.adapter import LayerKinds, ModelAdapter
 from tailrace.models.decoder import quietly
 from tailrace.models.footprint import layer_groups
@@ -195,7 +196,7 @@ class Sizes:
 
     def engine_work(self, engine: EnginePlan) -> int:
         """What a step takes on each of an engine's GPUs, beside the weights and the KV cache."""
-        logits = _SAMPLING_BYTES * engine.max_sequences * self._vocabulary
+        logits = _SAMPLING_BYTES * max(engine.max_sequences, MIN_SCORED_TOKENS) * self._vocabulary
         if engine.kind != "builtin":
             layer = self._inference(_SERVER_PREFILL_TOKENS, 0) // engine.tensor_parallel
             return max(layer, logits) + _SERVER_GRAPHS

@@ -163,6 +163,7 @@ class EngineController:
             acting=agent.playing if agent else 0,
             slots=self._slots(health),
             cache_limit=health.slots if health.slots and health.slots < wanted else 0,
+            accepted_draft_tokens=health.accepted_draft_tokens,
         )
 
 
@@ -211,6 +212,7 @@ def engine_spec(launch: Launch, index: int) -> EngineSpec:
         columns=tuple(each.name for each in recorded_columns(plan.recipe, not plan.frozen)),
         sampling=plan.recipe.rollout.sampling,
         images=launch.images,
+        has_turns=plan.recipe.agent.is_set,
     )
 
 

@@ -75,7 +75,7 @@ class Network:
         self.max_tokens = plan.micro_batch_tokens if self.decoder.is_packed else 0
         """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""
         if mesh.device.type == "cpu" and self._compute == torch.float32:
-            speed_up_linear_layers(self.decoder.model, training=True)
+            speed_up_linear_layers(self.decoder.model)
         self._root = Root(self.decoder.model, self.value_head)
         layers = self.decoder.adapter.layers(self.decoder.model)
         if frozen:

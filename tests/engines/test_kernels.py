@@ -43,10 +43,14 @@ def test_each_token_attends_to_its_own_history(
 
     for n, (slot, position) in enumerate(places[:-1]):
         for old, new in zip(stored, (key, value), strict=True):
-            old[cache.table[slot, position // PAGE], position % PAGE] = new[0, :, n]
+            old[cache.table[slot, position // PAGE], :, position % PAGE] = new[0, :, n]
         seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
         k, v = (
-            each[cache.table[slot]].flatten(0, 1)[seen].float().repeat_interleave(3, 1)
+            each[cache.table[slot]]
+            .transpose(1, 2)
+            .flatten(0, 1)[seen]
+            .float()
+            .repeat_interleave(3, 1)
             for each in stored
         )
         scores = 0.3 * (k * query[0, :, n]).sum(-1, keepdim=True)
@@ -64,7 +68,7 @@ _COMPILE = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import mangle_type
-from tailrace.engines.builtin import kernels
+from tailrace.engines.builtin.kernels import gpu as kernels
 from tailrace.engines.builtin.paged_cache import PagedCache
 from tailrace.models.packed.attention import Scoring
 

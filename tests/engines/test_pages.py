@@ -6,22 +6,30 @@ import numpy as np
 import pytest
 
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.paged_cache import PAGE, PageTable, pages_for
-from tailrace.engines.builtin.scheduler import Scheduler
+from tailrace.engines.builtin.paged_cache import PAGE, PageTable
+from tailrace.engines.builtin.scheduler import Scheduler, Sharing
+from tailrace.engines.builtin.speculation import Speculator
 from tailrace.engines.protocol import Request
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
     rng = random.Random(seed)
-    slots, tokens = rng.choice([3, 16]), rng.choice([120, 300, 5000])
-    scheduler = Scheduler(slots, rng.choice([7, 64]), (), tokens, PAGE)
-    table = PageTable(slots, 120, pages := 1 + pages_for(tokens) + slots)
-    cells, stem = np.full((pages, PAGE), -1), [rng.randrange(3) for _ in range(70)]
+    slots, tokens, shelved = (
+        rng.choice([3, 16]),
+        rng.choice([120, 300, 5000]),
+        rng.choice([0, 2, 9]),
+    )
+    sharing = Sharing(PAGE, shelf=range(slots, slots + shelved))
+    speculator = Speculator(always=True) if seed % 2 else None
+    scheduler = Scheduler(slots, rng.choice([7, 64]), (), tokens, sharing, speculator)
+    table = PageTable(slots + shelved, 120, tokens)
+    cells, texts = np.full((table.pages, PAGE), -1), [[rng.randrange(3) for _ in range(70)]]
     due, recompute = {}, rng.random() < 0.5
     while len(due) < 60 or not scheduler.idle:
         if len(due) < 60 and (scheduler.idle or rng.random() < 0.1):
-            request = Request(stem[: rng.randint(1, 70)], rng.randint(1, 50), Sampling(), 0)
+            ids = [*rng.choice(texts[-3:])[: rng.choice([rng.randint(1, 69), 69])], 2]
+            request = Request(ids, rng.randint(1, 50), Sampling(), 0)
             for _ in range(rng.randint(1, 6)):
                 scheduler.submit(len(due), request)
                 due[len(due)] = request.max_new_tokens
@@ -34,16 +42,21 @@ def test_every_row_finds_its_own_history_however_tight_the_cache(seed):
         positions = np.array(step.positions)
         cells[table.lines[step.slots, positions // PAGE], positions % PAGE] = step.tokens
         for row in step.sampled:
-            assert cells[table.lines[row.slot]].ravel()[: len(row.tokens)].tolist() == row.tokens
+            whole = [*row.tokens, *step.drafts.get(row, ())]
+            assert cells[table.lines[row.slot]].ravel()[: len(whole)].tolist() == whole
+            texts += [list(row.tokens)] * (row.members[0].remaining == 1)
         assert (cells[0] == -1).all()
-        draws = [(int(rng.random() < 0.1), 0.0, {}) for row in step.sampled for _ in row.members]
+        draws = [(int(rng.random() < 0.1), 0.0, {}) for _, each in step.uniforms() for _ in each]
         for event in scheduler.advance(step, draws):
             due[event.request] -= 1
+        if rng.random() < 0.02 and due[number := rng.choice(list(due))]:
+            scheduler.cancel(number)
+            due[number] = 0
     assert set(due.values()) == {0}
 
 
 def test_a_group_is_charged_for_its_long_prompt_once():
-    scheduler = Scheduler(256, 2048, (), 45_000, PAGE)
+    scheduler = Scheduler(256, 2048, (), 45_000, Sharing(PAGE))
     for number in range(48):
         scheduler.submit(number, Request([number // 8] * 8000, 500, Sampling(), number))
     scheduler.schedule()

@@ -1,10 +1,8 @@
 """The built-in engine's scheduler and tensors, in this process."""
 
-import contextlib
 import math
 import random
-from collections import Counter, defaultdict
-from unittest.mock import Mock, patch
+from collections import Counter
 
 import pytest
 import torch
@@ -14,8 +12,7 @@ from transformers import DynamicCache
 from tailrace.core.columns import KEPT
 from tailrace.core.errors import RunError
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin import forward, graphs
-from tailrace.engines.builtin.runner import Runner
+from tailrace.engines.builtin import forward
 from tailrace.engines.builtin.sampling import draw
 from tailrace.engines.conformance.bench import (
     END,
@@ -25,8 +22,8 @@ from tailrace.engines.conformance.bench import (
     plain_logprobs,
 )
 from tailrace.engines.protocol import Request
-from tests.support.gpu import KIND, ON_GPU, RecordedGraph, graph_calls, load_kernels
-from tests.support.plans import plan_for, spec_for
+from tests.support.engine_loop import Loop
+from tests.support.gpu import ON_GPU, RecordedGraph, load_kernels
 
 DEVICES = ["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("cuda", "graphs"))]
 
@@ -34,54 +31,18 @@ FAST = ["llama", "qwen3", "gpt2", "mistral", "granite", "qwen3_moe"]
 FAST += ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_next"]
 
 
-class Loop:
-    def __init__(self, folder, slots=8, prefill=2048, stop_ids=(END,), device="cpu", cache=None):
-        model = {"device": "cpu" if device == "cpu" else KIND, "dtype": "float32"}
-        engine = {"max_sequences": slots, "prefill_tokens": prefill, "cache_tokens": cache}
-        plan = plan_for(
-            folder, model=model, engine=engine, engine__cuda_graphs=device in ("graphs", "kernels")
-        )
-        spec = spec_for(replace(plan, model=replace(plan.model, stop_ids=stop_ids)))
-        with contextlib.ExitStack() as stack:
-            if device == "graphs" and not ON_GPU:
-                stack.enter_context(
-                    patch.object(
-                        graphs, "torch", Mock(wraps=torch, long=torch.long, cuda=graph_calls())
-                    )
-                )
-            self.runner = Runner(spec)
-        self.scheduler = self.runner.scheduler()
-        self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
-        self.computed = 0
-
-    def run(self, steps=10_000):
-        for _ in range(steps):
-            if self.scheduler.idle:
-                break
-            step = self.scheduler.schedule()
-            self.computed += len(step.tokens)
-            for event in self.scheduler.advance(step, self.runner.run(step)):
-                self.tokens[event.request].append(event.token)
-                self.logprobs[event.request].append(event.logprob)
-                self.ends[event.request] = event.end
-
-    def switch(self, model, path, recompute):
-        self.runner.fetch(file_update(model, 1, path))
-        self.runner.switch(1)
-        self.scheduler.weights_changed(recompute)
-
-
 @pytest.mark.parametrize(
     ("device", "name"),
     [
         *(("cpu", name) for name in [*FAST, "lfm2", "bloom"]),
+        *(("no gcc", name) for name in ["llama", "gpt_oss"]),
         *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in [*FAST, "lfm2"]),
         *(pytest.param("graphs", name, marks=pytest.mark.gpu) for name in FAST),
         pytest.param("cpu", "rwkv", marks=pytest.mark.slow),  # Its cache cannot be branched.
     ],
 )
 def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, device):
-    rng, loop = random.Random(0), Loop(tiny(name), prefill=13, device=device)
+    rng, loop = random.Random(0), Loop(tiny(name), prefill=13, device=device, turns=True)
     assert isinstance(loop.runner.forward, forward.PackedForward) == (name in FAST)
     stem = [rng.randrange(4, 40) for _ in range(40)]
     requests = []
@@ -108,10 +69,10 @@ def test_any_mix_of_requests_has_the_logprobs_of_plain_transformers(tiny, name, 
 def test_common_prefixes_and_equal_answers_are_computed_once(tiny):
     loop = Loop(tiny(), slots=16, stop_ids=())
     for number in range(16):
-        ids = [*range(4, 24), 30 + number // 8, 5]
+        ids = [*range(4, 36), 38 + number // 8, 5]
         loop.scheduler.submit(number, Request(ids, 4, Sampling(temperature=0), number))
     loop.run()
-    assert loop.computed == 20 + 2 * 2 + 2 * 3
+    assert loop.computed == 32 + 2 * 2 + 2 * 3
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "gpt_oss", "lfm2"])
@@ -207,8 +168,7 @@ def test_sequences_that_outgrow_the_cache_wait_and_go_on_as_if_they_had_not(tiny
     tight.run(2)
     assert tight.scheduler.running == tight.scheduler.slots(78) == 8
     tight.run(55)
-    fitting = 3 if device == "cpu" else 4  # In pages, a group shares its prompt.
-    assert tight.scheduler.running == tight.scheduler.slots(78) == fitting
+    assert tight.scheduler.running == tight.scheduler.slots(78) == 4  # A group shares its prompt.
     for loop in (tight, roomy):
         loop.run()
     assert tight.tokens == roomy.tokens
@@ -216,19 +176,12 @@ def test_sequences_that_outgrow_the_cache_wait_and_go_on_as_if_they_had_not(tiny
         assert tight.logprobs[number] == pytest.approx(roomy.logprobs[number], abs=2e-4)
 
 
-def test_a_cpus_cache_gives_back_what_ended_sequences_have_written(tiny):
-    loop, written = Loop(tiny(), stop_ids=(), cache=150), []
-    # Each long prompt comes into another slot, behind one more short sequence.
-    for number in range(4):
-        loop.scheduler.submit(2 * number, Request([4 + number], 14, Sampling(), 0))
-        loop.scheduler.submit(2 * number + 1, Request([10 + number] * 60, 2, Sampling(), 0))
-        loop.run(3)
-        written.append(sum(loop.runner.forward.cache.written))
-    loop.run()
-    assert max(written) < 1.25 * 150 + 62 < 4 * 62 + 4
-    assert written != sorted(written)
-    expected = plain_logprobs(load_plain(tiny()), [4], loop.tokens[0])
-    assert loop.logprobs[0] == pytest.approx(expected, abs=2e-4)
+def test_the_pages_of_ended_sequences_are_used_again_before_new_ones(tiny):
+    loop = Loop(tiny(), stop_ids=())
+    for number in range(20):
+        loop.scheduler.submit(number, Request([4 + number] * 60, 2, Sampling(), 0))
+        loop.run()
+    assert loop.runner.forward.cache.pages.opened <= 6
 
 
 @pytest.mark.gpu

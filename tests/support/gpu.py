@@ -73,7 +73,7 @@ def load_kernels(monkeypatch):
             scope.set_attr(tensor, "__index__", lambda each: each.handle.data.item())
 
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
-    return importlib.import_module("tailrace.engines.builtin.kernels")
+    return importlib.import_module("tailrace.engines.builtin.kernels.gpu")
 
 
 def dense_flex(query, key, value, block_mask, scale, enable_gqa, score_mod, return_aux=None):

@@ -46,8 +46,10 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     # Both ends of a broadcast must agree on it, and SGLang turns it off.
     "NCCL_CUMEM_ENABLE": "0",
-    # Roles share cores, so a thread without work must sleep, not spin.
+    # Roles share cores, so a thread without work must sleep. It first spins for about 0.1 ms,
+    # within which the next part of a layer usually comes.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "3000",
     # Each step frees and allocates the same tensors: keep their memory, in large pages.
     "GLIBC_TUNABLES": (
         "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=268435456"

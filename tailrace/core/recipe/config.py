@@ -391,6 +391,9 @@ class EngineSetConfig(Section, frozen=True):
     cache_tokens: Annotated[Count | None, key("Tokens in the KV cache", default="fitted")] = None
     prefill_tokens: Annotated[Count, key("Prompt tokens in a pass of the built-in engine")] = 2048
     cuda_graphs: Annotated[bool, key("The built-in engine decodes under CUDA graphs")] = False
+    speculate: Annotated[
+        bool | Literal["auto"], key("The built-in engine verifies drafts; `auto` where that pays")
+    ] = "auto"
     python: Annotated[
         Text | None, key("The servers' interpreter", default="Tailrace's own", names="program")
     ] = None

@@ -246,6 +246,7 @@ class _Loop:
             case m.Switch(version):
                 self._answer("switch", lambda: self._switch(version))
             case m.Sleep():
+                self._scheduler.forget_ended()
                 self._runner.sleep()
                 self._pipe.send(m.Done("sleep"))
             case m.Wake():
@@ -273,6 +274,12 @@ class _Loop:
         scheduler = self._scheduler
         version, slots = self._runner.version, scheduler.slots(self._spec.model.longest)
         health = Health(
-            version, scheduler.running, scheduler.queued, self._steps, self._paused_s, slots
+            version,
+            scheduler.running,
+            scheduler.queued,
+            self._steps,
+            self._paused_s,
+            slots,
+            scheduler.accepted_draft_tokens,
         )
         self._pipe.send(m.Progress(events, health))

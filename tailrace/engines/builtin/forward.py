@@ -4,13 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.graphs import Graphs
+from tailrace.engines.builtin.graphs import MAX_PREFILL_READS, Graphs
+from tailrace.engines.builtin.kernels import cpu
 from tailrace.engines.builtin.paged_cache import (
     PAGE,
     GatherAttention,
@@ -18,9 +19,10 @@ from tailrace.engines.builtin.paged_cache import (
     PagedCache,
     TokenAttention,
 )
-from tailrace.engines.builtin.scheduler import Row, Scheduler, Step
-from tailrace.engines.builtin.slot_cache import SlotAttention, SlotCache
+from tailrace.engines.builtin.scheduler import Scheduler, Sharing
 from tailrace.engines.builtin.slot_state import SlotStates, StateMixer
+from tailrace.engines.builtin.speculation import Speculator
+from tailrace.engines.builtin.step import Row, Step
 from tailrace.engines.protocol import Request
 from tailrace.models.adapter import LayerKinds, Mixers
 from tailrace.models.decoder import Decoder, Trial
@@ -34,11 +36,11 @@ BRANCHING = ("reorder_cache", "batch_select_indices")
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def token_attention(device: torch.device, graphs: bool) -> TokenAttention:
-    """Chooses how decoding tokens attend to a paged cache: by a kernel, or in plain torch."""
-    if graphs and device.type == "cuda":
+def token_attention(device: torch.device, kernels: bool) -> TokenAttention:
+    """Chooses how decoding tokens attend to the cache: by a kernel, or in plain torch."""
+    if kernels and device.type == "cuda":
         # Triton comes only with a torch that is built for GPUs.
-        from tailrace.engines.builtin.kernels import KernelAttention
+        from tailrace.engines.builtin.kernels.gpu import KernelAttention
 
         return KernelAttention
     return GatherAttention
@@ -53,27 +55,26 @@ class PackedForward:
         kinds: LayerKinds,
         slots: int,
         tokens: int,
-        paged: bool = False,
-        graphs: bool = False,
+        shelved: int = 0,
+        kernels: Literal["cpu", "graphs"] | None = None,
     ) -> None:
-        """Makes caches for `slots` sequences with so many `tokens` in all."""
+        """Makes caches for `slots` running sequences and `shelved` ended ones, of so many `tokens`
+        in all."""
         self._decoder, model, slots = decoder, decoder.plan, max(slots, TRIAL_SLOTS)
-        self.states = SlotStates(kinds, model.longest, slots)
+        self.states = SlotStates(kinds, model.longest, slots, shelved)
         shapes = {n: each for n, each in kinds.attending.items() if n not in self.states.rings}
-        self.page, self.reusable_tokens = PAGE if paged else 1, self.states.reusable_tokens
-        self.prefills_in_parts = True
-        self.cache = (
-            PagedCache(shapes, slots, min(model.context, tokens), tokens, decoder.device)
-            if paged
-            else SlotCache(shapes, slots, model.longest, tokens)
-        )
-        self._decode = token_attention(decoder.device, graphs)
+        length = min(model.context, tokens)
+        self.cache = PagedCache(shapes, slots, length, tokens, decoder.device, shelved)
+        self.sharing = Sharing(PAGE, self.states.cut_until, range(slots, slots + shelved))
+        self._decode = token_attention(decoder.device, kernels == "graphs")
+        if kernels == "cpu":
+            self._decode = cpu.KernelAttention
         self.graphs: Graphs | None = None
-        if graphs and isinstance(self.cache, PagedCache):
+        if kernels == "graphs":
             self.graphs = Graphs(decoder, self.cache, self.states, self._decode)
 
     def logits(self, step: Step) -> Tensor:
-        """`[sampled rows, vocabulary]`."""
+        """`[the step's scored tokens, vocabulary]`."""
         decoder = self._decoder
         self.cache.prepare(step)
         self.states.prepare(step)
@@ -82,18 +83,24 @@ class PackedForward:
         else:
             inputs = decoder.inputs(step.tokens, step.positions, step.stretches)
             hidden = decoder.hidden(inputs, self._mixers(step))
-        return decoder.logits(hidden[to_device(step.sampled_at, decoder.device, torch.long)])
+        return decoder.logits(hidden[to_device(step.scored_at, decoder.device, torch.long)])
 
     def _mixers(self, step: Step) -> Mixers:
         positions = to_device(step.positions, self._decoder.device)
         attention: Attention
-        if isinstance(self.cache, SlotCache):
-            attention = SlotAttention(self.cache, step, positions)
+        if self._decode is cpu.KernelAttention and _is_short(step):
+            attention = cpu.KernelAttention(self.cache, torch.tensor(step.slots), positions)
         else:
             attention = PagedAttention(self.cache, step, positions, self._decode)
         length = max(step.positions[: step.decoding], default=0) + 1
         mixer = StateMixer(self.states, attention, positions, step.decoding, length, step.prefills)
-        return Mixers(mixer, mixer)
+        return Mixers(mixer if self.states.rings else attention, mixer)
+
+
+def _is_short(step: Step) -> bool:
+    """Whether its prefills are short enough for kernels that take each token by itself."""
+    reads = sum(step.positions[step.before_prefills :])
+    return len(step.tokens) <= cpu.MAX_TOKENS and reads <= MAX_PREFILL_READS
 
 
 @dataclass(eq=False)
@@ -112,7 +119,7 @@ class GeneralForward:
     So there is no padding, through which a state could leak. A group's answers stay in one batch.
     """
 
-    page, reusable_tokens, prefills_in_parts, graphs = 1, 0, False, None
+    sharing = graphs = None
 
     def __init__(self, decoder: Decoder, branching: str | None) -> None:
         """Without one of `BRANCHING` it has no cache, and computes rows from their first tokens."""
@@ -151,7 +158,7 @@ class GeneralForward:
                 getattr(cache, self._branching)(to_device(places, device))
         for module, deltas in zip(self._shifted, batch.rope_deltas, strict=True):
             module.rope_deltas = deltas
-        ids = to_device([row.tokens[-1:] if row.state else row.tokens for row in rows], device)
+        ids = to_device([row.tokens[-1 if row.state else 0 :].tolist() for row in rows], device)
         images = () if first.state else first.images
         options = {"use_cache": bool(self._branching), **batch.cache}
         if first.state and "position_ids" in self._decoder.keywords and not self._shifted:
@@ -171,11 +178,16 @@ Forward = PackedForward | GeneralForward
 
 
 def scheduler_for(
-    forward: Forward, sequences: int, prefill: int, stop_ids: Sequence[int], tokens: float
+    forward: Forward,
+    sequences: int,
+    prefill: int,
+    stop_ids: Sequence[int],
+    tokens: float,
+    speculator: Speculator | None = None,
 ) -> Scheduler:
     """Makes a scheduler whose steps this forward pass can compute."""
-    prefill = prefill if forward.prefills_in_parts else 1 << 62
-    return Scheduler(sequences, prefill, stop_ids, tokens, forward.page, forward.reusable_tokens)
+    prefill = prefill if isinstance(forward, PackedForward) else 1 << 62
+    return Scheduler(sequences, prefill, stop_ids, tokens, forward.sharing, speculator)
 
 
 def decoded_logits(forward: Forward, trials: Sequence[Trial]) -> Tensor:

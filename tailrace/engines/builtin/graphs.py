@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tailrace.engines.builtin.paged_cache import PagedCache, TokenAttention
-from tailrace.engines.builtin.scheduler import Step
 from tailrace.engines.builtin.slot_state import SlotStates, StateMixer
+from tailrace.engines.builtin.step import Step
 from tailrace.models.adapter import Mixers, PackedInputs
 from tailrace.models.decoder import Decoder
 from tailrace.models.devices import to_device
@@ -62,7 +62,7 @@ class Graphs:
             return False
         if any(each.start < each.images[-1].stop for each in step.stretches):
             return False
-        short = sum(step.positions[step.decoding :]) <= MAX_PREFILL_READS
+        short = sum(step.positions[step.before_prefills :]) <= MAX_PREFILL_READS
         return len(step.tokens) <= self._sizes[-1] and short
 
     def hidden(self, step: Step) -> Tensor:

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from functools import partial
+from typing import Literal
 
 import psutil
 import torch
@@ -20,9 +21,13 @@ from tailrace.engines.builtin.forward import (
     decoded_logits,
     scheduler_for,
 )
+from tailrace.engines.builtin.kernels import cpu
+from tailrace.engines.builtin.kernels.cpu_layers import FusedLayer, fuse_layers
 from tailrace.engines.builtin.messages import Draw
 from tailrace.engines.builtin.sampling import draw
-from tailrace.engines.builtin.scheduler import Scheduler, Step
+from tailrace.engines.builtin.scheduler import Scheduler
+from tailrace.engines.builtin.speculation import Speculator
+from tailrace.engines.builtin.step import Step
 from tailrace.engines.protocol import EngineSpec
 from tailrace.models.decoder import Decoder
 from tailrace.models.devices import (
@@ -34,6 +39,8 @@ from tailrace.models.devices import (
 
 CACHE_SHARE_OF_MEMORY = 0.4
 """The cache's default share of the memory that the weights and a trainer beside them leave."""
+SHELF_SHARE_OF_MEMORY = 0.05
+"""The share of the host's memory that the windows and states of ended turns may take."""
 
 
 class Runner:
@@ -45,15 +52,15 @@ class Runner:
         self.version, self._spec = 0, spec
         self._device = torch.device(spec.devices[0])
         self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora, spec.images)
-        self._paged = self._device.type == "cuda" or REHEARSAL in os.environ
-        self._wants_graphs = spec.engine.cuda_graphs and self._paged and self._decoder.is_packed
-        if self._wants_graphs:
+        self._as_gpu = self._device.type == "cuda" or REHEARSAL in os.environ
+        self._kernels: Literal["cpu", "graphs"] | None = None
+        self._fused: list[FusedLayer] = []
+        if spec.engine.cuda_graphs and self._as_gpu and self._decoder.is_packed:
+            self._kernels = "graphs"
             fuse_norms(self._decoder.model)
+        elif not self._as_gpu and spec.model.dtype == "float32":
+            self._speed_up_cpu()
         self._parameters = self._decoder.parameters()
-        if self._device.type == "cpu" and spec.model.dtype == "float32":
-            speed_up_linear_layers(self._decoder.model, training=False)
-            for blocks in self._decoder.adapter.tower_blocks(self._decoder.model):
-                speed_up_linear_layers(blocks, training=True)  # An image is a large batch.
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
         self._place_weights()
@@ -67,14 +74,19 @@ class Runner:
         """Makes a scheduler whose steps fit this runner's cache."""
         engine, stop_ids = self._spec.engine, self._spec.model.stop_ids
         limits = engine.max_sequences, engine.prefill_tokens
-        return scheduler_for(self.forward, *limits, stop_ids, self.cache_tokens)
+        # A rejected draft must leave no trace, and only pages can be cut back.
+        can_draft = isinstance(self.forward, PackedForward) and not self.forward.states
+        speculator = None
+        if engine.speculate and can_draft:
+            speculator = Speculator(always=engine.speculate is True)
+        return scheduler_for(self.forward, *limits, stop_ids, self.cache_tokens, speculator)
 
     def run(self, step: Step) -> list[Draw]:
-        """Runs the forward pass, and draws a token for each member of each sampled row."""
+        """Runs the forward pass, and draws a token for each of the step's `uniforms`."""
         with torch.inference_mode():
             logits = self.forward.logits(step)
-        uniforms = [[member.draws.random() for member in row.members] for row in step.sampled]
-        settings = [row.sampling for row in step.sampled]
+        places = step.uniforms()
+        settings, uniforms = [row.sampling for row, _ in places], [each for _, each in places]
         with_sets = {row.sampling for row in step.sampled for each in row.members if each.with_sets}
         return draw(logits, settings, uniforms, self._spec.columns, with_sets)
 
@@ -119,6 +131,15 @@ class Runner:
             with torch.inference_mode():
                 self.forward = self._packed()
 
+    def _speed_up_cpu(self) -> None:
+        model, adapter = self._decoder.model, self._decoder.adapter
+        speed_up_linear_layers(model, few_tokens=not cpu.library())
+        if cpu.library():
+            cpu.replace_linear_layers(model)
+            self._kernels, self._fused = "cpu", fuse_layers(adapter.layers(model))
+        for blocks in adapter.tower_blocks(model):
+            speed_up_linear_layers(blocks)  # An image is a large batch.
+
     def _place_weights(self) -> None:
         layout = layout_of(self._parameters, self._spec.model.dtype)
         # Straight from the host into the buffer, so that a GPU never holds a third copy.
@@ -131,14 +152,19 @@ class Runner:
     def _point_model_at(self, weights: FlatWeights) -> None:
         for name, parameter in self._parameters.items():
             parameter.data = weights.tensors[name]
+        for layer in self._fused:
+            layer.forget_addresses()
 
     def _packed(self) -> PackedForward:
         decoder, engine = self._decoder, self._spec.engine
         kinds = decoder.adapter.layer_kinds(decoder.model, self._device)
         sizes = kinds.cache_bytes(decoder.plan.longest, getattr(torch, decoder.plan.dtype).itemsize)
         self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(*sizes)
-        room = engine.max_sequences, self.cache_tokens
-        forward = PackedForward(decoder, kinds, *room, self._paged, self._wants_graphs)
+        # A worker plays twice as many episodes as run, and all may be between two turns.
+        fitting = SHELF_SHARE_OF_MEMORY * psutil.virtual_memory().total // max(1, sizes[1])
+        shelved = min(2 * engine.max_sequences, int(fitting)) * self._spec.has_turns
+        room = engine.max_sequences, self.cache_tokens, shelved
+        forward = PackedForward(decoder, kinds, *room, self._kernels)
         if forward.graphs:
             for weights in (self._spare, self._serving):
                 self._point_model_at(weights)
@@ -175,5 +201,5 @@ class Runner:
                 f"{max(memory, 0) / 2**30:.1f} GiB on {self._device}; "
                 "lower rollout.max_new_tokens or engine.max_sequences, or take a smaller model"
             )
-        # Pages take their memory at once, so no more are made than can be used.
-        return min(tokens, model.cache_for(spec.engine.max_sequences)) if self._paged else tokens
+        # On a GPU pages take their memory at once, so no more are made than can be used.
+        return min(tokens, model.cache_for(spec.engine.max_sequences)) if self._as_gpu else tokens

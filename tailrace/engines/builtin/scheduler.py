@@ -9,103 +9,46 @@ A new row reuses the longest prefix that another row has cached under the curren
 running requests outgrow the cache, the newest is preempted: it waits, and is prefilled again later.
 """
 
-import bisect
 import math
 import random
+from array import array
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tailrace.core.records import ImageRef, Sampling
 from tailrace.engines.builtin.messages import Draw, Event
+from tailrace.engines.builtin.prefixes import Shelf, longest_prefix
+from tailrace.engines.builtin.speculation import Speculator
+from tailrace.engines.builtin.step import Copy, Member, Prefill, Row, Step
 from tailrace.engines.protocol import End, Request
-from tailrace.models.vision import Stretch, same_until
 
 HEADROOM_TOKENS = 16
 """A request is admitted only if every running one can then still grow by this many tokens."""
-
-
-@dataclass(slots=True)
-class Member:
-    """A running request, with its own random draws so that they do not depend on the batch."""
-
-    request: int
-    remaining: int
-    draws: random.Random
-    with_sets: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class Row:
-    """One token history in one slot of the KV cache, with the requests that share it."""
-
-    tokens: list[int]
-    sampling: Sampling
-    members: list[Member]
-    cached: int = 0
-    """How many of the tokens have their keys and values in the cache."""
-    slot: int = -1
-    current: bool = True
-    """Whether the weights being served computed all that is cached, so new rows may reuse it."""
-    stem: tuple[int, int] = (0, 0)
-    """Identifies the prompt pages that all branches of a row share: (first request, tokens)."""
-    images: tuple[ImageRef, ...] = ()
-    state: Any = None
-    """On the general path, where its cache is. A branch starts with its parent's."""
+MIN_SCORED_TOKENS = 64
+"""Logits take memory, so drafts fill a pass only up to this many tokens, or to `max_sequences`."""
 
 
 class Waiting(NamedTuple):
     """A queued request: a new one, or a preempted one with the tokens that it had made."""
 
     member: Member
-    tokens: list[int]
+    tokens: "array[int]"
     sampling: Sampling
     images: tuple[ImageRef, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
-    """An order to copy the first `length` cached tokens from one slot to another."""
+class Sharing(NamedTuple):
+    """How the rows of a cache can share their prefixes."""
 
-    source: int
-    target: int
-    length: int
-
-
-@dataclass(frozen=True, slots=True)
-class Prefill:
-    """An order to compute a slot's positions `start` to `stop`. A `donor` slot has those before."""
-
-    slot: int
-    start: int
-    stop: int
-    donor: int | None
-
-
-@dataclass(slots=True)
-class Step:
-    """One forward pass. The first `decoding` tokens belong to slots 0, 1, ...; prefills follow."""
-
-    copies: list[Copy] = field(default_factory=list)
-    held: list[int] = field(default_factory=list)
-    """How many tokens each slot holds after the copies. Later slots hold none."""
-    decoding: int = 0
-    prefills: list[Prefill] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    sampled: list[Row] = field(default_factory=list)
-    sampled_at: list[int] = field(default_factory=list)
-    """For each row that is `sampled`, the index in `tokens` whose logits give its next token."""
-    stretches: list[Stretch] = field(default_factory=list)
-    """Where the tokens of the rows with images lie."""
-
-    @property
-    def slots(self) -> list[int]:
-        """The cache slot of each token."""
-        prefilled = ([each.slot] * (each.stop - each.start) for each in self.prefills)
-        return [*range(self.decoding), *chain.from_iterable(prefilled)]
+    page: int
+    """The tokens in a page."""
+    cut_until: float = math.inf
+    """A row with more tokens has a state that cannot be cut back, and lends only all of them."""
+    shelf: range = range(0)
+    """The slots for ended rows."""
 
 
 class Scheduler:
@@ -117,18 +60,17 @@ class Scheduler:
         prefill_tokens: int,
         stop_ids: Collection[int],
         cache_tokens: float = math.inf,
-        page: int = 1,
-        reusable_tokens: float = math.inf,
+        sharing: Sharing | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        """Rows share a prefix in cache pages of `page` tokens. With 1, each row has a copy.
-
-        A row lends a prefix only while it has no more than `reusable_tokens`.
-        """
-        self._reusable_tokens = reusable_tokens
-        self._cache_tokens, self._page, self._stop_ids = cache_tokens, page, frozenset(stop_ids)
+        """Without `sharing`, only requests with equal tokens share anything."""
+        self._cache_tokens, self._stop_ids = cache_tokens, frozenset(stop_ids)
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
+        self._sharing, self._speculator = sharing, speculator
+        self._shelf = Shelf(sharing.shelf if sharing else range(0))
         self._rows: list[Row] = []
         self._queue: deque[Waiting] = deque()
+        self.drafted_tokens = self.accepted_draft_tokens = 0
 
     @property
     def running(self) -> int:
@@ -150,15 +92,17 @@ class Scheduler:
 
     def submit(self, number: int, request: Request) -> None:
         """Queues a request, which must fit in the cache when it runs alone."""
-        member = Member(
-            number, request.max_new_tokens, random.Random(request.seed), request.with_sets
-        )
-        self._queue.append(Waiting(member, request.ids, request.sampling, request.images))
+        ids, draws = array("i", request.ids), random.Random(request.seed)
+        prompt = hash((ids.tobytes(), request.images)), len(ids)
+        member = Member(number, request.max_new_tokens, draws, prompt, request.with_sets)
+        self._queue.append(Waiting(member, ids, request.sampling, request.images))
 
     def cancel(self, number: int) -> None:
         self._queue = deque(each for each in self._queue if each.member.request != number)
         for row in self._rows:
-            row.members = [member for member in row.members if member.request != number]
+            staying = [member for member in row.members if member.request != number]
+            self._shelf.put(row, len(row.members) - len(staying))  # A stop string ends a turn so.
+            row.members = staying
         self._rows = [row for row in self._rows if row.members]
 
     def interrupt(self) -> list[Event]:
@@ -173,50 +117,93 @@ class Scheduler:
 
         A row that is only partly prefilled starts again, so that one version has read its prompt.
         """
+        self.forget_ended()
         for row in self._rows:
             if recompute or row.cached < len(row.tokens) - 1:
                 row.cached = 0
             row.current = row.cached == 0
+
+    def forget_ended(self) -> None:
+        """From now on, no request reuses the cache of one that has ended."""
+        self._shelf.rows.clear()
 
     def schedule(self) -> Step:
         """Plans the next forward pass. Its tokens count as cached from now on."""
         self._preempt()
         if self._queue:
             self._admit()
+        room = self._shelf.fit(self._cache_tokens - self._used_tokens)
         decoding = [row for row in self._rows if 0 < row.cached == len(row.tokens) - 1]
         prefilling = [row for row in self._rows if not 0 < row.cached == len(row.tokens) - 1]
-        step = Step(decoding=len(decoding))
-        step.copies = _assign_slots(decoding, 0) + _assign_slots(prefilling, len(decoding))
-        step.held = [row.cached for row in sorted(self._rows, key=lambda row: row.slot)]
+        step = Step(self._shelf.copies(), decoding=len(decoding))
+        step.copies += _assign_slots(decoding, 0) + _assign_slots(prefilling, len(decoding))
+        step.held = {row.slot: row.cached for row in (*self._rows, *self._shelf.rows)}
         for row in sorted(decoding, key=lambda row: row.slot):
-            _add_tokens(step, row, row.cached, row.cached + 1)
+            step.compute(row, row.cached, row.cached + 1)
+        if self._speculator:
+            room = min(room, max(self._max_sequences, MIN_SCORED_TOKENS) - len(self._rows))
+            for row, draft in self._speculator.drafts(decoding, room, not prefilling).items():
+                step.verify(row, draft)
         if prefilling:
             self._prefill(step, prefilling)
         return step
 
     def advance(self, step: Step, draws: Sequence[Draw]) -> list[Event]:
-        """Gives each member of each sampled row its drawn token, and returns events to report."""
-        events, drawn = [], iter(draws)
-        for row in step.sampled:
-            branches: dict[int, list[Member]] = {}
-            for member in row.members:
-                token, logprob, columns = next(drawn)
-                member.remaining -= 1
-                end: End | None = None if member.remaining else "length"
-                end = "stop" if token in self._stop_ids else end
-                events.append(Event(member.request, token, logprob, end, columns))
-                if end is None:
-                    branches.setdefault(token, []).append(member)
-            self._branch(row, branches)
+        """Gives the members the tokens that were drawn for the step's `uniforms`, and returns the
+        events to report."""
+        if self._speculator:
+            self._speculator.passed(step.decoding)
+        events, drawn = list[Event](), iter(draws)
+        firsts = [list(islice(drawn, len(row.members))) for row in step.sampled]
+        later = {row: list(islice(drawn, len(draft))) for row, draft in step.drafts.items()}
+        for row, own in zip(step.sampled, firsts, strict=True):
+            count = len(events)
+            if draft := step.drafts.get(row):
+                own = [self._accept(row, draft, iter(own + later[row]), events)]
+            self._branch(row, own, events)
+            if self._speculator:
+                self._speculator.drew(row, [each.token or 0 for each in events[count:]])
         self._rows = [row for row in self._rows if row.members]
         return events
 
-    def _branch(self, row: Row, branches: dict[int, list[Member]]) -> None:
-        """Splits a row into one row for each different token that its members drew."""
+    def _accept(
+        self, row: Row, draft: list[int], draws: Iterator[Draw], events: list[Event]
+    ) -> Draw:
+        """Goes on while the drawn tokens are the drafted ones. Returns the draw after those."""
+        self.drafted_tokens += len(draft)
+        for token in draft:
+            if (draw := next(draws))[0] != token or token in self._stop_ids:
+                return draw
+            events.append(self._give(row.members[0], draw))
+            row.tokens.append(token)
+            row.cached += 1
+            self.accepted_draft_tokens += 1
+        return next(draws)
+
+    def _give(self, member: Member, draw: Draw) -> Event:
+        token, logprob, columns = draw
+        member.remaining -= 1
+        if member.ahead:
+            member.ahead.popleft()
+        end: End | None = None if member.remaining else "length"
+        end = "stop" if token in self._stop_ids else end
+        return Event(member.request, token, logprob, end, columns)
+
+    def _branch(self, row: Row, draws: list[Draw], events: list[Event]) -> None:
+        """Gives each member its draw, and splits the row into one for each different token."""
+        branches: dict[int, list[Member]] = {}
+        for member, draw in zip(row.members, draws, strict=True):
+            events.append(event := self._give(member, draw))
+            if event.end is None:
+                branches.setdefault(draw[0], []).append(member)
+            elif self._speculator:
+                self._speculator.drafter.remember(row, member, draw[0])
+        self._shelf.put(row, len(draws) - sum(map(len, branches.values())))
         row.members = []
         while len(branches) > 1:
             token, members = branches.popitem()
-            self._rows.append(replace(row, tokens=[*row.tokens, token], members=members))
+            tokens = row.tokens + array("i", [token])
+            self._rows.append(replace(row, tokens=tokens, members=members))
         if branches:
             token, row.members = branches.popitem()
             row.tokens.append(token)
@@ -233,7 +220,7 @@ class Scheduler:
             running = ((row, member) for row in self._rows for member in row.members)
             row, member = max(running, key=lambda each: each[1].request)
             row.members.remove(member)
-            self._queue.appendleft(Waiting(member, list(row.tokens), row.sampling, row.images))
+            self._queue.appendleft(Waiting(member, row.tokens[:], row.sampling, row.images))
             if not row.members:
                 self._rows.remove(row)
 
@@ -243,66 +230,51 @@ class Scheduler:
         running, tokens = self.running, self._used_tokens
         while self._queue and running < self._max_sequences:
             member, ids, sampling, images = self._queue[0]
-            row = new.get(key := (sampling, tuple(ids), images))
+            row = new.get(key := (sampling, ids.tobytes(), images))
             running, tokens = running + 1, tokens + len(ids) - (row.stem[1] if row else 0)
             if running > 1 and tokens + running * HEADROOM_TOKENS > self._cache_tokens:
                 break
             self._queue.popleft()
             if row is None:
-                shared = (len(ids) - 1) // self._page * self._page if self._page > 1 else 0
-                stem = member.request, shared
-                row = new[key] = Row(list(ids), sampling, [], stem=stem, images=images)
+                stem = member.request, self._whole_pages(len(ids) - 1)
+                row = new[key] = Row(ids, sampling, [], stem=stem, images=images)
             row.members.append(member)
+        if self._sharing:
+            donors = [*self._shelf.rows, *self._rows]
+            for row in new.values():
+                row.cached, donor = longest_prefix(row, donors, self._sharing.cut_until)
+                if donor:
+                    row.slot, row.borrowed = donor.slot, True
+                    self._shelf.lent(donor, row.cached, len(row.members))
         self._rows += new.values()
 
-    def _can_lend(self, row: Row) -> bool:
-        return row.current and len(row.tokens) <= self._reusable_tokens
+    def _whole_pages(self, tokens: int) -> int:
+        return tokens - tokens % self._sharing.page if self._sharing else 0
 
     def _prefill(self, step: Step, rows: list[Row]) -> None:
         """Adds the rows' uncached tokens to the step, up to its budget of prefill tokens."""
         budget = self._prefill_tokens
-        donors = [row for row in self._rows if row.cached and self._can_lend(row)]
-        donors.sort(key=lambda row: row.tokens)
-        for row in rows:
+        for number, row in enumerate(rows):
             start, donor = row.cached, None
-            if start == 0:
-                # In sorted order, the longest common prefix is with a neighbour.
-                at = bisect.bisect(donors, row.tokens, key=lambda other: other.tokens)
-                for other in donors[max(at - 1, 0) : at + 1]:
-                    if (shared := _shared_prefix(row, other) // self._page * self._page) > start:
-                        start, donor = shared, other.slot
-                if self._can_lend(row):
-                    donors.insert(at, row)
+            if self._sharing:
+                # What is being computed can be shared in whole pages, but has no state to copy.
+                others = (each for each in rows[:number] if each.cached <= self._sharing.cut_until)
+                shared, other = longest_prefix(row, others, math.inf)
+                if other and self._whole_pages(shared) > start:
+                    start, donor = self._whole_pages(shared), other.slot
             stop = min(len(row.tokens), start + budget)
             step.prefills.append(Prefill(row.slot, start, stop, donor))
-            _add_tokens(step, row, start, stop)
+            step.compute(row, start, stop)
             budget -= stop - start
             if budget == 0:
                 return
-
-
-def _shared_prefix(row: Row, donor: Row) -> int:
-    # The last token is always computed: its logits are needed.
-    limit = same_until(row.images, donor.images, min(len(row.tokens) - 1, donor.cached))
-    return next((i for i in range(limit) if row.tokens[i] != donor.tokens[i]), limit)
-
-
-def _add_tokens(step: Step, row: Row, start: int, stop: int) -> None:
-    if row.images:
-        step.stretches.append(Stretch(len(step.tokens), start, stop, row.images))
-    step.tokens += row.tokens[start:stop]
-    step.positions += range(start, stop)
-    row.cached = stop
-    if stop == len(row.tokens):
-        step.sampled.append(row)
-        step.sampled_at.append(len(step.tokens) - 1)
 
 
 def _assign_slots(rows: list[Row], first: int) -> list[Copy]:
     """Gives the rows the slots from `first` on without gaps, moving as few as it can."""
     free, to_move = set(range(first, first + len(rows))), []
     for row in rows:
-        if row.cached and row.slot in free:
+        if row.cached and row.slot in free and not row.borrowed:
             free.remove(row.slot)
         else:
             to_move.append(row)
@@ -310,5 +282,5 @@ def _assign_slots(rows: list[Row], first: int) -> list[Copy]:
     for row, slot in zip(to_move, sorted(free), strict=True):
         if row.cached:
             copies.append(Copy(row.slot, slot, row.cached))
-        row.slot = slot
+        row.slot, row.borrowed = slot, False
     return copies

@@ -5,13 +5,14 @@ what the slot held. They cannot be cut back, which limits the prefixes that a ne
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from tailrace.engines.builtin.scheduler import Prefill, Step
-from tailrace.engines.builtin.slot_cache import lazy_zeros
+from tailrace.engines.builtin.paged_cache import lazy_zeros
+from tailrace.engines.builtin.step import Copy, Prefill, Step
 from tailrace.models.adapter import LayerKinds
 from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import (
@@ -26,38 +27,57 @@ from tailrace.models.packed.delta_rule import ChunkedDeltaRule, DeltaInputs, del
 
 
 class SlotStates:
-    """Holds those states for every slot."""
+    """Holds those states for every slot. The `shelved` slots that follow are in host memory."""
 
-    def __init__(self, kinds: LayerKinds, longest: int, slots: int) -> None:
+    def __init__(self, kinds: LayerKinds, longest: int, slots: int, shelved: int = 0) -> None:
         self.slots, windows = slots, kinds.sliding(longest)
         self.rings = {
             layer: [
-                lazy_zeros(e, slots, len(e), window, e.shape[1]) for e in kinds.attending[layer]
+                lazy_zeros(e.device, e.dtype, slots, len(e), window, e.shape[1])
+                for e in kinds.attending[layer]
             ]
             for layer, window in windows.items()
         }
         """Keys and values, `[slots, heads, window, size]`. Position `p` is at `p % window`."""
         self.recurrent = {
-            layer: [lazy_zeros(each, slots, *each.shape) for each in states]
+            layer: [lazy_zeros(each.device, each.dtype, slots, *each.shape) for each in states]
             for layer, states in kinds.recurrent.items()
         }
         """A convolution's last inputs, and the delta rule's matrices."""
-        self.reusable_tokens = 0 if self.recurrent else min(windows.values(), default=math.inf)
-        """A row with more tokens than this can lend no prefix."""
+        self.cut_until = 0 if self.recurrent else min(windows.values(), default=math.inf)
+        """A row with more tokens than this cannot be cut back."""
+        self._shelves = {
+            each: lazy_zeros(torch.device("cpu"), each.dtype, max(1, shelved), *each.shape[1:])
+            for pair in (*self.rings.values(), *self.recurrent.values())
+            for each in pair
+        }
 
     def __bool__(self) -> bool:
-        return bool(self.rings or self.recurrent)
+        return bool(self._shelves)
 
     def prepare(self, step: Step) -> None:
-        """Moves and branches the step's rows."""
-        if self and step.copies:
-            longest = max(each.length for each in step.copies)
-            tensors = [each[:, :, :longest] for pair in self.rings.values() for each in pair]
-            tensors += [each for pair in self.recurrent.values() for each in pair]
-            places = [(each.source, each.target) for each in step.copies]
-            sources, targets = to_device(places, tensors[0].device).T
-            for each in tensors:
-                each.index_copy_(0, targets, each.index_select(0, sources))
+        """Moves and branches the step's rows, as if all sources were read first."""
+        if not (self and step.copies):
+            return
+        longest = max(each.length for each in step.copies)
+        parts = [(e, longest) for pair in self.rings.values() for e in pair]
+        parts += [(e, e.shape[2]) for pair in self.recurrent.values() for e in pair]
+        routes: dict[tuple[bool, bool], list[Copy]] = defaultdict(list)
+        for each in step.copies:
+            routes[each.source >= self.slots, each.target >= self.slots].append(each)
+        devices = parts[0][0].device, torch.device("cpu")
+        places = {
+            (a, b): (
+                to_device([each.source - a * self.slots for each in copies], devices[a]),
+                to_device([each.target - b * self.slots for each in copies], devices[b]),
+            )
+            for (a, b), copies in routes.items()
+        }
+        for tensor, used in parts:
+            homes = tensor[:, :, :used], self._shelves[tensor][:, :, :used]
+            read = [homes[a].index_select(0, sources) for (a, _), (sources, _) in places.items()]
+            for ((_, b), (_, targets)), rows in zip(places.items(), read, strict=True):
+                homes[b].index_copy_(0, targets, rows.to(devices[b]))
 
 
 class StateMixer:

@@ -29,7 +29,7 @@ class KernelAttention:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         keys, values = self._cache.layers[layer]
-        heads, key_size = keys.shape[2:]
+        heads, key_size = keys.shape[1], keys.shape[3]
         _, query_heads, tokens, _ = query.shape
         size, group = values.shape[-1], query_heads // heads
         query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
@@ -82,7 +82,7 @@ def _store(
     slot, position = tl.load(slots + token), tl.load(positions + token)
     own = tl.load(table + slot * table_width + position // page, slot >= 0, 0).to(tl.int64)
     source = token * heads + head
-    target = (own * page + position % page) * heads + head
+    target = (own * heads + head) * page + position % page
     k, v = tl.arange(0, key_width), tl.arange(0, width)
     in_key, in_value = (k < key_size) & (slot >= 0), (v < size) & (slot >= 0)
     tl.store(keys + target * key_size + k, tl.load(key + source * key_size + k, in_key), in_key)
@@ -135,7 +135,7 @@ def _attend(
         n = at + tl.arange(0, block)
         seen = (n < stop)[:, None]
         pages = tl.load(table + slot * table_width + n // page, n < stop, 0).to(tl.int64)
-        cells = ((pages * page + n % page) * heads + head)[:, None]
+        cells = ((pages * heads + head) * page + n % page)[:, None]
         key = tl.load(keys + cells * key_size + k, seen & (k < key_size), 0.0)
         value = tl.load(values + cells * size + v, seen & (v < size), 0.0)
         scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * scale
