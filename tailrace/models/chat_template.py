@@ -63,6 +63,12 @@ class ChatTemplate:
                     names.add(name)
         return frozenset(names)
 
+    def with_args(self, args: Mapping[str, Any]) -> str:
+        """The source that is rendered with a row's `args`, and after it all keywords' values."""
+        given = {**self._args, **args}
+        source = given.pop("chat_template", "")
+        return f"{self.source}{source}{{{{ {list(given.values())} }}}}"
+
     def render(
         self,
         messages: Sequence[Message],

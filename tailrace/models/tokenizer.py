@@ -58,6 +58,8 @@ class Tokenizer:
             token.content for token in self.inner.added_tokens_decoder.values() if token.special
         )
         self._marker = re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
+        self._known: set[int] = set()
+        """The ids that `decode` has found in the vocabulary."""
 
     @classmethod
     def of(cls, recipe: Recipe, folder: str) -> "Tokenizer":
@@ -199,8 +201,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """Decodes ids, leaving out those that the model has but the tokenizer lacks."""
-        known = [id for id in ids if self.inner.convert_ids_to_tokens(id) is not None]
-        text: str = self.inner.decode(known, skip_special_tokens=not special)
+        if fresh := set(ids).difference(self._known):
+            self._known.update(e for e in fresh if self.inner.convert_ids_to_tokens(e) is not None)
+            ids = [id for id in ids if id in self._known]
+        text: str = self.inner.decode(list(ids), skip_special_tokens=not special)
         return text
 
     def defang(self, text: str) -> str:

@@ -47,7 +47,7 @@ WITHOUT_TOOLS = (
 )
 
 
-def make_chat_model(folder, template=TEMPLATE, special=()):
+def make_chat_model(folder, template=TEMPLATE, special=(), context=2048):
     """Its tokenizer merges bytes, so most sampled ids change if decoded and encoded again."""
     inner = Tokenizer(models.BPE())
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -59,7 +59,7 @@ def make_chat_model(folder, template=TEMPLATE, special=()):
         show_progress=False,
     )
     inner.train_from_iterator(["user\nassistant\nsystem think tool_call name arguments"], trainer)
-    make_model(folder, vocab_size=330, max_position_embeddings=2048)
+    make_model(folder, vocab_size=330, max_position_embeddings=context)
     ends = {"eos_token": "<|im_end|>", "pad_token": "<pad>"}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template, **ends)
     tokenizer.save_pretrained(folder)

@@ -210,6 +210,8 @@ def _conclude(
 def _marked_message(message: Any, images: list[Any], processor: Processor | None) -> Any:
     """The message with text as its content, whose images are added to `images`."""
     content = message.get("content")
+    if isinstance(content, str) and not processor:
+        return message
     if isinstance(content, list) or is_image(content):
         content = marked(content if isinstance(content, list) else [content], images)
     # Only the model itself may write its placeholder, which is then an ordinary token.

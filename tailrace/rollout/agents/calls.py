@@ -174,3 +174,17 @@ def as_call(value: Any) -> dict[str, Any] | None:
             json.dumps(call, ensure_ascii=False).encode()  # Raises for half a surrogate pair.
             return call if isinstance(arguments, dict) else None
     return None
+
+
+def is_schema(tool: Any) -> bool:
+    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+        return False
+    function = tool.get("function", tool)
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def parameters_of(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A tool's name, and the schema of its parameters."""
+    function = tool.get("function", tool)
+    schema = function.get("parameters")
+    return function["name"], schema if isinstance(schema, dict) else {}

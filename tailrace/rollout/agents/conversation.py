@@ -15,19 +15,27 @@ from tailrace.core.plan import PolicyPlan
 from tailrace.core.records import (
     IMAGE_MARK,
     ImageRef,
-    Prompt,
     Sample,
     Score,
     StopReason,
     image_mark,
 )
-from tailrace.rollout.agents.calls import RawAnswer, as_call, opened_reasoning, without_last_marks
+from tailrace.rollout.agents.calls import (
+    RawAnswer,
+    as_call,
+    is_schema,
+    opened_reasoning,
+    parameters_of,
+    without_last_marks,
+)
 from tailrace.rollout.agents.chat import Chat, Reading
 from tailrace.rollout.agents.episode import EpisodeOver, GenerateRequest, Message, Reply
-from tailrace.rollout.agents.formats.probe import without_spaces
+from tailrace.rollout.agents.history.continuation import CallTurn, Turn
+from tailrace.rollout.agents.history.forms import Forms, call_keys
+from tailrace.rollout.agents.history.window import Formatter
 from tailrace.rollout.data.columns import Item
 from tailrace.rollout.data.dataset import MAX_CHARACTERS_PER_TOKEN
-from tailrace.rollout.data.messages import as_messages, for_rewards, is_message, plain_message
+from tailrace.rollout.data.messages import as_messages, for_rewards
 from tailrace.rollout.recorder import Answer, EpisodeRecorder, OpenSequence
 
 CUT_MARK = "\n[cut]"
@@ -59,10 +67,9 @@ class Conversation:
         """The limit or error that has ended the episode."""
         self.row_template_args = item.template_args
         self._plan, self._config, self._tokenizer = plan, plan.recipe.agent, chat.tokenizer
-        self._open: dict[OpenSequence, _Turn | _CallTurn | None] = {}
+        self._open: dict[OpenSequence, Turn | CallTurn | None] = {}
         """The sequences that can be continued, the latest last."""
-        self._written: dict[str, Message] = {}
-        """For a message with tool calls, the form in which the template is given it."""
+        self._forms, self._formatter = Forms(), Formatter(chat, item)
         self._end_marks = [m for id in plan.model.stop_ids if (m := self._decode_raw([id]))]
         self._call_ids: list[str] = []
         self._fitted: dict[str, str] = {}
@@ -95,7 +102,7 @@ class Conversation:
         wanted = request.max_new_tokens
         if (wanted is not None and wanted < 1) or not all(request.stop):
             raise ValueError("max_new_tokens must be at least 1, and no stop string may be empty")
-        if not all(map(_is_schema, request.tools)):
+        if not all(map(is_schema, request.tools)):
             example = '{"type": "function", "function": {"name": ...}}'
             raise ValueError(f"a tool is a dict such as {example}")
         if parses := bool(request.tools and not self._config.environment):
@@ -215,36 +222,23 @@ class Conversation:
                 if prompt[: len(sequence.ids)] == sequence.ids:
                     return messages, None, sequence, prompt[len(sequence.ids) :], ()
             return messages, None, None, prompt, ()
-        seen, for_template = self._prepare_history(prompt)
-        formatted = self.chat.format(for_template, request.tools, self.item, self.row_template_args)
+        if isinstance(prompt, str):
+            seen = as_messages(prompt)
+            formatted = self.chat.format(prompt, request.tools, self.item, self.row_template_args)
+        else:
+            seen, shown = self._forms.of(prompt, self.fit)
+            formatted = self._formatter.format(shown, request.tools, self.row_template_args)
         if len(formatted.text) > self._plan.model.reach * MAX_CHARACTERS_PER_TOKEN:
             raise self.end("context")
         for sequence, turn in reversed(self._open.items()):
-            if turn and (found := turn.continuation(formatted.text, as_messages(seen))):
+            if turn and (found := turn.continuation(formatted.text, seen)):
                 # With the end mark before it, the rest is tokenized as it is in the whole text.
                 ids = self._tokenizer.ids("".join(found))[len(self._tokenizer.ids(found[0])) :]
                 images = self._tokenizer.images_in(found[1], ids)
-                return as_messages(seen), formatted.text, sequence, ids, images
+                return seen, formatted.text, sequence, ids, images
         ids = self._tokenizer.encode(formatted)
         images = self._tokenizer.images_in(formatted.text, ids)
-        return as_messages(seen), formatted.text, None, ids, images
-
-    def _prepare_history(self, prompt: Any) -> tuple[Prompt, Prompt]:
-        """The prompt for rewards, and for the template, which gets the model's reasoning too."""
-        if isinstance(prompt, str):
-            return prompt, prompt
-        if not (isinstance(prompt, list) and prompt and all(map(is_message, prompt))):
-            raise ValueError('a prompt is text, ids, or messages with "role" and "content"')
-        seen = list(map(plain_message, prompt))
-        for message in seen:
-            if message["role"] == "tool":
-                message["content"] = self.fit(message["content"])
-        return seen, [self._as_written(each) if "tool_calls" in each else each for each in seen]
-
-    def _as_written(self, message: Message) -> Message:
-        found = next(filter(None, map(self._written.get, _call_keys(message))), message)
-        # Keep the agent's call ids, since its results refer to them.
-        return found | {"tool_calls": message["tool_calls"]} if "tool_calls" in found else found
+        return seen, formatted.text, None, ids, images
 
     def _decode_raw(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, special=True)
@@ -261,7 +255,7 @@ class Conversation:
         (text, end), prefill = self._split_end(answer), _prefill(messages)
         marks = self.chat.probe.reasoning
         opened = opened_reasoning(prompt.rstrip().removesuffix(prefill.strip()), marks)
-        schemas = dict(map(_parameters, tools))
+        schemas = dict(map(parameters_of, tools))
         raw = RawAnswer(prefill + text, opened, answer.end == "stop_string", end, schemas, marks)
         reading = self.chat.read(raw, prefill + self._tokenizer.decode(answer.tokens))
         if reading.malformed:
@@ -297,14 +291,14 @@ class Conversation:
 
     def _note_turn(
         self, prompt: str | None, answer: Answer, reading: Reading | None, call_end: str | None
-    ) -> "_Turn | _CallTurn | None":
+    ) -> Turn | CallTurn | None:
         """Notes how the template must be given the last answer, and how to recognise it there."""
         *earlier, message = self._messages
         raw, end = self._split_end(answer)
         if reading and reading.shown:
             calls = {"tool_calls": message["tool_calls"]} if reading.as_calls else {}
             shown = {"role": "assistant", **reading.shown, **calls}
-            self._written |= dict.fromkeys(_call_keys(message), shown)
+            self._forms.note_written(message, shown)
             if calls:
                 if prompt is None or call_end is None:
                     return None
@@ -313,110 +307,13 @@ class Conversation:
                 is_ended = end == call_end or (end and probe.after_answer.startswith(call_end))
                 stem = without_last_marks(prompt, probe.reasoning)
                 quoted = json.dumps(shown, ensure_ascii=False).count(call_end)
-                place = len(earlier), _call_keys(message)[-1]
-                return _CallTurn(stem, place, reading.reasoning, call_end, quoted, bool(is_ended))
+                place = len(earlier), call_keys(message)[-1]
+                return CallTurn(stem, place, reading.reasoning, call_end, quoted, bool(is_ended))
         if prompt is None:
             return None
-        return _Turn(prompt, [raw, self._text], answer.end == "stop", self._end_marks)
-
-
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    """The rendered prompt and the answer of a turn, by which its continuation is recognised."""
-
-    prompt: str
-    answers: list[str]
-    """The ways in which the answer may be written in a history, without its end token."""
-    has_end_token: bool
-    """Whether the model wrote an end token, which then stands for the template's."""
-    end_marks: Sequence[str]
-
-    def continuation(self, text: str, messages: list[Message]) -> tuple[str, str] | None:
-        """What `text` adds to the turn: an end mark that its ids have, and the rest; or None."""
-        if not text.startswith(self.prompt):
-            return None
-        for answer in self.answers:
-            if (rest := _after(answer, text[len(self.prompt) :])) is None:
-                continue
-            if not self.has_end_token:
-                return "", rest
-            for mark in self.end_marks:
-                if rest.lstrip().startswith(mark):
-                    return mark, rest.lstrip()[len(mark) :]
-            # An end mark further on would mean that the history has a longer answer.
-            if not any(mark in rest for mark in self.end_marks):
-                return "", rest
-        return None
-
-
-@dataclass(frozen=True, slots=True)
-class _CallTurn:
-    """A turn whose calls the template writes anew, perhaps with other spaces or another order.
-
-    So it is recognised by its message, and the model's ids stand for the template's text.
-    """
-
-    prompt: str
-    place: tuple[int, str]
-    """The index of its message in a history, and that message's key."""
-    reasoning: str
-    """If the template strips this, the model is to see the history without it."""
-    end_mark: str
-    quoted_marks: int
-    """How often the message itself spells that mark."""
-    has_end_token: bool
-
-    def continuation(self, text: str, messages: list[Message]) -> tuple[str, str] | None:
-        """As that of `_Turn`."""
-        index, key = self.place
-        if not (text.startswith(self.prompt) and index + 1 < len(messages)):
-            return None
-        if "tool_calls" not in messages[index] or _call_keys(messages[index])[-1] != key:
-            return None
-        *parts, rest = text[len(self.prompt) :].split(self.end_mark, self.quoted_marks + 1)
-        written, last = self.end_mark.join(parts), messages[index]["tool_calls"][-1]["function"]
-        if len(parts) <= self.quoted_marks or last["name"] not in written:
-            return None
-        if without_spaces(self.reasoning) not in without_spaces(written):
-            return None
-        return (self.end_mark, rest) if self.has_end_token else ("", self.end_mark + rest)
-
-
-def _after(answer: str, text: str) -> str | None:
-    """The rest of `text`, if it starts with `answer`. White space may differ, as templates trim."""
-    if text.startswith(answer):
-        return text[len(answer) :]
-    at = 0
-    for character in "".join(answer.split()):
-        while text[at : at + 1].isspace():
-            at += 1
-        if text[at : at + 1] != character:
-            return None
-        at += 1
-    return text[at:].removeprefix(answer[len(answer.rstrip()) :])
-
-
-def _is_schema(tool: Any) -> bool:
-    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
-        return False
-    function = tool.get("function", tool)
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
-
-
-def _parameters(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A tool's name, and the schema of its parameters."""
-    function = tool.get("function", tool)
-    schema = function.get("parameters")
-    return function["name"], schema if isinstance(schema, dict) else {}
+        return Turn(prompt, [raw, self._text], answer.end == "stop", self._end_marks)
 
 
 def _prefill(messages: list[Message]) -> str:
     """The start of the answer, if the prompt ends with a message of the assistant."""
     return str(messages[-1]["content"]) if messages[-1]["role"] == "assistant" else ""
-
-
-def _call_keys(message: Message) -> list[str]:
-    """Lookup keys of a message with calls: with an id, and without, as agents may change ids."""
-    calls = [each.get("function") for each in message["tool_calls"]]
-    key = json.dumps([message["content"].strip(), calls], sort_keys=True, default=str)
-    return [f"{key}{message['tool_calls'][0].get('id')}", key]

@@ -1,13 +1,15 @@
 """The public API of agents: the `Episode` that an agent is given, and the model's `Reply`."""
 
 import copy
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from tailrace.core.records import DEFAULT_POLICY, Prompt, StopReason
+from tailrace.rollout.agents.history.reuse import PerMessage
 
 Message = dict[str, Any]
 Content = str | list[Any]
@@ -97,6 +99,10 @@ class Episode:
     """What happened in the episode, to be counted in the run's metrics."""
     environment: Any = None
     """What the program keeps for its `finish`, and after that what the rewards get."""
+    _copies: dict[str, PerMessage[Any]] = field(
+        default_factory=partial(defaultdict, PerMessage), repr=False
+    )
+    """For each policy, the copies of its last prompt's messages."""
 
     async def generate(
         self,
@@ -108,7 +114,10 @@ class Episode:
         stop: str | Sequence[str] = (),
     ) -> Reply:
         """Has a policy answer messages, text or ids; by default, the row's prompt."""
-        prompt = copy.deepcopy(self.prompt if prompt is None else prompt)
+        prompt = self.prompt if prompt is None else prompt
+        if isinstance(prompt, list):
+            is_ids = all(type(each) is int for each in prompt)
+            prompt = prompt[:] if is_ids else self._copies[policy].map(copy.deepcopy, prompt)
         stops = [stop] if isinstance(stop, str) else list(stop)
         offered = self.tools if tools is None and policy == DEFAULT_POLICY else tools or ()
         return await self._generate(GenerateRequest(prompt, offered, max_new_tokens, stops, policy))
