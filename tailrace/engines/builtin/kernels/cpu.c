@@ -88,7 +88,7 @@ INLINE void tile(const float *const rows[ROWS], int valid, const float *x, count
     count at = 0;
     for (; at + LANES <= length; at += LANES, ahead += pace) {
         UNROLLED for (int line = 0; line < LANES / 4; line++)
-            __builtin_prefetch(ahead + 64 * line, 0, 2);
+            __builtin_prefetch(ahead + 64 * line);
         vector inputs[TOKENS];
         UNROLLED for (int t = 0; t < tokens; t++) inputs[t] = AT(x + t * x_width + at);
         UNROLLED for (int r = 0; r < ROWS; r++) {
@@ -156,7 +156,7 @@ static void multiply(const Linear *layer, const float *x, count tokens, float *o
             }
             for (count at = 0; at < inputs; at += slice)
                 tiles(weights + at, inputs, valid, x + first * inputs + at, inputs, some,
-                      MIN(slice, inputs - at), sums, outputs, weights + ROWS * (inputs + at));
+                      MIN(slice, inputs - at), sums, outputs, weights + ROWS * (2 * inputs + at));
         }
     }
 }
