@@ -45,6 +45,8 @@ class BroadcastSource(Struct, frozen=True, tag="collective"):
     backend: Literal["gloo", "nccl"]
     nccl_id: bytes | None = None
     """For vLLM, whose NCCL group meets without a store."""
+    lent: dict[str, int] = {}
+    """The shared memory that holds the pieces, as sizes by path, if the engine is to copy them."""
 
 
 class SharedSource(Struct, frozen=True, tag="shared"):

@@ -12,7 +12,7 @@ from tailrace.core.errors import RunError
 from tailrace.core.plan import LOOPBACK
 from tailrace.core.updates import WeightUpdate
 from tailrace.dataflow import messages as m
-from tailrace.dataflow.weights import flat, staging
+from tailrace.dataflow.weights import broadcast, flat, staging
 from tailrace.dataflow.weights.broadcast import Broadcaster
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.staging import Ring, StagedWeights, Staging, StreamedWeights
@@ -66,9 +66,11 @@ def joined(pieces):
     return torch.cat([each.to(CPU, copy=True) for each in pieces])
 
 
+@pytest.mark.parametrize("lends", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_stream_reaches_the_engines_without_touching_the_buffer(tmp_path, dtype):
-    trainer, sender = Trainer(tmp_path, dtype), Broadcaster("flat", {0: 1, 1: 1}, CPU, 30, LOOPBACK)
+def test_a_stream_reaches_the_engines_without_touching_the_buffer(tmp_path, dtype, lends):
+    trainer = Trainer(tmp_path, dtype)
+    sender = Broadcaster("flat", {0: 1, 1: 1}, CPU, 30, LOOPBACK, lends)
     engines = [(Receiver(30), FlatWeights.allocate(trainer.layout, CPU)) for _ in range(2)]
     for version in (1, 2):
         trainer.begin()
@@ -134,8 +136,29 @@ def test_a_server_never_gets_the_last_bucket_of_a_version_that_was_overwritten(
         StreamedWeights(trainer.staged, stream, CPU, 30)
 
 
-def test_a_stream_that_is_damaged_on_its_way_is_refused(tmp_path):
-    trainer, sender = Trainer(tmp_path), Broadcaster("flat", {0: 1}, CPU, 30, LOOPBACK)
+def test_lent_pieces_are_copied_from_the_ring_or_the_buffer_and_pass_no_socket(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(staging, "PATIENCE_S", 0)
+    monkeypatch.delattr(broadcast._TorchGroup, "start")
+    trainer, sender = Trainer(tmp_path), Broadcaster("flat", {0: 1}, CPU, 30, LOOPBACK, lends=True)
+    receiver = Receiver(30)
+    # The trainer is done first: three pieces lie in the ring, and the rest in the buffer.
+    for keep, view in ((False, trainer.streamed), (True, trainer.buffer)):
+        trainer.begin(keep)
+        trainer.done.result(30)
+        weights, spare = view(), FlatWeights.allocate(trainer.layout, CPU)
+        update = WeightUpdate(1, trainer.layout, None, sender.offer(1, weights)[0])
+        with ThreadPoolExecutor() as pool:
+            fetch = pool.submit(receiver.fetch, update, spare)
+            sender.send(weights)
+        fetch.result()
+        assert torch.equal(spare.data, trainer.truth.data)
+
+
+@pytest.mark.parametrize("lends", [False, True])
+def test_a_stream_that_is_damaged_on_its_way_is_refused(tmp_path, lends):
+    trainer, sender = Trainer(tmp_path), Broadcaster("flat", {0: 1}, CPU, 30, LOOPBACK, lends)
     trainer.begin()
     weights = trainer.streamed()
     update = WeightUpdate(1, trainer.layout, None, sender.offer(1, weights)[0])

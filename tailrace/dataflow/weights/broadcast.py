@@ -6,10 +6,14 @@ Each kind of engine has its own protocol, its `Wire`, and so a broadcast group o
     flat     a torch group           the flat buffer in pieces, and then its checksum
     sglang   a named torch group     buckets of whole tensors, without gaps
     vllm     a bare NCCL group       the same buckets
+
+On the CPUs of one machine the flat wire **lends** its pieces, which already lie in shared memory.
+The group is told only where each is, and the engines copy it from there and not through a socket.
 """
 
 import ctypes
 import functools
+import os
 import re
 import socket
 import subprocess
@@ -24,6 +28,7 @@ from urllib.parse import urlsplit
 
 import torch
 import torch.distributed
+from msgspec.structs import replace
 from torch import Tensor
 
 from tailrace.core.errors import InputError, RunError, describe
@@ -34,11 +39,15 @@ from tailrace.core.updates import BroadcastSource
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.weights import flat
 from tailrace.dataflow.weights.flat import Checksum, FlatWeights, piece_bytes, server_buckets
+from tailrace.dataflow.weights.memory import map_shared
 from tailrace.dataflow.weights.staging import SLOTS
+from tailrace.models.devices import REHEARSAL
 
 SGLANG_GROUP = "tailrace"
 _FLAT_LINKS = 2
 """Under gloo one connection keeps one core busy, so the two pieces on the wire have one each."""
+_CACHED_BYTES = 4 << 20
+"""So much of a lent piece is still in the processor's cache when it is summed."""
 _NCCL_UINT8, _NCCL_FLOAT32, _NCCL_SUM = 1, 7, 0
 
 # Which of its classes exist depends on the build of torch.
@@ -55,9 +64,10 @@ class Broadcaster:
         device: torch.device,
         timeout_s: float,
         host: str,
+        lends: bool = False,
     ) -> None:
         """`engines` gives each engine's number of ranks; they reach this process at `host`."""
-        self._wire, self._device, self._host = wire, device, host
+        self._wire, self._device, self._host, self._lends = wire, device, host, lends
         self._limit = timedelta(seconds=timeout_s)
         on_gpu = device.type == "cuda"
         if on_gpu:
@@ -85,12 +95,17 @@ class Broadcaster:
 
     def offer(self, version: int, weights: FlatWeights) -> dict[int, BroadcastSource]:
         weights.prepare(self._device)  # A server pauses as soon as it hears of the offer.
-        return self.sources
+        lent = {path: len(each) for path, each in weights.shared.items() if self._lends}
+        return {engine: replace(each, lent=lent) for engine, each in self.sources.items()}
 
     def send(self, weights: FlatWeights) -> None:
         with _failing_as(f"the weight broadcast to engine {', '.join(map(str, self.sources))}"):
             self._group = self._group or self._form_group()
-            deque(_overlapped(self._group, self._parts(weights)), maxlen=0)
+            if self._lends and weights.shared:
+                assert isinstance(self._group, _TorchGroup)
+                _lend(self._group, weights)
+            else:
+                deque(_overlapped(self._group, self._parts(weights)), maxlen=0)
 
     def _form_group(self) -> "_TorchGroup | _BareGroup":
         keys = {f"engine {engine}": f"rank {each.rank}" for engine, each in self.sources.items()}
@@ -135,10 +150,24 @@ def _overlapped(group: "_TorchGroup | _BareGroup", parts: Iterable[Tensor]) -> I
         yield before[0]
 
 
+def _lend(group: "_TorchGroup", weights: FlatWeights) -> None:
+    """Says where each piece lies, and then the checksum.
+
+    An engine takes part in a round only once it has copied the piece of the round before. So a
+    piece is free by the time that two more have been asked for.
+    """
+    starts = [each.untyped_storage().data_ptr() for each in weights.shared.values()]
+    for piece in weights.pieces(torch.device("cpu")):
+        group.add(starts.index(piece.untyped_storage().data_ptr()), int(piece.storage_offset()))
+    group.add(weights.checksum())
+
+
 def open_group(launch: Launch, order: m.Send) -> Broadcaster:
     plan, device = launch.plan, torch.device(launch.plan.placement.trainers[0])
-    timeout_s = plan.recipe.weights.timeout_s
-    return Broadcaster(str(order.audience), order.engines, device, timeout_s, launch.host)
+    timeout_s, wire = plan.recipe.weights.timeout_s, str(order.audience)
+    on_these_cpus = device.type == "cpu" and plan.recipe.cluster.launcher == "local"
+    lends = wire == "flat" and on_these_cpus and REHEARSAL not in os.environ
+    return Broadcaster(wire, order.engines, device, timeout_s, launch.host, lends)
 
 
 def announce(source: BroadcastSource, timeout_s: float) -> Any:
@@ -153,25 +182,43 @@ def announce(source: BroadcastSource, timeout_s: float) -> Any:
 class BroadcastReceiver:
     """The built-in engine's end. It joins a new group whenever the source changes."""
 
-    _joined: BroadcastSource | None = None
+    def __init__(self) -> None:
+        self._joined: BroadcastSource | None = None
+        self._mapped = functools.cache(map_shared)
 
     def receive(self, source: BroadcastSource, into: FlatWeights, timeout_s: float) -> None:
-        if source != self._joined:
+        device = into.data.device
+        if (group := replace(source, lent={})) != self._joined:
             store, limit = announce(source, timeout_s), timedelta(seconds=timeout_s)
-            if (device := into.data.device).type == "cuda":
+            if device.type == "cuda":
                 torch.cuda.set_device(device)
             with _failing_as("joining the weight broadcast"):
                 hosts, size = [address_towards(source.host)] * _FLAT_LINKS, source.world_size
                 self._group = _TorchGroup(store, source.rank, size, device, limit, hosts)
-            self._joined = source
-        checksum, expected = Checksum(), into.data.new_zeros(1, dtype=torch.int64)
-        parts = [*into.data.split(piece_bytes(into.data.device)), expected]
+            self._joined = group
+        checksum, pieces = Checksum(), into.data.split(piece_bytes(device))
+        lent = [self._mapped(path, size, device) for path, size in source.lent.items()]
         with _failing_as("receiving the weight broadcast"):
-            for part in _overlapped(self._group, parts):
-                if part is not expected:
-                    checksum.add(part)
-        if checksum.value() != expected.item():
+            expected = self._copy(lent, pieces, checksum) if lent else self._take(pieces, checksum)
+        if checksum.value() != expected:
             raise RunError("the weight broadcast arrived damaged: its checksum differs")
+
+    def _take(self, pieces: Sequence[Tensor], checksum: Checksum) -> int:
+        """Fills the pieces from the wire, sums them, and returns the sender's checksum."""
+        expected = pieces[0].new_zeros(1, dtype=torch.int64)
+        for part in _overlapped(self._group, [*pieces, expected]):
+            if part is not expected:
+                checksum.add(part)
+        return int(expected)
+
+    def _copy(self, lent: Sequence[Tensor], pieces: Sequence[Tensor], checksum: Checksum) -> int:
+        """Like `_take`, for pieces that the sender lends."""
+        for piece in pieces:
+            memory, start = self._group.add(0, 0)
+            values = lent[memory][start : start + len(piece)]
+            for part, own in zip(*(e.split(_CACHED_BYTES) for e in (values, piece)), strict=True):
+                checksum.add(own.copy_(part))
+        return self._group.add(0)[0]
 
 
 def gpu_load(plan: PolicyPlan, update_bytes: int, largest: int) -> dict[str, int]:
@@ -262,6 +309,12 @@ class _TorchGroup:
     def start(self, tensor: Tensor) -> Callable[[], object]:
         """Begins a broadcast, and returns a function that waits for it."""
         return functools.partial(self._backend.broadcast(tensor, 0).wait, self._limit)
+
+    def add(self, *numbers: int) -> list[int]:
+        """Waits for all ranks, and returns the sums of their numbers. Only for gloo."""
+        sums = torch.tensor(numbers)
+        self._backend.allreduce([sums]).wait(self._limit)
+        return sums.tolist()
 
 
 class _UniqueId(ctypes.Structure):

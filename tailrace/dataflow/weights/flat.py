@@ -33,6 +33,8 @@ class FlatWeights:
 
     def __init__(self, layout: WeightLayout, data: torch.Tensor) -> None:
         self.layout, self.data = layout, data
+        self.shared: dict[str, Tensor] = {}
+        """By path, the memory that others can map, if all `pieces` on a CPU lie in that."""
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

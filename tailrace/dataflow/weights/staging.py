@@ -144,7 +144,7 @@ class StagedWeights(FlatWeights):
 
     def __init__(self, staged: m.Staged, device: torch.device) -> None:
         super().__init__(staged.layout, _mapped(staged.path, size_of(staged.layout), device))
-        self._checksum = staged.checksum
+        self._checksum, self.shared[staged.path] = staged.checksum, self.data
 
     def prepare(self, device: torch.device) -> None:
         pin(self.data, device)
@@ -162,6 +162,7 @@ class StreamedWeights(StagedWeights):
         super().__init__(staged, device)
         self._timeout_s = timeout_s
         self._ring = _mapped(stream.ring, _ring_bytes(self.layout, device), device)
+        self.shared[stream.ring] = self._ring
         try:
             self._notes = os.open(f"{stream.pipes}/notes", os.O_RDONLY | os.O_NONBLOCK)
             self._releases = os.open(f"{stream.pipes}/releases", os.O_RDWR | os.O_NONBLOCK)
