@@ -13,7 +13,7 @@ from unittest.mock import patch
 import psutil
 import yaml
 
-from tailrace.cluster.launch.launcher import ENVIRONMENT
+from tailrace.cluster.launch.spawn import ENVIRONMENT
 from tailrace.monitoring.exporters import MAX_TRACE_BYTES, recent_spans
 
 TAILRACE = [sys.executable, "-m", "tailrace"]

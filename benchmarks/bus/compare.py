@@ -22,7 +22,7 @@ from benchmarks.bus import hop, roles
 from benchmarks.bus.decisions import decision_costs
 from benchmarks.bus.workload import GROUP_SIZE, STEP_SIZE
 from benchmarks.report import parser_of, report
-from tailrace.cluster.launch import launcher
+from tailrace.cluster.launch import spawn
 from tailrace.dataflow.service import run_coordinator
 
 SHORT, LONG, SEGMENT, MANY = 1024, 16_384, 64, 64
@@ -162,7 +162,7 @@ def main():
     args = parser.parse_args()
     if "GLIBC_TUNABLES" not in os.environ:
         # Roles run with the launcher's setting of the allocator. Every side gets it.
-        tunables = {"GLIBC_TUNABLES": launcher.ENVIRONMENT["GLIBC_TUNABLES"]}
+        tunables = {"GLIBC_TUNABLES": spawn.ENVIRONMENT["GLIBC_TUNABLES"]}
         os.execve(sys.executable, sys.orig_argv, os.environ | tunables)
     ours = rates_of(own_cases, args.rounds, args.seconds)
     # Only now, since even an idle Ray cluster takes a share of the cores.

@@ -25,7 +25,7 @@ from safetensors.torch import save_file
 
 from benchmarks.memory.shapes import config_of
 from benchmarks.report import parser_of, report
-from tailrace.cluster.launch.launcher import ENVIRONMENT
+from tailrace.cluster.launch.spawn import ENVIRONMENT
 from tailrace.engines.conformance.bench import END, make_tokenizer
 from tailrace.models.adapter import adapter_for
 from tailrace.models.decoder import Decoder

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from tailrace.core.errors import InputError, describe
@@ -91,6 +92,19 @@ class LayerKinds:
         return inputs.value
 
 
+class Unfilled(TorchFunctionMode):
+    """Draws no random values for meta tensors. They keep none, yet it is most of a build's time."""
+
+    _FILLS = ("kaiming_uniform_", "normal_", "uniform_")
+    """By name, since `transformers` replaces the functions of `nn.init` at times."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fills = getattr(func, "__name__", None) in self._FILLS
+        if fills and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        return func(*args, **kwargs or {})
+
+
 class ModelAdapter:
     """Describes and loads a decoder, with any vision tower, and runs it on packed tokens."""
 
@@ -140,7 +154,7 @@ class ModelAdapter:
         """A new skeleton, in fp32."""
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), Unfilled():
                 return auto_class(self.config).from_config(copy.deepcopy(self.config), **options)
         except Exception as error:
             raise InputError(f"model: its config builds no model: {describe(error)}") from None
@@ -148,7 +162,8 @@ class ModelAdapter:
     def load(self, folder: str, **options: Any) -> Any:
         """Loads the weights on the host. `options` and the result are as in `from_pretrained`."""
         options |= {"config": self.config, "trust_remote_code": self.trust_remote_code}
-        return auto_class(self.config).from_pretrained(folder, **options)
+        with Unfilled():
+            return auto_class(self.config).from_pretrained(folder, **options)
 
     def text_model(self, model: Any) -> Any:
         """The language model without its head: the innermost model that has the embeddings."""

@@ -150,16 +150,26 @@ class Decoder:
         return [Trial(each[-self.plan.context :]) for each in sequences]
 
     @torch.no_grad()
-    def expected(self, trials: Sequence[Trial]) -> Tensor:
-        """The logits after each sequence, from the model's own code."""
+    def expected(self, trials: Sequence[Trial], together: bool = False) -> Tensor:
+        """The logits after each sequence, from the model's own code.
+
+        With `together`, sequences of one length share a call. They must have no images.
+        """
+        calls: dict[int, list[int]] = {}
+        for number, trial in enumerate(trials):
+            calls.setdefault(len(trial.ids) if together else number, []).append(number)
+        rows: dict[int, Tensor] = {}
         with ExitStack() as stack:
             if self.is_packed:
                 # Only eager attention is sure to apply caps and sinks.
                 self.adapter.use_attention(self._text_model, "eager")
                 stack.enter_context(quietly())
                 stack.callback(self.adapter.use_attention, self._text_model, ATTENTION_NAME)
-            outputs = (self.call(to_device([ids], self.device), own, 1) for ids, own in trials)
-            logits = torch.cat([each.logits[:, -1] for each in outputs])
+            for numbers in calls.values():
+                ids = to_device([trials[each].ids for each in numbers], self.device)
+                output = self.call(ids, trials[numbers[0]].images, 1)
+                rows.update(zip(numbers, output.logits[:, -1], strict=True))
+        logits = torch.stack([rows[each] for each in range(len(trials))])
         if not logits.isfinite().all():
             raise InputError("model.name: the model's own output is not finite")
         return logits
@@ -186,7 +196,10 @@ class Decoder:
 
     def verify(self, run: LastLogits) -> None:
         """Refuses the model unless the caller's way to run it agrees with plain `transformers`."""
-        if reason := self.difference(run, trials := self.trials(), self.expected(trials)):
+        # Each call reads all the weights. That the fast path keeps sequences apart, the planner
+        # has shown on a stand-in, with a call for each.
+        expected = self.expected(trials := self.trials(), together=self.is_packed)
+        if reason := self.difference(run, trials, expected):
             remedy = ' on the fast path; set model.path="general"' * self.is_packed
             raise self.adapter.refusal(reason + remedy)
 

@@ -6,6 +6,7 @@ Only rank 0 hears the coordinator and writes exports. It broadcasts each order t
 import shutil
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import psutil
@@ -25,9 +26,12 @@ from tailrace.training.output.checkpoint import Saver, holds, load
 from tailrace.training.output.export import Exporter, sample_lines
 from tailrace.training.output.staging import Stager
 from tailrace.training.parallel.mesh import Mesh
+from tailrace.training.parallel.sharding import local
 from tailrace.training.parking import Parking
 
 _BUSY_BYTES = 1 << 20
+_KEPT = 1900 << 20
+"""A little under the freed bytes that the launcher has glibc keep."""
 
 
 def run_trainer(launch: Launch, index: int) -> None:
@@ -88,7 +92,10 @@ class _Trainer:
 
     def run(self) -> None:
         self._export_if_due()
-        order = self._ask(m.Pull())
+        self._send(m.Pull())
+        if self._mesh.device.type == "cpu":
+            self._touch_memory()
+        order = self._receive()
         while True:
             if m.needs_device(order):
                 self._parking.restore()
@@ -114,6 +121,16 @@ class _Trainer:
                 case m.Halt():
                     self._send(m.Halted())
             order = self._ask(m.Pull())
+
+    def _touch_memory(self) -> None:
+        """While the first groups are generated, gets the pages that the first step will need.
+
+        They are as many as the gradients and Adam's two moments take, and glibc keeps them.
+        """
+        sizes = [local(each).nbytes for each in self._learner.weights().values()] * 3
+        kept = (size for size, end in zip(sizes, accumulate(sizes), strict=True) if end < _KEPT)
+        room = [torch.zeros(size, dtype=torch.uint8) for size in kept]
+        del room
 
     def _with_early(self, lease: m.Lease) -> m.Lease:
         leases, self._early = [*self._early, lease], []

@@ -8,7 +8,7 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin.runner import Runner
 from tailrace.engines.conformance.bench import load_plain
 from tailrace.engines.protocol import Request
-from tailrace.models.adapter import ADAPTERS, ModelAdapter, adapter_for
+from tailrace.models.adapter import ADAPTERS, ModelAdapter, Unfilled, adapter_for
 from tailrace.models.config import load_config
 from tailrace.training.network import Network
 from tailrace.training.packing import Sequence, pack
@@ -74,3 +74,10 @@ def test_an_adapter_decides_for_the_planner_and_for_its_family_alone(tiny, monke
     with pytest.raises(InputError, match="is not supported: it is made up"):
         plan_for(tiny())
     assert type(adapter_for(load_config(str(tiny("gpt2")), {}))) is ModelAdapter
+
+
+def test_random_values_are_drawn_only_for_tensors_that_keep_them():
+    with Unfilled():
+        hollow, real = torch.nn.Linear(9, 9, device="meta"), torch.nn.init.normal_(torch.zeros(9))
+    assert hollow.weight._version == 0
+    assert real.all()

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
+from tailrace.cluster.launch.imports import import_transformers
 from tailrace.core import processes
 from tailrace.core.errors import Failure, explained
 from tailrace.core.plan import Launch, ModelPlan, PlanRequest, Rescoring
@@ -73,6 +74,7 @@ class _Server:
     def serve(self) -> None:
         # Collecting would slow the imports, and later copy every page that it visits.
         gc.disable()
+        import_transformers()
         self._roles = load_entries()
         gc.freeze()
         gc.enable()

@@ -6,8 +6,6 @@ import secrets
 import shutil
 import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +16,7 @@ import psutil
 from msgspec.structs import replace
 
 from tailrace.cluster.launch.forkserver import END, Exited, Start, Started
+from tailrace.cluster.launch.spawn import spawn
 from tailrace.core.errors import Failure, KilledError, RunError, TailraceError
 from tailrace.core.metrics import RoleProcess
 from tailrace.core.plan import Launch
@@ -28,34 +27,7 @@ from tailrace.core.rundir import RunDir
 T = TypeVar("T")
 START_TIMEOUT_S = 600.0
 KILL_S = 60.0
-_MAX_SOCKET_FOLDER = 30
 _RELATED_EXITS_S, _CAUSE_S = 0.2, 2.0
-# Defaults for the roles' environment; the user's settings win.
-ENVIRONMENT = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "PYTHONUNBUFFERED": "1",
-    "PYTHONFAULTHANDLER": "1",
-    # A generated row, or an episode that is played again, may depend on the order of a set.
-    "PYTHONHASHSEED": "0",
-    # Nothing may start threads or CUDA before the fork.
-    "TOKENIZERS_PARALLELISM": "false",
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-    # Both ends of a broadcast must agree on it, and SGLang turns it off.
-    "NCCL_CUMEM_ENABLE": "0",
-    # Roles share cores, so a thread without work must sleep. It first spins for about 0.1 ms,
-    # within which the next part of a layer usually comes.
-    "OMP_WAIT_POLICY": "PASSIVE",
-    "GOMP_SPINCOUNT": "3000",
-    # Each step frees and allocates the same tensors: keep their memory, in large pages.
-    "GLIBC_TUNABLES": (
-        "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=268435456"
-        ":glibc.malloc.trim_threshold=2147483648"
-    ),
-}
 
 
 Fault = tuple[RoleId, TailraceError]
@@ -104,27 +76,11 @@ class ForkServer:
     """Starts the fork server and has it run roles. On exit, none of its descendants is left."""
 
     def __init__(self) -> None:
-        # A socket's path has about 100 bytes at most. Only the user can enter the folder.
-        parent = None if len(tempfile.gettempdir().encode()) < _MAX_SOCKET_FOLDER else "/tmp"
-        self.scratch = Path(tempfile.mkdtemp(prefix="tailrace-", dir=parent))
+        self._server, connection, self.scratch, self._log = spawn()
         self.variables: dict[str, str] = {}
         """What is added to the environment of each role that is started from now on."""
-        self._log = self.scratch / "log"
         self._exits: list[Exited] = []
-        ours, theirs = socket.socketpair()
-        self._pipe: Pipe[Started | Exited] = Pipe(ours, Started | Exited)
-        arguments = [str(theirs.fileno()), str(os.getpid()), str(self.scratch)]
-        with theirs, self._log.open("ab") as log:
-            self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tailrace.cluster.launch.forkserver", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env=ENVIRONMENT | os.environ,
-                # Out of the terminal's reach: Ctrl-C is for the command to handle.
-                start_new_session=True,
-            )
+        self._pipe: Pipe[Started | Exited] = Pipe(connection, Started | Exited)
 
     def __enter__(self) -> Self:
         return self

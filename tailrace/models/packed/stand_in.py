@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tailrace.models.adapter import ModelAdapter
+from tailrace.models.adapter import ModelAdapter, Unfilled
 
 LARGE = 1 << 16
 """A weight with more values than this is a view."""
@@ -32,7 +32,8 @@ def stand_in(adapter: ModelAdapter, every_layer: bool = False) -> Iterator[Any]:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
-    model.initialize_weights()  # This computes the buffers, such as the rotary frequencies.
+    with Unfilled():
+        model.initialize_weights()  # This computes the buffers, such as the rotary frequencies.
     large = [each.shape for each in model.parameters() if each.numel() > LARGE]
     shared = torch.randn(max(map(sum, large), default=0) + LARGE, generator=random) * RANK**-0.5
     for module in model.modules():
