@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-WINDOW_S = 0.5
+WINDOW_S = 0.06
 """The least time between two readings. The kernel counts idle time in hundredths of a second."""
 MIN_TRAINING_WEIGHTS = 1 << 16
 """For a smaller layer, oneDNN's planning for each new shape costs more than it saves."""
@@ -48,6 +49,17 @@ class Threads:
             before, self._last = self._last, _read()
             if (count := threads_for(before, self._last, self._most)) != torch.get_num_threads():
                 torch.set_num_threads(count)
+
+    def fit_at(self, layers: Iterable[nn.Module]) -> None:
+        """Has `fit` called at each of these layers, in the forward pass and in the backward one."""
+
+        def after(_: nn.Module, __: Any, output: Any) -> None:
+            self.fit()
+            if isinstance(output, Tensor) and output.requires_grad:
+                output.register_hook(lambda _: self.fit())
+
+        for layer in layers if self._most > 1 else ():
+            layer.register_forward_hook(after)
 
 
 def _read() -> Reading:

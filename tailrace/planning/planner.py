@@ -58,7 +58,9 @@ from tailrace.planning.second_models import end_warnings, plan_second_models
 from tailrace.rollout.data.dataset import Dataset
 from tailrace.rollout.evaluation import data_fingerprints
 
-_CPU_MICRO_BATCH = 768
+_CPU_MICRO_BATCH = 768, 1536
+_CPU_ACTIVATIONS = 1 << 29
+"""A micro-batch grows until it keeps so many values, so that fewer groups are cut."""
 _SCORING_BYTES = 2 << 30
 """An allowance for the activations of the reward models."""
 
@@ -191,7 +193,7 @@ def _draft(
     new_tokens = recipe.rollout.max_new_tokens or DEFAULT_NEW_TOKENS
     if (recipe.algorithm.length_buffer or 0) > (limit := lengths.episode_tokens or new_tokens):
         raise InputError(f"algorithm.length_buffer must be within an episode's {limit:,} tokens")
-    tokens = _micro_batch_tokens(recipe, longest_trained)
+    tokens = _micro_batch_tokens(recipe, adapter, longest_trained)
     critic = _critic(recipe, adapters.get("critic"), steps)
     plan = PolicyPlan(
         recipe=recipe,
@@ -326,14 +328,18 @@ def _duration(recipe: Recipe, rows: int) -> tuple[int | None, int]:
     return epochs, min(limit for limit in (train.steps, available) if limit)
 
 
-def _micro_batch_tokens(recipe: Recipe, longest: int) -> int:
+def _micro_batch_tokens(recipe: Recipe, adapter: ModelAdapter, longest: int) -> int:
     given = recipe.train.micro_batch_tokens
     if given is not None and given < longest:
         raise InputError(
             f"train.micro_batch_tokens={given} is less than the longest sample, {longest} tokens "
             "with its prompt; raise it, or lower rollout.max_new_tokens"
         )
-    return given or max(longest, _CPU_MICRO_BATCH)
+    fitting = (
+        _CPU_ACTIVATIONS // adapter.guess_activations() // len(adapter.layers(adapter.skeleton))
+    )
+    least, most = _CPU_MICRO_BATCH
+    return given or max(longest, least, min(most, fitting))
 
 
 def _eval_plan(name: str, recipe: Recipe, lengths: Lengths) -> EvalPlan:

@@ -17,7 +17,8 @@ from tailrace.models.devices import to_device
 from tailrace.models.packed.attention import Scoring, additive_mask, masked_attention
 from tailrace.training.packing import Pack
 
-MIN_BLOCK_TOKENS = 256
+MIN_BLOCK_TOKENS = {"cpu": 128, "cuda": 256}
+"""Smaller blocks compute fewer scores that the mask hides, but take more calls."""
 BLOCK = 128
 """Tokens in a block of flex attention."""
 
@@ -27,7 +28,7 @@ class TreeAttention:
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         # Each block keeps a copy of its path for the backward pass, so long paths get few blocks.
-        self._block = max(MIN_BLOCK_TOKENS, int(pack.positions.max()) // 4)
+        self._block = max(MIN_BLOCK_TOKENS[device.type], int(pack.positions.max()) // 4)
         size = len(pack.tokens)
         seen = []
         for start in range(0, size, self._block):

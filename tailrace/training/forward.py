@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Sequence as Many
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -64,11 +64,12 @@ def scores(
             logits = logits / temperature
         if sets:
             return sets.scores(logits, rows, targets, tokens, with_entropy)
-        everything = logits.log_softmax(-1)
-        logprobs = everything[rows, targets]
         if not with_entropy:
+            logprobs = picked_logprobs(logits, rows, targets)
             return torch.stack([logprobs, torch.zeros_like(logprobs)], 1)
-        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]], 1)
+        everything = logits.log_softmax(-1)
+        entropies = -(everything.exp() * everything).sum(-1)
+        return torch.stack([everything[rows, targets], entropies[rows]], 1)
 
     order = np.argsort(packed.sources, kind="stable")
     places, sources = context.among(packed.sources[order], len(packed.tokens))
@@ -89,8 +90,10 @@ def scores(
         # One row stays in any case, for the ranks that wait for the output layer's gradient.
         order, needed = order[wanted], np.union1d(rows[wanted], [0])
         rows, outputs = np.searchsorted(needed, rows[wanted]), outputs[to_device(needed, device)]
-    # The short chunk comes first, since all but the last are computed twice.
+    # The backward pass starts with the last chunks, so their logits can stay. The others are
+    # computed twice, and so the short one comes first.
     starts = [0, *range(len(outputs) % most or most, len(outputs), most)]
+    staying = starts[-1 if with_entropy or sets else -2 :]
     sizes = np.diff([*starts, len(outputs)]).tolist()
     chunks = outputs.split(sizes)
     results = []
@@ -98,14 +101,35 @@ def scores(
         inside = (start <= rows) & (rows < start + len(chunk))
         picks = np.stack([rows[inside] - start, packed.targets[order][inside]])
         arguments = chunk, to_device(picks, device), order[inside]
-        if start == starts[-1]:
-            # The backward pass starts with the last chunk, so that one's logits can stay.
+        if start in staying:
             results.append(chunk_scores(*arguments))
         else:
             results.append(checkpoint(chunk_scores, *arguments, use_reentrant=False))
     both = context.join(torch.cat(results), order, count)
     # FSDP hooks its outputs, and warns of views.
     return Scores(both[:, 0].clone(), both[:, 1].clone(), values, moments)
+
+
+def picked_logprobs(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    """`logits.log_softmax(-1)[rows, targets]`, whose backward pass needs no further memory."""
+    function: Any = _PickedLogprobs
+    logprobs: Tensor = function.apply(logits, rows, targets)
+    return logprobs
+
+
+class _PickedLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        everything = logits.log_softmax(-1)
+        ctx.save_for_backward(everything, rows, targets)
+        return everything[rows, targets]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        everything, rows, targets = ctx.saved_tensors
+        of_rows = gradient.new_zeros(len(everything)).index_put_((rows,), gradient, accumulate=True)
+        of_logits = everything.exp_().mul_(-of_rows[:, None])
+        return of_logits.index_put_((rows, targets), gradient, accumulate=True), None, None
 
 
 class _Sets:

@@ -77,6 +77,8 @@ class _Trainer:
         self._threads = Threads(plan.placement.threads)
         self._learner = Learner(plan, mesh, launch.images)
         self._network = self._learner.network
+        for each in self._learner.batches.networks if mesh.device.type == "cpu" else ():
+            self._threads.fit_at(each.decoder.adapter.layers(each.decoder.model))
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}
         self._groups: list[Group] = []

@@ -31,7 +31,7 @@ def assert_same_gradient(learner, plain, tokens):
 def test_the_packed_gradient_is_that_of_a_padded_batch(
     tiny, monkeypatch, name, budget, chunk, block
 ):
-    monkeypatch.setattr(attention, "MIN_BLOCK_TOKENS", block)
+    monkeypatch.setattr(attention, "MIN_BLOCK_TOKENS", {"cpu": block, "cuda": block})
     plain = load_plain(tiny(name))
     groups = awkward_groups(plain)
     loss, tokens = naive_loss(plain, groups)

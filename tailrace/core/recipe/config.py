@@ -334,7 +334,10 @@ class TrainConfig(Section, frozen=True):
     ] = False
     micro_batch_tokens: Annotated[
         Count | None,
-        key("Tokens in a forward pass", default="768 on CPU, or the longest sample; fitted on GPU"),
+        key(
+            "Tokens in a forward pass",
+            default="768 to 1,536 on CPU, or the longest sample; fitted on GPU",
+        ),
     ] = None
     logit_chunk_tokens: Annotated[Count, key("Tokens whose logits exist at once")] = 512
     skip_zero_advantage: Annotated[bool, key("Do not compute samples whose gradient is 0")] = True
