@@ -69,7 +69,8 @@ def test_each_message_has_a_handler_or_is_awaited_by_name():
     to_worker = handled(Worker, EngineController, RewardModelClient)
     to_trainer = {m.Lease, m.StageWeights, m.Save, m.Export, m.Halt}
     answers = {m.Send, m.StageBatch, m.Report, m.Welcome, m.WorkerState}
-    declared = set(m.Message.__subclasses__()) - {m.Write}  # `Groups.write` stores those.
+    writes = {m.Write, m.Appends}  # `Groups.write` stores those.
+    declared = set(m.Message.__subclasses__()) - writes
     assert declared == to_coordinator | to_worker | to_trainer | answers
 
 

@@ -125,16 +125,17 @@ def rates_of(cases_of, rounds, seconds):
 
 
 def result_of(rates, costs):
-    """`ratio` is against the faster way of putting groups into TransferQueue."""
+    """`ratio` is for default segments, against the faster way of putting groups into the peer."""
     short = rates[SHORT]
+    ours = short["tailrace_segments"]
     theirs = max(short["transferqueue"], short["transferqueue_in_turn"])
     return {
-        "ratio": round(short["tailrace"] / theirs, 1),
-        "ratio_in_turn": round(short["tailrace"] / short["transferqueue_in_turn"], 1),
-        "ratio_segments": round(short["tailrace_segments"] / theirs, 1),
-        "ratio_step_puts": round(short["tailrace"] / short["transferqueue_step_puts"], 1),
-        "tokens_per_s": short["tailrace"] * SHORT,
-        "tokens_per_s_segments": short["tailrace_segments"] * SHORT,
+        "ratio": round(ours / theirs, 1),
+        "ratio_in_turn": round(ours / short["transferqueue_in_turn"], 1),
+        "ratio_step_puts": round(ours / short["transferqueue_step_puts"], 1),
+        "ratio_one_segment": round(short["tailrace"] / theirs, 1),
+        "tokens_per_s": ours * SHORT,
+        "tokens_per_s_one_segment": short["tailrace"] * SHORT,
         "trajectories_per_s": rates,
         "decision_growth": round(max(each[100_000] / each[1_000] for each in costs.values()), 2),
         "decision_us": costs,

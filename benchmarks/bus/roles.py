@@ -95,12 +95,11 @@ class Producer:
         """As from an engine, each turn of the event loop brings one segment of each episode."""
         send = self._link.send
         answers = [self._answers[group * GROUP_SIZE + n] for n in range(GROUP_SIZE)]
-        for episode in range(GROUP_SIZE):
-            await send(m.Begin(group, attempt, episode, 0, DEFAULT_POLICY, PROMPT))
         for sequence, cut in enumerate(self._cuts):
             for episode, (ids, logprobs, _) in enumerate(answers):
-                arrays = Payload(ids[cut]), Payload(logprobs[cut])
-                segment = Segment(sequence, self._version, *arrays)
+                if not sequence:
+                    await send(m.Begin(group, attempt, episode, 0, DEFAULT_POLICY, PROMPT))
+                segment = Segment(sequence, self._version, ids[cut], logprobs[cut])
                 await send(m.Append(group, attempt, episode, 0, segment))
             await asyncio.sleep(0)
         for episode, answer in enumerate(answers):
@@ -138,8 +137,8 @@ def consume(launch, tokens, seconds):
     def check(group):
         for number, episode in enumerate(group.episodes, group.id * GROUP_SIZE):
             (trajectory,) = episode.trajectories
-            ids = b"".join([each.tokens.data for each in trajectory.segments])
-            logprobs = b"".join([each.logprobs.data for each in trajectory.segments])
+            ids = b"".join([each.raw_tokens for each in trajectory.segments])
+            logprobs = b"".join([each.raw_logprobs for each in trajectory.segments])
             answers.check(number, ids, logprobs, episode.reward)
             seen.add(number)
 

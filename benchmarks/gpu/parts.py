@@ -156,7 +156,7 @@ def _random_groups(version, vocabulary):
 
     def episode(prompt):
         ids, logprobs = rng.choices(range(vocabulary), k=ANSWER), [-12.0] * ANSWER
-        segment = Segment(0, version, Payload.of_ids(ids), Payload.of_floats(logprobs))
+        segment = Segment.of(0, version, ids, logprobs)
         trajectory = Trajectory(DEFAULT_POLICY, Payload.of_ids(prompt), [segment])
         return EpisodeRecord([trajectory], Outcome(Score(rng.random()), True))
 

@@ -112,7 +112,7 @@ class Worker:
     def flush(self, sequences):
         for each in sequences:
             if each.unsent:
-                zeros = Payload(bytes(4 * each.unsent))
+                zeros = bytes(4 * each.unsent)
                 segment = Segment(each.segments, self.version, zeros, zeros)
                 self.link.send(m.Append(each.group, each.attempt, each.episode, 0, segment))
                 each.segments, each.unsent = each.segments + 1, 0

@@ -34,7 +34,7 @@ class Column:
 
     def is_missing_in(self, segment: Segment) -> bool:
         """Whether the policy made this segment, and it lacks values for any of its tokens."""
-        expected = 0 if segment.version is None else len(segment.tokens) * self.width
+        expected = 0 if segment.version is None else segment.length * self.width
         return len(segment.columns.get(self.name, ())) != expected
 
 
@@ -80,7 +80,7 @@ class KeptSets(Column):
     def is_missing_in(self, segment: Segment) -> bool:
         highest_bytes = segment.columns.get(self.name, Payload(b"")).data[3::4]
         sets = len(highest_bytes.translate(None, _SIGN_CLEAR))
-        return sets != (0 if segment.version is None else len(segment.tokens))
+        return sets != (0 if segment.version is None else segment.length)
 
 
 KEPT = KeptSets("kept", lambda recipe: recipe.rollout.top_p < 1 or recipe.rollout.top_k, "int32")

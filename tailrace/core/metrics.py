@@ -190,9 +190,9 @@ def breakdown(outcomes: list[Outcome]) -> dict[str, Any]:
     return {
         "reward_extras": _means(pair for each, _ in scored for pair in each.score.extras.items()),
         "reward_by_source": _means((each.source, value) for each, value in scored if each.source),
-        "stop_reasons": dict(Counter(each.stop_reason for each in outcomes)),
+        "stop_reasons": dict(Counter([each.stop_reason for each in outcomes])),
         "events": dict(sum((Counter(each.events) for each in outcomes if each.events), Counter())),
-        "turns_mean": fmean(each.turns for each in outcomes),
+        "turns_mean": fmean([each.turns for each in outcomes]),
     }
 
 

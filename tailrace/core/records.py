@@ -5,7 +5,8 @@ more trajectories. A trajectory is a prompt and the segments that follow it. A s
 tokens that one version of the policy sampled, or that the environment supplied. Version `s` is the
 weights after `s` steps.
 
-Checkpoints store these records by their field names, so renaming a field needs a migration.
+Checkpoints store these records by their field names, and leave out many that have their default.
+So renaming a field, or changing its default, needs a migration.
 """
 
 import re
@@ -14,7 +15,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 DEFAULT_POLICY = "policy"
@@ -101,22 +102,56 @@ def as_parts(text: str, image_part: Callable[[str], Any]) -> str | list[Any]:
 
 
 class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
-    """A run of tokens from one source: one version of the policy, or the environment."""
+    """A run of tokens from one source: one version of the policy, or the environment.
+
+    It holds the bytes of its two arrays itself, so that msgspec reads and writes the commonest
+    record without calling Python.
+    """
 
     sequence: int
     """Its index in the trajectory."""
     version: int | None
     """The version that sampled it. None marks context, which is read but not trained."""
-    tokens: Payload
-    logprobs: Payload | None
+    raw_tokens: bytes = field(name="tokens")
+    raw_logprobs: bytes | None = field(name="logprobs")
     """Each token's log-probability as it was sampled. Context has none, and no columns."""
     columns: dict[str, Payload] = {}
     """Further values for each token, by the name of their `Column`."""
     images: tuple[ImageRef, ...] = ()
     """Those among its tokens. Only context has any."""
 
+    @classmethod
+    def of(
+        cls,
+        sequence: int,
+        version: int | None,
+        ids: Sequence[int],
+        logprobs: Sequence[float] | None,
+        columns: dict[str, Payload] | None = None,
+        images: tuple[ImageRef, ...] = (),
+    ) -> "Segment":
+        floats = None if logprobs is None else Payload.of_floats(logprobs).data
+        return cls(sequence, version, Payload.of_ids(ids).data, floats, columns or {}, images)
 
-class Trajectory(Struct):
+    @property
+    def length(self) -> int:
+        return len(self.raw_tokens) // 4
+
+    @property
+    def tokens(self) -> Payload:
+        return Payload(self.raw_tokens)
+
+    @property
+    def logprobs(self) -> Payload | None:
+        return None if self.raw_logprobs is None else Payload(self.raw_logprobs)
+
+
+SegmentRow = tuple[int, int, int, int, int, int, bytes, bytes]
+"""A policy's segment without columns, as it is sent in a batch: the group, attempt, episode and
+trajectory that it belongs to, and then its sequence, version, tokens and log-probabilities."""
+
+
+class Trajectory(Struct, gc=False, omit_defaults=True):
     """One training sequence: a prompt and the segments appended to it."""
 
     policy: str
@@ -135,14 +170,14 @@ class Trajectory(Struct):
     @property
     def sampled(self) -> int:
         """How many of its tokens the policy sampled."""
-        return sum(len(each.tokens) for each in self.segments if each.version is not None)
+        return sum(each.length for each in self.segments if each.version is not None)
 
     def set_column(self, name: str, values: Payload) -> None:
         """Splits the values for all of the policy's tokens among its segments."""
         token_bytes, end = len(values.data) // max(1, self.sampled), 0
         for index, segment in enumerate(self.segments):
             if segment.version is not None:
-                start, end = end, end + token_bytes * len(segment.tokens)
+                start, end = end, end + token_bytes * segment.length
                 columns = segment.columns | {name: Payload(values.data[start:end])}
                 self.segments[index] = replace(segment, columns=columns)
 
@@ -155,7 +190,7 @@ class Trajectory(Struct):
         counts = self.retracted = dict(self.retracted or {})
         for segment in self.segments[kept:]:
             if segment.version is not None:
-                counts[segment.version] = counts.get(segment.version, 0) + len(segment.tokens)
+                counts[segment.version] = counts.get(segment.version, 0) + segment.length
         del self.segments[kept:]
         self.trained = min(self.trained, self.sampled)
 
@@ -164,7 +199,7 @@ class Trajectory(Struct):
         skip = self.trained
         for segment in self.segments:
             if segment.version is not None:
-                if (count := len(segment.tokens) - skip) > 0:
+                if (count := segment.length - skip) > 0:
                     yield segment.version, count
                 skip = max(0, -count)
 
@@ -175,14 +210,14 @@ class Trajectory(Struct):
         values: list[float | None] = []
         for segment in self.segments:
             known = segment.logprobs
-            values += [None] * len(segment.tokens) if known is None else known.floats()
+            values += [None] * segment.length if known is None else known.floats()
         return values
 
     def versions(self) -> list[int | None]:
-        return [segment.version for segment in self.segments for _ in range(len(segment.tokens))]
+        return [segment.version for segment in self.segments for _ in range(segment.length)]
 
 
-class Score(Struct, frozen=True):
+class Score(Struct, frozen=True, gc=False, omit_defaults=True):
     """A sample's reward with its other fields, or the reason why scoring failed."""
 
     reward: float | None
@@ -231,7 +266,7 @@ class Example(Struct, frozen=True):
     reward: float | None
 
 
-class Outcome(Struct, frozen=True):
+class Outcome(Struct, frozen=True, gc=False, omit_defaults=True):
     """How an episode ended."""
 
     score: Score
@@ -245,7 +280,7 @@ class Outcome(Struct, frozen=True):
     """A `SampleLine` as JSON, for the few episodes that may be written out."""
 
 
-class EpisodeRecord(Struct):
+class EpisodeRecord(Struct, gc=False, omit_defaults=True):
     """All that is stored of one attempt at a prompt. It has an outcome once it is scored."""
 
     trajectories: list[Trajectory] = []
@@ -275,7 +310,7 @@ class EpisodeRecord(Struct):
         trajectories = (each for each in self.trajectories if policy in (None, each.policy))
         for segment in (each for t in trajectories for each in t.segments):
             if segment.version is not None:
-                yield segment.version, len(segment.tokens)
+                yield segment.version, segment.length
 
 
 class Window(Struct, frozen=True):

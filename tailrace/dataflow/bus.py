@@ -1,7 +1,7 @@
 """The sockets of the bus: one hub in the coordinator, and a link in each other role.
 
 A send costs far more than a message, so the messages that are at hand together go as one packet.
-None is held back for a timer.
+Within it the segments of all rollouts go as one batch. None is held back for a timer.
 
 Queues are bounded. A link whose queue is full waits, which pushes back on generation. The hub
 sends only what a role has room for (a free slot, a pull, a watch), so it waits only for a role
@@ -26,8 +26,8 @@ import zmq
 
 from tailrace.core.errors import RunError
 from tailrace.core.plan import ControlEndpoint, Launch
-from tailrace.core.records import DEFAULT_POLICY
-from tailrace.dataflow.messages import Gap, Message, Working
+from tailrace.core.records import DEFAULT_POLICY, SegmentRow
+from tailrace.dataflow.messages import Append, Appends, Begin, Gap, Message, Working
 from tailrace.dataflow.wire import MAX_FRAME_BYTES, REFUSAL, Codec, Frames, WireError
 
 QUEUE_PACKETS = 512
@@ -35,13 +35,15 @@ ORDER_PACKETS = 4096
 """The hub's queue for one role. A frozen worker may be sent a packet for each of its slots."""
 PACKET_BYTES = 256 << 10
 """A packet of this size takes no further message."""
-RECEIVE_MESSAGES = 1024
-"""The hub stops reading once it has this many messages to deal with."""
+RECEIVE_MESSAGES, RECEIVE_BYTES = 1024, 1 << 20
+"""The hub stops reading once it has this much to deal with."""
+_ROW_BYTES = 32
+"""About what a segment takes in a batch, besides its arrays."""
 SEND_TIMEOUT_S = 600.0
 HUB_SEND_TIMEOUT_S = 30.0
 
 # As plain numbers, since arithmetic on pyzmq's enums costs as much as a send.
-_MORE, _HAS_MORE, _EVENTS = int(zmq.SNDMORE), int(zmq.RCVMORE), int(zmq.EVENTS)
+_MORE, _EVENTS = int(zmq.SNDMORE), int(zmq.EVENTS)
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
@@ -62,21 +64,51 @@ def peer_of(launch: Launch, role: str, number: int) -> Peer:
 
 
 class Channel:
-    """Numbers the packets that one end of a connection sends, and checks those that it gets."""
+    """Makes and numbers the packets of one end of a connection, and checks those that it gets."""
 
     def __init__(self, codec: Codec) -> None:
         self._codec, self._sent, self._received = codec, 0, 0
+        self._rows: list[SegmentRow] = []
+        self._size = self._rows_size = 0
+        self.is_empty = True
+
+    def add(self, message: Message) -> bool:
+        """Adds a message to the packet, and returns whether that is full.
+
+        The policy's segments are gathered into one `Appends`, unless they have columns. A `Begin`
+        may pass them, since they are of other trajectories. All else keeps its order.
+        """
+        if (
+            type(message) is Append
+            and (version := (segment := message.segment).version) is not None
+            and (logprobs := segment.raw_logprobs) is not None
+            and not segment.columns
+        ):
+            group, attempt, episode = message.group, message.attempt, message.episode
+            trajectory, sequence, ids = message.trajectory, segment.sequence, segment.raw_tokens
+            row = group, attempt, episode, trajectory, sequence, version, ids, logprobs
+            self._rows.append(row)
+            self._rows_size += 2 * len(ids) + _ROW_BYTES
+        else:
+            if self._rows and type(message) is not Begin:
+                self._end_batch()
+            self._size = self._codec.add(message)
+        self.is_empty = False
+        return self._size + self._rows_size >= PACKET_BYTES
 
     def pack(self, messages: Iterable[Message]) -> Iterator[Frames]:
         """Encodes messages as the fewest packets that hold them."""
         for message in messages:
-            if self._codec.add(message) >= PACKET_BYTES:
+            if self.add(message):
                 yield self.seal()
-        if self._codec.count:
+        if not self.is_empty:
             yield self.seal()
 
     def seal(self) -> Frames:
-        """Ends and numbers the packet that the codec has gathered."""
+        """Ends and numbers the packet."""
+        if self._rows:
+            self._end_batch()
+        self._size, self.is_empty = 0, True
         self._sent += 1
         return self._codec.take(self._sent - 1)
 
@@ -87,6 +119,10 @@ class Channel:
             return [Gap()] if number > self._received else []
         self._received += 1
         return messages
+
+    def _end_batch(self) -> None:
+        self._size = self._codec.add(Appends(self._rows))
+        self._rows, self._rows_size = [], 0
 
 
 def _unless_gap(message: Message) -> Message:
@@ -120,11 +156,12 @@ def _send(socket: zmq.Socket[bytes], frames: Frames) -> None:
     socket.send(frames[-1])
 
 
-def _receive(socket: zmq.Socket[bytes]) -> list[bytes]:
-    frames = [socket.recv()]
-    while socket.get(_HAS_MORE):
-        frames.append(socket.recv())
-    return frames
+def _receive(socket: zmq.Socket[bytes]) -> list[memoryview]:
+    """The frames stay in ZeroMQ's memory, since decoding copies what it keeps."""
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return [each.buffer for each in frames]
 
 
 def _is_readable(socket: zmq.Socket[bytes], timeout_s: float) -> bool:
@@ -167,9 +204,11 @@ class Hub:
 
     def receive(self, timeout_s: float) -> list[tuple[Peer, list[Message]]]:
         """The packets that have come. It waits only for the first."""
-        packets, count = [], 0
-        while count < RECEIVE_MESSAGES and _is_readable(self._socket, 0 if count else timeout_s):
-            identity, *frames = _receive(self._socket)
+        packets, count, size = [], 0, 0
+        while count < RECEIVE_MESSAGES and size < RECEIVE_BYTES:
+            if not _is_readable(self._socket, 0 if count else timeout_s):
+                break
+            identity, frames = self._socket.recv(), _receive(self._socket)
             peer = self._peers.get(identity)
             try:
                 peer = self._peers[identity] = peer or _peer(identity)
@@ -180,6 +219,7 @@ class Hub:
             if peer:
                 packets.append((peer, messages))
             count += len(messages) or 1
+            size += sum(map(len, frames))
         return packets
 
     def send(self, outbox: Iterable[tuple[Peer, Message]]) -> None:
@@ -250,8 +290,7 @@ class AsyncLink:
     def __init__(
         self, address: str, peer: Peer, queue: int = QUEUE_PACKETS, key: str | None = None
     ) -> None:
-        self._codec = Codec()
-        self._channel = Channel(self._codec)
+        self._channel = Channel(Codec())
         self._inbox: deque[Message] = deque()
         self._held: deque[Frames] = deque()
         """The packets that the queue has had no room for. Each task that adds to them waits."""
@@ -264,9 +303,10 @@ class AsyncLink:
 
     async def send(self, message: Message) -> None:
         """A message is delivered even if the sending task is cancelled while it waits."""
-        if self._codec.add(message) >= PACKET_BYTES:
+        is_first = self._channel.is_empty
+        if self._channel.add(message):
             self._flush()
-        elif self._codec.count == 1:
+        elif is_first:
             self._loop.call_soon(self._flush)
         if self._held:
             try:
@@ -288,7 +328,7 @@ class AsyncLink:
         self._socket.close()
 
     def _flush(self) -> None:
-        if self._codec.count:
+        if not self._channel.is_empty:
             self._held.append(self._channel.seal())
             self._none_held.clear()
             self._serve()

@@ -27,6 +27,7 @@ HAND_BACK_QUIET_S, HAND_BACK_S = 3.0, 15.0
 """A stop waits for the workers' unsent tokens until none has come for 3 s, and 15 s at most."""
 _SUSPENDED_S = 1.0
 """A longer gap between two ticks means that the coordinator itself was held up."""
+_WRITES = m.Write, m.Appends
 
 Outbox = list[tuple[Peer, m.Message]]
 
@@ -139,7 +140,7 @@ class Coordinator:
         self._outbox.append((peer, message))
 
     def _take_outbox(self) -> Outbox:
-        for policy in self.policies:
+        for policy in self.policies if self._outbox else ():
             policy.journal.flush()
         outbox, self._outbox = self._outbox, []
         return outbox
@@ -220,11 +221,11 @@ class Coordinator:
     ) -> None:
         """Takes the messages of a worker, a sender or a stage, unless it has been replaced."""
         for kind, run in groupby(messages, type):
-            if not issubclass(kind, m.Write):
+            if not issubclass(kind, _WRITES):
                 for message in run:
                     self._hear_report(policy, peer, message)
             elif policy.membership.knows(peer):
-                self._progress_at, writes = self._now, cast("list[m.Write]", list(run))
+                self._progress_at, writes = self._now, cast("list[m.Write | m.Appends]", list(run))
                 # Every policy stores all of a group, since a rerun needs the others' turns too.
                 for each in self.policies:
                     self._must_decide |= each.groups.write(writes)

@@ -234,7 +234,7 @@ class EnginePool:
     @m.handles(m.Evaluated)
     def _evaluated(self, peer: Peer, message: m.Evaluated, now: float) -> None:
         for score in message.failed:
-            self._journal.scored(score)
+            self._journal.reward_failed(score)
         self.versions.evaluated(message.metrics.name)
         self._journal.evaluated(message.metrics, message.samples, now)
 

@@ -17,7 +17,7 @@ from tailrace.core.metrics import UpdateMetrics
 from tailrace.core.plan import PolicyPlan
 from tailrace.core.processes import available_memory
 from tailrace.core.recipe.methods import WITHOUT_COMPARISON
-from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Rejection
+from tailrace.core.records import EpisodeRecord, Group, Outcome, Payload, Rejection, Segment
 from tailrace.core.roles import ROLES, stage_roles
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.journal import Journal
@@ -151,30 +151,27 @@ class Groups:
         self.failure = self.failure or self._curriculum.failure
         return self.store[id]
 
-    def write(self, messages: Iterable[m.Write]) -> bool:
+    def write(self, messages: Iterable[m.Write | m.Appends]) -> bool:
         """Stores a worker's writes, and returns whether a group has left its engine.
 
         No other write changes a decision. Those of an outdated attempt are ignored.
         """
-        accepts, store, policy = self.ledger.accepts, self.store, self._plan.policy
-        totals, left = self._journal.totals, False
+        accepts, store, left = self.ledger.accepts, self.store, False
         for each in messages:
-            if not accepts(group := each.group, each.attempt):
+            # Not a `match`, which would cost more than most of these writes do.
+            if isinstance(each, m.Appends):
+                made = store.extend(each.rows, accepts, self._plan.policy)
+                self._journal.totals.generated_tokens += made
+            elif not accepts(group := each.group, each.attempt):
                 continue
-            # Not a `match`, which would cost more than storing a segment does.
-            if type(each) is m.Append:
-                segment = each.segment
-                grown = store.append(group, each.episode, each.trajectory, segment)
-                if grown and grown.policy == policy and segment.version is not None:
-                    totals.generated_tokens += len(segment.tokens.data) // 4
-                    if segment.columns:
-                        self.failure = self.failure or self._sets.failure_after(segment)
             elif type(each) is m.Begin:
                 store.begin(
                     group, each.episode, each.trajectory, each.policy, each.prompt, each.images
                 )
             elif type(each) is m.Scored:
                 left |= self._score(group, each.episode, each.outcome, each.veto)
+            elif type(each) is m.Append:
+                self._append(group, each.episode, each.trajectory, each.segment)
             elif type(each) is m.Called:
                 store.remember(group, each.episode, each.key, each.result)
             elif type(each) is m.Retract:
@@ -184,10 +181,18 @@ class Groups:
                 left = True
         return left
 
+    def _append(self, group: int, episode: int, trajectory: int, segment: Segment) -> None:
+        grown = self.store.append(group, episode, trajectory, segment)
+        if grown and grown.policy == self._plan.policy and segment.version is not None:
+            self._journal.totals.generated_tokens += segment.length
+            if segment.columns:
+                self.failure = self.failure or self._sets.failure_after(segment)
+
     def _score(self, group: int, episode: int, outcome: Outcome, veto: Rejection | None) -> bool:
-        outcome = self._outcome_for_policy(outcome, self.store[group].episodes[episode])
-        if self.store.score(group, episode, outcome):
-            self._journal.scored(outcome.score)
+        if self._is_shared:
+            outcome = self._outcome_for_policy(outcome, self.store[group].episodes[episode])
+        if self.store.score(group, episode, outcome) and outcome.score.failure:
+            self._journal.reward_failed(outcome.score)
         if veto:
             self._drop(group, veto.reason, veto.detail)
         elif self.store.is_whole(group):
@@ -289,17 +294,19 @@ class Groups:
 
     def _finish(self, group: int) -> None:
         """Drops a group whose episodes are all scored, or passes it on to be trained."""
-        self._drop_other_policies(group)
         self.store.compact(group)
-        failure = self._score_failures(self.store[group])
-        rejected = rejection(self.store[group], self._recipe.algorithm)
+        self._drop_other_policies(group)
+        whole = self.store[group]
+        failure = self._score_failures(whole)
+        rejected = rejection(whole, self._recipe.algorithm)
         if failure is not None and not (rejected and rejected.reason in _FAILURES):
             self._count_failure(group, failure, "failed")
         if rejected:
             self._drop(group, rejected.reason, rejected.detail)
         else:
-            with self._users_code():
-                self._subset.choose(self.store[group])
+            if self._recipe.sampling.keep:
+                with self._users_code():
+                    self._subset.choose(whole)
             self.ledger.generated(group)
             self._pass_on(group)
 
@@ -309,8 +316,10 @@ class Groups:
         A group in which all failed is left to be dropped, unless the advantage can learn from it.
         """
         scores = [each.outcome.score for each in group.episodes if each.outcome]
-        has_rewards = any(each.reward is not None for each in scores)
-        self._has_rewards |= has_rewards
+        failed = [each.reward for each in scores].count(None)
+        self._has_rewards |= (has_rewards := failed < len(scores))
+        if not failed:
+            return None
         teaches = self._has_rewards and self._recipe.algorithm.advantage in WITHOUT_COMPARISON
         if self._recipe.reward.on_failure == "lowest" and (has_rewards or teaches):
             score_failures(group)
@@ -318,7 +327,7 @@ class Groups:
 
     def _outcome_for_policy(self, outcome: Outcome, episode: EpisodeRecord) -> Outcome:
         """The outcome with this policy's reward, unless the episode did not call this policy."""
-        if not self._is_shared or all(t.policy != self._plan.policy for t in episode.trajectories):
+        if all(t.policy != self._plan.policy for t in episode.trajectories):
             return outcome
         return outcome_for_policy(outcome, self._plan.reward_field, self._recipe.agent.limit_reward)
 
@@ -328,9 +337,10 @@ class Groups:
 
     def _next_stage(self, group: Group) -> str | None:
         """The first stage with a column that the group lacks."""
-        for stage, column in ((n, e) for n in self.stages for e in ROLES[n].columns(self._recipe)):
-            if any(column.is_missing_in(e) for t in group.trajectories() for e in t.segments):
-                return stage
+        for stage in self.stages:
+            for column in ROLES[stage].columns(self._recipe):
+                if any(column.is_missing_in(e) for t in group.trajectories() for e in t.segments):
+                    return stage
         return None
 
     def _catch_up(self, group: Group) -> None:

@@ -68,14 +68,13 @@ class Journal:
             self._flushed = self.totals.generated_tokens
             os.pwrite(self._counter.fileno(), b"%20d\n" % self._flushed, 0)
 
-    def scored(self, score: Score) -> None:
-        if score.failure:
-            _add(self.totals.reward_failures, {score.failure: 1})
-            self.first_reward_failure = self.first_reward_failure or score.detail
+    def reward_failed(self, score: Score) -> None:
+        _add(self.totals.reward_failures, {score.failure: 1})
+        self.first_reward_failure = self.first_reward_failure or score.detail
 
     def dropped(self, step: int, group: Group, reason: str, detail: str) -> None:
         self.flush()
-        line = _group_line(group, None) | {"reason": reason, "detail": detail}
+        line = _group_line(group, "dropped") | {"reason": reason, "detail": detail}
         _add(self.totals.drops, {reason: 1})
         self._state.dropped_lengths.append(_length([line]) or 0)
         if reason == "filtered":
@@ -113,19 +112,23 @@ class Journal:
         Rewards and episodes are counted with their group, and tokens in the step that trains them.
         """
         self.flush()
-        state, pairs = self._state, zip(groups, trained_as, strict=True)
-        lines = [_group_line(group, seen) | {"step": step} for group, seen in pairs]
-        episodes = [each for group in groups for each in group.episodes if each.use == "train"]
-        outcomes = [each.outcome for each in _rewarded(groups) if each.outcome]
-        rewards = [each.score.reward for each in outcomes if each.score.reward is not None]
-        ages, continued = _token_ages(_rewarded([*trained_as, *windows]), step - 1)
-        unfinished = [each for group in windows for each in group.episodes if not each.outcome]
-        unfinished_ages, _ = _token_ages(unfinished, step - 1)
-        ages += unfinished_ages
-        replay_ages, _ = _token_ages(_rewarded(replays), step - 1)
+        state, tally, replayed, lines = self._state, _Tally(), _Tally(), []
+        for group, seen in zip(groups, trained_as, strict=True):
+            rewarded = _rewarded([seen])
+            masked = sum([each.masked_tokens for each in rewarded])
+            trained = tally.add(rewarded)
+            lines.append(_group_line(group, "committed", trained, masked) | {"step": step})
+        tally.add(_rewarded(windows))
+        continued = tally.continued
+        unfinished = tally.add([e for group in windows for e in group.episodes if not e.outcome])
+        replayed.add(_rewarded(replays))
+        ages, replay_ages = tally.ages(step - 1), replayed.ages(step - 1)
+        ended = [e.outcome for g in groups for e in g.episodes if e.outcome and e.use == "train"]
+        outcomes = [each for each in ended if each.score.reward is not None]
+        rewards = [each.score.reward for each in ended if each.score.reward is not None]
         line = metrics.StepMetrics(
             **asdict(update),
-            **metrics.breakdown([episode.outcome for episode in episodes if episode.outcome]),
+            **metrics.breakdown(ended),
             step=step,
             elapsed_s=round(elapsed_s, 3),
             step_s=round(elapsed_s - self._step_began, 3),
@@ -133,13 +136,13 @@ class Journal:
             samples=len(outcomes),
             reward_mean=fmean(rewards),
             reward_mean_unfiltered=fmean(rewards + state.filtered_rewards),
-            reward_failures=sum(bool(e.outcome and e.outcome.score.failure) for e in episodes),
-            finished_fraction=fmean(outcome.finished for outcome in outcomes),
+            reward_failures=len([each for each in ended if each.score.failure]),
+            finished_fraction=fmean([outcome.finished for outcome in outcomes]),
             dropped_groups=len(state.dropped_lengths),
             generated_tokens=self.totals.generated_tokens - state.generated_before,
             accepted_draft_tokens=state.accepted_draft_tokens,
             trained_tokens=ages.total(),
-            unfinished_tokens=unfinished_ages.total(),
+            unfinished_tokens=unfinished,
             masked_tokens=sum(line["masked_tokens"] for line in lines),
             length_trained=_length([each for each in lines if not each["masked_tokens"]]),
             length_masked=_length([each for each in lines if each["masked_tokens"]]),
@@ -242,15 +245,27 @@ def _rewarded(groups: list[Group]) -> list[EpisodeRecord]:
     return [each for group in groups for each in group.episodes if each.reward is not None]
 
 
-def _token_ages(episodes: list[EpisodeRecord], version: int) -> tuple[Counter[int], int]:
-    """Counts the tokens to train by their age at `version`, and the trajectories that span
-    versions."""
-    ages, continued = Counter[int](), 0
-    for trajectory in (each for episode in episodes for each in episode.trajectories):
-        for made_by, count in trajectory.untrained():
-            ages[version - made_by] += count
-        continued += len({each.version for each in trajectory.segments} - {None}) > 1
-    return ages, continued
+class _Tally:
+    """Counts the tokens to train by version, and the trajectories that span versions."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[int, int] = {}
+        self.continued = 0
+
+    def add(self, episodes: list[EpisodeRecord]) -> int:
+        """Returns how many tokens these episodes have to train."""
+        tokens, added = self._tokens, 0
+        for episode in episodes:
+            for trajectory in episode.trajectories:
+                for version, count in trajectory.untrained():
+                    tokens[version] = tokens.get(version, 0) + count
+                    added += count
+                if len(segments := trajectory.segments) > 1:
+                    self.continued += len({each.version for each in segments} - {None}) > 1
+        return added
+
+    def ages(self, version: int) -> Counter[int]:
+        return Counter({version - made_by: count for made_by, count in self._tokens.items()})
 
 
 def _length(lines: list[dict[str, Any]]) -> float | None:
@@ -259,26 +274,24 @@ def _length(lines: list[dict[str, Any]]) -> float | None:
     return tokens / sum(len(line["rewards"]) for line in lines) if lines else None
 
 
-def _group_line(group: Group, seen: Group | None) -> dict[str, Any]:
+def _group_line(group: Group, state: str, trained: int = 0, masked: int = 0) -> dict[str, Any]:
     """A line of `groups.jsonl`, in which each token is trained, masked or dropped.
 
-    `seen` is the group as the trainer got it, or None if it was dropped.
+    `trained` does not count the tokens of the group's windows.
     """
     by_version: dict[int, int] = {}
     for trajectory in group.trajectories():
-        _add(by_version, trajectory.retracted or {})
+        if trajectory.retracted:
+            _add(by_version, trajectory.retracted)
         for segment in trajectory.segments:
             if (version := segment.version) is not None:
-                by_version[version] = by_version.get(version, 0) + len(segment.tokens.data) // 4
-    episodes = _rewarded([seen] if seen else [])
-    trained = sum(n for e in episodes for each in e.trajectories for _, n in each.untrained())
+                by_version[version] = by_version.get(version, 0) + segment.length
     trained += sum(sum(each.tokens_by_version.values()) for each in group.windows)
-    masked = sum(each.masked_tokens for each in episodes)
     return {
         "group": group.id,
         "row": group.row,
         "engine": group.engine,
-        "state": "committed" if seen else "dropped",
+        "state": state,
         "rewards": [episode.reward for episode in group.episodes],
         "tokens_by_version": by_version,
         "trained_tokens": trained,

@@ -111,6 +111,12 @@ class Append(Write, frozen=True):
     segment: records.Segment
 
 
+class Appends(Message, frozen=True):
+    """From a worker: a batch of `Append`s, of any groups. The bus makes it; see `Channel`."""
+
+    rows: list[records.SegmentRow]
+
+
 class Retract(Write, frozen=True):
     """From a worker: drop all but the first `kept` segments, since a rerun did not use the rest."""
 

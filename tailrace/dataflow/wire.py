@@ -1,7 +1,7 @@
 """A packet of messages as ZeroMQ frames.
 
 The first frame has the protocol's version, the packet's number and a msgpack list of the messages,
-with their small arrays as raw bytes. Each other array is a further frame, named by its place.
+with their arrays as raw bytes. A large `Payload` is a further frame instead, named by its place.
 A list that is too long for one frame goes on in the packet's last frames, so a message may have
 any size.
 """
@@ -18,9 +18,9 @@ import msgspec
 from tailrace.core.errors import RunError
 from tailrace.core.records import Payload
 from tailrace.dataflow import messages
-from tailrace.dataflow.messages import Append, Message
+from tailrace.dataflow.messages import Message
 
-VERSION = b"\x07"
+VERSION = b"\x08"
 REFUSAL = b"\x00"
 """In every version, a frame that begins so tells a peer in words why it is not heard."""
 MAX_FRAME_BYTES = 64 << 20
@@ -31,9 +31,8 @@ _START = struct.Struct(">cQIBI")
 """The version, the number, and how many frames continue the first; then msgpack's mark of a list,
 and the list's length."""
 _LIST, _CONTINUED_AT, _LIST_AT = 0xDD, 9, 13
-_DATA, _allocate = operator.attrgetter("data"), object.__new__
 
-Frames = Sequence[bytes | bytearray]
+Frames = Sequence[bytes | bytearray | memoryview]
 
 _KINDS = [
     kind
@@ -51,8 +50,6 @@ class Codec:
 
     def __init__(self) -> None:
         self._encode = msgspec.msgpack.Encoder(enc_hook=self._lift).encode_into
-        # For the commonest message, whose two arrays need no choice and so no call of Python.
-        self._encode_inline = msgspec.msgpack.Encoder(enc_hook=_DATA).encode_into
         kinds = GenericAlias(list, functools.reduce(operator.or_, _KINDS))
         self._decoder = msgspec.msgpack.Decoder(kinds, dec_hook=self._resolve)
         self._received: Frames = ()
@@ -62,11 +59,11 @@ class Codec:
         """Adds a message to the packet, and returns its size. A failure leaves it intact."""
         start = len(head := self._head)
         try:
-            (self._encode_inline if type(message) is Append else self._encode)(message, head, start)
+            self._encode(message, head, start)
         except BaseException:
             del head[start:]
             raise
-        self.count += 1
+        self._count += 1
         return len(head) + self._array_bytes
 
     def take(self, number: int) -> Frames:
@@ -74,7 +71,7 @@ class Codec:
         head, size = self._head, MAX_FRAME_BYTES
         rest = [head[at : at + size] for at in range(size, len(head), size)]
         del head[size:]
-        _START.pack_into(head, 0, VERSION, number, len(rest), _LIST, self.count)
+        _START.pack_into(head, 0, VERSION, number, len(rest), _LIST, self._count)
         frames: Frames = [head, *self._arrays, *rest]
         self._begin()
         return frames
@@ -83,7 +80,7 @@ class Codec:
         """A packet's number and its messages."""
         if not frames or frames[0][:1] != VERSION:
             if frames and frames[0][:1] == REFUSAL:
-                raise WireError(frames[0][1:300].decode(errors="replace"))
+                raise WireError(bytes(frames[0][1:300]).decode(errors="replace"))
             raise WireError("another version of the bus protocol; install the run's Tailrace")
         head, self._received = memoryview(frames[0]), frames
         if continued := int.from_bytes(head[_CONTINUED_AT:_LIST_AT]):
@@ -109,7 +106,7 @@ class Codec:
     def _begin(self) -> None:
         self._head = bytearray(_START.size)
         self._arrays: list[bytes] = []
-        self.count = self._array_bytes = 0
+        self._count = self._array_bytes = 0
 
     def _lift(self, value: Any) -> bytes | int:
         if type(value) is not Payload:
@@ -128,7 +125,4 @@ class Codec:
             data = bytes(self._received[data])
         if len(data) % 4:
             raise ValueError("a payload is no array of 4-byte numbers")
-        # Calling its `__init__` would add a third to the cost of reading a segment.
-        payload = _allocate(Payload)
-        payload.data = data
-        return payload
+        return Payload(data)

@@ -182,11 +182,11 @@ class _SegmentCutter:
         async with self._sending:
             if not self._tokens:
                 return
-            tokens, logprobs = Payload.of_ids(self._tokens), Payload.of_floats(self._logprobs)
             columns = {e.name: Payload(values.tobytes()) for e, values in self._columns.items()}
+            segment = Segment.of(0, self._version, self._tokens, self._logprobs, columns)
             self._tokens, self._logprobs = [], []
             self._columns = {each: each.empty() for each in self._columns}
-            await self._on_segment(Segment(0, self._version, tokens, logprobs, columns))
+            await self._on_segment(segment)
 
 
 @dataclass(slots=True, eq=False)
@@ -289,7 +289,7 @@ class EpisodeRecorder:
                 break
             sequence.played += 1
             # Stored tokens are all kept, even past today's limit. Only the last can have ended it.
-            answer.limit = max(answer.limit, len(answer.tokens) + len(segment.tokens))
+            answer.limit = max(answer.limit, len(answer.tokens) + segment.length)
             *most, last = segment.tokens.ids()
             answer.tokens += most
             answer.add([last])
@@ -321,7 +321,7 @@ class EpisodeRecorder:
             sequence.unstored = []
             at = len(sequence.ids) - len(observation)
             images = tuple(each for each in sequence.images if each.start >= at)
-            context = Segment(0, None, Payload.of_ids(observation), None, images=images)
+            context = Segment.of(0, None, observation, None, images=images)
             await self._append(sequence, context)
         await self._append(sequence, segment)
 

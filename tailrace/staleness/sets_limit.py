@@ -30,7 +30,7 @@ class SetsLimit:
         segments = [each for t in trajectories for each in t.segments if KEPT.name in each.columns]
         if (size := sum(map(_size, segments))) <= self._limit:
             return ""
-        tokens = sum(len(each.tokens) for each in segments)
+        tokens = sum(each.length for each in segments)
         return (
             f"the sets that rollout.top_p and rollout.top_k keep take {size // tokens:,} bytes a "
             f"token, and have outgrown their {self._limit / 2**30:.3g} GiB. Raise "

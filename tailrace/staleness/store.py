@@ -1,6 +1,9 @@
 """The store: the tokens and scores of the groups in flight, and which of them are trained."""
 
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count, groupby, repeat
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -14,11 +17,37 @@ from tailrace.core.records import (
     Payload,
     Score,
     Segment,
+    SegmentRow,
     ToolResult,
     Trajectory,
 )
 
 _LIMITS = ("max_turns", "max_tokens", "context", "timeout")
+
+
+@dataclass(slots=True)
+class _Run:
+    """Consecutive segments of one version that came in batches, and are not yet in their record.
+
+    Most are not read until their group is whole, so they are joined without becoming `Segment`s.
+    """
+
+    record: Trajectory
+    version: int
+    end: int
+    """The sequence of the next segment."""
+    tokens: list[bytes]
+    logprobs: list[bytes]
+
+    def settle(self, join: bool) -> None:
+        """Adds them to the record: each as it came, or as one segment."""
+        segments, version = self.record.segments, self.version
+        if join:
+            tokens, logprobs = b"".join(self.tokens), b"".join(self.logprobs)
+            segments.append(Segment(len(segments), version, tokens, logprobs))
+        else:
+            numbers = count(len(segments))
+            segments += map(Segment, numbers, repeat(version), self.tokens, self.logprobs)
 
 
 class Store:
@@ -27,8 +56,15 @@ class Store:
     def __init__(self) -> None:
         self._groups: dict[int, Group] = {}
         self._unscored: dict[int, int] = {}
+        self._runs: defaultdict[int, dict[tuple[int, ...], _Run]] = defaultdict(dict)
+        """A group's runs, each trajectory's in order. The key of one that can grow is its episode
+        and trajectory; that of an earlier one also has its end."""
 
     def __getitem__(self, group: int) -> Group:
+        """The group with all that is stored of it. After an `extend`, ask for it again."""
+        if group in self._runs:
+            for run in self._runs.pop(group).values():
+                run.settle(join=False)
         return self._groups[group]
 
     def __len__(self) -> int:
@@ -54,7 +90,7 @@ class Store:
                 trajectories=[replace(t, segments=t.segments[:]) for t in episode.trajectories],
                 results=dict(episode.results),
             )
-            for episode in self._groups[group].episodes
+            for episode in self[group].episodes
         ]
         return replace(self._groups[group], episodes=episodes)
 
@@ -77,12 +113,45 @@ class Store:
         self, group: int, episode: int, trajectory: int, segment: Segment
     ) -> Trajectory | None:
         """Returns the trajectory that has grown. A resend changes nothing and returns None."""
-        record = self._groups[group].episodes[episode].trajectories[trajectory]
+        record = self[group].episodes[episode].trajectories[trajectory]
         if segment.sequence != len(record.segments):
             _check_resend(segment.sequence, len(record.segments), f"segment of group {group}")
             return None
         record.segments.append(segment)
         return record
+
+    def extend(
+        self, rows: Iterable[SegmentRow], accepts: Callable[[int, int], bool], policy: str
+    ) -> int:
+        """Like `append` for each row whose group and attempt `accepts` allows.
+
+        Returns how many of the new tokens `policy` made.
+        """
+        size, last_group, last_attempt = 0, -1, -1
+        runs = None
+        for group, attempt, episode, trajectory, sequence, version, tokens, logprobs in rows:
+            if group != last_group or attempt != last_attempt:
+                last_group, last_attempt = group, attempt
+                runs = self._runs[group] if accepts(group, attempt) else None
+            if runs is None:
+                continue
+            run = runs.get((episode, trajectory))
+            if run and run.end == sequence and run.version == version:
+                run.end += 1
+                run.tokens.append(tokens)
+                run.logprobs.append(logprobs)
+            else:
+                record = self._groups[group].episodes[episode].trajectories[trajectory]
+                if sequence != (stored := run.end if run else len(record.segments)):
+                    _check_resend(sequence, stored, f"segment of group {group}")
+                    continue
+                if run:
+                    runs[episode, trajectory, run.end] = runs.pop((episode, trajectory))
+                run = _Run(record, version, sequence + 1, [tokens], [logprobs])
+                runs[episode, trajectory] = run
+            if run.record.policy == policy:
+                size += len(tokens)
+        return size // 4
 
     def remember(self, group: int, episode: int, key: str, result: ToolResult) -> None:
         if (record := self._groups[group].episodes[episode]).outcome is None:
@@ -102,10 +171,12 @@ class Store:
 
         All that reads it later then pays by the version, and not by `rollout.segment_tokens`.
         """
-        for episode in self._groups[group].episodes:
-            episode.trajectories = [
-                compacted(each) if len(each.segments) > 1 else each for each in episode.trajectories
-            ]
+        episodes = self._groups[group].episodes
+        with_records = [t for episode in episodes for t in episode.trajectories if t.segments]
+        for run in self._runs.pop(group, {}).values():
+            run.settle(join=True)
+        for each in with_records:
+            each.segments = compacted(each).segments
 
     def is_whole(self, group: int) -> bool:
         return self._unscored[group] == 0
@@ -114,8 +185,9 @@ class Store:
         return 1 - self._unscored[group] / len(self._groups[group].episodes)
 
     def remove(self, group: int) -> Group:
-        del self._unscored[group]
-        return self._groups.pop(group)
+        removed = self[group]
+        del self._groups[group], self._unscored[group]
+        return removed
 
 
 def compacted(trajectory: Trajectory) -> Trajectory:
@@ -125,11 +197,11 @@ def compacted(trajectory: Trajectory) -> Trajectory:
 
 
 def _joined(sequence: int, run: list[Segment]) -> Segment:
-    tokens = Payload(b"".join([each.tokens.data for each in run]))
+    tokens = b"".join([each.raw_tokens for each in run])
     if (version := run[0].version) is None:
         images = tuple(image for each in run for image in each.images)
         return Segment(sequence, None, tokens, None, images=images)
-    logprobs = Payload(b"".join([e.logprobs.data for e in run if e.logprobs is not None]))
+    logprobs = b"".join([each.raw_logprobs or b"" for each in run])
     columns = {
         name: Payload(b"".join(each.columns[name].data for each in run if name in each.columns))
         for name in run[0].columns
@@ -148,7 +220,7 @@ def masked(group: Group, oldest: int) -> Group:
         replace(
             episode,
             trajectories=[_masked(each, oldest) for each in episode.trajectories],
-            masked_tokens=sum(count for version, count in episode.sampled() if version < oldest),
+            masked_tokens=sum(n for version, n in episode.sampled() if version < oldest),
         )
         for episode in group.episodes
     ]
@@ -157,7 +229,7 @@ def masked(group: Group, oldest: int) -> Group:
 
 def _masked(trajectory: Trajectory, oldest: int) -> Trajectory:
     segments = [
-        Segment(each.sequence, None, each.tokens, None)
+        Segment(each.sequence, None, each.raw_tokens, None)
         if each.version is not None and each.version < oldest
         else each
         for each in trajectory.segments

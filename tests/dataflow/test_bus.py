@@ -21,8 +21,17 @@ LARGE = Payload(random.Random(0).randbytes(OWN_FRAME_BYTES))
 
 
 def append(sequence, tokens=3):
-    arrays = Payload(b"\5\0\0\0" * tokens), Payload(b"\0\0\xc0\xbf" * tokens)
+    arrays = b"\5\0\0\0" * tokens, b"\0\0\xc0\xbf" * tokens
     return m.Append(3, 1, 0, 0, Segment(sequence, 2, *arrays))
+
+
+def batch(*appends):
+    rows = []
+    for each in appends:
+        place, segment = (each.group, each.attempt, each.episode, each.trajectory), each.segment
+        arrays = segment.tokens.data, segment.logprobs.data
+        rows.append((*place, segment.sequence, segment.version, *arrays))
+    return m.Appends(rows)
 
 
 @pytest.fixture
@@ -31,11 +40,16 @@ def address(tmp_path):
 
 
 def heard(hub, count):
+    """With each batch of segments taken apart again."""
     messages = []
     while len(messages) < count:
         packets = hub.receive(30)
         assert {peer for peer, _ in packets} == {WORKER}
-        messages += (message for _, packet in packets for message in packet)
+        for each in (message for _, packet in packets for message in packet):
+            if isinstance(each, m.Appends):
+                messages += (m.Append(*row[:4], Segment(*row[4:])) for row in each.rows)
+            else:
+                messages.append(each)
     return messages
 
 
@@ -115,15 +129,39 @@ def test_any_bytes_give_messages_or_a_wire_error():
             except WireError:
                 refused += 1
     assert 15_000 < refused < 20_000
-    assert codec.read(packet) == (0, samples)
+    assert codec.read(packet) == (0, [batch(samples[0]), *samples[1:]])
 
 
 def test_a_repeat_is_dropped_and_all_after_a_loss_is_a_gap():
     sender, receiver = Channel(Codec()), Channel(Codec())
     first, _, third, fourth = (p for n in range(4) for p in sender.pack([append(n), m.Pull()]))
-    assert receiver.unpack(first) == [append(0), m.Pull()]
+    assert receiver.unpack(first) == [batch(append(0)), m.Pull()]
     assert receiver.unpack(first) == []
     assert receiver.unpack(third) == receiver.unpack(fourth) == [m.Gap()]
+
+
+def test_segments_go_as_a_batch_that_only_a_begin_may_pass():
+    begin, returned = m.Begin(3, 1, 1, 0, "policy", Payload.of_ids([1])), m.Returned(3, 1)
+    other = m.Append(4, 2, 1, 0, Segment.of(0, 3, [7], [-1]))
+    context = m.Append(3, 1, 0, 0, Segment.of(2, None, [7], None))
+    with_column = m.Append(3, 1, 0, 0, Segment.of(4, 2, [7], [-1], {"kept": Payload.of_ids([1])}))
+    first, second, third, fourth = map(append, [0, 1, 3, 5])
+    sent = [first, other, begin, second, context, third, with_column, fourth, returned]
+    (packet,) = Channel(Codec()).pack(sent)
+    assert Channel(Codec()).unpack(packet) == [
+        *(begin, batch(first, other, second), context),
+        *(batch(third), with_column, batch(fourth), returned),
+    ]
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4000])
+def test_a_batch_is_cut_where_its_packet_is_full(tokens):
+    messages = [append(n, tokens) for n in range(3 * PACKET_BYTES // (8 * tokens + 20))]
+    packets, receiver = list(Channel(Codec()).pack(messages)), Channel(Codec())
+    assert 3 <= len(packets) <= 5
+    assert max(len(head) for (head,) in packets) < PACKET_BYTES + 8 * tokens + 100
+    rows = [row for each in packets for row in receiver.unpack(each)[0].rows]
+    assert rows == batch(*messages).rows
 
 
 # The sockets
@@ -193,7 +231,7 @@ def test_what_tasks_send_in_one_turn_is_one_packet(address):
     async def talk(hub):
         with closing(AsyncLink(address, WORKER)) as link:
             await asyncio.gather(*map(link.send, messages))
-            assert await asyncio.to_thread(hub.receive, 30) == [(WORKER, messages)]
+            assert await asyncio.to_thread(hub.receive, 30) == [(WORKER, [batch(*messages)])]
             hub.send((WORKER, each) for each in orders[:2])
             hub.send([(WORKER, orders[2])])
             assert [await link.receive() for _ in orders] == orders

@@ -242,10 +242,9 @@ def test_a_silent_worker_or_a_hung_engine_loses_its_group_to_another(tiny, tmp_p
 
 def writes_of(assign, episode, reward):
     head = assign.group.id, assign.attempt, episode
-    arrays = Payload.of_ids([7, 8]), Payload.of_floats([-1, -1])
     return [
         m.Begin(*head, 0, "policy", Payload.of_ids([1])),
-        *(m.Append(*head, 0, Segment(sequence, 0, *arrays)) for sequence in range(3)),
+        *(m.Append(*head, 0, Segment.of(sequence, 0, [7, 8], [-1, -1])) for sequence in range(3)),
         m.Scored(*head, Outcome(Score(reward), True)),
     ]
 

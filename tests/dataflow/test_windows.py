@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tailrace.core.records import Payload, Segment
+from tailrace.core.records import Segment
 from tailrace.dataflow import messages as m
 from tailrace.dataflow.bus import Peer
 from tailrace.dataflow.policy import TRAINER
@@ -61,7 +61,7 @@ def test_a_checkpoint_has_the_window_as_trained_only_after_its_step(roles):
         (trajectory,) = flight.group.trajectories()
         return flight.deadline, len(flight.group.windows), trajectory.trained, trajectory.sampled
 
-    more = Segment(1, 1, Payload.of_ids([9]), Payload.of_floats([-1]))
+    more = Segment.of(1, 1, [9], [-1])
     roles.say(roles.assigned[0][0], m.Append(0, 1, 0, 0, more))
     assert saved() == (1, 0, 0, 3)
     roles.say(TRAINER, m.Commit(UPDATE))
@@ -69,7 +69,7 @@ def test_a_checkpoint_has_the_window_as_trained_only_after_its_step(roles):
 
 
 def test_tokens_that_take_the_place_of_retracted_ones_are_still_to_be_trained(roles):
-    worker, other = roles.assigned[0][0], Segment(0, 1, Payload.of_ids([9]), Payload.of_floats([0]))
+    worker, other = roles.assigned[0][0], Segment.of(0, 1, [9], [0])
     roles.say(worker, m.Retract(0, 1, 0, 0, 0))
     roles.say(worker, m.Append(0, 1, 0, 0, other))
     roles.say(TRAINER, m.Commit(UPDATE))

@@ -25,8 +25,7 @@ def ledger_of(batch=1, bound=1, steps=100, rows=1000, engines=1, slots=100):
 def add(store, group, episode, version, count=1):
     store.begin(group, episode, 0, "policy", Payload.of_ids([1]))
     at = len(store[group].episodes[episode].trajectories[0].segments)
-    values = Payload.of_ids([7] * count), Payload.of_floats([-1] * count)
-    store.append(group, episode, 0, Segment(at, version, *values))
+    store.append(group, episode, 0, Segment.of(at, version, [7] * count, [-1] * count))
 
 
 def test_a_step_passes_a_straggler_once_its_engine_has_switched_and_flushed():

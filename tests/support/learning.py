@@ -14,8 +14,7 @@ from tailrace.training.parallel.mesh import Mesh
 def episode(prompt, parts, reward):
     """`parts` are (tokens, logprobs), with None for the environment's."""
     segments = [
-        Segment(n, known and 0, Payload.of_ids(tokens), known and Payload.of_floats(known))
-        for n, (tokens, known) in enumerate(parts)
+        Segment.of(n, known and 0, tokens, known) for n, (tokens, known) in enumerate(parts)
     ]
     trajectory = Trajectory("policy", Payload.of_ids(prompt), segments)
     return EpisodeRecord([trajectory], Outcome(Score(reward), True))

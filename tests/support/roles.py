@@ -86,7 +86,7 @@ class Roles:
     def generate(self, worker, assign, episode=0):
         head = assign.group.id, assign.attempt, episode, 0
         self.say(worker, m.Begin(*head, "policy", Payload.of_ids([1])))
-        segment = Segment(0, 0, Payload.of_ids([7, 8]), Payload.of_floats([-1, -1]))
+        segment = Segment.of(0, 0, [7, 8], [-1, -1])
         self.say(worker, m.Append(*head, segment))
 
     def complete(self, worker, assign, rewards=(0.0, 1.0)):

@@ -135,8 +135,7 @@ class Worker(Role):
                     yield
                     while self.world.plan.is_colocated and host.is_held:
                         yield
-                    values = Payload.of_ids([host.weights]), Payload.of_floats([at])
-                    append = m.Append(*head, Segment(at, host.version, *values))
+                    append = m.Append(*head, Segment.of(at, host.version, [host.weights], [at]))
                     self.held.setdefault(head[:2], []).append(append)
                     self.send_held([head[:2]] * (self.rng.random() < 0.5))
                     self.made += 1

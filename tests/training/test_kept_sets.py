@@ -53,7 +53,7 @@ def test_sets_come_back_from_their_words(sets):
     assert KEPT.sets(KEPT.first(column.ids(), 2)) == sets[:2]
     assert len(column) <= sum(map(len, sets))
     for tokens in (len(sets), len(sets) + 1):
-        segment = Segment(0, 0, Payload.of_ids([0] * tokens), None, {"kept": column})
+        segment = Segment.of(0, 0, [0] * tokens, None, {"kept": column})
         assert KEPT.is_missing_in(segment) == (tokens != len(sets))
 
 
