@@ -138,6 +138,7 @@ bench-gpu: .venv/installed .venv-trl/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q tailrace
 	touch $@
 
 # Two folders of packages to put before those of .venv. A torch for CPUs comes without Triton, and

@@ -172,6 +172,30 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
+def speed_up_embeddings(layer: nn.Module) -> None:
+    """Has an unsharded embedding add to the rows of its gradient that a pass has used.
+
+    Autograd would make a whole new table for each pass, and a second one if the head shares it.
+    """
+    if type(layer) is nn.Embedding and layer.weight.requires_grad and not layer.max_norm:
+        layer.forward = partial(_embed, layer)  # type: ignore[method-assign]
+
+
+def _embed(layer: nn.Embedding, ids: Tensor) -> Tensor:
+    weight = layer.weight
+
+    def add(gradient: Tensor) -> None:
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        learns = ids != (-1 if layer.padding_idx is None else layer.padding_idx)
+        weight.grad.index_add_(0, ids[learns], gradient[learns])
+
+    vectors = nn.functional.embedding(ids, weight.detach())
+    if torch.is_grad_enabled():
+        vectors.requires_grad_().register_hook(add)
+    return vectors.clone()  # A model may change it in place, which a leaf does not allow.
+
+
 @torch.no_grad()
 def fuse_norms(model: nn.Module) -> None:
     """Runs each RMS norm as one kernel instead of eight, unless its formula differs (Gemma's)."""

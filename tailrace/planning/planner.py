@@ -244,6 +244,18 @@ def _with_cache_sizes(plan: PolicyPlan, adapter: ModelAdapter) -> PolicyPlan:
     for engine in plan.engines:
         token, sequence = sizes_of(adapter, plan.model).cache_bytes(engine)
         token = max(1, token // min(engine.tensor_parallel, adapter.key_heads))
+        if (
+            engine.kind == "builtin"
+            and engine.speculate is True
+            and (sequence or plan.model.path != "fast")
+        ):
+            cause = (
+                "has sliding windows or recurrent layers" if sequence else "is on the general path"
+            )
+            raise InputError(
+                f"engine.speculate=true needs a cache that can drop a wrong draft, but "
+                f"{adapter.name} {cause}; unset it"
+            )
         sized.append(replace(engine, cached_token_bytes=token, sequence_bytes=sequence))
     return replace(plan, engines=tuple(sized))
 

@@ -16,7 +16,11 @@ from tailrace.core.records import ImageRef
 from tailrace.core.updates import Probe
 from tailrace.engines.probe import image_prompts
 from tailrace.models.decoder import Decoder, Trial
-from tailrace.models.devices import release_freed_memory, speed_up_linear_layers
+from tailrace.models.devices import (
+    release_freed_memory,
+    speed_up_embeddings,
+    speed_up_linear_layers,
+)
 from tailrace.models.lora import is_transposed, merge, published_name, without_lora
 from tailrace.training.attention import FlexTreeAttention, TreeAttention
 from tailrace.training.critic.head import ValueHead
@@ -76,6 +80,8 @@ class Network:
         """The limit for `pack`. On the general path each sequence is a micro-batch of its own."""
         if mesh.device.type == "cpu" and self._compute == torch.float32:
             speed_up_linear_layers(self.decoder.model)
+            if not (sharded or frozen):
+                speed_up_embeddings(self.decoder.model.get_input_embeddings())
         self._root = Root(self.decoder.model, self.value_head)
         layers = self.decoder.adapter.layers(self.decoder.model)
         if frozen:

@@ -1,4 +1,4 @@
-"""Attention over pages: in plain torch, and by the Triton kernels, which a CPU interprets."""
+"""Attention over pages: in plain torch, in C, and by the Triton kernels, which a CPU interprets."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tailrace.engines.builtin import paged_cache
+from tailrace.engines.builtin.kernels import cpu
 from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
 from tailrace.models.packed.attention import Scoring
 from tests.support.gpu import DEVICE, ON_GPU, load_kernels
@@ -17,19 +18,24 @@ pytestmark = pytest.mark.gpu
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 
 
-@pytest.mark.parametrize("kind", ["kernels", "torch"])
 @pytest.mark.parametrize(("window", "cap", "has_sinks"), [(0, 0, False), (100, 1.5, True)])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (HALF, 3e-2)])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "tolerance"),
+    [
+        *((kind, torch.float32, 1e-5) for kind in ("kernels", "torch", *["c"] * (not ON_GPU))),
+        *((kind, HALF, 3e-2) for kind in ("kernels", "torch")),
+    ],
+)
 def test_each_token_attends_to_its_own_history(
     monkeypatch, kind, window, cap, has_sinks, dtype, tolerance
 ):
-    make = paged_cache.GatherAttention
+    make = cpu.KernelAttention if kind == "c" else paged_cache.GatherAttention
     monkeypatch.setattr(paged_cache, "GATHER_TOKENS", 200)
     if kind == "kernels":
         make = load_kernels(monkeypatch).KernelAttention
     torch.manual_seed(0)
     places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
-    shapes = (6, 24), (2, 24), (2, 40)
+    shapes = ((6, 27), (2, 27), (2, 213)) if kind == "c" else ((6, 24), (2, 24), (2, 40))
     query, key, value = (torch.randn(1, h, 5, size).to(DEVICE, dtype) for h, size in shapes)
     cache = PagedCache(
         {0: (key[0, :, 0], value[0, :, 0])}, slots=3, length=2000, tokens=6000, device=key.device

@@ -39,9 +39,6 @@ class Loop:
             if device == "no gcc":
                 stack.enter_context(patch.object(cpu, "library", lambda: None))
             self.runner = Runner(replace(spec, has_turns=turns))
-        self.restart()
-
-    def restart(self):
         self.scheduler = self.runner.scheduler()
         self.tokens, self.logprobs, self.ends = defaultdict(list), defaultdict(list), {}
         self.computed = self.passes = 0
