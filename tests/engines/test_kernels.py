@@ -34,7 +34,13 @@ def test_each_token_attends_to_its_own_history(
     if kind == "kernels":
         make = load_kernels(monkeypatch).KernelAttention
     torch.manual_seed(0)
-    places = [(2, 1999), (0, 0), (1, 64), (1, 65), (-1, 0)]
+    places = [
+        (2, 1999),
+        (0, 0),
+        (1, 64),
+        (1, 65),
+        (3 if kind == "c" else -1, 0),
+    ]  # A CPU never pads.
     shapes = ((6, 27), (2, 27), (2, 213)) if kind == "c" else ((6, 24), (2, 24), (2, 40))
     query, key, value = (torch.randn(1, h, 5, size).to(DEVICE, dtype) for h, size in shapes)
     cache = PagedCache(

@@ -30,7 +30,7 @@ _HYBRID = _SHAPE | {
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 ARCHITECTURES = {
     "llama": _SHAPE | {"tie_word_embeddings": True},
-    "qwen2": {},
+    "qwen2": _SHAPE,
     "qwen3": _SHAPE | {"head_dim": 16, "tie_word_embeddings": False},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "mistral": _SHAPE | {"sliding_window": 6},
