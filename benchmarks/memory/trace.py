@@ -106,6 +106,7 @@ def faking(config, ranks, shard_size=None, context_size=1):
             patch("tailrace.models.decoder.Decoder.verify"),
             patch("torch.nn.Module.to", _convert),
             patch("tailrace.training.network.speed_up_linear_layers"),
+            patch("tailrace.training.network.speed_up_embeddings"),
             patch("tailrace.training.attention._kernel", lambda _: attend),
             patch("torch.nn.functional.grouped_mm", grouped_mm),
             # Or the whole-size tensors by which DTensor works out shapes would be counted.

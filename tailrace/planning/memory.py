@@ -251,19 +251,18 @@ class Sizes:
         uploaded = 4 * self._root * shard if train.offload_optimizer else 0
 
         head = 0 if self._lora else self._width * self._vocabulary
-        per_logit = 20 if entropies else 12
-        logits = min(tokens, train.logit_chunk_tokens) * self._vocabulary * per_logit
+        chunk = has_logits * min(tokens, train.logit_chunk_tokens) * self._vocabulary
+        logits, logits_back = (chunk * each for each in ((14, 20) if entropies else (12, 8)))
         ending = root + layer + 4 * tokens * self._width + (2 if self._lora else 3) * stream
         backward = root + has_logits * head * (size if sharded else 4 * self._tied) + kept - one
         in_layer = training + paths + 2 * layer
         embeddings = self._root * (size + 4 + 4 * shard) if sharded else head * (4 + 8 * self._tied)
-        if not has_logits:
-            head = logits = 0
+        head *= has_logits
         return [
             2 * root + 2 * layer + uploaded + stream,  # The first layer is gathered.
             forward - one + root + 2 * layer + stream + max(layer + stream, inference),  # The last.
-            forward + ending + cast * head + logits * 2 // 3,  # The logits, forward.
-            kept + ending + stream + max(logits + head * (size + cast), 3 * head * size),  # Back.
+            forward + ending + cast * head + logits,  # The logits, forward and then backward.
+            kept + ending + stream + max(logits_back + head * (size + cast), 3 * head * size),
             backward + in_layer,  # The last layer, backward.
             backward - one + in_layer + reduced,  # The one before, while that is reduced.
             backward + 2 * stream + layer + reduced * (1 + size / 4 + shard),  # The reduction.

@@ -68,8 +68,8 @@ def scores(
             logprobs = picked_logprobs(logits, rows, targets)
             return torch.stack([logprobs, torch.zeros_like(logprobs)], 1)
         everything = logits.log_softmax(-1)
-        entropies = -(everything.exp() * everything).sum(-1)
-        return torch.stack([everything[rows, targets], entropies[rows]], 1)
+        logprobs = everything[rows, targets]
+        return torch.stack([logprobs, -(everything.exp() * everything).sum(-1)[rows]], 1)
 
     order = np.argsort(packed.sources, kind="stable")
     places, sources = context.among(packed.sources[order], len(packed.tokens))
@@ -118,6 +118,8 @@ def picked_logprobs(logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
 
 
 class _PickedLogprobs(torch.autograd.Function):
+    """It turns the log-probabilities that it has kept into their gradient, in place."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         everything = logits.log_softmax(-1)

@@ -173,8 +173,9 @@ class PagedCache:
 
     def gather(self, layer: int, pages: Tensor) -> list[Tensor]:
         """Copies out the keys and values of `[..., pages]`, as `[..., heads, tokens, size]`."""
-        gathered = (each.transpose(0, 1)[:, pages] for each in self.layers[layer])
-        return [each.flatten(-3, -2).movedim(0, -3) for each in gathered]
+        keys, values = self.layers[layer]
+        places = pages[..., None, :], torch.arange(keys.shape[1], device=self.device)[:, None]
+        return [keys[places].flatten(-3, -2), values[places].flatten(-3, -2)]
 
 
 class GatherAttention:
