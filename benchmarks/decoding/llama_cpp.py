@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import gguf
 from msgspec.structs import replace
@@ -125,6 +126,8 @@ def main():
                 rounds["ours"].append(apart(builtin_engine, plan))
             for flash in ("on", "off"):
                 rounds[flash].append(llama_cpp(args.program, model, threads, flash))
+        with as_a_role(), patch.dict(os.environ, PATH="", XDG_CACHE_HOME=folder):
+            without_gcc = apart(builtin_engine, plan)
     ours, on, off = ({n: median(e[n] for e in each) for n in SEQUENCES} for each in rounds.values())
     theirs = {n: round(max(on[n], off[n]), 1) for n in SEQUENCES}
     ratios = {n: round(ours[n] / theirs[n], 2) for n in SEQUENCES}
@@ -132,7 +135,7 @@ def main():
         f"Tokens a second, {n} at once": {"llama.cpp": theirs[n], "Tailrace": ours[n]}
         for n in SEQUENCES
     }
-    result = {"ratios": ratios, "tailrace": ours, "llama_cpp": theirs, "threads": threads}
+    result = {"ratios": ratios, "tailrace": ours, "llama_cpp": theirs, "without_gcc": without_gcc}
     report({"ratio": min(ratios.values())} | result, args.plot, panels)
 
 

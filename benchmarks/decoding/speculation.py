@@ -62,7 +62,8 @@ def compare(plans, prompts, temperature, new_tokens):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as folder:
         plain, auto = sides = [Side(plan, folder) for plan in plans]
-    seconds, tokens, same = defaultdict(lambda: [0.0, 0.0]), 0, 0
+    seconds, lengths, same = defaultdict(lambda: [0.0, 0.0]), [], 0
+    passes = [0, 0]
     for first in range(0, len(prompts) * GROUP_SIZE, GROUPS * GROUP_SIZE):
         requests = {
             n: Request(prompts[n // GROUP_SIZE], new_tokens, Sampling(temperature), n)
@@ -82,13 +83,17 @@ def compare(plans, prompts, temperature, new_tokens):
         for name, (start, stop) in stretches.items():
             for n, side in enumerate(sides):
                 seconds[name][n] += side.between(start, stop or side.tokens[-1])
-        tokens += counts[-1]
+        for n, side in enumerate(sides):
+            passes[n] += sum(each > stretches["last_quarter"][0] for each in side.tokens)
+        lengths += map(len, plain.answers.values())
         same += sum(plain.answers[n] == auto.answers[n] for n in requests)
     return {name: round(before / after, 2) for name, (before, after) in seconds.items()} | {
-        "tokens": tokens,
+        "fewer_passes_in_last_quarter": round(passes[0] / passes[1], 2),
+        "tokens": sum(lengths),
+        "share_at_the_limit": round(lengths.count(new_tokens) / len(lengths), 2),
         "drafted": auto.scheduler.drafted_tokens,
         "accepted": auto.scheduler.accepted_draft_tokens,
-        "share_of_same_answers": same / len(prompts) / GROUP_SIZE,
+        "share_of_same_answers": round(same / len(lengths), 2),
     }
 
 

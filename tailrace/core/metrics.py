@@ -153,7 +153,8 @@ class StepMetrics(UpdateMetrics, frozen=True, kw_only=True):
         int, metric("Tokens trained before their episode had a reward.", kind="counter")
     ] = 0
     accepted_draft_tokens: Annotated[
-        int, metric("Tokens that came from a draft, and so took no pass.", kind="counter")
+        int,
+        metric("Tokens for training that came from a draft, and so took no pass.", kind="counter"),
     ] = 0
     replayed_groups: Annotated[list[int], metric("The ids of the replayed groups.")] = []
     replayed_tokens: Annotated[int, metric("Tokens trained again in replays.", kind="counter")] = 0

@@ -106,7 +106,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     starts_loaded: bool = True
     """Whether it serves version 0 after `start`. If not, that version is sent like any other."""
     settings: tuple[str, ...] = ()
-    """Which of `python`, `urls`, `tensor_parallel`, `args` and `cache_tokens` it obeys."""
+    """The keys it obeys, of python, urls, tensor_parallel, args, cache_tokens and speculate."""
     columns: tuple[str, ...] = ()
     """The token columns that it can put in `Chunk.columns`."""
     max_top_k: int | None = None

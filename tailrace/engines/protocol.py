@@ -63,6 +63,8 @@ class Request(Struct, frozen=True):
     """The images in `ids`, in order. Their placeholders are expanded already."""
     with_sets: bool = False
     """Whether its chunks need the column "kept". Only if `EngineSpec.columns` names that."""
+    evaluates: bool = False
+    """Whether it is for an evaluation."""
 
     def check(self, context: int) -> None:
         if not self.ids or not 0 < self.max_new_tokens <= context - len(self.ids):
@@ -102,7 +104,7 @@ class Health(Struct, frozen=True):
     slots: int | None = None
     """How many requests it can run at once just now, if that may be below `max_sequences`."""
     accepted_draft_tokens: int = 0
-    """How many tokens, in all, it had drafted before it drew them."""
+    """How many tokens, in all, it had drafted before it drew them. Evaluations do not count."""
 
 
 class RequestError(RunError):

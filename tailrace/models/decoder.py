@@ -194,11 +194,12 @@ class Decoder:
             return None
         return f"its log-probabilities differ from those of transformers by {gap:.2g}"
 
-    def verify(self, run: LastLogits) -> None:
+    def verify(self, run: LastLogits, expected: Tensor | None = None) -> None:
         """Refuses the model unless the caller's way to run it agrees with plain `transformers`."""
         # Each call reads all the weights. That the fast path keeps sequences apart, the planner
         # has shown on a stand-in, with a call for each.
-        expected = self.expected(trials := self.trials(), together=self.is_packed)
+        trials = self.trials()
+        expected = self.expected(trials, together=self.is_packed) if expected is None else expected
         if reason := self.difference(run, trials, expected):
             remedy = ' on the fast path; set model.path="general"' * self.is_packed
             raise self.adapter.refusal(reason + remedy)

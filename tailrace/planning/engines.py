@@ -8,6 +8,7 @@ from tailrace.core.errors import InputError, shorten
 from tailrace.core.plan import Abilities, EnginePlan, PolicyPlan
 from tailrace.core.recipe.config import EngineSetConfig, OnUpdate, Recipe, TransportName
 from tailrace.dataflow.weights.transport import TRANSPORTS
+from tailrace.engines.builtin.kernels import cpu
 from tailrace.engines.protocol import engine_class
 
 _LAUNCH_SETTINGS = ("python", "tensor_parallel", "args", "cache_tokens")
@@ -71,8 +72,8 @@ def _check_set(key: str, config: EngineSetConfig, abilities: Abilities) -> None:
             raise InputError(f"{key}.{name} has no effect on the running servers of {key}.urls")
     if config.cuda_graphs and config.kind in ("sglang", "vllm"):
         raise InputError(f"{key}.cuda_graphs is for the built-in engine; a server uses its own")
-    if config.speculate is True and config.kind in ("sglang", "vllm"):
-        raise InputError(f"{key}.speculate is for the built-in engine; unset it")
+    if config.speculate is True and "speculate" not in abilities.settings:
+        raise InputError(f"{key}.speculate has no effect on {key}.kind={config.kind}; unset it")
     if config.prefill_tokens != defaults.prefill_tokens and config.kind == "sglang":
         raise InputError(f"{key}.prefill_tokens has no effect on SGLang; use {key}.args")
     if config.urls and config.count not in (None, len(config.urls)):
@@ -118,6 +119,28 @@ def check_kept_sets(recipe: Recipe, vocabulary: int) -> None:
                 f"{need}, which {engine} gives only with a rollout.top_k of 1 to "
                 f"{abilities.max_top_k}; set such a one, or choose another engine"
             )
+
+
+def check_speculation(plan: PolicyPlan) -> None:
+    """Refuses `speculate=true` for a model that the built-in engine cannot draft for."""
+    is_general = plan.model.path != "fast"
+    if not (is_general or any(e.sequence_bytes for e in plan.engines if e.kind == "builtin")):
+        return
+    cause = "is on the general path" if is_general else "has sliding windows or recurrent layers"
+    for key, config in plan.recipe.engine_sets().items():
+        if config.kind == "builtin" and config.speculate is True:
+            raise InputError(
+                f"{key}.speculate=true needs a cache that can drop a wrong draft, but "
+                f"{plan.model.architecture} {cause}; unset it"
+            )
+
+
+def kernel_warnings(plan: PolicyPlan) -> list[str]:
+    """For a plan on CPUs. Asking builds the kernels, which the engines then find in the cache."""
+    built_in = any(each.kind == "builtin" for each in plan.engines)
+    if built_in and plan.model.dtype == "float32" and (cause := cpu.obstacle()):
+        return [f"the built-in engine decodes several times slower without its kernels: {cause}"]
+    return []
 
 
 def _is_http_address(url: str) -> bool:

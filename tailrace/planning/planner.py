@@ -37,7 +37,9 @@ from tailrace.planning.budget import Budget, check_caches, overfull
 from tailrace.planning.checks import DEFAULT_NEW_TOKENS, Lengths, check_methods, check_template_args
 from tailrace.planning.engines import (
     check_kept_sets,
+    check_speculation,
     choose_transport,
+    kernel_warnings,
     plan_engines,
     transport_warnings,
 )
@@ -108,12 +110,14 @@ def _plan_one(request: PlanRequest, whole: Recipe, policy: str) -> PolicyPlan:
         check_kept_sets(recipe, adapter.vocabulary)
     plan, longest_trained, adapters = _draft(request, adapter, gpus, policy == DEFAULT_POLICY)
     check_caches(plan)
+    check_speculation(plan)
     models = recipe.reward.models().items() if request.scores or not request.remote else ()
     parameters = sum(parameter_count(recipe.reward.key_of(name), part) for name, part in models)
     if not gpus:
         beside = sum(stage_memory(plan).values()) + 4 * parameters
         plan = replace(plan, memory=replace(plan.memory, beside_trainer=beside))
-        return replace(plan, warnings=(*plan.warnings, *transport_warnings(plan, gpus)))
+        warnings = [*transport_warnings(plan, gpus), *kernel_warnings(plan)]
+        return replace(plan, warnings=(*plan.warnings, *warnings))
 
     gpu, warnings = gpu_size(request, gpus)
     warnings += [] if whole.policies else idle_turn_warnings(plan, gpus)
@@ -244,18 +248,6 @@ def _with_cache_sizes(plan: PolicyPlan, adapter: ModelAdapter) -> PolicyPlan:
     for engine in plan.engines:
         token, sequence = sizes_of(adapter, plan.model).cache_bytes(engine)
         token = max(1, token // min(engine.tensor_parallel, adapter.key_heads))
-        if (
-            engine.kind == "builtin"
-            and engine.speculate is True
-            and (sequence or plan.model.path != "fast")
-        ):
-            cause = (
-                "has sliding windows or recurrent layers" if sequence else "is on the general path"
-            )
-            raise InputError(
-                f"engine.speculate=true needs a cache that can drop a wrong draft, but "
-                f"{adapter.name} {cause}; unset it"
-            )
         sized.append(replace(engine, cached_token_bytes=token, sequence_bytes=sequence))
     return replace(plan, engines=tuple(sized))
 

@@ -92,6 +92,7 @@ class EpisodeRunner:
                 *settings[name],
                 rollout.segment_tokens,
                 recorded_columns(plan.recipe, is_trained=name is None and not plan.frozen),
+                evaluates=name is not None,
             )
         return generators
 

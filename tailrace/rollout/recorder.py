@@ -101,6 +101,7 @@ class Generator:
     segment_tokens: int
     columns: Sequence[Column] = ()
     """Those that the engine makes."""
+    evaluates: bool = False
     unsent: Unsent = field(default_factory=Unsent)
 
     async def complete(
@@ -129,6 +130,7 @@ class Generator:
                     derive_seed(seed, done),
                     images,
                     with_sets=records_sets and not is_greedy,
+                    evaluates=self.evaluates,
                 )
                 async with aclosing(self.engine.generate(request)) as chunks:
                     async for chunk in chunks:

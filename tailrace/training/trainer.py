@@ -31,7 +31,7 @@ from tailrace.training.parking import Parking
 
 _BUSY_BYTES = 1 << 20
 _KEPT = 1900 << 20
-"""A little under the freed bytes that the launcher has glibc keep."""
+"""A little under the freed bytes that glibc keeps: `trim_threshold` in `launch/spawn.py`."""
 
 
 def run_trainer(launch: Launch, index: int) -> None:
@@ -77,7 +77,9 @@ class _Trainer:
         self._threads = Threads(plan.placement.threads)
         self._learner = Learner(plan, mesh, launch.images)
         self._network = self._learner.network
-        for each in self._learner.batches.networks if mesh.device.type == "cpu" else ():
+        # A layer that is computed again must round as it did, or an expert may get other tokens.
+        refits = mesh.device.type == "cpu" and not plan.recipe.train.activation_checkpointing
+        for each in self._learner.batches.networks if refits else ():
             self._threads.fit_at(each.decoder.adapter.layers(each.decoder.model))
         self._exporter = Exporter(self._network, plan)
         self._exported: dict[Path, int] = {}

@@ -1,6 +1,7 @@
 """The C kernels against torch. `test_kernels.py` has their attention."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from tailrace.core.records import Sampling
 from tailrace.engines.builtin.kernels import cpu
 from tailrace.engines.conformance.bench import load_plain, perturbed, plain_logprobs
 from tailrace.engines.protocol import Request
+from tailrace.planning.engines import kernel_warnings
 from tests.support.engine_loop import Loop
+from tests.support.plans import plan_for
 
 
 @pytest.fixture(params=[1, 3])
@@ -24,9 +27,9 @@ def threads(request):
 @pytest.fixture
 def rebuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cpu.library.cache_clear()
+    cpu._load.cache_clear()
     yield
-    cpu.library.cache_clear()
+    cpu._load.cache_clear()
 
 
 @pytest.mark.usefixtures("threads")
@@ -61,14 +64,19 @@ def test_a_whole_layer_runs_as_one_kernel(tiny, tmp_path, monkeypatch, name):
 
 
 @pytest.mark.usefixtures("rebuilt")
-def test_they_are_built_once_and_without_gcc_the_log_says_so(monkeypatch, capsys):
-    def without_gcc():
+def test_they_are_built_once_and_again_if_damaged_and_a_plan_warns_without_gcc(
+    tiny, monkeypatch, tmp_path
+):
+    def warnings(has_gcc):
         with monkeypatch.context() as patched:
-            patched.setenv("PATH", "")
-            cpu.library.cache_clear()
-            return cpu.library()
+            patched.setenv("PATH", os.environ["PATH"] * has_gcc)
+            cpu._load.cache_clear()
+            return kernel_warnings(plan)
 
-    assert without_gcc() is None
-    assert "gcc built no kernels" in capsys.readouterr().err
-    cpu.library.cache_clear()
-    assert cpu.library() and without_gcc()
+    plan = plan_for(tiny())
+    assert warnings(has_gcc=False) == list(plan.warnings) == []
+    (stored,) = (tmp_path / "tailrace").iterdir()
+    stored.write_bytes(stored.read_bytes()[:9000])
+    assert warnings(has_gcc=False)[0].endswith("gcc is not installed")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(stored))  # No folder can be made there.
+    assert warnings(has_gcc=True) == []

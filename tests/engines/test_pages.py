@@ -1,5 +1,6 @@
 """The scheduler and the table of pages together, with token ids standing for keys and values."""
 
+import math
 import random
 
 import numpy as np
@@ -61,3 +62,31 @@ def test_a_group_is_charged_for_its_long_prompt_once():
         scheduler.submit(number, Request([number // 8] * 8000, 500, Sampling(), number))
     scheduler.schedule()
     assert scheduler.running == 5 * 8
+
+
+def prefilled(scheduler, table, prompts, switch_at=None):
+    """Runs a group of 8 on each prompt. Returns the tokens that were prefilled, pass by pass."""
+    rng, counts = random.Random(0), []
+    for number in range(8 * len(prompts)):
+        scheduler.submit(number, Request(prompts[number // 8], 20, Sampling(), number))
+    while not scheduler.idle:
+        if len(counts) == switch_at:
+            scheduler.weights_changed(recompute=True)
+        table.update(step := scheduler.schedule())
+        counts.append(sum(each.stop - each.start for each in step.prefills))
+        draws = [(rng.randrange(999), 0.0, {}) for _, each in step.uniforms() for _ in each]
+        scheduler.advance(step, draws)
+    return counts
+
+
+def test_prompts_that_wait_for_their_prefill_share_what_is_computed_meanwhile():
+    prompts = [[n % 4] * 1504 + [n] * 150 for n in range(4, 36)]
+    scheduler = Scheduler(256, 2048, (), sharing=Sharing(PAGE))
+    assert sum(prefilled(scheduler, PageTable(256, 2000, 10**5), prompts)) == 4 * 1504 + 32 * 150
+
+
+@pytest.mark.parametrize("cut_until", [math.inf, 128, 0])
+def test_recomputing_groups_with_long_prompts_stays_within_a_tight_cache(cut_until):
+    scheduler = Scheduler(64, 2048, (), 24_000, Sharing(PAGE, cut_until))
+    counts = prefilled(scheduler, PageTable(64, 2100, 24_000), [[n] * 2000 for n in range(8)], 12)
+    assert 16_000 < sum(counts[12:]) < (17_000 if cut_until == math.inf else 64 * 2020)

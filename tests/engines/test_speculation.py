@@ -101,6 +101,14 @@ def test_a_draft_ends_at_a_stop_token_and_at_the_limit():
     assert scheduler.drafted_tokens > scheduler.accepted_draft_tokens == 1
 
 
+def test_the_drafts_of_an_evaluation_are_not_counted():
+    scheduler, passes = drafting(), []
+    request = Request([0, 1, 2] * 6 + [0], 30, Sampling(), 0, evaluates=True)
+    generate(scheduler, [request], np.eye(3)[[1, 2, 0]], passes.append)
+    assert len(passes) < 15
+    assert scheduler.accepted_draft_tokens == 0
+
+
 def row_of(prompt, answer):
     member = Member(0, 100, random.Random(0), (hash(tuple(prompt)), len(prompt)))
     return Row(array("i", prompt + answer), Sampling(), [member])
@@ -192,7 +200,7 @@ def test_drafts_from_old_weights_get_the_logprobs_of_the_new_ones(tiny, tmp_path
     [
         ("qwen3_5_text", "builtin", "recurrent layers"),
         ("bloom", "builtin", "general path"),
-        ("llama", "vllm", "for the built-in engine"),
+        ("llama", "vllm", "no effect on engine.kind=vllm"),
     ],
 )
 def test_where_nothing_can_be_drafted_true_is_refused(tiny, name, kind, cause):

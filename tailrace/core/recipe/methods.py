@@ -135,7 +135,7 @@ class AlgorithmConfig(Section, frozen=True):
         Positive, key("The power in the damping of a fallen ratio", needs="algorithm.loss=mhpo")
     ] = 2.0
     mhpo_lam_neg: Annotated[
-        Positive, key("Its scale; a smaller one damps more", needs="algorithm.loss=mhpo")
+        Positive, key("The scale of that damping", needs="algorithm.loss=mhpo")
     ] = 0.8
     reward_scale: Annotated[Positive, key("Multiplies each reward, after the bias")] = 1.0
     reward_bias: Annotated[float, key("Added to each reward")] = 0.0

@@ -57,7 +57,7 @@ class BuiltinEngine(Engine):
         on_update=("keep", "recompute"),
         broadcast="flat",
         adapters=("collective", "shared", "file"),
-        settings=("cache_tokens",),
+        settings=("cache_tokens", "speculate"),
         columns=(*COLUMN_MAKERS, KEPT.name),
         images=True,
         sleeps=True,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tailrace.core.records import Sampling
-from tailrace.engines.builtin.graphs import MAX_PREFILL_READS, Graphs
+from tailrace.engines.builtin.graphs import Graphs
 from tailrace.engines.builtin.kernels import cpu
 from tailrace.engines.builtin.paged_cache import (
     PAGE,
@@ -36,8 +36,13 @@ BRANCHING = ("reorder_cache", "batch_select_indices")
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def token_attention(device: torch.device, kernels: bool) -> TokenAttention:
+Kernels = Literal["cpu", "graphs"] | None
+
+
+def token_attention(device: torch.device, kernels: Kernels) -> TokenAttention:
     """Chooses how decoding tokens attend to the cache: by a kernel, or in plain torch."""
+    if kernels == "cpu":
+        return cpu.KernelAttention
     if kernels and device.type == "cuda":
         # Triton comes only with a torch that is built for GPUs.
         from tailrace.engines.builtin.kernels.gpu import KernelAttention
@@ -56,7 +61,7 @@ class PackedForward:
         slots: int,
         tokens: int,
         shelved: int = 0,
-        kernels: Literal["cpu", "graphs"] | None = None,
+        kernels: Kernels = None,
     ) -> None:
         """Makes caches for `slots` running sequences and `shelved` ended ones, of so many `tokens`
         in all."""
@@ -66,9 +71,7 @@ class PackedForward:
         length = min(model.context, tokens)
         self.cache = PagedCache(shapes, slots, length, tokens, decoder.device, shelved)
         self.sharing = Sharing(PAGE, self.states.cut_until, range(slots, slots + shelved))
-        self._decode = token_attention(decoder.device, kernels == "graphs")
-        if kernels == "cpu":
-            self._decode = cpu.KernelAttention
+        self._decode = token_attention(decoder.device, kernels)
         self.graphs: Graphs | None = None
         if kernels == "graphs":
             self.graphs = Graphs(decoder, self.cache, self.states, self._decode)
@@ -88,19 +91,14 @@ class PackedForward:
     def _mixers(self, step: Step) -> Mixers:
         positions = to_device(step.positions, self._decoder.device)
         attention: Attention
-        if self._decode is cpu.KernelAttention and _is_short(step):
+        is_short = len(step.tokens) <= cpu.MAX_TOKENS and step.has_short_prefills
+        if self._decode is cpu.KernelAttention and is_short:
             attention = cpu.KernelAttention(self.cache, torch.tensor(step.slots), positions)
         else:
             attention = PagedAttention(self.cache, step, positions, self._decode)
         length = max(step.positions[: step.decoding], default=0) + 1
         mixer = StateMixer(self.states, attention, positions, step.decoding, length, step.prefills)
         return Mixers(mixer if self.states.rings else attention, mixer)
-
-
-def _is_short(step: Step) -> bool:
-    """Whether its prefills are short enough for kernels that take each token by itself."""
-    reads = sum(step.positions[step.before_prefills :])
-    return len(step.tokens) <= cpu.MAX_TOKENS and reads <= MAX_PREFILL_READS
 
 
 @dataclass(eq=False)

@@ -19,8 +19,6 @@ from tailrace.models.devices import to_device
 
 PREFILL_TOKENS = 512
 """The largest graph has room for this many prompt tokens, beside one token for every slot."""
-MAX_PREFILL_READS = 1 << 20
-"""The kernel reads a history once for each token, so beyond this plain attention is faster."""
 
 
 class Graphs:
@@ -62,8 +60,7 @@ class Graphs:
             return False
         if any(each.start < each.images[-1].stop for each in step.stretches):
             return False
-        short = sum(step.positions[step.before_prefills :]) <= MAX_PREFILL_READS
-        return len(step.tokens) <= self._sizes[-1] and short
+        return len(step.tokens) <= self._sizes[-1] and step.has_short_prefills
 
     def hidden(self, step: Step) -> Tensor:
         """Runs a step. The result, `[padded tokens, width]`, is valid until the next call."""

@@ -4,12 +4,11 @@ import gc
 import os
 import sys
 from functools import partial
-from typing import Literal
 
-import psutil
 import torch
 
 from tailrace.core.errors import InputError, RunError
+from tailrace.core.processes import available_memory
 from tailrace.core.updates import WeightUpdate
 from tailrace.dataflow.weights.flat import FlatWeights, layout_of
 from tailrace.dataflow.weights.transport import Receiver
@@ -17,6 +16,7 @@ from tailrace.engines.builtin.forward import (
     BRANCHING,
     Forward,
     GeneralForward,
+    Kernels,
     PackedForward,
     decoded_logits,
     scheduler_for,
@@ -53,21 +53,24 @@ class Runner:
         self._device = torch.device(spec.devices[0])
         self._decoder = Decoder(spec.model, self._device, spec.model.dtype, spec.lora, spec.images)
         self._as_gpu = self._device.type == "cuda" or REHEARSAL in os.environ
-        self._kernels: Literal["cpu", "graphs"] | None = None
+        self._kernels: Kernels = None
         self._fused: list[FusedLayer] = []
-        if spec.engine.cuda_graphs and self._as_gpu and self._decoder.is_packed:
-            self._kernels = "graphs"
-            fuse_norms(self._decoder.model)
-        elif not self._as_gpu and spec.model.dtype == "float32":
-            self._speed_up_cpu()
         self._parameters = self._decoder.parameters()
         self._spare_version: int | None = None
         self._receiver = Receiver(spec.weights.timeout_s)
         self._place_weights()
+        decoder, trials = self._decoder, self._decoder.trials()
         with torch.inference_mode():
-            self.forward: Forward = self._packed() if self._decoder.is_packed else self._general()
-            if self._decoder.is_packed:
-                self._decoder.verify(partial(decoded_logits, self.forward))
+            expected = decoder.expected(trials, together=decoder.is_packed)  # Without our kernels.
+        if spec.engine.cuda_graphs and self._as_gpu and decoder.is_packed:
+            self._kernels = "graphs"
+            fuse_norms(decoder.model)
+        elif not self._as_gpu and spec.model.dtype == "float32":
+            self._speed_up_cpu()
+        with torch.inference_mode():
+            self.forward: Forward = self._packed() if decoder.is_packed else self._general(expected)
+            if decoder.is_packed:
+                decoder.verify(partial(decoded_logits, self.forward), expected)
         release_freed_memory()  # That of the weights as they were loaded.
 
     def scheduler(self) -> Scheduler:
@@ -161,7 +164,7 @@ class Runner:
         sizes = kinds.cache_bytes(decoder.plan.longest, getattr(torch, decoder.plan.dtype).itemsize)
         self.cache_tokens = engine.cache_tokens or self._tokens_that_fit(*sizes)
         # A worker plays twice as many episodes as run, and all may be between two turns.
-        fitting = SHELF_SHARE_OF_MEMORY * psutil.virtual_memory().total // max(1, sizes[1])
+        fitting = SHELF_SHARE_OF_MEMORY * available_memory() // max(1, sizes[1])
         shelved = min(2 * engine.max_sequences, int(fitting)) * self._spec.has_turns
         room = engine.max_sequences, self.cache_tokens, shelved
         forward = PackedForward(decoder, kinds, *room, self._kernels)
@@ -172,15 +175,14 @@ class Runner:
                 forward.graphs.record()
         return forward
 
-    def _general(self) -> GeneralForward:
+    def _general(self, expected: torch.Tensor) -> GeneralForward:
         """With the model's own cache, unless that cannot be branched or gives other results."""
         decoder, spec = self._decoder, self._spec
         per_token = decoder.adapter.guess_cached() * getattr(torch, spec.model.dtype).itemsize
         self.cache_tokens = spec.engine.cache_tokens or self._tokens_that_fit(per_token, 0)
-        expected = decoder.expected(trials := decoder.trials())
         for forward in (GeneralForward(decoder, each) for each in BRANCHING):
             run = partial(decoded_logits, forward)
-            if not (reason := decoder.difference(run, trials, expected)):
+            if not (reason := decoder.difference(run, decoder.trials(), expected)):
                 return forward
         print(f"decoding without a cache, since with one {reason}", file=sys.stderr)
         return GeneralForward(decoder, None)
@@ -190,7 +192,7 @@ class Runner:
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
-            memory = psutil.virtual_memory().total
+            memory = available_memory()
         weights = sum(each.nbytes for each in self._decoder.model.parameters())
         memory -= weights + self._spare.data.nbytes + spec.reserved_bytes
         memory -= per_sequence * spec.engine.max_sequences

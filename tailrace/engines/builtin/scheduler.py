@@ -9,13 +9,13 @@ A new row reuses the longest prefix that another row has cached under the curren
 running requests outgrow the cache, the newest is preempted: it waits, and is prefilled again later.
 """
 
+import itertools
 import math
 import random
 from array import array
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 from tailrace.core.records import ImageRef, Sampling
@@ -70,7 +70,9 @@ class Scheduler:
         self._shelf = Shelf(sharing.shelf if sharing else range(0))
         self._rows: list[Row] = []
         self._queue: deque[Waiting] = deque()
+        self._stems = itertools.count()
         self.drafted_tokens = self.accepted_draft_tokens = 0
+        """Neither counts the tokens of evaluations."""
 
     @property
     def running(self) -> int:
@@ -94,7 +96,9 @@ class Scheduler:
         """Queues a request, which must fit in the cache when it runs alone."""
         ids, draws = array("i", request.ids), random.Random(request.seed)
         prompt = hash((ids.tobytes(), request.images)), len(ids)
-        member = Member(number, request.max_new_tokens, draws, prompt, request.with_sets)
+        member = Member(
+            number, request.max_new_tokens, draws, prompt, request.with_sets, request.evaluates
+        )
         self._queue.append(Waiting(member, ids, request.sampling, request.images))
 
     def cancel(self, number: int) -> None:
@@ -121,6 +125,8 @@ class Scheduler:
         for row in self._rows:
             if recompute or row.cached < len(row.tokens) - 1:
                 row.cached = 0
+                if self._sharing and self._sharing.cut_until < math.inf:
+                    row.stem = self._new_stem(row.tokens)  # Its siblings cannot lend it theirs.
             row.current = row.cached == 0
 
     def forget_ended(self) -> None:
@@ -154,8 +160,10 @@ class Scheduler:
         if self._speculator:
             self._speculator.passed(step.decoding)
         events, drawn = list[Event](), iter(draws)
-        firsts = [list(islice(drawn, len(row.members))) for row in step.sampled]
-        later = {row: list(islice(drawn, len(draft))) for row, draft in step.drafts.items()}
+        firsts = [list(itertools.islice(drawn, len(row.members))) for row in step.sampled]
+        later = {
+            row: list(itertools.islice(drawn, len(draft))) for row, draft in step.drafts.items()
+        }
         for row, own in zip(step.sampled, firsts, strict=True):
             count = len(events)
             if draft := step.drafts.get(row):
@@ -170,14 +178,15 @@ class Scheduler:
         self, row: Row, draft: list[int], draws: Iterator[Draw], events: list[Event]
     ) -> Draw:
         """Goes on while the drawn tokens are the drafted ones. Returns the draw after those."""
-        self.drafted_tokens += len(draft)
+        counts = not row.members[0].evaluates
+        self.drafted_tokens += counts * len(draft)
         for token in draft:
             if (draw := next(draws))[0] != token or token in self._stop_ids:
                 return draw
             events.append(self._give(row.members[0], draw))
             row.tokens.append(token)
             row.cached += 1
-            self.accepted_draft_tokens += 1
+            self.accepted_draft_tokens += counts
         return next(draws)
 
     def _give(self, member: Member, draw: Draw) -> Event:
@@ -236,8 +245,7 @@ class Scheduler:
                 break
             self._queue.popleft()
             if row is None:
-                stem = member.request, self._whole_pages(len(ids) - 1)
-                row = new[key] = Row(ids, sampling, [], stem=stem, images=images)
+                row = new[key] = Row(ids, sampling, [], stem=self._new_stem(ids), images=images)
             row.members.append(member)
         if self._sharing:
             donors = [*self._shelf.rows, *self._rows]
@@ -248,17 +256,20 @@ class Scheduler:
                     self._shelf.lent(donor, row.cached, len(row.members))
         self._rows += new.values()
 
+    def _new_stem(self, tokens: Sequence[int]) -> tuple[int, int]:
+        return next(self._stems), self._whole_pages(len(tokens) - 1)
+
     def _whole_pages(self, tokens: int) -> int:
         return tokens - tokens % self._sharing.page if self._sharing else 0
 
     def _prefill(self, step: Step, rows: list[Row]) -> None:
         """Adds the rows' uncached tokens to the step, up to its budget of prefill tokens."""
         budget = self._prefill_tokens
-        for number, row in enumerate(rows):
+        for row in rows:
             start, donor = row.cached, None
             if self._sharing:
-                # What is being computed can be shared in whole pages, but has no state to copy.
-                others = (each for each in rows[:number] if each.cached <= self._sharing.cut_until)
+                # What was computed since it was admitted, in this pass too, it gets in whole pages.
+                others = (each for each in self._rows if each.cached <= self._sharing.cut_until)
                 shared, other = longest_prefix(row, others, math.inf)
                 if other and self._whole_pages(shared) > start:
                     start, donor = self._whole_pages(shared), other.slot

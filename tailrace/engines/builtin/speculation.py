@@ -78,6 +78,8 @@ class Speculator:
         Its time tells nothing unless decoding `is_alone` in it, without prefills.
         """
         self._guesses, self._timed = {}, None
+        if room < 1:
+            return {}
         if self._always:
             return self._choose(rows, room, CHANCE_IF_ALWAYS, 0)[0]
         price = self._prices[(len(rows) - 1).bit_length()]

@@ -9,6 +9,8 @@ from typing import Any
 from tailrace.core.records import ImageRef, Sampling
 from tailrace.models.vision import Stretch
 
+MAX_PREFILL_READS = 1 << 20
+
 
 @dataclass(slots=True)
 class Member:
@@ -20,6 +22,7 @@ class Member:
     prompt: tuple[int, int]
     """The hash and the length of its prompt, by which other answers to that are found."""
     with_sets: bool = False
+    evaluates: bool = False
     ahead: deque[float] = field(default_factory=deque)
     """Numbers that are drawn already, for tokens that are still to come."""
 
@@ -45,7 +48,7 @@ class Row:
     current: bool = True
     """Whether the weights being served computed all that is cached, so new rows may reuse it."""
     stem: tuple[int, int] = (0, 0)
-    """Identifies the prompt pages that all branches of a row share: (first request, tokens)."""
+    """Identifies the prompt pages that all branches of a row share: (a number, tokens)."""
     images: tuple[ImageRef, ...] = ()
     state: Any = None
     """On the general path, where its cache is. A branch starts with its parent's."""
@@ -95,6 +98,11 @@ class Step:
     def before_prefills(self) -> int:
         """How many tokens are decoded or drafted."""
         return self.decoding + sum(map(len, self.drafts.values()))
+
+    @property
+    def has_short_prefills(self) -> bool:
+        """Whether a kernel that reads a history again for each token beats plain attention."""
+        return sum(self.positions[self.before_prefills :]) <= MAX_PREFILL_READS
 
     @property
     def scored_at(self) -> list[int]:

@@ -1,4 +1,4 @@
-/* Kernels for a CPU's passes of few tokens, in fp32. cpu.py compiles and calls them.
+/* Kernels for a CPU's passes of few tokens, in fp32. cpu.py defines PAGE, and calls them.
  *
  * Such a pass costs what reading the weights costs. So a product reads them once, where they lie,
  * and fetches the next rows while it multiplies; a BLAS would first copy them. A token's result
@@ -21,7 +21,6 @@ enum {
     ROWS = 4,        /* A tile of ROWS by TOKENS sums fills the vector registers. */
     SLICE = 1024,    /* So many columns of a tile's weights stay in the first cache, */
     BLOCK = 1 << 16, /* and so many values of the tokens in the second. */
-    PAGE = 16,       /* As in paged_cache.py. */
     SPAN = 256,      /* Attention takes so many keys at a time. */
 };
 

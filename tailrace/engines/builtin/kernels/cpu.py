@@ -2,26 +2,35 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import subprocess
-import sys
 import tempfile
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tailrace.core.errors import describe
-from tailrace.engines.builtin.paged_cache import PagedCache
+from tailrace.core.errors import describe, shorten
+from tailrace.engines.builtin.paged_cache import PAGE, PagedCache
 from tailrace.models.packed.attention import Scoring
 
 MAX_TOKENS = 256
 """For more, a BLAS is faster."""
 _SOURCE = Path(__file__).with_name("cpu.c")
-_FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", "-lm")
+_FLAGS: tuple[str, ...] = (
+    "-O2",
+    "-ftree-vectorize",
+    "-ffp-contract=fast",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+    "-lm",
+)
+_FLAGS += (f"-DPAGE={PAGE}",)
 _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512vl", "-mfma")}
 
 
@@ -42,25 +51,46 @@ Heads = structure(
 )
 
 
-@functools.cache
 def library() -> ctypes.CDLL | None:
-    """The kernels, which gcc compiles in a second when they are first used. None without gcc."""
+    return None if isinstance(loaded := _load(), str) else loaded
+
+
+def obstacle() -> str | None:
+    """Why there are no kernels, if there are none."""
+    return loaded if isinstance(loaded := _load(), str) else None
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    try:
+        # From memory, since a folder may forbid running what is in it.
+        with open(os.memfd_create("tailrace-kernels"), "wb", closefd=False) as file:
+            file.write(_binary())
+        return ctypes.CDLL(f"/proc/self/fd/{file.name}")
+    except subprocess.CalledProcessError as error:
+        return f"gcc cannot compile them: {shorten(error.stderr.strip(), 200)}"
+    except OSError as error:
+        return "gcc is not installed" if error.filename == "gcc" else describe(error)
+
+
+def _binary() -> bytes:
+    """Compiles the kernels, unless the cache has them whole. There their digest follows them."""
     flags = *_FLAGS, *_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
     built_from = _SOURCE.read_text(), flags, platform.machine(), platform.libc_ver()
-    key = hashlib.sha256(repr(built_from).encode()).hexdigest()[:32]
-    try:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        path = caches / "tailrace" / f"kernels-{key}.so"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                built = Path(folder, path.name)
-                subprocess.run(["gcc", _SOURCE, *flags, "-o", built], check=True)
-                built.rename(path)
-        return ctypes.CDLL(str(path))
-    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
-        print(f"decoding slowly, since gcc built no kernels: {describe(error)}", file=sys.stderr)
-        return None
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    path = Path(caches, "tailrace", f"kernels-{sha256(repr(built_from).encode()).hexdigest()[:32]}")
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if sha256(binary := stored[:-32]).digest() == stored[-32:]:
+            return binary
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["gcc", str(_SOURCE), *flags, "-o", f"{folder}/kernels"]
+        subprocess.run(command, check=True, capture_output=True, text=True)
+        binary = Path(command[-1]).read_bytes()
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(binary + sha256(binary).digest())
+    return binary
 
 
 def call(name: str, *arguments: Any) -> None:
