@@ -1,7 +1,9 @@
 """Using a device well: copies that do not block, memory limits, thread counts and faster layers."""
 
+import contextlib
 import ctypes
 import math
+import mmap
 import os
 import time
 from collections.abc import Iterable
@@ -22,6 +24,7 @@ MAX_DECODING_TOKENS = 128
 REHEARSAL = "TAILRACE_REHEARSE_GPU"
 """With this variable set, a role on a CPU takes the path of a GPU, for tests."""
 _VECTOR = 8
+_MAP_NORESERVE = 0x4000
 
 
 class Reading(NamedTuple):
@@ -76,6 +79,18 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     """
     host = torch.tensor(values, dtype=dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def lazy_zeros(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """On a CPU they take memory only once they are written."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=flags)
+    with contextlib.suppress(OSError):
+        # A decode step reads all the weights, and large pages spare most of the TLB misses.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def wait_for(device: torch.device) -> None:

@@ -31,6 +31,12 @@ class Stretch(NamedTuple):
     images: tuple[ImageRef, ...]
 
 
+def common_prefix(first: Any, second: Any, limit: int) -> int:
+    """How many ids two arrays have in common at their start, up to `limit`."""
+    differs = np.asarray(first)[:limit] != np.asarray(second)[:limit]
+    return int(differs.argmax()) if differs.any() else limit
+
+
 def same_until(first: Sequence[ImageRef], second: Sequence[ImageRef], length: int) -> int:
     """How many of `length` equal ids also show the same images in both sequences."""
     return min([length, *(each.start for each in set(first) ^ set(second))])

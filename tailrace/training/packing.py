@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tailrace.core.columns import KEPT, Column
 from tailrace.core.errors import FatalError
 from tailrace.core.records import ImageRef, Trajectory
-from tailrace.models.vision import Stretch, same_until
+from tailrace.models.vision import Stretch, common_prefix, same_until
 
 Ints = NDArray[np.int64]
 
@@ -170,8 +170,7 @@ class _Sorted:
 
 def _common_prefix(first: Sequence, second: Sequence) -> int:
     length = same_until(first.images, second.images, min(len(first.inputs), len(second.inputs)))
-    different = np.flatnonzero(first.ids[:length] != second.ids[:length])
-    return int(different[0]) if len(different) else length
+    return common_prefix(first.ids, second.ids, length)
 
 
 def _build(members: list[tuple[Sequence, int]]) -> Pack:

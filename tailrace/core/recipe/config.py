@@ -339,7 +339,7 @@ class TrainConfig(Section, frozen=True):
             default="768 to 1,536 on CPU, or the longest sample; fitted on GPU",
         ),
     ] = None
-    logit_chunk_tokens: Annotated[Count, key("Tokens whose logits exist at once")] = 512
+    logit_chunk_tokens: Annotated[Count, key("Tokens in a chunk of logits; two may exist")] = 512
     skip_zero_advantage: Annotated[bool, key("Do not compute samples whose gradient is 0")] = True
     ranks: Annotated[Processes, key("Trainer processes, each on a GPU if there are any")] = 1
     shard_size: Annotated[

@@ -4,9 +4,7 @@ A **piece** is a stretch of the buffer of a fixed size, which may cut through te
 is a run of whole tensors.
 """
 
-import contextlib
 import math
-import mmap
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -18,6 +16,7 @@ from torch import Tensor
 
 from tailrace.core.errors import RunError
 from tailrace.core.updates import Origin, TensorInfo, WeightLayout
+from tailrace.models.devices import lazy_zeros
 from tailrace.models.published import published
 
 BUCKET_BYTES = 256 << 20
@@ -44,14 +43,7 @@ class FlatWeights:
 
     @classmethod
     def allocate(cls, layout: WeightLayout, device: torch.device) -> "FlatWeights":
-        size = size_of(layout)
-        if device.type != "cpu":
-            return cls(layout, torch.zeros(size, dtype=torch.uint8, device=device))
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            # A decode step reads all of it, and large pages spare most of the TLB misses.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return cls(layout, torch.frombuffer(memory, dtype=torch.uint8))
+        return cls(layout, lazy_zeros(device, torch.uint8, size_of(layout)))
 
     @classmethod
     def copy_of(

@@ -4,9 +4,6 @@ A table gives each slot's pages in order. A full page never changes, so slots wi
 share it, and moving a row to another slot moves only its line of the table.
 """
 
-import contextlib
-import math
-import mmap
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engines.builtin.step import Step
-from tailrace.models.devices import to_device
+from tailrace.models.devices import lazy_zeros, to_device
 from tailrace.models.packed.attention import (
     Attention,
     Scoring,
@@ -28,7 +25,6 @@ PAGE = 16
 """Tokens in a page."""
 GATHER_TOKENS = 1 << 16
 """`GatherAttention` copies histories out of their pages, about this many tokens at a time."""
-_MAP_NORESERVE = 0x4000
 
 Shapes = Mapping[int, tuple[Tensor, Tensor]]
 """For each layer, one token's key and value: `[heads, size]` each."""
@@ -39,17 +35,6 @@ and a bound on the length of each one's history."""
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
-
-
-def lazy_zeros(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """On a CPU they take memory only once they are written."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=flags)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def causal_mask(positions: Tensor, length: int, window: int, dtype: torch.dtype) -> Tensor:

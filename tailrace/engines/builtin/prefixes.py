@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from tailrace.engines.builtin.step import Copy, Row
-from tailrace.models.vision import same_until
+from tailrace.models.vision import common_prefix, same_until
 
 
 def longest_prefix(row: Row, donors: Iterable[Row], cut_until: float) -> tuple[int, Row | None]:
@@ -29,8 +27,7 @@ def longest_prefix(row: Row, donors: Iterable[Row], cut_until: float) -> tuple[i
 
 def _shared(row: Row, donor: Row, limit: int) -> int:
     limit = same_until(row.images, donor.images, limit)
-    differs = np.asarray(row.tokens)[:limit] != np.asarray(donor.tokens)[:limit]
-    return int(differs.argmax()) if differs.any() else limit
+    return common_prefix(row.tokens, donor.tokens, limit)
 
 
 class Shelf:

@@ -11,10 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tailrace.engines.builtin.paged_cache import lazy_zeros
 from tailrace.engines.builtin.step import Copy, Prefill, Step
 from tailrace.models.adapter import LayerKinds
-from tailrace.models.devices import to_device
+from tailrace.models.devices import lazy_zeros, to_device
 from tailrace.models.packed.attention import (
     Attention,
     Scoring,

@@ -21,7 +21,7 @@ from tailrace.models.packed.attention import Scoring
 MAX_TOKENS = 256
 """For more, a BLAS is faster."""
 _SOURCE = Path(__file__).with_name("cpu.c")
-_FLAGS: tuple[str, ...] = (
+_FLAGS = (
     "-O2",
     "-ftree-vectorize",
     "-ffp-contract=fast",
@@ -29,8 +29,8 @@ _FLAGS: tuple[str, ...] = (
     "-shared",
     "-fPIC",
     "-lm",
+    f"-DPAGE={PAGE}",
 )
-_FLAGS += (f"-DPAGE={PAGE}",)
 _INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma"), "AVX512": ("-mavx512f", "-mavx512vl", "-mfma")}
 
 
