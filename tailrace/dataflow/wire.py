@@ -31,6 +31,7 @@ _START = struct.Struct(">cQIBI")
 """The version, the number, and how many frames continue the first; then msgpack's mark of a list,
 and the list's length."""
 _LIST, _CONTINUED_AT, _LIST_AT = 0xDD, 9, 13
+_NO_ARRAY = "a payload is no array of 4-byte numbers"
 
 Frames = Sequence[bytes | bytearray | memoryview]
 
@@ -86,11 +87,14 @@ class Codec:
         if continued := int.from_bytes(head[_CONTINUED_AT:_LIST_AT]):
             head = memoryview(b"".join([frames[0], *frames[1:][-continued:]]))
         try:
-            return int.from_bytes(head[1:_CONTINUED_AT]), self._decoder.decode(head[_LIST_AT:])
+            found = self._decoder.decode(head[_LIST_AT:])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"malformed message: {error}") from None
         finally:
             self._received = ()
+        if any(map(_has_broken_array, found)):
+            raise WireError(f"malformed message: {_NO_ARRAY}")
+        return int.from_bytes(head[1:_CONTINUED_AT]), found
 
     def encode(self, message: Message) -> list[bytes]:
         """A packet of one message, for a carrier other than the bus."""
@@ -124,5 +128,15 @@ class Codec:
                 raise ValueError("a payload's frame is missing")
             data = bytes(self._received[data])
         if len(data) % 4:
-            raise ValueError("a payload is no array of 4-byte numbers")
+            raise ValueError(_NO_ARRAY)
         return Payload(data)
+
+
+def _has_broken_array(message: Message) -> bool:
+    """A worker's segments hold plain bytes, which `Codec._resolve` never sees."""
+    if type(message) is messages.Appends:
+        return any((len(row[-2]) | len(row[-1])) % 4 for row in message.rows)
+    if type(message) is messages.Append:
+        segment = message.segment
+        return bool((len(segment.raw_tokens) | len(segment.raw_logprobs or b"")) % 4)
+    return False
