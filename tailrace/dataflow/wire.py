@@ -134,9 +134,10 @@ class Codec:
 
 def _has_broken_array(message: Message) -> bool:
     """A worker's segments hold plain bytes, which `Codec._resolve` never sees."""
+    bits = 0
     if type(message) is messages.Appends:
-        return any((len(row[-2]) | len(row[-1])) % 4 for row in message.rows)
-    if type(message) is messages.Append:
-        segment = message.segment
-        return bool((len(segment.raw_tokens) | len(segment.raw_logprobs or b"")) % 4)
-    return False
+        for row in message.rows:
+            bits |= len(row[6]) | len(row[7])
+    elif type(message) is messages.Append:
+        bits = len(message.segment.raw_tokens) | len(message.segment.raw_logprobs or b"")
+    return bits % 4 != 0
