@@ -160,6 +160,13 @@ def test_an_engine_that_never_joins_is_named():
         Broadcaster("flat", {0: 1}, CPU, 0.3, LOOPBACK).send(weights())
 
 
+def test_an_engine_does_not_wait_for_a_sender_that_ended_before_it_could_join():
+    target = weights()
+    source = Broadcaster("flat", {0: 1}, CPU, 10, LOOPBACK).sources[0]
+    with pytest.raises(RunError, match="cannot reach the sender"):
+        Receiver(10).fetch(WeightUpdate(1, target.layout, None, source), target)
+
+
 def test_a_file_with_one_wrong_bit_is_refused(tmp_path):
     sent, target = weights(), weights(fill=False)
     update = as_file(sent, tmp_path / "w")

@@ -172,6 +172,11 @@ def open_group(launch: Launch, order: m.Send) -> Broadcaster:
 
 def announce(source: BroadcastSource, timeout_s: float) -> Any:
     """Tells the sender that an engine is about to join, and returns the sender's store."""
+    try:
+        # A sender listens before it offers. If it has ended, torch would try for the whole timeout.
+        socket.create_connection((source.host, source.port), timeout_s).close()
+    except OSError as error:
+        raise RunError(f"cannot reach the sender of the weights: {describe(error)}") from None
     with _failing_as("joining the weight broadcast"):
         store = dist.TCPStore(source.host, source.port, timeout=timedelta(seconds=timeout_s))
         store.set(f"rank {source.rank}", "here")
