@@ -156,6 +156,29 @@ def test_lent_pieces_are_copied_from_the_ring_or_the_buffer_and_pass_no_socket(
         assert torch.equal(spare.data, trainer.truth.data)
 
 
+def test_every_engine_notices_that_a_lending_sender_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "PATIENCE_S", 0)
+    trainer = Trainer(tmp_path)
+    sender = Broadcaster("flat", {0: 1, 1: 1, 2: 1}, CPU, 40, LOOPBACK, lends=True)
+    trainer.begin(keep=True)
+    weights, receivers = trainer.buffer(), [Receiver(40) for _ in range(3)]
+    sources = sender.offer(1, weights)
+
+    def fetch(number):
+        update = WeightUpdate(1, trainer.layout, None, sources[number])
+        receivers[number].fetch(update, FlatWeights.allocate(trainer.layout, CPU))
+
+    with ThreadPoolExecutor(3) as pool:
+        first = pool.map(fetch, range(3), timeout=30)
+        sender.send(weights)
+        assert list(first) == [None] * 3
+        second = [pool.submit(fetch, number) for number in range(3)]
+        del sender
+        for each in second:
+            with pytest.raises(RunError, match="receiving the weight broadcast failed"):
+                each.result(20)
+
+
 @pytest.mark.parametrize("lends", [False, True])
 def test_a_stream_that_is_damaged_on_its_way_is_refused(tmp_path, lends):
     trainer, sender = Trainer(tmp_path), Broadcaster("flat", {0: 1}, CPU, 30, LOOPBACK, lends)

@@ -158,8 +158,8 @@ def _lend(group: "_TorchGroup", weights: FlatWeights) -> None:
     """
     starts = [each.untyped_storage().data_ptr() for each in weights.shared.values()]
     for piece in weights.pieces(torch.device("cpu")):
-        group.add(starts.index(piece.untyped_storage().data_ptr()), int(piece.storage_offset()))
-    group.add(weights.checksum())
+        group.tell(starts.index(piece.untyped_storage().data_ptr()), int(piece.storage_offset()))
+    group.tell(weights.checksum())
 
 
 def open_group(launch: Launch, order: m.Send) -> Broadcaster:
@@ -219,11 +219,11 @@ class BroadcastReceiver:
     def _copy(self, lent: Sequence[Tensor], pieces: Sequence[Tensor], checksum: Checksum) -> int:
         """Like `_take`, for pieces that the sender lends."""
         for piece in pieces:
-            memory, start = self._group.add(0, 0)
+            memory, start = self._group.tell(0, 0)
             values = lent[memory][start : start + len(piece)]
             for part, own in zip(*(e.split(_CACHED_BYTES) for e in (values, piece)), strict=True):
                 checksum.add(own.copy_(part))
-        return self._group.add(0)[0]
+        return self._group.tell(0)[0]
 
 
 def gpu_load(plan: PolicyPlan, update_bytes: int, largest: int) -> dict[str, int]:
@@ -315,11 +315,21 @@ class _TorchGroup:
         """Begins a broadcast, and returns a function that waits for it."""
         return functools.partial(self._backend.broadcast(tensor, 0).wait, self._limit)
 
-    def add(self, *numbers: int) -> list[int]:
-        """Waits for all ranks, and returns the sums of their numbers. Only for gloo."""
-        sums = torch.tensor(numbers)
-        self._backend.allreduce([sums]).wait(self._limit)
-        return sums.tolist()
+    def tell(self, *numbers: int) -> list[int]:
+        """Gives each rank the numbers of rank 0, once all have come. Only for gloo.
+
+        The others wait only for rank 0, so each notices at once if that ends. In a collective they
+        would also wait for each other, until the timeout.
+        """
+        backend, told, here = self._backend, torch.tensor(numbers), torch.zeros(1)
+        if backend.rank():
+            backend.send([here], 0, 0).wait(self._limit)
+            backend.recv([told], 0, 0).wait(self._limit)
+        else:
+            for call, tensor in ((backend.recv, here), (backend.send, told)):
+                for rank in range(1, backend.size()):
+                    call([tensor], rank, 0).wait(self._limit)
+        return told.tolist()
 
 
 class _UniqueId(ctypes.Structure):
